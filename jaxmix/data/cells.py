@@ -1,16 +1,21 @@
 """A file's cells to typed columns."""
 
 import re
-from collections.abc import Collection, Iterable, Sequence
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from datetime import datetime
+from functools import cache, cached_property
 from itertools import compress
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from jaxmix.data.columns import compact
+from jaxmix.data.grid import PARSED, Cells
+from jaxmix.data.layout import Table
 from jaxmix.data.spelling import NEVER_LABELS, NO_NUMBER, is_plain, read_numbers, tidy
 from jaxmix.errors import DataError
 from jaxmix.numerics.arrays import Bools, Ints
@@ -36,7 +41,13 @@ class Conventions:
     labels: Collection[str] | None
     decimal: str | None
     missing: Collection[str] | None
-    separator: str | None
+    separator: str | None = None
+
+    @cached_property
+    def missing_numbers(self) -> list[float]:
+        """The values of codes such as -999, which are missing however many decimals they are written with."""
+        readings = (read_numbers([word], self.decimal or ".,") for word in self.missing or () if word)
+        return [next(iter(reading.values())).item() for reading in readings if reading]
 
 
 @dataclass
@@ -61,28 +72,65 @@ class _Column:
         return pd.api.extensions.take(values, positions[self.codes], allow_fill=True)
 
 
-def typed_frame(
-    names: Sequence[str], cells: Sequence[NDArray[Any]], lines: pd.Index, rules: Conventions
-) -> pd.DataFrame:
-    """Give each column of cells its type. An empty cell is ''; only a spreadsheet has cells that are not text."""
-    arrays, columns = {}, {}
-    for position, (name, given) in enumerate(zip(names, cells, strict=True)):
-        stored = given if rules.separator else _stored(given, name in (rules.labels or ()), rules)
-        if stored.dtype == object:
-            columns[position] = _scan(name, stored, rules)
+def typed_frame(table: Table, rules: Conventions) -> pd.DataFrame:
+    """Give each column of cells its type. Only a spreadsheet has cells that are not text."""
+    arrays, columns, lines = {}, {}, table.lines
+    for position, (name, cells) in enumerate(zip(table.names, table.columns, strict=True)):
+        if rules.separator:
+            columns[position] = _scan(name, cells, rules)
+        elif (stored := _stored(cells.words[cells.codes], name in (rules.labels or ()), rules)).dtype == object:
+            columns[position] = _scan(name, Cells(*pd.factorize(stored)), rules)
         else:
             arrays[position] = stored
     measured = [column for column in columns.values() if column.readings and column.name not in (rules.labels or ())]
     marks = {mark for column in measured if len(column.readings) == 1 for mark in column.readings}
     writes_na = any("NA" in column.words[column.absent] for column in measured)
     for position, column in columns.items():
-        if column.name in (rules.labels or ()):
+        codes, _, numbers = table.columns[position]
+        if numbers is not None:
+            numbers[codes != PARSED] = column.spread(next(iter(column.readings.values())))
+            arrays[position] = numbers
+        elif column.name in (rules.labels or ()):
             arrays[position] = _labels(column, lines, rules, writes_na)
         elif column.readings:
             arrays[position] = _measurements(column, _decimal_mark(column, marks, lines, rules), rules)
         else:
             arrays[position] = _words(column, rules, writes_na)
-    return pd.DataFrame(dict(sorted(arrays.items())), index=lines, copy=False).set_axis(list(names), axis=1)
+    return pd.DataFrame(dict(sorted(arrays.items())), index=lines, copy=False).set_axis(table.names, axis=1)
+
+
+class Plain(NamedTuple):
+    """How to parse a column of plain numbers. `gap` spells a missing one, and `suits` passes the parsed values."""
+
+    dtype: np.dtype
+    gap: str
+    suits: Callable[[NDArray[np.number]], bool]
+
+
+def plain_columns(sample: Table, rules: Conventions, usual_gap: Callable[[], str]) -> tuple[str, dict[int, Plain]]:
+    """From some rows, choose a decimal mark and, by position, the columns whose spelling will not be needed."""
+
+    def suits(values: NDArray[np.number]) -> bool:
+        has_codes = bool(rules.missing_numbers) and np.isin(values, rules.missing_numbers).any()
+        return not has_codes and not _may_name_groups(values, len(values), rules)
+
+    found = zip(sample.positions, sample.names, sample.columns, strict=True)
+    columns = {p: _scan(name, cells, rules) for p, name, cells in found if name not in (rules.labels or ())}
+    marks = Counter(mark for column in columns.values() if len(column.readings) == 1 for mark in column.readings)
+    mark = max(".,", key=marks.__getitem__)
+    plain, usual_gap = {}, cache(usual_gap)
+    for position, column in columns.items():
+        values, gaps = column.readings.get(mark), column.words[column.absent].tolist()
+        if values is None or not len(values) or not is_plain("".join(column.present).replace(mark, ".")):
+            continue
+        is_fraction = values.dtype == float and len(column.readings) == 1
+        is_whole = values.dtype == np.int64 and not gaps
+        # A few repeats among these rows foretell many in the whole column.
+        repeats = _may_name_groups(values, 2 * len(column.codes) - 2 * len(column.codes) // 100, rules)
+        if (is_fraction or is_whole) and not repeats:
+            gap = gaps[0] if gaps else usual_gap() if rules.missing is None else ""
+            plain[position] = Plain(values.dtype, gap, suits)
+    return mark, plain
 
 
 def _stored(cells: NDArray[Any], is_label: bool, rules: Conventions) -> NDArray[Any]:
@@ -96,8 +144,11 @@ def _stored(cells: NDArray[Any], is_label: bool, rules: Conventions) -> NDArray[
     return np.array([str(cell).replace(".", mark) if type(cell) is float else str(cell) for cell in cells], object)
 
 
-def _scan(name: str, cells: NDArray[Any], rules: Conventions) -> _Column:
-    codes, distinct = pd.factorize(cells)
+def _scan(name: str, cells: Cells, rules: Conventions) -> _Column:
+    """Look at the words that occur, and so only at the rows that were not parsed as numbers."""
+    spelled = cells.codes if cells.numbers is None else cells.codes[cells.codes != PARSED]
+    codes, used = compact(spelled, len(cells.words))
+    distinct = cells.words[used]
     written = distinct.tolist()
     if rules.missing is None and is_plain("".join(written)):
         # Most long columns hold only digits, signs and points, and so have no padding or case to remove.
@@ -107,7 +158,12 @@ def _scan(name: str, cells: NDArray[Any], rules: Conventions) -> _Column:
         known = NO_NUMBER if rules.missing is None else {"", *rules.missing}
         absent = _among(map(str.casefold, written) if rules.missing is None else written, known)
     present = list(compress(written, (~absent).tolist())) if absent.any() else written
-    return _Column(name, codes, words, absent, read_numbers(present, rules.decimal or ".,"))
+    readings = read_numbers(present, rules.decimal or ".,")
+    if readings and rules.missing_numbers:
+        is_code = np.all([np.isin(values, rules.missing_numbers) for values in readings.values()], axis=0)
+        absent[~absent] = is_code
+        readings = {mark: values[~is_code] for mark, values in readings.items()}
+    return _Column(name, codes, words, absent, readings)
 
 
 def _among(words: Iterable[str], known: Collection[str]) -> Bools:
@@ -137,11 +193,16 @@ def _decimal_mark(column: _Column, shown_elsewhere: set[str], lines: pd.Index, r
 
 def _measurements(column: _Column, mark: str, rules: Conventions) -> Any:
     values = column.readings[mark]
-    if rules.labels is None and 2 * len(values) <= len(column.codes) and _merges(values, column.present):
-        # Nobody has said which columns name groups, and as numbers the groups 7.1 and 7.10 would be one.
+    if _may_name_groups(values, len(column.codes), rules) and _merges(values, column.present):
+        # As numbers, the groups 7.1 and 7.10 would be one.
         return column.spread(_strings(column.present))
     is_long = values.dtype.kind != "f" and np.abs(values).max(initial=0) > 2**53
     return column.spread(pd.array(values) if is_long and column.absent.any() else values)
+
+
+def _may_name_groups(values: NDArray[np.number], rows: int, rules: Conventions) -> bool:
+    """Whether nobody has said which columns name groups, and these numbers could: they repeat, and have no minus."""
+    return rules.labels is None and not np.signbit(values).any() and 2 * len(pd.unique(values)) <= rows
 
 
 def _merges(values: NDArray[np.number], words: list[str]) -> bool:
@@ -153,8 +214,9 @@ def _labels(column: _Column, lines: pd.Index, rules: Conventions, writes_na: boo
     if not column.readings:
         return _text(column, rules, writes_na)
     present = column.present
-    for word in filter(_ROUNDED_IDENTIFIER.fullmatch, present):
-        row = int(np.argmax(column.words[column.codes] == word))
+    if rounded := _rounded_identifiers(present):
+        row = int(np.argmax(_among(column.words, set(rounded))[column.codes]))
+        word = column.words[column.codes[row]]
         raise DataError(
             f"Column '{column.name}' names groups, but {lines.name} {lines[row]} holds '{word}': a long identifier "
             "whose last digits a spreadsheet has rounded away. Export the column again, formatted as text."
@@ -165,6 +227,13 @@ def _labels(column: _Column, lines: pd.Index, rules: Conventions, writes_na: boo
         if spellings == [str(value).removesuffix(".0") for value in values.tolist()] and not _merges(values, present):
             return column.spread(pd.array(values) if values.dtype.kind != "f" and column.absent.any() else values)
     return column.spread(_strings(present))
+
+
+def _rounded_identifiers(words: list[str]) -> list[str]:
+    """Find those written as 1.23457E+18, or else as a spreadsheet keeps them: 15 digits, and zeros for the rest."""
+    if len(words) > 3 and min(map(len, words)) > 15 == max(len(word.rstrip("0")) for word in words):
+        return words
+    return list(filter(_ROUNDED_IDENTIFIER.fullmatch, words)) if "+" in "".join(words) else []
 
 
 def _words(column: _Column, rules: Conventions, writes_na: bool) -> Any:
@@ -187,7 +256,9 @@ def _text(column: _Column, rules: Conventions, writes_na: bool) -> Any:
         # Among codes such as EU and APAC, NA is one more, unless the file uses it for missing numbers.
         if not writes_na and all(map(_CODE.fullmatch, column.present)):
             column.absent &= column.words != "NA"
-    return column.spread(_strings(list(map(unescaped, column.present)) if rules.separator else column.present))
+    present = column.present
+    is_escaped = rules.separator and "'" in "".join(present)
+    return column.spread(_strings(list(map(unescaped, present)) if is_escaped else present))
 
 
 def _strings(words: list[str]) -> Any:

@@ -1,5 +1,6 @@
 """Reading and writing data files."""
 
+import codecs
 import csv
 import gzip
 import io
@@ -7,13 +8,16 @@ import os
 import sys
 import zlib
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
 from jaxmix.data.cells import RUNS_AS_FORMULA, Conventions, typed_frame, unescaped
-from jaxmix.data.layout import find_table, split_text
+from jaxmix.data.delimited import split_table
+from jaxmix.data.layout import find_table
+from jaxmix.data.records import find_records
 from jaxmix.data.spelling import tidy
 from jaxmix.data.workbooks import read_sheet, workbook_bytes
 from jaxmix.errors import DataError, SizeLimitError, check_choice, import_extra
@@ -43,19 +47,22 @@ def read_table(
     if decimal is not None:
         check_choice("decimal mark", decimal, [".", ","])
     declared = _words(distinct)
+    groups = None if labels is None and not declared else _words(() if labels is None else labels) | declared
+    rules = Conventions(groups, decimal, None if missing is None else _words(missing))
     try:
         content = _content(source)
         if content.startswith(b"PAR1") and content.endswith(b"PAR1"):
             frame = _read_parquet(content)
+        elif content.startswith(b"PK\x03\x04"):
+            frame = typed_frame(find_table(read_sheet(content, sheet)), rules)
         else:
-            is_workbook = content.startswith(b"PK\x03\x04")
-            grid, separator = (
-                (read_sheet(content, sheet), None) if is_workbook else split_text(_text(content, encoding))
-            )
-            names, cells, lines = find_table(grid)
-            groups = None if labels is None and not declared else _words(() if labels is None else labels) | declared
-            rules = Conventions(groups, decimal, None if missing is None else _words(missing), separator)
-            frame = typed_frame([unescaped(name) for name in names] if separator else names, cells, lines, rules)
+            content = _as_utf8(content, encoding)
+            records = find_records(content)
+            del content  # Each form of a long file is let go as soon as the next exists.
+            rules = replace(rules, separator=records.separator)
+            table = split_table(records, rules)
+            del records
+            frame = typed_frame(table._replace(names=[unescaped(name) for name in table.names]), rules)
     except (DataError, csv.Error) as error:
         advice = ". Look for a quotation mark that is never closed." if isinstance(error, csv.Error) else ""
         name = "standard input" if source == "-" else f"'{source}'"
@@ -85,19 +92,23 @@ def _content(source: str | os.PathLike[str]) -> bytes:
     return content
 
 
-def _text(content: bytes, encoding: str) -> str:
+def _as_utf8(content: bytes, encoding: str) -> bytes:
+    not_text = f"It is not {encoding.removesuffix('-sig')} text"
     try:
         text = content.decode(encoding)
     except LookupError as error:
         raise DataError(f"There is no encoding '{encoding}'. {_NAME_THE_ENCODING}") from error
     except UnicodeError as error:
-        raise DataError(f"It is not {encoding.removesuffix('-sig')} text. {_NAME_THE_ENCODING}") from error
-    if "\0" in text:
-        raise DataError(f"It is not {encoding.removesuffix('-sig')} text. {_NAME_THE_ENCODING}")
-    text = text.removeprefix("\ufeff").rstrip("\x1a")
-    if not text or text.isspace():
+        raise DataError(f"{not_text}. {_NAME_THE_ENCODING}") from error
+    if (zero := text.find("\0")) >= 0:
+        line = text.count("\n", 0, zero) + 1
+        raise DataError(f"{not_text}, or it is damaged: line {line} holds a zero byte. {_NAME_THE_ENCODING}")
+    content = content if encoding in ("utf-8", "utf-8-sig") else text.encode()
+    del text
+    content = content.removeprefix(codecs.BOM_UTF8).rstrip(b"\x1a")
+    if not content or content.isspace():
         raise DataError("The file is empty.")
-    return text
+    return content
 
 
 def _read_parquet(content: bytes) -> pd.DataFrame:

@@ -112,6 +112,8 @@ def complete_rows(
         used &= ~missing[name]
     kept = np.flatnonzero(used)
     if not len(kept):
+        for name in (name for name in incomplete if missing[name].all()):
+            raise DataError(f"No rows are left to fit: column '{name}' has no value in any row.")
         cause = f" once those with missing values in {listed(incomplete)} are dropped" if incomplete else ""
         raise DataError(f"No rows are left to fit{cause}.")
     is_whole = len(kept) == len(frame)
@@ -144,6 +146,7 @@ def _check_distinct(name: str, array: pd.Categorical, index: pd.Index) -> None:
     pair = next((first[key], code) for code, key in enumerate(keys) if first.setdefault(key, code) != code)
     one, other = (f"{labels[code]!r} ({place(index, int(np.argmax(array.codes == code)))})" for code in pair)
     raise DataError(
-        f"Column '{name}' has the labels {one} and {other}, which differ only by case, spaces or type. Spell them "
-        "alike. If they are different groups, declare the column categorical, or read the file with distinct=."
+        f"Column '{name}' has the labels {one} and {other}, which differ only by case, spaces, a full stop or "
+        "type. Spell them alike. If they are different groups, declare the column categorical, or read the file "
+        "with --distinct (in Python, distinct=)."
     )

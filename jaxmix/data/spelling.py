@@ -24,6 +24,7 @@ NO_NUMBER = frozenset(
 
 _INVISIBLE = "\u200b\u200e\u200f\u2060\ufeff"
 _PADDING = "".join(filter(str.isspace, map(chr, range(0x3001)))) + _INVISIBLE
+_FINAL_STOP = re.compile(r"[.,;。](?<=[^\W\d_].)(?![^\0])")
 _TO_ASCII = str.maketrans("０１２３４５６７８９．，＋－−–\u00a0\u202f\u2009’", "0123456789.,+---   '")
 
 
@@ -44,10 +45,11 @@ def tidy(words: Sequence[str]) -> list[str]:
 
 
 def folded(labels: Sequence[str]) -> list[str]:
-    """Return what is left of labels without their case, spaces and character widths."""
+    """Return what is left of labels without their case, spaces, character widths and final full stops."""
     # One long string is folded many times faster than thousands of short ones.
     joined = unicodedata.normalize("NFKC", "\0".join([label.replace("\0", "") for label in labels])).casefold()
-    return "".join(re.sub(f"[{_INVISIBLE}]", "", joined).split()).split("\0")
+    joined = "".join(re.sub(f"[{_INVISIBLE}]", "", joined).split())
+    return _FINAL_STOP.sub("", joined).split("\0")
 
 
 def are_numbers(words: Sequence[str], marks: str = ".,") -> Bools:

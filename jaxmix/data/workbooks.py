@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from jaxmix.data.layout import Grid, check_size
+from jaxmix.data.grid import Cells, Grid, check_size
 from jaxmix.errors import DataError, import_extra, listed, suggestion
 
 
@@ -27,7 +27,8 @@ def read_sheet(content: bytes, name: str | None) -> Grid:
         # A label merged down several rows belongs to each of them.
         column = cells[merged.min_row - 1 : merged.max_row, merged.min_col - 1]
         column[:] = column[0]
-    return Grid(cells, pd.RangeIndex(1, len(cells) + 1, name="sheet row"), np.full(len(cells), cells.shape[1]))
+    columns = [Cells(np.arange(len(cells)), column) for column in cells.T]
+    return Grid(columns, pd.RangeIndex(1, len(cells) + 1, name="sheet row"), np.full(len(cells), cells.shape[1]))
 
 
 def _choose_sheet(book: Any, name: str | None) -> Any:
