@@ -3,8 +3,41 @@
 Names are imported on first use, so `import jaxmix` loads neither JAX nor pandas.
 """
 
-from importlib import import_module
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:  # For editors and type checkers, which cannot follow __getattr__.
+    from jaxmix.data.files import read_table as read_table
+    from jaxmix.datasets import dataset as dataset
+    from jaxmix.errors import ConvergenceWarning as ConvergenceWarning
+    from jaxmix.errors import DataError as DataError
+    from jaxmix.errors import DataWarning as DataWarning
+    from jaxmix.errors import FormulaError as FormulaError
+    from jaxmix.errors import JaxmixError as JaxmixError
+    from jaxmix.errors import JaxmixWarning as JaxmixWarning
+    from jaxmix.errors import ModelError as ModelError
+    from jaxmix.errors import SizeLimitError as SizeLimitError
+    from jaxmix.marginalized import AR1 as AR1
+    from jaxmix.marginalized import MREM as MREM
+    from jaxmix.marginalized import Cholesky as Cholesky
+    from jaxmix.marginalized import RandomIntercept as RandomIntercept
+    from jaxmix.marginalized import Transition as Transition
+    from jaxmix.marginalized import mrem as mrem
+    from jaxmix.mediation import Mediation as Mediation
+    from jaxmix.mediation import mediate as mediate
+    from jaxmix.mixed import GLMM as GLMM
+    from jaxmix.mixed import LMM as LMM
+    from jaxmix.mixed import glmer as glmer
+    from jaxmix.mixed import lmer as lmer
+    from jaxmix.numerics.compilation import enable_cache as enable_cache
+    from jaxmix.results.comparison import compare as compare
+    from jaxmix.results.comparison import lrt as lrt
+    from jaxmix.screening import Screening as Screening
+    from jaxmix.screening import best_settings as best_settings
+    from jaxmix.screening import dsd as dsd
+    from jaxmix.screening import screen as screen
+    from jaxmix.studies import layouts as layouts
+    from jaxmix.studies.runner import load_study as load_study
+    from jaxmix.studies.runner import study as study
 
 __version__ = "0.1.0"
 
@@ -27,7 +60,8 @@ _NAMES_BY_MODULE = {
     "marginalized": ["MREM", "mrem", "RandomIntercept", "AR1", "Cholesky", "Transition"],
     "screening": ["Screening", "screen", "dsd", "best_settings"],
     "mediation": ["Mediation", "mediate"],
-    "studies": ["study", "load_study", "layouts"],
+    "studies.runner": ["study", "load_study"],
+    "studies": ["layouts"],
 }
 _MODULE_BY_NAME = {name: module for module, names in _NAMES_BY_MODULE.items() for name in names}
 
@@ -37,7 +71,7 @@ __all__ = list(_MODULE_BY_NAME)
 def __getattr__(name: str) -> Any:
     if name not in _MODULE_BY_NAME:
         raise AttributeError(f"module 'jaxmix' has no attribute {name!r}")
-    globals()[name] = getattr(import_module(f"jaxmix.{_MODULE_BY_NAME[name]}"), name)
+    globals()[name] = getattr(__import__(f"jaxmix.{_MODULE_BY_NAME[name]}", fromlist=[name]), name)
     return globals()[name]
 
 

@@ -3,6 +3,7 @@
 import difflib
 import importlib
 import os
+import re
 import sys
 import warnings
 from collections.abc import Collection, Iterable
@@ -80,6 +81,19 @@ def import_extra(module: str, extra: str) -> ModuleType:
         return importlib.import_module(module)
     except ImportError as error:
         raise MissingExtraError(
-            f"This needs the package '{module}', which comes with the '{extra}' extra. "
-            f'In the jaxmix folder, run: pip install ".[{extra}]"'
+            f"This needs jaxmix's '{extra}' extra ({error}). Install it with: {_install_command(module, extra)}"
         ) from error
+
+
+def _install_command(module: str, extra: str) -> str:
+    """Name the extra's own packages, which works wherever jaxmix came from, and this very Python."""
+    from importlib import metadata, util
+
+    try:
+        required = [line.partition(";") for line in metadata.requires("jaxmix") or ()]
+    except metadata.PackageNotFoundError:
+        required = []
+    packages = [package.strip() for package, _, marker in required if re.search(f"extra == .{extra}.", marker)]
+    python = f'"{sys.executable}"' if " " in sys.executable else sys.executable
+    installer = f"{python} -m pip install" if util.find_spec("pip") else f"uv pip install --python {python}"
+    return " ".join([installer, *(f'"{package}"' for package in packages or [module.partition(".")[0]])])

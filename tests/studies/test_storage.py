@@ -10,7 +10,8 @@ import pandas as pd
 import pytest
 
 import jaxmix as jm
-from jaxmix.studies import StudyResult, execution, storage
+from jaxmix.studies import execution, storage
+from jaxmix.studies.result import StudyResult
 from tests.studies.toy import SMALL_LMM, line_study
 
 
