@@ -1,6 +1,7 @@
 """The command line: arguments in, text and files out. Nothing here imports JAX until a command runs."""
 
 import gc
+import io
 import pkgutil
 import sys
 import warnings
@@ -36,6 +37,9 @@ def main(arguments: list[str] | None = None) -> None:
     def show(message: Warning | str, *_: Any, **__: Any) -> None:
         print(f"Warning: {message}", file=sys.stderr)
 
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # Windows gives a redirected result the locale's code page, which lacks most labels and the arrows of a summary.
+        sys.stdout.reconfigure(encoding=None if sys.stdout.isatty() else "utf-8", errors="backslashreplace")
     # Importing and tracing make millions of lasting objects, which the collector would scan again and again.
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     try:

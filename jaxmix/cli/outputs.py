@@ -1,6 +1,7 @@
-"""Checking, before any work, that a command's output files can be written and replace nothing."""
+"""A command's output files, of which it checks before any work that they can be written and replace nothing."""
 
 from pathlib import Path
+from typing import Any
 
 from jaxmix.errors import DataError
 
@@ -23,3 +24,7 @@ def check_new_image(path: Path | None) -> None:
     check_new(path)
     if path is not None and path.suffix.lower() not in _IMAGE_SUFFIXES:
         raise DataError(f"Cannot write an image to '{path}'. End its name in {' or '.join(_IMAGE_SUFFIXES)}.")
+
+
+def save_image(plot: Any, path: Path) -> None:
+    plot.savefig(path.expanduser(), dpi=200)

@@ -3,6 +3,7 @@
 import json
 import math
 import sys
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Annotated, Any
 
@@ -13,18 +14,41 @@ from jaxmix.errors import JaxmixError
 DataFile = Annotated[
     str, typer.Argument(metavar="DATA", help="A CSV, TSV, Excel or Parquet file, or - for standard input.")
 ]
-Encoding = Annotated[str, typer.Option(help="The text file's encoding, such as cp949 or shift_jis.")]
+Encoding = Annotated[str, typer.Option(help="The text file's encoding, such as cp949, cp932 or cp1252.")]
 Decimal = Annotated[str | None, typer.Option(help="The decimal mark, where the file leaves it open.")]
 Sheet = Annotated[str | None, typer.Option(help="The sheet of an Excel file.")]
 Missing = Annotated[
     list[str] | None, typer.Option(help="A spelling of a missing value, in place of the usual ones; may be repeated.")
 ]
 Distinct = Annotated[
-    list[str] | None, typer.Option(help="A column whose labels may differ by case alone; may be repeated.")
+    list[str] | None, typer.Option(help="Columns whose labels may differ by case alone, with commas between.")
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 
 DEFAULT_ENCODING = "utf-8-sig"
+
+
+def read_data(
+    data: str,
+    labels: Sequence[str],
+    encoding: str,
+    decimal: str | None,
+    sheet: str | None,
+    missing: list[str] | None,
+    distinct: list[str] | None,
+) -> Any:
+    """Read a command's file with the options that all commands share."""
+    from jaxmix.data.files import read_table
+
+    declared = [*(distinct or []), *split_commas(distinct)]
+    return read_table(
+        data, labels=labels, encoding=encoding, decimal=decimal, sheet=sheet, missing=missing, distinct=declared
+    )
+
+
+def choice(word: str) -> str:
+    """Spell a choice as the library does: Monte-Carlo is monte_carlo."""
+    return word.lower().replace("-", "_")
 
 
 def start_engine() -> None:

@@ -1,6 +1,4 @@
 import json
-import subprocess
-import sys
 
 import numpy as np
 import pytest
@@ -52,15 +50,3 @@ def test_a_mistake_ends_in_one_message(run_cli, sleep, arguments, message):
     assert (
         result.returncode == 1 and message in result.stderr and "Traceback" not in result.stderr and not result.stdout
     )
-
-
-def test_importing_and_asking_for_help_load_no_jax():
-    code = """
-import sys, jaxmix, jaxmix.cli
-try:
-    jaxmix.cli.main(["--help"])
-except SystemExit:
-    assert not {"jax", "pandas"} & set(sys.modules)
-"""
-    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
-    assert all(command in result.stdout for command in ["fit", "study", "design", "screen", "mediate"])

@@ -7,6 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
+from jaxmix.cli.outputs import check_new, check_new_image, save_image
 from jaxmix.errors import ModelError
 
 
@@ -31,13 +32,12 @@ def command(
     effect: Annotated[float, typer.Option(help="The coded coefficient to report the power for.")] = 1.0,
     sigma: Annotated[float, typer.Option(help="The sd of the noise, for the power.")] = 1.0,
     alpha: Annotated[float, typer.Option(help="The level of the tests, for the power.")] = 0.05,
-    plot: Annotated[Path | None, typer.Option(help="A new image file for the correlations between terms.")] = None,
+    plot: Annotated[Path | None, typer.Option(help="A new PNG, PDF or SVG file for the terms' correlations.")] = None,
 ) -> None:
     """Write the run sheet of a definitive screening design, and report its power.
 
     Example: jaxmix design temperature=150:190 time=10:30 ph=5:7 speed=200:400 catalyst=old:new --fake 2 --out runs.csv
     """
-    from jaxmix.cli.outputs import check_new, check_new_image
     from jaxmix.data.files import write_table
     from jaxmix.screening import dsd
 
@@ -54,7 +54,7 @@ def command(
     )
     sheet, summary = design.run_sheet(response or "Y"), design.summary(effect, sigma, alpha)
     if plot:
-        design.plot_correlations().savefig(plot)
+        save_image(design.plot_correlations(), plot)
     write_table(sheet, out)
     print(summary, file=sys.stdout if out else sys.stderr)
     if out:

@@ -1,9 +1,11 @@
 """`jaxmix fit`: a linear, generalized or marginalized model of one data file."""
 
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
+from jaxmix.cli.outputs import check_new_image, save_image
 from jaxmix.cli.shared import (
     DEFAULT_ENCODING,
     AsJson,
@@ -13,7 +15,10 @@ from jaxmix.cli.shared import (
     Encoding,
     Missing,
     Sheet,
+    choice,
+    read_data,
     show,
+    split_commas,
     start_engine,
 )
 from jaxmix.errors import ModelError
@@ -49,6 +54,7 @@ def command(
     log_innovation_variance: Annotated[str | None, _option("The model for its log innovation variances.")] = None,
     transition: Annotated[str | None, _option("The model for the transition's log odds ratio.")] = None,
     categories: Annotated[str | None, _option("The response's categories in order, with commas between.")] = None,
+    plot: Annotated[Path | None, _option("A new PNG, PDF or SVG file for the plot of the fit.")] = None,
     as_json: AsJson = False,
     encoding: Encoding = DEFAULT_ENCODING,
     decimal: Decimal = None,
@@ -60,6 +66,7 @@ def command(
 
     Example: jaxmix fit sleep.csv "Reaction ~ Days + (Days | Subject)"
     """
+    check_new_image(plot)
     import jaxmix as jm
     from jaxmix.data.formula import parse_formula
 
@@ -72,24 +79,22 @@ def command(
         "transition": transition,
     }
     panel = {"time": time, "dependence": dependence, "categories": categories, **serial}
-    family = family and family.lower()
+    family = family and choice(family)
     if group is None and family in _MARGINALIZED_FAMILIES:
         raise ModelError(
             f"--family {family} is a marginalized model, which needs --group. "
             "For a formula with random terms, use --family binomial."
         )
     labels = [*parse_formula(formula).label_columns, *([group] if group else [])]
-    frame = jm.read_table(
-        data, labels=labels, encoding=encoding, decimal=decimal, sheet=sheet, missing=missing, distinct=distinct or ()
-    )
+    frame = read_data(data, labels, encoding, decimal, sheet, missing, distinct)
     start_engine()
     if group is not None:
         _refuse("a marginalized model", ml=ml or None, weights=weights, **generalized)
         stated = {
-            "kind": dependence or "intercept",
+            "kind": choice(dependence or "intercept"),
             **{key: value for key, value in serial.items() if value is not None},
         }
-        order_of_categories = categories and [word.strip() for word in categories.split(",")]
+        order_of_categories = split_commas([categories]) if categories else None
         fit = jm.mrem(formula, frame, group, time, family or "binary", stated, order_of_categories)
     elif family in (None, "gaussian", "normal"):
         _refuse("a linear mixed model", **generalized, **panel)
@@ -98,6 +103,8 @@ def command(
         _refuse("a generalized mixed model", **panel)
         fit = jm.glmer(formula, frame, family, weights=weights, **generalized)
     show(fit, as_json)
+    if plot:
+        save_image(fit.plot(), plot)
 
 
 def _refuse(model: str, **options: object) -> None:

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
 from typer import Option
 
-from jaxmix.cli.outputs import check_new_image
+from jaxmix.cli.outputs import check_new_image, save_image
 from jaxmix.cli.shared import (
     DEFAULT_ENCODING,
     AsJson,
@@ -15,6 +15,8 @@ from jaxmix.cli.shared import (
     Encoding,
     Missing,
     Sheet,
+    choice,
+    read_data,
     show,
     split_commas,
     start_engine,
@@ -41,7 +43,9 @@ def command(
     x: Annotated[str, Option("--x", "-x", help="The exposure.")],
     m: Annotated[list[str], Option("--m", "-m", help="The mediator. Repeat it, or use commas, for several.")],
     y: Annotated[str, Option("--y", "-y", help="The outcome.")],
-    covariates: Annotated[list[str] | None, Option("--covariates", "--covariate", "-c", help="Covariates.")] = None,
+    covariates: Annotated[
+        list[str] | None, Option("--covariates", "--covariate", "-c", help="The covariates, with commas between.")
+    ] = None,
     method: Annotated[str, Option(help="bayes, bootstrap, monte_carlo or sobel.")] = "bayes",
     serial: Annotated[bool, Option("--serial", help="The mediators form a chain, in the order given.")] = False,
     moderator: Annotated[str | None, Option(help="A moderator.")] = None,
@@ -61,27 +65,24 @@ def command(
     warmup: Annotated[int | None, Option(help="The warm-up iterations of each chain.")] = None,
     seed: Annotated[int, Option(help="The seed of the random numbers.")] = 0,
     sensitivity: Annotated[bool, Option("--sensitivity", help="Add the sensitivity to confounding.")] = False,
-    plot: Annotated[Path | None, Option(help="Save the path diagram to a new PNG, PDF or SVG file.")] = None,
+    plot: Annotated[Path | None, Option(help="A new PNG, PDF or SVG file for the path diagram.")] = None,
+    as_json: AsJson = False,
     encoding: Encoding = DEFAULT_ENCODING,
     decimal: Decimal = None,
     sheet: Sheet = None,
     missing: Missing = None,
     distinct: Distinct = None,
-    as_json: AsJson = False,
 ) -> None:
     """Estimate how much of an exposure's effect on an outcome passes through mediators.
 
     Example: jaxmix mediate trial.csv --x dose --m mood --y sleep --covariates age,sex
     """
     check_new_image(plot)
-    from jaxmix.data.files import read_table
     from jaxmix.mediation import Mediation
     from jaxmix.mediation.sensitivity import check_sensitivity
 
     labels = [*([] if group is None else [group]), *(categorical or []), *split_commas(categorical)]
-    frame = read_table(
-        data, labels=labels, encoding=encoding, decimal=decimal, sheet=sheet, missing=missing, distinct=distinct or ()
-    )
+    frame = read_data(data, labels, encoding, decimal, sheet, missing, distinct)
     start_engine()
     model = Mediation(
         frame,
@@ -89,14 +90,14 @@ def command(
         split_commas(m, frame.columns),
         y,
         split_commas(covariates, frame.columns),
-        method.replace("-", "_"),
+        choice(method),
         seed,
         serial=serial,
         moderator=moderator,
         moderates=split_commas(moderates) or ["a"],
         interaction=interaction,
-        family=family,
-        mediator_family=mediator_family,
+        family=choice(family),
+        mediator_family=choice(mediator_family),
         x_values=split_commas(x_values, frame.get(x, ())) or (0, 1),
         w_values=split_commas(w_values, frame.get(moderator, ())) or None,
         categorical=split_commas(categorical, frame.columns),
@@ -112,5 +113,5 @@ def command(
         check_sensitivity(model.roles)
     fit = model.fit()
     show(_WithSensitivity(fit, fit.sensitivity()) if sensitivity else fit, as_json)
-    if plot is not None:
-        fit.plot().savefig(plot.expanduser(), dpi=200)
+    if plot:
+        save_image(fit.plot(), plot)

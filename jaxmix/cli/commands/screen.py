@@ -6,6 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
+from jaxmix.cli.outputs import check_new, save_image
 from jaxmix.cli.shared import (
     DEFAULT_ENCODING,
     AsJson,
@@ -15,6 +16,8 @@ from jaxmix.cli.shared import (
     Encoding,
     Missing,
     Sheet,
+    choice,
+    read_data,
     show,
     split_commas,
     start_engine,
@@ -58,14 +61,11 @@ def command(
 
     Example: jaxmix screen runs.csv --response yield --goal maximum
     """
-    from jaxmix.data.files import read_table
     from jaxmix.screening import best_settings, screen
     from jaxmix.screening.factors import BLOCK_NAMES, find_block, find_factors, last_column
 
     labels = [block] if block else BLOCK_NAMES
-    frame = read_table(
-        data, labels=labels, encoding=encoding, decimal=decimal, sheet=sheet, missing=missing, distinct=distinct or ()
-    )
+    frame = read_data(data, labels, encoding, decimal, sheet, missing, distinct)
     named = split_commas(factors, frame.columns)
     responses = list(dict.fromkeys(response or [last_column(frame, [*named, block])]))
     if goal and len(goal) != len(responses):
@@ -75,15 +75,15 @@ def command(
     images = _image_paths(plots, len(responses))
     start_engine()
     options = {"heredity": heredity, "criterion": criterion, "alpha_main": alpha_main, "alpha_second": alpha_second}
-    limits = {"stop": stop, "max_terms": max_terms, "max_subsets": max_subsets}
+    limits = {"stop": choice(stop), "max_terms": max_terms, "max_subsets": max_subsets}
     given = split_commas(terms, frame.columns) or None
-    fits = [screen(frame, name, named, method, block, terms=given, **options, **limits) for name in responses]
+    fits = [screen(frame, name, named, choice(method), block, terms=given, **options, **limits) for name in responses]
     best = best_settings(fits, [_read_goal(word) for word in goal]) if goal else None
     for fit, (effects, path, profile) in zip(fits, images, strict=False):
         effects.parent.mkdir(parents=True, exist_ok=True)
-        fit.plot().savefig(effects)
-        fit.plot_path().savefig(path)
-        fit.plot_profile(best.settings if best else None).savefig(profile)
+        save_image(fit.plot(), effects)
+        save_image(fit.plot_path(), path)
+        save_image(fit.plot_profile(best.settings if best else None), profile)
     show(_Results(fits, best), as_json)
 
 
@@ -110,10 +110,9 @@ def _read_goal(word: str) -> str | float:
 
 def _image_paths(folder: Path | None, responses: int) -> list[list[Path]]:
     """Three new files for each response, numbered where there are several."""
-    from jaxmix.cli.outputs import check_new
-
     if folder is None:
         return []
+    folder = folder.expanduser()
     suffixes = [f"-{number + 1}" for number in range(responses)] if responses > 1 else [""]
     images = [[folder / f"{kind}{suffix}.png" for kind in ["effects", "path", "profile"]] for suffix in suffixes]
     for image in (image for three in images for image in three if folder.exists()):

@@ -21,19 +21,22 @@ def command(
     out: Annotated[
         Path | None,
         typer.Option(
-            metavar="DIR", help="The folder for the results. Default: STUDY-results, numbered if it is taken."
+            "--out", "-o", metavar="DIR", help="The results' folder. [default: STUDY-results, numbered if it is taken]"
         ),
     ] = None,
     replicates: Annotated[int | None, typer.Option(help="Datasets for each scenario, in place of the file's.")] = None,
     seed: Annotated[int | None, typer.Option(help="The seed, in place of the file's.")] = None,
     scheduler: Annotated[str | None, typer.Option(metavar="ADDRESS", help="Run on this Dask cluster.")] = None,
     extend: Annotated[bool, typer.Option("--extend", help="Add replicates to the same study's folder.")] = False,
-    chunk: Annotated[int | None, typer.Option(help="Datasets for each task. Default: what suits the device.")] = None,
+    chunk: Annotated[int | None, typer.Option(help="Datasets for each task. [default: what suits the device]")] = None,
     progress: Annotated[bool, typer.Option(help="Show a progress bar on standard error.")] = True,
     list_shipped: Annotated[bool, typer.Option("--list", help="List the shipped studies.")] = False,
     show: Annotated[bool, typer.Option("--show", help="Print the study's TOML, to start one's own from.")] = False,
 ) -> None:
-    """Run a study of power, coverage or model selection. The same command resumes an unfinished one."""
+    """Run a study of power, coverage or model selection. The same command resumes an unfinished one.
+
+    Example: jaxmix study power-lmm --replicates 200 --out results
+    """
     from jaxmix.studies import sources
 
     if list_shipped:
