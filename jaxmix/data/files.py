@@ -23,7 +23,9 @@ from jaxmix.data.workbooks import read_sheet, workbook_bytes
 from jaxmix.errors import DataError, SizeLimitError, check_choice, import_extra
 
 MOST_BYTES = 2_000_000_000
-_NAME_THE_ENCODING = "Name its encoding with --encoding (in Python, encoding=), such as cp949, cp932, cp1252 or utf-16."
+_NAME_THE_ENCODING = (
+    "Name its encoding, such as cp949, cp932, cp1252 or utf-16, with --encoding (in Python, encoding=)."
+)
 
 
 def read_table(

@@ -42,6 +42,11 @@ class Nested(NamedTuple):
     def term(self) -> str:
         return f"LRT against {self.smaller}"
 
+    def check(self, smaller: Any, larger: Any) -> None:
+        """Refuse two models, or their batch fits, of which the larger has no more parameters or fewer terms."""
+        if np.all(np.asarray(larger.npar) <= smaller.npar) or len(larger.names) < len(smaller.names):
+            raise ModelError(f"lrt: '{self.larger}' must contain '{self.smaller}' and have more parameters.")
+
 
 class Analysis(NamedTuple):
     """`tests` is true for every coefficient, or lists some."""
@@ -124,8 +129,7 @@ def _likelihood_ratio(pair: Nested, batches: Mapping[str, BatchFit]) -> Floats:
     """The p-value from χ²(df), or from the even mixture of χ²(df − 1) and χ²(df) where a variance is tested at zero."""
     smaller, larger = batches[pair.smaller], batches[pair.larger]
     df = np.asarray(larger.npar) - np.asarray(smaller.npar)
-    if (df < 1).all() or len(larger.names) < len(smaller.names):
-        raise ModelError(f"lrt: '{pair.larger}' must contain '{pair.smaller}' and have more parameters.")
+    pair.check(smaller, larger)
 
     def deviations(batch: BatchFit) -> int:
         return sum(name.startswith("sd[") for name in batch.parameters)

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from concurrent.futures import Executor
 from contextlib import closing
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -61,6 +62,7 @@ def study(
         tallies = Tallies(manifest["alpha"])
         gaps = _tally_stored(store, manifest, tallies)
         if gaps:
+            _try_doubtful_terms(specification, manifest["report"], run)
             with execution.workers_for(executor, scheduler) as workers, _bar(manifest, gaps, progress) as bar:
                 rows = [scenario["n_obs"] for scenario in manifest["scenarios"]]
                 with closing(execution.compute(workers, run, specification, rows, gaps, chunk)) as finished:
@@ -144,6 +146,14 @@ def _tally_stored(store: Folder | Memory, manifest: Mapping[str, Any], tallies: 
         else:
             tallies.add(span.scenario, span.start, chunk)
     return gaps
+
+
+def _try_doubtful_terms(specification: Specification, report: Mapping[str, Any], run: str) -> None:
+    """Where a term may be misspelt, fit one replicate to find out, rather than start on whole chunks."""
+    scenario = specification.scenarios[0]
+    named = [*chain(*terms_in(report).values(), *map(scenario.stated_truth, scenario.candidates))]
+    if named and not execution.setup_for(run, scenario).sure_terms(scenario).issuperset(map(str, named)):
+        _check_terms(report, execution.run_task(run, scenario, execution.Task(Span(0, 0, 1), 1)))
 
 
 def _check_terms(report: Mapping[str, Any], chunk: Chunk) -> None:

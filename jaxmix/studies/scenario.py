@@ -118,13 +118,22 @@ class Setup:
                 )
 
     def check(self, scenario: Scenario) -> None:
-        """Refuse unusable parameters and true values, and unknown tests where the terms are known without a fit."""
+        """Refuse unusable parameters and true values, and such tests as are plainly wrong without a fit."""
         values = self._model_values(scenario)
         for name in self.candidates:
             scenario.stated_truth(name)
         terms = [getattr(model, "names", values if model is self.model else ()) for model in self.candidates.values()]
         if all(terms):
             scenario.analysis.check_tests(chain(*terms))
+        for pair in scenario.analysis.lrt:
+            models = [self.comparable[pair.smaller], self.comparable[pair.larger]]
+            if all(hasattr(model, "npar") and hasattr(model, "names") for model in models):
+                pair.check(*models)
+
+    def sure_terms(self, scenario: Scenario) -> set[str]:
+        """The terms that the fits are known to have. Only a fit tells whether there are others."""
+        names = chain.from_iterable(getattr(model, "names", ()) for model in self.candidates.values())
+        return {*names, *self._model_values(scenario), *(pair.term for pair in scenario.analysis.lrt)}
 
     def _model_values(self, scenario: Scenario) -> dict[str, float]:
         if self.model is None or scenario.params is None:

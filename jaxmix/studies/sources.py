@@ -3,6 +3,7 @@
 import os
 import re
 import tomllib
+import unicodedata
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from itertools import product
@@ -43,12 +44,30 @@ def read_source(source: Any) -> tuple[dict[str, Any], Path]:
     """Return the keys of a study, and the folder in which its relative paths start."""
     if not isinstance(source, str | os.PathLike):
         return keys.table({} if source is None else source, "The study"), Path.cwd()
+    text = read_text(source)
     try:
-        return tomllib.loads(read_text(source)), locate(source).absolute().parent
+        stated = tomllib.loads(text)
     except (tomllib.TOMLDecodeError, RecursionError) as error:
-        is_escape = str(error).startswith(("Unescaped", "Invalid hex"))
-        hint = " Write a path with / in place of \\, or put it in single quotes." if is_escape else ""
-        raise DataError(f"Cannot read '{source}' as TOML: {error}.{hint}") from error
+        raise DataError(f"Cannot read '{source}' as TOML: {error}.{_hint(str(error), text)}") from error
+    if not stated:
+        raise DataError(f"'{source}' is empty. To start from an example, run: jaxmix study power-lmm --show")
+    return stated, locate(source).absolute().parent
+
+
+def _hint(error: str, text: str) -> str:
+    """Explain the slips that an editor hides, or that come with pasted text."""
+    if error.startswith(("Unescaped", "Invalid hex")):
+        return " Write a path with / in place of \\, or put it in single quotes."
+    if not (place := re.search(r"line (\d+), column (\d+)", error)):
+        return ""
+    line = text.split("\n")[int(place[1]) - 1]
+    rest = line[int(place[2]) - 1 :]
+    if not rest[:1].isascii() and not rest[0].isalnum():
+        return f" That is a {unicodedata.name(rest[0], 'special character').lower()}. Type the plain one instead."
+    if error.startswith("Invalid value") and re.match(r"True\b|False\b|TRUE\b|FALSE\b", rest):
+        return " Write true and false in lower case."
+    needs_quotes = rest[:1].isalpha() if error.startswith("Invalid value") else re.match(r"[^\W\x00-\x7f]|[:\[^]", rest)
+    return f" The line is: {line.strip()[:80]}" + ("\nPut such a name or text in quotes." if needs_quotes else "")
 
 
 @contextmanager

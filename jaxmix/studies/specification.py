@@ -1,6 +1,7 @@
 """Reading and checking what a study is to do, from a TOML file or from arguments."""
 
 import os
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -109,11 +110,18 @@ class _Files:
                 try:
                     self.frames[name] = read_table(path, **options)
                 except DataError as error:
-                    if " --" not in str(error):
-                        raise
-                    example = f'{{ file = "{path.name}", encoding = "cp1252" }}'
-                    raise DataError(f"{error} A study takes such options beside the file: {example}.") from error
+                    raise DataError(_in_study_terms(str(error), path.name)) from error
         return self.frames[name]
+
+
+def _in_study_terms(message: str, file: str) -> str:
+    """A study keeps the reader's options beside each file, since they decide its results."""
+    examples = {"encoding": "cp1252", "decimal": ",", "sheet": "Sheet1"}
+    return re.sub(
+        r"with --(encoding|decimal|sheet)\b[^()]*\(in Python, \w+=\)",
+        lambda found: f'beside the file, as in {{ file = "{file}", {found[1]} = "{examples[found[1]]}" }}',
+        message,
+    )
 
 
 def _model_and_pilot(stated: Mapping[str, Any], grid: Grid, files: _Files) -> tuple[recipes.Recipe | None, Fit | None]:

@@ -139,7 +139,14 @@ def test_the_one_cell_with_another_decimal_mark_is_named(usual, odd, read):
             use()
 
 
+def test_measurements_with_a_minus_are_never_taken_for_identifiers(read):
+    assert read("x\n" + "-0.0\n0.0\n-1.5\n" * 4).x.tolist() == [0, 0, -1.5] * 4
+
+
 def test_a_rounded_identifier_is_refused(read):
+    cut = "id,y\n" + "".join(f"{123456789012345 + n}0000,1\n" for n in range(4))
+    with pytest.raises(DataError, match="file line 2 holds '1234567890123450000'"):
+        read(cut, labels=["id"])
     with pytest.raises(DataError, match=r"file line 2 holds '1\.23457E\+18'"):
         read("id,y\n1.23457E+18,1\n1.23457E+18,2\n", labels=["id"])
 
@@ -152,6 +159,7 @@ def test_a_rounded_identifier_is_refused(read):
         (["1", "2", "NA"], {"labels": ["g"]}, ["NA"]),
         (["Asia", "NA", "?"], {"missing": ["?"]}, ["?"]),
         (["1", "-999"], {"missing": ["-999"]}, ["-999"]),
+        (["1.25", "-999.00", "-999.5"], {"missing": ["-999"]}, ["-999.00"]),
     ],
 )
 def test_what_is_missing_depends_on_the_column(cells, options, absent, read):
@@ -229,6 +237,7 @@ def test_the_header_is_found(text, names, rows, read):
     [
         ("", "empty"),
         (",,\n", "empty"),
+        ("x,g\n1,a\0\n", "line 2 holds a zero byte"),
         ("x,y\n", "no rows below its header"),
         ("1,2\n3,4\n", "row of column names"),
         ("x,y,z\n1,2,3\n4,5\n7,8,9\n", "2 cells in file line 3, but 3 names"),

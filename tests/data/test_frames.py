@@ -132,7 +132,7 @@ def test_a_few_number_like_labels_are_a_factor(levels):
     assert list(design_of("x", {"x": levels * 5})[0].levels["x"]) == levels
 
 
-@pytest.mark.parametrize("other", ["drug a", "Drug A ", "DrugA", "Drug\u00a0A", "Ｄｒｕｇ Ａ"])
+@pytest.mark.parametrize("other", ["drug a", "Drug A ", "DrugA", "Drug A.", "Drug\u00a0A", "Ｄｒｕｇ Ａ"])
 def test_labels_that_look_alike_are_refused_unless_declared(other):
     labels = ["Drug A", "Control", other]
     with pytest.raises(DataError, match=r"Column 'g' has the labels .*'Drug A' \(row 0\)"):
@@ -162,7 +162,7 @@ def test_groups_are_coded_and_labelled_in_sorted_order():
         ({"Dose": [1]}, "no column 'dose'. Did you mean 'Dose'"),
         (pd.DataFrame([[1, 2]], columns=["dose", "dose"]), "several columns named 'dose'"),
         (pd.DataFrame({"dose": [1], "y": [1]}).set_index("dose"), "reset_index"),
-        ({"dose": [np.nan]}, "No rows are left .* 'dose'"),
+        ({"dose": [np.nan]}, "No rows are left .* 'dose' has no value in any row"),
         ({"dose": [[1], [2]]}, "neither numbers nor labels"),
         ({"dose": [1j]}, "complex"),
         ({"dose": np.ones((2, 2))}, "one-dimensional"),

@@ -21,6 +21,11 @@ FIGURE = '\n[[report.figures]]\ntable = "power"\n'
         ("2400", "1e12", "the limit is"),
         ("seed = 5", 'seed = "5"', "seed must be a whole number"),
         ("seed = 5", "seed = ", r"as TOML: .*line 3"),
+        ("seed = 5", "seed =\u00a05", "That is a no-break space"),
+        ("seed = 5", "title = “Power”", "That is a left double quotation mark"),
+        ("seed = 5", "tests = True", "true and false in lower case"),
+        ("seed = 5", "truth = { a:b = 1 }", r"(?s)The line is: truth = \{ a:b = 1 \}.*in quotes"),
+        ("seed = 5", "truth = { 용량 = 1 }", "in quotes"),
         ("seed = 5", "alpha = 5", "alpha must lie between 0 and 1"),
         ("seed = 5", 'generator = "os.system"', "generator must be a Python function"),
         ("seed = 5", 'criteria = ["AIC"]', "candidates must name two or more"),
@@ -67,7 +72,7 @@ FIGURE = '\n[[report.figures]]\ntable = "power"\n'
 )
 def test_a_mistake_is_named_by_its_key(tmp_path, old, new, message):
     assert old in SMALL_LMM
-    (tmp_path / "study.toml").write_text(SMALL_LMM.replace(old, new))
+    (tmp_path / "study.toml").write_text(SMALL_LMM.replace(old, new), encoding="utf-8")
     with pytest.raises(jm.JaxmixError, match=message):
         jm.study(tmp_path / "study.toml", out=tmp_path / "out")
     assert not (tmp_path / "out").exists()
@@ -78,10 +83,23 @@ def test_an_unknown_study_gets_the_near_name():
         jm.study("layout_selection")
 
 
-def test_an_unknown_test_is_named_before_anything_is_fitted(monkeypatch):
-    monkeypatch.delattr(execution, "run_task")
-    with pytest.raises(jm.ModelError, match="tests cannot be 'z'"):
-        jm.study(tomllib.loads(SMALL_LMM), tests="z")
+RIVALS = {"a": "y ~ 1 + (1 | subject)", "b": "y ~ treated + (1 | subject)", "c": "y ~ treated + (treated | time)"}
+
+
+@pytest.mark.parametrize(
+    ("stated", "message"),
+    [
+        ({"tests": "z"}, "tests cannot be 'z'"),
+        ({"truth": {"z": 1}}, "truth cannot be 'z'"),
+        ({"report": {"figures": {"name": "a", "table": "power", "where": {"term": "z"}}}}, "term cannot be 'z'"),
+        ({"candidates": RIVALS, "lrt": {"smaller": "b", "larger": "a"}}, "'a' must contain 'b'"),
+        ({"candidates": RIVALS, "lrt": {"smaller": "c", "larger": "b"}}, "'b' must contain 'c'"),
+    ],
+)
+def test_a_wrong_term_or_pair_is_named_before_any_chunk_is_started(stated, message, monkeypatch):
+    monkeypatch.delattr(execution, "compute")
+    with pytest.raises(jm.ModelError, match=message):
+        jm.study(tomllib.loads(SMALL_LMM), **stated)
 
 
 def test_files_saved_on_windows_are_read_with_their_labels_as_written(tmp_path):
