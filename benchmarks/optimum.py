@@ -76,7 +76,7 @@ def best_of_random_starts(model: jm.LMM, Y: np.ndarray, rng: np.random.Generator
     engine, size = model.batch_engine, model.design.spans[-1].stop
     # A search on a finer scale lets starts lie closer to zero than those of a fit do.
     information = engine.search.information
-    search = replace(engine.search, multimodal=False, information=information._replace(noise=information.noise / 100))
+    search = replace(engine.search, multimodal=False, information=replace(information, noise=information.noise / 100))
     with jax.enable_x64(True):
         prepared = engine.prepare(Datasets(np.repeat(Y, RANDOM_STARTS, axis=0)))
         roots = rng.normal(size=(len(prepared.unit), size, size)) * rng.lognormal(

@@ -14,6 +14,7 @@ from jaxmix.mixed.planning import FLOPS_PER_PAIR, LARGEST_DENSE_OUTER, plan_elim
 from jaxmix.mixed.route import Readout, Reduced, Responses
 from jaxmix.numerics.arrays import Floats, bucket, pad
 from jaxmix.numerics.entrywise import LARGEST_ENTRYWISE, LOGARITHM_SHARING
+from jaxmix.numerics.linear_maps import is_small
 
 _VALUES_PER_CALL = 24_000
 _GROUPS_PER_CLASS = 6
@@ -52,11 +53,13 @@ class BlockedRoute(Readout):
         crossed = _stacked_effects(design, order.crossed)
         self._crossed = crossed.T
         if order.crossed:
-            self._crossed_between = (leading.transposed.tocsr() @ crossed).T
+            self._crossed_between = (leading.sparse.T.tocsr() @ crossed).T
             coupling = sparse.hstack([self._crossed_between.T, sparse.csr_array(coupling)], format="coo")
             side = pad(self._crossed @ fixed_within, crossed.shape[1], fixed)
             corner = (self._crossed @ crossed).toarray() - _gram(self._crossed_between.T)
             self._within = np.block([[corner, side], [side.T, self._within]])
+            if is_small(*crossed.shape):
+                self._crossed, self._crossed_between = self._crossed.toarray(), self._crossed_between.toarray()
 
         width, size = len(leading.root), len(self._within)
         classes, examples = equal_roots(leading.root)
@@ -94,24 +97,26 @@ class BlockedRoute(Readout):
         fixed = slice(crossed, crossed + self._columns)
         within = np.zeros((len(self._within) + 1, datasets))
         between = self._leading.transposed @ rows
+        # What varies within groups may be far smaller than the rounding error of a product with whole rows.
+        inside = rows - self._leading.matrix @ between if responses.exact else rows
         if crossed:
-            within[:crossed] = self._crossed @ rows - self._crossed_between @ between
-        within[fixed] = self._fixed_within @ rows
+            within[:crossed] = self._crossed @ inside
+            if not responses.exact:
+                within[:crossed] -= self._crossed_between @ between
+        within[fixed] = self._fixed_within.dot(inside)
         if fit is not None:
-            between -= self._fixed_between @ fit
-            within[:-1] -= self._within[:, fixed] @ fit
-        if responses.exact:
-            within[-1] = sum_squares(rows - self._leading.matrix @ between)
-        else:
-            within[-1] = responses.squares - sum_squares(between)
+            between -= self._fixed_between.dot(fit)
+            within[:-1] -= self._within[:, fixed].dot(fit)
+        within[-1] = sum_squares(inside) if responses.exact else responses.squares - sum_squares(between)
         guess = self._moments.guess(responses, between, within[-1])
         unexplained, step = responses.squares, None
         if self._leading.rank + self._within_root.shape[1] < len(rows):
             # Under a huge group variance, least squares errs by far more than σ, and the fit within groups does not.
-            coordinates = self._within_root.T @ within[fixed]
+            coordinates = self._within_root.T.dot(within[fixed])
             explained = sum_squares(coordinates)
             unexplained = within[-1] - explained
-            step = self._within_root @ (coordinates * (explained > _DWARFS * unexplained))
+            if np.count_nonzero(dwarfed := explained > _DWARFS * unexplained):
+                step = self._within_root.dot(coordinates * dwarfed)
         within *= scale
         within[-1] *= scale
         between = (between * scale).reshape(len(self._leading.root), -1, datasets)

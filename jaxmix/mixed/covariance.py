@@ -17,6 +17,7 @@ import numpy as np
 from jax import Array
 
 from jaxmix.numerics.arrays import Bools, Floats, Ints
+from jaxmix.numerics.eigen import descending_eigh
 from jaxmix.numerics.lanes import matmul
 
 
@@ -47,6 +48,14 @@ class Pattern:
     def on_diagonal(self) -> Bools:
         return self.entries[0] == self.entries[1]
 
+    @cached_property
+    def identity(self) -> Floats:
+        return np.eye(self.spans[-1].stop)
+
+    @cached_property
+    def _places(self) -> Ints:
+        return np.ravel_multi_index(self.entries, self.identity.shape)
+
     def factors(self, basis: Array, x: Array) -> list[Array]:
         """Return each grouping's Λ from a basis of shape (K, K, lanes) and parameters of shape (n, lanes)."""
         filled = {(int(i), int(j)): x[index] for index, (i, j) in enumerate(zip(*self.entries, strict=True))}
@@ -59,19 +68,23 @@ class Pattern:
 
     def triangle(self, x: Floats) -> Floats:
         """Return T, of shape (datasets, K, K), from parameters of shape (datasets, n or more)."""
-        size = self.spans[-1].stop
-        triangle = np.zeros((len(x), size, size))
-        triangle[:, *self.entries] = x[:, : len(self.on_diagonal)]
-        return triangle
+        triangle = np.zeros((len(x), self.identity.size))
+        triangle[:, self._places] = x[:, : len(self._places)]
+        return triangle.reshape(len(x), *self.identity.shape)
+
+    def diagonal(self, values: Floats) -> Floats:
+        """Diagonal matrices, (datasets, n, n), from one value for each parameter."""
+        return values[:, None] * self._parameter_identity
+
+    @cached_property
+    def _parameter_identity(self) -> Floats:
+        return np.eye(len(self._places))
 
     def principal_axes(self, covariance: Floats) -> tuple[Floats, Floats]:
         """Return each block's eigenvalues, largest first, (datasets, K), and its eigenvectors, (datasets, K, K)."""
-        variances = np.diagonal(covariance, axis1=1, axis2=2).copy()
-        axes = np.empty_like(covariance)
-        axes[:] = np.eye(covariance.shape[1])
+        variances, axes = covariance.diagonal(0, 1, 2).copy(), self.identity[None].repeat(len(covariance), 0)
         for span in self.correlated:
-            values, vectors = np.linalg.eigh(covariance[:, span, span])
-            variances[:, span], axes[:, span, span] = values[:, ::-1], vectors[:, :, ::-1]
+            variances[:, span], axes[:, span, span] = descending_eigh(covariance[:, span, span])
         return variances, axes
 
     def drop_below(self, factor: Floats, least: Floats) -> Floats:
@@ -100,14 +113,19 @@ def _spans(sizes: Sequence[int]) -> list[slice]:
 
 
 class Coordinates(NamedTuple):
-    """A basis, the point x that stands for the guess, and the inverse of the expected curvature along each of x."""
+    """A basis, the point x that stands for the guess, and the inverse of the expected curvature along each of x.
+
+    `noise_share` is the part of each basis vector's variance that is error, (datasets, K).
+    """
 
     basis: Floats
     x: Floats
     inverse_curvature: Floats
+    noise_share: Floats
 
 
-class Information(NamedTuple):
+@dataclass(frozen=True)
+class Information:
     """Roughly what a design tells about each of the K variances, which is equal within a block.
 
     Each is seen through `groups` independent estimates, with an error variance of `noise` + `leak` @ variances,
@@ -124,23 +142,36 @@ class Information(NamedTuple):
     inflation: Floats
 
     def error_variance(self, variances: Floats) -> Floats:
-        return self.noise + np.maximum(variances, 0.0) @ self.leak.T
+        """One value for each of `variances`, or for each effect where they make no difference."""
+        return self.noise + np.maximum(variances, 0.0) @ self.leak.T if self._leaks else self.noise
+
+    @cached_property
+    def _leaks(self) -> bool:
+        return bool(self.leak.any())
+
+    @cached_property
+    def _curvatures(self) -> tuple[Floats, Floats]:
+        """The expected curvature along each parameter where its variance dwarfs its error, and the least to assume.
+
+        The expected curvature vanishes at a zero variance. There the observed one is of the order of √groups.
+        """
+        groups, weight = self.groups[self.pattern.entries[1]], 2 + 2 * self.pattern.on_diagonal
+        return weight * groups, weight * np.sqrt(groups) / 2
 
     def negligible(self, variances: Floats, tolerance: float) -> Floats:
         """The variances below which the deviance differs by less than `tolerance` from that at zero."""
-        return self.error_variance(variances) * np.sqrt(2 * tolerance / self.groups)
+        least = self.error_variance(variances) * np.sqrt(2 * tolerance / self.groups)
+        return np.broadcast_to(least, variances.shape)
 
     def coordinates(self, variances: Floats, axes: Floats, least: float) -> Coordinates:
         """Choose coordinates around a covariance, raising its variances to `least` times their error variance."""
         noise = self.error_variance(variances)
         variances = np.maximum(variances, least * noise)
         total = variances + noise
-        columns, diagonal = self.pattern.entries[1], self.pattern.on_diagonal
-        signal = (variances / total)[:, columns]
-        groups = self.groups[columns]
-        # The expected curvature vanishes at a zero variance. There the observed one is of the order of √groups.
-        curvature = (2 + 2 * diagonal) * np.maximum(groups * signal, 0.5 * np.sqrt(groups))
-        return Coordinates(axes * np.sqrt(total)[:, None], np.sqrt(signal) * diagonal, 1 / curvature)
+        signal, (greatest, smallest) = (variances / total).take(self.pattern.entries[1], 1), self._curvatures
+        x = np.sqrt(signal) * self.pattern.on_diagonal
+        curvature = np.maximum(greatest * signal, smallest)
+        return Coordinates(axes * np.sqrt(total)[:, None], x, np.reciprocal(curvature), noise / total)
 
     def distance_from_zero(self, variances: Floats) -> Floats:
         """About how much the deviance would rise if each variance were zero."""

@@ -67,7 +67,7 @@ class Prepared(NamedTuple):
     usable: Bools
 
     def sigma(self, solution: Solution) -> Floats:
-        return self.unit * np.sqrt(np.asarray(solution.rss) / self.df)
+        return self.unit * np.sqrt(solution.rss / self.df)
 
     def loglik(self, deviance: Any) -> Floats:
         return self.constant - self.df * np.log(self.unit) - deviance / 2
@@ -123,9 +123,12 @@ class Engine(ABC):
         """Reduce the datasets. One that cannot be used gets statistics of NaN, which fail at the first evaluation."""
         count, step = len(datasets.responses), self._datasets_per_pass
         with np.errstate(all="ignore"):
-            parts = [self._reduce(datasets.take(slice(first, first + step))) for first in range(0, count, step)]
-        prepared = parts[0] if len(parts) == 1 else jax.tree.map(lambda *leaves: np.concatenate(leaves, -1), *parts)
-        if not prepared.usable.all():
+            if count <= step:
+                prepared = self._reduce(datasets)
+            else:
+                parts = [self._reduce(datasets.take(slice(first, first + step))) for first in range(0, count, step)]
+                prepared = jax.tree.map(lambda *leaves: np.concatenate(leaves, -1), *parts)
+        if np.count_nonzero(prepared.usable) < count:
             prepared.guess[..., ~prepared.usable] = 0.0
             prepared.unit[~prepared.usable] = prepared.statistics.matrix[:, ~prepared.usable] = np.nan
         return prepared
@@ -137,10 +140,10 @@ class Engine(ABC):
             found, singular = self.search.run(prepared.statistics, prepared.guess.T)
         minimum = found.minimum.unpack()
         evaluated = np.isfinite(minimum.value)
-        if not evaluated.all():
+        if np.count_nonzero(evaluated) < len(evaluated):
             prepared = prepared._replace(unit=np.where(evaluated, prepared.unit, np.nan))
         sigma = prepared.sigma(minimum.aux)
-        coef = (self.design.to_coef @ self.coordinates(prepared, minimum.aux)).T
+        coef = self.design.to_coef.dot(self.coordinates(prepared, minimum.aux)).T
         se = sigma[:, None] * np.sqrt(self.readout.variances(minimum.aux.spread))
         loglik = prepared.loglik(minimum.value)
         return Estimates(coef, se, sigma, found.factor, loglik, found.converged, singular & evaluated), minimum.aux
@@ -166,15 +169,15 @@ class FixedEngine(Engine):
             responses = responses - design.source.offset
         if design.scale is not None:
             responses = responses * design.scale
-        # np.dot lets other threads run while it waits for memory; the @ operator does not.
-        least_squares, total = np.dot(responses, design.basis.q).T, np.vecdot(responses, responses)
+        # dot lets other threads run while it waits for memory; the @ operator does not.
+        least_squares, total = responses.dot(design.basis.q).T, np.vecdot(responses, responses)
         reduced, squares = self._route_through(responses, least_squares, total, exact=False)
-        shaky = np.flatnonzero(~(reduced.unexplained > _SUBTRACTION_LOSS * total))
+        (shaky,) = (~(reduced.unexplained > _SUBTRACTION_LOSS * total)).nonzero()
         if len(shaky):
             if reduced.step is not None:
                 least_squares[:, shaky] += reduced.step[:, shaky]
             exact, squares[shaky] = self._route_through(responses[shaky], least_squares[:, shaky], total[shaky], True)
-            for whole, part in zip(jax.tree.leaves(reduced), jax.tree.leaves(exact), strict=True):
+            for whole, part in zip(jax.tree.leaves(reduced[:3]), jax.tree.leaves(exact[:3]), strict=True):
                 whole[..., shaky] = part
         df, constant = self._constants.repeat(len(total), axis=1)
         usable = reduced.unexplained > ROUNDING * total
@@ -190,5 +193,5 @@ class FixedEngine(Engine):
         else:
             rows, squares = np.ascontiguousarray(responses.T), total - sum_squares(fit)
         scale = np.sqrt(self.rows / squares)
-        reduced = self.route.reduce(Responses(rows, None if remove_fit else fit, squares.copy(), scale, exact))
-        return reduced._replace(statistics=pack(reduced.statistics)), squares
+        reduced = self.route.reduce(Responses(rows, None if remove_fit else fit, squares, scale, exact))
+        return Reduced(pack(reduced.statistics), *reduced[1:]), squares

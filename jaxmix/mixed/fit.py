@@ -44,7 +44,7 @@ class LMMFit(MixedFit):
             model,
             response,
             estimates.coef[0],
-            self.sigma**2 * model.design.to_coef @ spread @ model.design.to_coef.T,
+            self.sigma**2 * model.design.to_coef.dot(spread).dot(model.design.to_coef.T),
             estimates.factor[0],
             dispersion=self.sigma,
             loglik=estimates.loglik[0],

@@ -12,9 +12,11 @@ from scipy import sparse
 from jaxmix.mixed.design import effects_matrix
 from jaxmix.mixed.elimination import Order
 from jaxmix.mixed.group_basis import GroupBasis
-from jaxmix.mixed.likelihood import Entrywise, Grouped, Pairs, Pooled
+from jaxmix.mixed.likelihood import Entrywise, Grouped, Pooled
 from jaxmix.mixed.nesting import Nesting
+from jaxmix.mixed.pairs import Pairs
 from jaxmix.numerics.arrays import Floats, Ints, pad
+from jaxmix.numerics.linear_maps import linear_map
 
 
 def equal_roots(root: Floats) -> tuple[Ints, Ints]:
@@ -37,53 +39,37 @@ class PooledForm:
         self, leading: GroupBasis, coupling: Any, classes: Ints, examples: Ints, slots: int, sparse_pairs: bool
     ) -> None:
         width, count, size = len(leading.root), leading.count, coupling.shape[1]
-        entries = sparse.coo_array(coupling)
-        effect, group = np.divmod(entries.row, count)
-        rows = (effect * slots + classes[group]) * size + entries.col
-        self._spread = sparse.csr_array((entries.data, (rows, group)), shape=(width * slots * size, count))
-        self._members = sparse.csc_array((np.ones(count), classes, np.arange(count + 1)), shape=(slots, count))
+        row, column, value = _entries(coupling)
+        effect, group = np.divmod(row, count)
+        # These act on all k entries of Q_g'y, and on all k² of their products, at once.
+        own, pair = np.arange(width)[:, None], np.arange(width * width)[:, None]
+        places = ((effect * width + own) * slots + classes[group]) * size + column
+        self._spread = linear_map(value, places, own * count + group, (width * width * slots * size, width * count))
+        shape = (width * width * slots, width * width * count)
+        self._members = linear_map(np.ones(1), pair * slots + classes, pair * count + np.arange(count), shape)
         outer: Any
         if sparse_pairs:
-            outer = _pairs(effect, group, entries, classes, width, slots)
+            outer = Pairs.of(coupling, width, classes, slots)
         else:
-            dense = entries.toarray().reshape(width, count, size).transpose(1, 0, 2).reshape(count, width * size)
-            products = (self._spread @ dense).reshape(width, slots, size, width, size)
-            outer = products.transpose(2, 4, 0, 3, 1).reshape(size * size, width * width * slots)
+            products = self._spread @ (coupling.toarray() if sparse.issparse(coupling) else coupling)
+            outer = np.ascontiguousarray(products.reshape(-1, size * size).T)
         members = np.bincount(classes, minlength=slots).astype(float)
         self.arrays = (pad(leading.root[:, :, examples], width, width, slots), members, outer)
         self.values = size * size + width * width * slots * (size + width)
 
     def statistics(self, between: Floats, rows: Floats, scale: Floats) -> tuple[Any, ...]:
-        width, slots, datasets = len(between), self._members.shape[0], between.shape[2]
-        cross = np.stack([(self._spread @ effect).reshape(width, slots, -1, datasets) for effect in between], 1)
-        squares = np.empty((width, width, slots, datasets))
-        for i in range(width):
-            for j in range(i + 1):
-                squares[i, j] = squares[j, i] = self._members @ (between[i] * between[j])
-        return cross, squares
+        width, _, datasets = between.shape
+        cross = self._spread @ between.reshape(-1, datasets)
+        squares = self._members @ (between[:, None] * between).reshape(-1, datasets)
+        squares = squares.reshape(width, width, -1, datasets)
+        return cross.reshape(*squares.shape[:3], -1, datasets), squares
 
 
-def _pairs(effect: Ints, group: Ints, entries: sparse.coo_array, classes: Ints, width: int, slots: int) -> Pairs:
-    """Pair each entry with itself and the earlier ones of its group.
-
-    The pairs are ordered by the first entry's column, so that summing them walks through memory row by row.
-    """
-    by_group = np.argsort(group, kind="stable")
-    effect, group, column, value = (v[by_group] for v in (effect, group, entries.col.astype(np.int32), entries.data))
-    first = np.argsort(column, kind="stable")
-    group_start = np.searchsorted(group, group)[first]
-    lengths = first - group_start + 1
-    ends = np.cumsum(lengths)
-    second = np.repeat(group_start - ends + lengths, lengths)
-    second += np.arange(len(second))
-    row = np.repeat(column[first] * np.int32(entries.shape[1]), lengths) + column.take(second)
-    source = np.repeat((effect * width * slots + classes[group]).astype(np.int32)[first], lengths)
-    if width > 1:
-        source += (effect * slots).astype(np.int32).take(second)
-    product = value.take(second)
-    product *= np.repeat(value[first], lengths)
-    product[ends - 1] /= 2
-    return Pairs(row, source, product)  # type: ignore[arg-type]
+def _entries(matrix: Floats | sparse.coo_array) -> tuple[Ints, Ints, Floats]:
+    if isinstance(matrix, sparse.coo_array):
+        return matrix.row, matrix.col, matrix.data
+    row, column = matrix.nonzero()
+    return row, column, matrix[row, column]
 
 
 class EntrywiseForm:

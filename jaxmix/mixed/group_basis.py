@@ -3,10 +3,11 @@
 from functools import cached_property
 
 import numpy as np
-from scipy import sparse
+from scipy.sparse import csr_array
 
 from jaxmix.mixed.design import effects_matrix
 from jaxmix.numerics.arrays import Floats, Ints
+from jaxmix.numerics.linear_maps import LinearMap, is_small, linear_map
 
 _NEGLIGIBLE = 1e-11
 
@@ -34,10 +35,21 @@ class GroupBasis:
             self.root[j, j] = length
             self.values[j] = column * (1 / np.where(length > 0, length, np.inf))[codes]
         self.rank = int(np.count_nonzero(np.diagonal(self.root)))
-        self.matrix = effects_matrix(codes, self.values, count)
 
     @cached_property
-    def transposed(self) -> sparse.csc_array:
+    def sparse(self) -> csr_array:
+        return effects_matrix(self.codes, self.values, self.count)
+
+    @cached_property
+    def matrix(self) -> LinearMap:
+        width, rows = self.values.shape
+        if not is_small(rows, width * self.count):
+            return self.sparse
+        columns = self.codes + self.count * np.arange(width)[:, None]
+        return linear_map(self.values, np.arange(rows), columns, (rows, width * self.count))
+
+    @cached_property
+    def transposed(self) -> LinearMap:
         return self.matrix.T
 
     def project(self, columns: Floats) -> Floats:
@@ -53,4 +65,4 @@ class GroupBasis:
 
 def sum_squares(columns: Floats) -> Floats:
     """The sum of squares of each column."""
-    return np.einsum("ij,ij->j", columns, columns)
+    return np.vecdot(columns.T, columns.T) if columns.shape[1] == 1 else np.einsum("ij,ij->j", columns, columns)

@@ -17,11 +17,10 @@ import numpy as np
 from jax import Array
 
 from jaxmix.mixed.elimination import Order, eliminate_effects, sum_groups, weigh_groups
+from jaxmix.mixed.pairs import Pairs
 from jaxmix.numerics.entrywise import invert, symmetric, times, total
 from jaxmix.numerics.lanes import Swept, across, matmul, sweep, transpose
 from jaxmix.numerics.precision import require_float64
-
-_IN_BOUNDS = "promise_in_bounds"
 
 
 class Solution(NamedTuple):
@@ -52,14 +51,6 @@ class Strata(NamedTuple):
         variance = sum((self.replication[:, k, None] * sd**2 for k, sd in enumerate(deviations)), jnp.ones(()))
         solution = Solution(jnp.sum(squares / variance, axis=0), squares[:0], variance)
         return jnp.sum(self.weight[:, None] * jnp.log(variance), axis=0), self.df, solution
-
-
-class Pairs(NamedTuple):
-    """The entries of a sparse `Pooled.outer`. They give half of the sum, and its transpose is the other half."""
-
-    row: Array
-    column: Array
-    value: Array
 
 
 class Pooled(NamedTuple):
@@ -189,12 +180,7 @@ def _invert_leading(root: Array, factor: Array) -> Swept:
 
 def _apply(outer: Array | Pairs, weight: Array, size: int) -> Array:
     flat = weight.reshape(-1, weight.shape[-1])
-    if not isinstance(outer, Pairs):
-        return outer @ flat
-    terms = outer.value[:, None] * flat.at[outer.column].get(mode=_IN_BOUNDS, wrap_negative_indices=False)
-    zeros = jnp.zeros((size * size, flat.shape[1]), flat.dtype)
-    half = zeros.at[outer.row].add(terms, mode=_IN_BOUNDS, wrap_negative_indices=False).reshape(size, size, -1)
-    return half + transpose(half)
+    return outer.apply(flat, size) if isinstance(outer, Pairs) else outer @ flat
 
 
 def _bordered(within: Array, within_y: Array, block: Array, column: Array, corner: Array) -> Array:

@@ -1,6 +1,7 @@
 """The linear mixed model: formula and frame in, labelled fit out."""
 
 import copy
+import math
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Self
@@ -76,7 +77,7 @@ class LMM(MixedModel):
     def fit(self, y: ArrayLike | None = None) -> LMMFit:
         response = self.response if y is None else self._one_response(y)
         estimates, solution = self.engine.fit(self.prepare(response))
-        if not np.isfinite(estimates.loglik[0]):
+        if not math.isfinite(estimates.loglik[0]):
             raise DataError(self._why_unusable(response))
         fit = LMMFit(self, response, estimates, self.engine.readout.spread(solution.spread)[0])
         if not fit.converged:

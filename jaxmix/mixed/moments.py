@@ -34,7 +34,7 @@ class GroupMoments:
         width = len(self._weigh)
         weighed = np.einsum("abg,bgd->agd", self._weigh, between.reshape(width, -1, between.shape[1]))
         products = np.einsum("agd,bgd->abd", weighed, weighed).reshape(width**2, -1)
-        return (self._solve @ products / error - self._noise).reshape(width, width, -1)
+        return (self._solve.dot(products) / error - self._noise).reshape(width, width, -1)
 
 
 class Moments:
@@ -68,12 +68,14 @@ class Moments:
             swept = responses.squares - sum(sum_squares(part) for part in between.values())
             within = np.where(swept > 1e-9 * responses.squares, swept, within)
         error = within / self._df if self._df >= 1 else (within + 0.3 * sum_squares(leading)) / self._rows
+        if len(self._bases) == 1:
+            return self._groupings[0].covariance(leading, error)
         size = self._spans[-1].stop
         guess = np.zeros((size, size, len(within)))
         for index in reversed(self._sequence):
             span = self._spans[index]
             own = self._groupings[index].covariance(between[index], error)
-            if self._leak[span].any():
+            if np.count_nonzero(self._leak[span]):
                 leaked = np.maximum(self._leak[span.start] @ np.diagonal(guess).T, 0.0)
                 own -= np.eye(span.stop - span.start)[:, :, None] * leaked
             guess[span, span] = own

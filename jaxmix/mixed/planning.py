@@ -7,6 +7,7 @@ import numpy as np
 from jaxmix.errors import SizeLimitError, listed
 from jaxmix.mixed.elimination import Order
 from jaxmix.mixed.nesting import Nesting
+from jaxmix.mixed.pairs import RUN
 
 MOST_BYTES = 12e9
 FLOPS_PER_PAIR = 60
@@ -61,4 +62,4 @@ def _by_pairs(nesting: Nesting, order: Order, fixed: int) -> Plan:
     rows = np.bincount(leading.codes).astype(float)
     touched = fixed + sum(groupings[index].width * np.minimum(rows, groupings[index].count) for index in order.crossed)
     pairs = float(np.sum((leading.width * touched) ** 2)) / 2
-    return Plan(3 * FLOPS_PER_PAIR * pairs + size**3, _BYTES_PER_VALUE * (pairs + size**2), order, True)
+    return Plan(3 * FLOPS_PER_PAIR * pairs + size**3, _BYTES_PER_VALUE * (pairs / RUN + size**2), order, True)

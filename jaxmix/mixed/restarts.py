@@ -7,6 +7,7 @@ lets it act as a slope.
 """
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
@@ -29,6 +30,21 @@ _MANY_GROUPS = 30
 _DIRECTIONS = 24
 
 
+def safe_distance(information: Information) -> Floats:
+    """How far from zero, in deviance, every principal variance must be for a fit to get no further start."""
+    always = (information.inflation > _INFLATED).any() or len(_collinear(information))
+    return np.full(len(information.noise), np.inf) if always else _reach(information)
+
+
+def _reach(information: Information) -> Floats:
+    unevenness = np.log(np.maximum(information.imbalance / _EVEN, 1.0))
+    return _REACH_OF_FEW_GROUPS * information.imbalance / information.groups**2 + _REACH_OF_IMBALANCE * unevenness**2
+
+
+def _collinear(information: Information) -> Ints:
+    return np.flatnonzero((information.leak * information.leak.T).any(1))
+
+
 def further_starts(information: Information, factor: Floats) -> Iterator[tuple[Information, Ints, Floats]]:
     """Yield the scales to search on, the datasets to try again, and their covariances, (starts, datasets, K, K).
 
@@ -44,8 +60,7 @@ def ridge_ends(information: Information, factor: Floats) -> Iterator[tuple[Bools
 
     Independent effects on nearly equal columns share their variance along a ridge too flat for a search to follow.
     """
-    collinear = (information.leak * information.leak.T).any(1)
-    for effect in np.flatnonzero(collinear):
+    for effect in _collinear(information):
         yield np.arange(factor.shape[1]) == effect, factor @ factor.mT
 
 
@@ -74,9 +89,7 @@ def _starts_near_zero(information: Information, factor: Floats) -> Iterator[tupl
     pattern, size = information.pattern, factor.shape[1]
     variances, axes = pattern.principal_axes(factor @ factor.mT)
     variances = np.maximum(variances, 0.0)
-    unevenness = np.log(np.maximum(information.imbalance / _EVEN, 1.0))
-    reach = _REACH_OF_FEW_GROUPS * information.imbalance / information.groups**2 + _REACH_OF_IMBALANCE * unevenness**2
-    near = information.distance_from_zero(variances) < reach
+    near = information.distance_from_zero(variances) < _reach(information)
     datasets = np.flatnonzero(near.any(1))
     if not len(datasets):
         return
@@ -95,12 +108,13 @@ def _starts_near_zero(information: Information, factor: Floats) -> Iterator[tupl
         starts = np.concatenate([starts, np.repeat(roots @ roots.mT, len(datasets), axis=1)])
     yield information, datasets, starts
 
-    largest = information._replace(
+    largest = replace(
+        information,
         noise=information.noise / information.imbalance,
         groups=np.maximum(information.groups / information.imbalance, 1),
     )
     # A variance that even the largest groups barely see is already where this start would put it.
-    visible = near & (unevenness > 0) & (variances > largest.error_variance(variances))
+    visible = near & (information.imbalance > _EVEN) & (variances > largest.error_variance(variances))
     again = visible.any(1) | (information.groups.min() <= _FEW_GROUPS)
     if again.any():
         # With several uneven groupings, each may be the one that the largest groups would do without.

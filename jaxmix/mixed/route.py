@@ -2,8 +2,6 @@
 
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from jaxmix.numerics.arrays import Floats
 
 
@@ -52,5 +50,6 @@ class Readout:
 
     def variances(self, spread: Any) -> Floats:
         """The variances of the coefficients over σ², (datasets, columns)."""
-        half = np.tensordot(self._to_coef, spread[: self._columns, : self._columns], 1)
-        return np.einsum("ijd,ij->di", half, self._to_coef)
+        columns, datasets = self._columns, spread.shape[-1]
+        half = self._to_coef.dot(spread[:columns, :columns].reshape(columns, columns * datasets))
+        return (self._to_coef[:, None] @ half.reshape(columns, columns, datasets))[:, 0].T

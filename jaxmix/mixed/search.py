@@ -2,13 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxmix.mixed.covariance import Coordinates, Information
 from jaxmix.mixed.estimate import TILES, Criterion, Start, estimate, estimate_tiles, kernel, second_try
-from jaxmix.mixed.restarts import further_starts, ridge_ends
+from jaxmix.mixed.restarts import further_starts, ridge_ends, safe_distance
 from jaxmix.numerics.arrays import Bools, Floats, Ints
 from jaxmix.numerics.optimize import Minimum, Status
 from jaxmix.numerics.packing import Packed, pack
@@ -21,6 +22,8 @@ _GOOD_ENOUGH = 1e-5
 _ROUGH = 2e-4
 _ROUNDING = 1e-15
 _WORST_ROUNDING = 1e-3
+_CLEARLY_NOT_ZERO = 1e-2
+_EIGENVALUE_ERROR = 1e-14
 
 
 class Free(NamedTuple):
@@ -67,6 +70,8 @@ class Search:
         """Minimize from guesses at the covariances, (datasets, K, K). Also say which fits end on a boundary."""
         everyone = np.arange(len(guess))
         found = self._settle(statistics, everyone, guess, free)
+        if self._is_final(found):
+            return found, ~found.converged
         if self.multimodal:
             for information, datasets, guesses in further_starts(self.information, found.factor):
                 replace(self, information=information)._improve(found, statistics, datasets, guesses, free)
@@ -83,6 +88,20 @@ class Search:
             self._second_try(found, statistics, everyone[dataset : dataset + 1], free)
         return found, self._find_zeros(found, statistics)
 
+    def _is_final(self, found: Found) -> bool:
+        """Whether a lone fit has converged so far from every boundary that nothing is left to try or to ask."""
+        if len(found.factor) > 1 or not found.converged[0]:
+            return False
+        variances = self.information.pattern.principal_axes(found.factor @ found.factor.mT)[0]
+        if self.is_void is not None and self.is_void(found.minimum.unpack().aux)[0]:
+            return False
+        least = np.maximum(variances - _EIGENVALUE_ERROR * variances.max(), 0.0)
+        return not np.count_nonzero(self.information.distance_from_zero(least) <= self._safe_distance)
+
+    @cached_property
+    def _safe_distance(self) -> Floats:
+        return np.maximum(safe_distance(self.information) if self.multimodal else 0.0, _CLEARLY_NOT_ZERO)
+
     def evaluate(self, statistics: Packed, datasets: Ints, basis: Floats, x: Floats) -> Minimum:
         """Return the deviance, gradient and aux of each of `datasets` at a basis and parameters of its own."""
         start = _start(basis, x, np.zeros((len(x), x.shape[1], x.shape[1])))
@@ -96,6 +115,9 @@ class Search:
 
     def _descend(self, statistics: Packed, datasets: Ints, start: Packed, evaluations: int) -> Packed:
         """Run BFGS to its end. The slowest lanes of each call are gathered and resumed, so few wait for them."""
+        if self.lanes == len(datasets) == 1:
+            ended = self.call(statistics.take(datasets), start, np.array([self.tolerance, evaluations, 0, 1]))
+            return Packed(np.array(ended.matrix), ended.layout)
         pending, result, width = np.arange(len(datasets)), None, self.lanes * (TILES if self.tiled else 1)
         while len(pending):
             stragglers = self.lanes // 4 * (len(pending) > self.lanes)
@@ -126,24 +148,31 @@ class Search:
     ) -> Found:
         """Descend from a guess, and again from the end point wherever that cannot be trusted."""
         pattern, coordinates = self.information.pattern, self._coordinates(guess)
-        start = _start(*coordinates[:2], coordinates.inverse_curvature[:, None] * np.eye(coordinates.x.shape[1]), free)
-        packed = self._descend(statistics, datasets, start, evaluations=60 + 10 * len(start.unpack().x))
+        start = _start(coordinates.basis, coordinates.x, pattern.diagonal(coordinates.inverse_curvature), free)
+        size = len(pattern.on_diagonal) + (free.x.shape[1] if free else 0)
+        packed = self._descend(statistics, datasets, start, evaluations=60 + 10 * size)
         minimum = packed.unpack()
         triangle = pattern.triangle(minimum.x.T)
-        factor = coordinates.basis @ triangle
-        found = Found(factor, packed, minimum.decrement < self._rounding(factor))
+        found = Found(coordinates.basis @ triangle, packed, minimum.decrement < _GOOD_ENOUGH)
+        if np.count_nonzero(found.converged) < len(datasets):
+            found.converged[:] = minimum.decrement < self._rounding(found.factor)
+        if rounds == 1:
+            return found
 
-        # Zero is a stationary point of every column of T, so look at the derivative in the variance itself.
-        squares = triangle * triangle
-        inward = (squares.sum(1) < _NEAR_ZERO) & ((triangle * pattern.triangle(minimum.gradient.T)).sum(1) < 0)
         # Far from the guess the first curvature is wrong, and the decrement may be too.
-        total = squares.sum(2) + 1 - coordinates.x[:, pattern.on_diagonal] ** 2
-        doubtful = (inward | (total > _STALE) | (total < 1 / _STALE)).any(1) | ~found.converged
-        again = np.flatnonzero(doubtful & (minimum.status != Status.NOT_FINITE))
-        if len(again) and rounds > 1:
-            resumed = _resume(free, packed, again)
-            retried = self._settle(statistics, datasets[again], (factor @ factor.mT)[again], resumed, rounds - 1)
-            found.put(again, retried, _is_better(retried, minimum.value[again], found.converged[again], 0.0))
+        squares = triangle * triangle
+        total = np.einsum("dij->di", squares) + coordinates.noise_share
+        doubtful = np.abs(np.log(total)) > np.log(_STALE)
+        # Zero is a stationary point of every column of T, so look at the derivative in the variance itself.
+        if np.count_nonzero(near := np.einsum("dij->dj", squares) < _NEAR_ZERO):
+            doubtful |= near & (np.einsum("dij,dij->dj", triangle, pattern.triangle(minimum.gradient.T)) < 0)
+        doubtful |= ~found.converged[:, None]
+        if np.count_nonzero(doubtful):
+            again = np.flatnonzero(doubtful.any(1) & (minimum.status != Status.NOT_FINITE))
+            if len(again):
+                factor, resumed = found.factor[again], _resume(free, packed, again)
+                retried = self._settle(statistics, datasets[again], factor @ factor.mT, resumed, rounds - 1)
+                found.put(again, retried, _is_better(retried, minimum.value[again], found.converged[again], 0.0))
         return found
 
     def _improve(self, found: Found, statistics: Packed, datasets: Ints, guesses: Floats, free: Free | None) -> None:
@@ -164,7 +193,7 @@ class Search:
 
     def _second_try(self, found: Found, statistics: Packed, dataset: Ints, free: Free | None) -> None:
         pattern, factor = self.information.pattern, found.factor[dataset]
-        basis, x, _ = self._coordinates(factor @ factor.mT)
+        basis, x = self._coordinates(factor @ factor.mT)[:2]
         own = free and Free(free.x[dataset], free.inverse_hessian[dataset])
         start = _start(basis, x, np.eye(x.shape[1])[None], own)
         ended = kernel(second_try)(self.criterion, pattern, self.structure, statistics.take(dataset), start)
@@ -201,7 +230,7 @@ class Search:
 
 def _start(basis: Floats, x: Floats, inverse_hessian: Floats, free: Free | None = None) -> Packed:
     if free is not None:
-        size, x = x.shape[1], np.hstack([x, free.x])
+        size, x = x.shape[1], np.concatenate([x, free.x], 1)
         joined = np.zeros((len(x), x.shape[1], x.shape[1]))
         joined[:, :size, :size], joined[:, size:, size:] = inverse_hessian, free.inverse_hessian
         inverse_hessian = joined

@@ -104,7 +104,7 @@ class StrataRoute(Readout):
         parts = self._parts(responses.rows, responses.exact)
         if responses.fit is not None:
             for part, fixed in zip(parts, self._fixed_between, strict=True):
-                part -= np.dot(fixed, responses.fit)
+                part -= fixed.dot(responses.fit)
         sums = [sum_squares(part) for part in parts]
         squares = np.array(sums if responses.exact else [*sums, responses.squares - sum(sums)])
         squares[self.df == 0] = 0.0

@@ -24,7 +24,12 @@ _worker = threading.local()
 def current_device() -> Any:
     """The device that this thread's kernels run on."""
     chosen = jax.default_device.value
-    return jax.local_devices(backend=chosen)[0] if chosen is None or isinstance(chosen, str) else chosen
+    return _first_device(chosen) if chosen is None or isinstance(chosen, str) else chosen
+
+
+@cache
+def _first_device(backend: str | None) -> Any:
+    return jax.local_devices(backend=backend)[0]
 
 
 def on_accelerator() -> bool:

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any
 
 import jax
@@ -21,24 +22,33 @@ class Packed:
 
     def take(self, lanes: Ints) -> "Packed":
         """Select lanes."""
-        return Packed(np.take(self.matrix, lanes, axis=1), self.layout)
+        return Packed(self.matrix.take(lanes, axis=1), self.layout)
 
     def unpack(self) -> Any:
         """Return the tree. On the host its floating-point leaves are views of the matrix."""
-        tree, kinds = self.layout
-        leaves, used = [], 0
-        for shape, dtype in kinds:
-            size = math.prod(shape)
-            leaf = self.matrix[used : used + size].reshape(*shape, self.matrix.shape[1])
-            leaves.append(leaf if leaf.dtype == dtype else leaf.astype(dtype))
-            used += size
+        (tree, kinds), matrix, leaves = self.layout, self.matrix, []
+        for rows, shape, dtype in _places(kinds):
+            leaf = matrix[rows] if shape is None else matrix[rows].reshape(*shape, matrix.shape[1])
+            leaves.append(leaf if dtype is None else leaf.astype(dtype))
         return tree.unflatten(leaves)
+
+
+@lru_cache(maxsize=256)
+def _places(kinds: Any) -> list[tuple[int | slice, Any, Any]]:
+    """Each leaf's rows, with its shape and its type where those rows do not have them already."""
+    places, used = [], 0
+    for shape, dtype in kinds:
+        size = math.prod(shape)
+        rows = slice(used, used + size) if shape else used
+        places.append((rows, shape if len(shape) > 1 else None, None if dtype == np.float64 else dtype))
+        used += size
+    return places
 
 
 def pack(tree: Any) -> Packed:
     """Join NumPy or JAX arrays whose last axis runs over the lanes."""
-    leaves, structure = jax.tree.flatten(tree)
-    module: Any = jnp if any(isinstance(leaf, jax.Array) for leaf in leaves) else np
-    rows = [leaf.reshape(math.prod(leaf.shape[:-1]), leaf.shape[-1]) for leaf in leaves]
-    kinds = tuple((leaf.shape[:-1], leaf.dtype) for leaf in leaves)
+    leaves, structure = jax.tree_util.tree_flatten(tree)
+    module: Any = np if all(type(leaf) is np.ndarray for leaf in leaves) else jnp
+    rows = [leaf if leaf.ndim == 2 else leaf.reshape(math.prod(leaf.shape[:-1]), leaf.shape[-1]) for leaf in leaves]
+    kinds = tuple([(leaf.shape[:-1], leaf.dtype) for leaf in leaves])
     return Packed(module.concatenate(rows, dtype=float), (structure, kinds))

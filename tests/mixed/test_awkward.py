@@ -76,8 +76,9 @@ def test_a_huge_inner_variance_does_not_hide_an_outer_slope():
     assert not fit.singular and fit.loglik == pytest.approx(restricted_loglik(data["y"], x, z), abs=1e-7)
 
 
-def test_a_covariate_costs_no_digits_under_a_huge_group_variance():
-    data = UNEVEN.assign(y=UNEVEN.eval("1e5 * u + x + e"))
+@pytest.mark.parametrize("seed", range(5))
+def test_a_covariate_costs_no_digits_under_a_huge_group_variance(seed):
+    data = UNEVEN.assign(y=UNEVEN.eval("1e5 * u + x") + np.random.default_rng(seed).normal(size=80))
     fit = jm.lmer("y ~ x + (1 | a)", data)
     x, z = np.column_stack([np.ones(80), data["x"]]), fit.params["sd"]["a"] / fit.sigma * dummies(data["a"])
     assert fit.loglik == pytest.approx(restricted_loglik(data["y"], x, z), abs=1e-6)

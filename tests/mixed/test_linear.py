@@ -11,7 +11,7 @@ import pytest
 from scipy import optimize
 
 import jaxmix as jm
-from jaxmix.mixed import blocked, likelihood, planning
+from jaxmix.mixed import blocked, likelihood, pairs, planning
 from jaxmix.mixed.strata import StrataRoute
 
 
@@ -103,12 +103,14 @@ def test_every_form_matches_the_dense_formula(name, reml):
     check_against_dense(CASES[name], reml)
 
 
-def test_sparse_pairs_match_the_dense_formula(monkeypatch):
+@pytest.mark.parametrize("leading", [ONE, SLOPE])
+def test_sparse_pairs_match_the_dense_formula(monkeypatch, leading):
+    monkeypatch.setattr(pairs, "_PAIRS_PER_SHARE", 100)
     monkeypatch.setattr(blocked, "LARGEST_DENSE_OUTER", 0)
     monkeypatch.setattr(planning, "FLOPS_PER_PAIR", 0)
-    case = Case(likelihood.Pooled, LARGE.assign(d=np.arange(480) % 37), SLOPE, [(SLOPE, "a"), (ONE, "d")])
+    case = Case(likelihood.Pooled, LARGE.assign(d=np.arange(480) % 37), SLOPE, [(leading, "a"), (ONE, "d")])
     check_against_dense(case, reml=True)
-    assert isinstance(case.model().engine.search.structure.outer, likelihood.Pairs)
+    assert isinstance(case.model().engine.search.structure.outer, pairs.Pairs)
 
 
 def test_the_optimum_is_that_of_a_general_optimizer_on_the_dense_formula():

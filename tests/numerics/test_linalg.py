@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from jaxmix.numerics import entrywise, lanes, linalg
+from jaxmix.numerics.eigen import descending_eigh
 
 pytestmark = pytest.mark.usefixtures("float64")
 
@@ -83,3 +84,14 @@ with jax.enable_x64(True):
         assert np.isfinite(jax.jit(jax.vmap(jax.hessian(criterion)))(np.ones((count, 2)))).all()
 """
     assert subprocess.run([sys.executable, "-c", code], timeout=300, check=False).returncode == 0
+
+
+@pytest.mark.parametrize("size", [2, 3])
+def test_many_eigendecompositions_match_lapack(size):
+    rng = np.random.default_rng(size)
+    roots = rng.normal(size=(60, size, size)) * 10.0 ** rng.integers(-3, 4, (60, size, 1))
+    matrices = np.concatenate([roots @ roots.mT - 0.5 * np.eye(size), np.zeros((1, size, size)), np.eye(size)[None]])
+    values, vectors = descending_eigh(matrices)
+    scale = np.abs(matrices).max((1, 2))[:, None] + 1
+    np.testing.assert_allclose(values / scale, np.linalg.eigvalsh(matrices)[:, ::-1] / scale, atol=1e-14)
+    np.testing.assert_allclose((vectors * values[:, None] @ vectors.mT - matrices) / scale[:, None], 0, atol=1e-14)

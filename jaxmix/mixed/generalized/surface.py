@@ -149,7 +149,7 @@ class Surface:
     def _coordinates(self, datasets: Ints, point: Point) -> tuple[Floats, Floats, Floats]:
         """Return a basis, the point's parameters in it, and roughly their standard errors."""
         information, factor = next(iter(self.searches.values())).information, point.factor[datasets]
-        basis, x, inverse = information.coordinates(*information.pattern.principal_axes(factor @ factor.mT), 0.0)
+        basis, x, inverse, _ = information.coordinates(*information.pattern.principal_axes(factor @ factor.mT), 0.0)
         inverse = np.hstack([inverse, np.diagonal(self.free.inverse_hessian[datasets], axis1=1, axis2=2)])
         return basis, np.hstack([np.where(x < _ZERO, 0.0, x), point.free[datasets]]), np.sqrt(2 * inverse)
 

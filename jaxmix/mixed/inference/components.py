@@ -114,5 +114,5 @@ def r_squared(fit: "LMMFit") -> pd.Series:
     random = float(random_variance(fit.design, fit.sigma * fit.factor))
     residual = fit.sigma**2 * mean_noise(fit.design)
     total = fixed + random + residual
-    shares = [fixed / total, (fixed + random) / total, random / (random + residual), random / total]
+    shares = [fixed / total, (fixed + random) / total, fit.icc, random / total]
     return pd.Series(shares, index=["marginal", "conditional", "icc_adjusted", "icc_unadjusted"], name="r2")
