@@ -4,9 +4,11 @@ Each function integrates over the `nodes` z with the given `weights`, and can be
 """
 
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxmix.numerics.linalg import solve
@@ -17,6 +19,11 @@ _SHRINKAGE = 0.346
 _HUGE = 1e150
 
 Linearized = tuple[Array, Callable[[Array], Array]]
+
+
+def outer(values: Array, along_nodes: Array) -> Array:
+    """`values[..., None] * along_nodes`. Its gradient is a matrix-vector product, several times faster than a sum."""
+    return values[..., None] @ along_nodes[None]
 
 
 def _first_guess(logit: Array, variance: Array) -> Array:
@@ -41,8 +48,8 @@ def conditional_probability(event: Array, intercept: Array, sd: Array, nodes: Ar
 def _conditional_probability_jvp(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Array, Array]:
     event, _, _, nodes = primals
     p = conditional_probability(*primals)
-    change = jnp.where(event, 1.0, -1.0)[..., None] * jnp.stack(jnp.broadcast_arrays(*tangents[1:3]), axis=-1)
-    return p, p * (1 - p) * (change @ jnp.stack([jnp.ones_like(nodes), nodes]))
+    shift, stretch = (jnp.where(event, each, -each) for each in jnp.broadcast_arrays(*tangents[1:3]))
+    return p, p * (1 - p) * (outer(shift, jnp.ones_like(nodes)) + outer(stretch, nodes))
 
 
 @jax.custom_jvp
@@ -67,31 +74,35 @@ def _logistic_delta_jvp(primals: tuple[Array, ...], tangents: tuple[Array, ...])
     logit, sd, nodes, weights = primals
     delta = logistic_delta(*primals)
     against = _odds_against(delta, sd, nodes)
-    moments = (against / (1 + against) ** 2) @ jnp.stack([weights, weights * nodes], axis=1)
+    slopes = against / (1 + against) ** 2
+    mean, moment = slopes @ weights, slopes @ (weights * nodes)
     spread = jax.nn.sigmoid(logit) * jax.nn.sigmoid(-logit)
-    return delta, spread / moments[..., 0] * tangents[0] - moments[..., 1] / moments[..., 0] * tangents[1]
+    return delta, spread / mean * tangents[0] - moment / mean * tangents[1]
 
 
-def multinomial_delta(logits: Array, odds: Array, weights: Array) -> Array:
+def multinomial_delta(logits: Array, odds: list[Array], weights: Array) -> Array:
     """Solve E softmax(Δ + b) = softmax(logits), where the baseline category has a logit of zero.
 
-    `logits` and Δ have shape (..., categories − 1), and `odds` is exp(b), of shape (..., categories − 1, nodes).
+    `logits` and Δ have shape (..., categories − 1), and `odds` holds each category's exp(b), of shape (..., nodes).
     """
     # Rows mostly share their odds, and then matrix products solve all at once. That leaves each row one step to take.
-    common = jax.lax.stop_gradient((logits, odds[(0,) * (odds.ndim - 2)], weights))
+    common = jax.lax.stop_gradient((logits, [each.reshape(-1, len(weights))[0] for each in odds], weights))
     return newton(_multinomial_system, newton(_multinomial_system, common[0], common), (logits, odds, weights))
 
 
-def _multinomial_system(delta: Array, arguments: tuple[Array, ...]) -> Linearized:
+def _multinomial_system(delta: Array, arguments: tuple[Any, ...]) -> Linearized:
     logits, odds, weights = arguments
     size, level = logits.shape[-1], jnp.exp(delta)
-    baseline = 1 / sum((level[..., k, None] * odds[..., k, :] for k in range(size)), jnp.ones(()))
-    if odds.ndim == 2:
-        mean = level * (baseline @ (odds * weights).T)
-        pairs = (baseline**2 @ (odds[:, None] * odds * weights).reshape(size**2, -1).T).reshape(*mean.shape, size)
-    else:
-        relative = odds * baseline[..., None, :]
-        mean, pairs = level * (relative @ weights), jnp.einsum("...kn,...ln->...kl", relative * weights, relative)
+    baseline = 1 / sum((level[..., k, None] * odds[k] for k in range(size)), jnp.ones(()))
+
+    def average(rows: Array, factors: list[Array]) -> Array:
+        if factors[0].ndim == 1:
+            return rows @ (jnp.stack(factors) * weights).T
+        return jnp.stack([(rows * each) @ weights for each in factors], axis=-1)
+
+    mean = level * average(baseline, odds)
+    products = [odds[max(pair)] * odds[min(pair)] for pair in np.ndindex(size, size)]
+    pairs = average(baseline**2, products).reshape(*mean.shape, size)
 
     def step(residual: Array) -> Array:
         curvature = mean[..., None] * jnp.eye(size) - level[..., None] * pairs * level[..., None, :]

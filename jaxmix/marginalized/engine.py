@@ -24,7 +24,7 @@ MOST_SAMPLED_VISITS = 2000
 
 # Grids on several axes grow so fast that refinement must stop at some cost per evaluation.
 _MOST_VALUES_TO_REFINE = 1 << 27
-# Below this many steps compiling costs more than computing, so only every other rung is used.
+# Below this many steps compiling costs more than computing, so fewer rungs are used.
 _SMALL = 10_000
 _EXACT_DELTA = 0.6
 
@@ -63,10 +63,13 @@ class Engine:
                 f"A subject has {longest:,} visits, which is past the limit for this family and dependence. "
                 "Choose a simpler dependence or fewer categories, or split the series."
             )
-        if structure.axes > 1 or structure.order > 1:
+        is_small = len(self.panel) < _SMALL
+        if structure.dimensions > 1:
             cost = [len(self.panel) * rules.values_per_visit(structure, rung) for rung in ladder]
             ladder = ladder[: max(2, int(np.searchsorted(cost, _MOST_VALUES_TO_REFINE)))]
-        elif len(self.panel) < _SMALL:
+            if is_small and structure.dimensions == 2:
+                ladder = ladder[1:] or ladder
+        elif is_small:
             ladder = ladder[1::2] or ladder
         self.ladder = ladder
         self.tolerance = rules.tolerance(structure, len(self.panel.labels))
@@ -91,7 +94,9 @@ class Engine:
             )
             options = self._affordable(lanes)
             rung = options[int(_first_as_fine(options, self.ladder[level].spacing * narrowing))]
-            cells, blocks = lanes.blocked(rules.values_per_visit(self.structure, rung))
+            # A filter on pairs is mostly matrix products, which gain more from many lanes than they lose to the cache.
+            share = 4 if self.structure.order == 2 else 1
+            cells, blocks = lanes.blocked(rules.values_per_visit(self.structure, rung) // share)
             members, subject = np.unique(panel.subject[cells[cells >= 0]], return_inverse=True)
             numbered = np.full(cells.shape, cells.size - 1, np.int32)
             numbered[cells >= 0] = subject
@@ -113,18 +118,19 @@ class Engine:
         count, size, total = self.parameters.count, self.parameters.size, len(codes)
         codes = pad(codes.astype(np.int16), total, codes.shape[1] + 1, fill=-1)
         start, curvature = pad(start, total, size), pad(curvature, total, size, size)
+        leader = np.broadcast_to(self.parameters.leaders(matrix), start.shape)
         shared = [matrix[:, each] for each in cells] if len(matrix) == 1 else None
         # One dataset fills a processor's vector units, so there a batch shares the single fit's compiled code.
         values = max(each[0].size for each in cells) * rules.values_per_visit(self.structure, self.ladder[level])
         chunk = chunk_size(total, 8 * (20 * values + 4 * matrix[0].size)) if on_accelerator() else 1
 
         def work(rows: slice) -> Estimate:
-            response, first, inverse = (take_chunk(each, rows, chunk) for each in (codes, start, curvature))
+            response, *others = (take_chunk(each, rows, chunk) for each in (codes, start, curvature, leader))
             if shared is None:
                 columns = [take_chunk(matrix, rows, chunk)[:, each] for each in cells]
             else:
                 columns = [np.broadcast_to(each, (chunk, *each.shape[1:])) for each in shared]
-            datasets = Dataset(columns, [response[:, each] for each in cells], first, inverse)
+            datasets = Dataset(columns, [response[:, each] for each in cells], *others)
             found = _estimate_kernel(self.structure, tiers, self.parameters.wiring, controls, datasets)
             found = Estimate._make(np.asarray(each) for each in found)
             vectors = {name: getattr(found, name)[:, :count] for name in ["theta", "score", "score_error"]}

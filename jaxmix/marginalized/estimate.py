@@ -35,24 +35,27 @@ class Tier(NamedTuple):
 
 
 class Wiring(NamedTuple):
-    """The predictors are `columns @ ((spread @ θ + fixed)[:, None] * slot)`. Only θ[:count] is in use."""
+    """The predictors are `columns @ ((spread @ θ + fixed)[:, None] * slot)`."""
 
     spread: Any
     fixed: Any
     slot: Any
-    count: Any
 
     def coefficients(self, theta: Any) -> Any:
         return (self.spread @ theta + self.fixed)[:, None] * self.slot
 
 
 class Dataset(NamedTuple):
-    """Each tier's `columns` and `response`, the first θ, and a first inverse information, or zeros if none is known."""
+    """Each tier's `columns` and `response`, the first θ, and a first inverse information, or zeros if none is known.
+
+    `leader` names for each parameter the one whose probe gives its information, and is −1 for the padding of θ.
+    """
 
     columns: Sequence[Any]
     response: Sequence[Any]
     start: Any
     curvature: Any
+    leader: Any
 
 
 class Controls(NamedTuple):
@@ -82,6 +85,14 @@ class Estimate(NamedTuple):
     status: Any
 
 
+class _Progress(NamedTuple):
+    """`slopes` holds, for each tier, the derivatives in every visit's predictors at the end of the search."""
+
+    stage: Array
+    state: Estimate
+    slopes: list[Array]
+
+
 def estimate(
     structure: Structure, tiers: Sequence[Tier], wiring: Wiring, controls: Controls, dataset: Dataset
 ) -> Estimate:
@@ -89,9 +100,11 @@ def estimate(
 
     Every stage is a call of `minimize` in one loop, so the likelihood is compiled once. The first evaluates the
     subjects' scores, whose outer products start BFGS off; the second searches; the third evaluates the rival rule;
-    and each further one differences the exact score in one parameter.
+    and each further one is a probe, which differences the exact score in one parameter.
     """
     size = len(dataset.start)
+    leads = dataset.leader == np.arange(size)
+    probe_stage = jnp.where(leads, _CHECK + jnp.cumsum(leads), -1)
 
     def by_subject(rows: Sequence[Array]) -> Array:
         sums = [
@@ -100,9 +113,12 @@ def estimate(
         ]
         return jnp.concatenate(sums)
 
-    def keep(state: Estimate, found: Minimum, step: Array) -> Estimate:
+    def visit_scores(slopes: Sequence[Array]) -> list[Array]:
+        return [x * (slope @ wiring.slot.T) for x, slope in zip(dataset.columns, slopes, strict=True)]
+
+    def keep(state: Estimate, found: Minimum, *_: Any) -> Estimate:
         logliks, slopes, sds = zip(*found.aux, strict=True)
-        scores = by_subject([x * (slope @ wiring.slot.T) for x, slope in zip(dataset.columns, slopes, strict=True)])
+        scores = by_subject(visit_scores(slopes))
         seen = jnp.concatenate([sd.ravel() for sd in sds])
         return state._replace(
             theta=found.x,
@@ -114,16 +130,25 @@ def estimate(
             status=found.status,
         )
 
-    def check(state: Estimate, found: Minimum, step: Array) -> Estimate:
+    def check(state: Estimate, found: Minimum, *_: Any) -> Estimate:
         # The subjects' errors may cancel by luck, so their root sum of squares is a floor.
         errors = by_subject([logliks for logliks, _, _ in found.aux])[:, 0] - state.subject_logliks
         error = jnp.maximum(jnp.abs(errors.sum()), jnp.linalg.norm(errors)) / 2**0.5
         error = jnp.where(jnp.isfinite(found.value) & jnp.isfinite(error), error, jnp.inf)
         return state._replace(error=error, score_error=(found.gradient + state.score) / 2**0.5)
 
-    def probe(state: Estimate, found: Minimum, step: Array) -> Estimate:
-        column = jnp.where(jnp.isfinite(found.value), found.gradient + state.score, jnp.nan) / step.sum()
-        return state._replace(information=jnp.where(step > 0, column[:, None], state.information))
+    def probe(state: Estimate, found: Minimum, step: Array, slopes: Sequence[Array]) -> Estimate:
+        def for_followers() -> Array:
+            # A covariate of the subject moves its predictor as the intercept does, times the covariate's value.
+            changes = visit_scores([before - after for before, (_, after, _) in zip(slopes, found.aux, strict=True)])
+            products = [jnp.einsum("bvli,bvlj->ij", *pair) for pair in zip(changes, dataset.columns, strict=True)]
+            return wiring.spread.T @ sum(products) @ wiring.spread
+
+        served = dataset.leader == jnp.argmax(step)
+        followed = jax.lax.cond(jnp.any(served & ~leads), for_followers, lambda: state.information)
+        change = jnp.where(leads, (found.gradient + state.score)[:, None], followed)
+        columns = jnp.where(jnp.isfinite(found.value), change, jnp.nan) / step.sum()
+        return state._replace(information=jnp.where(served, columns, state.information))
 
     def first_curvature(state: Estimate) -> Array:
         # The scores in ρ's angle vanish at ρ = ±1, where the bend of the sine is all the curvature there is.
@@ -131,9 +156,9 @@ def estimate(
         bend = is_angle * jnp.abs(state.score * jnp.tan(state.theta))
         return inverse_and_logdet(state.meat + jnp.diag(1 + bend))[0]
 
-    def advance(carry: tuple[Array, Estimate]) -> tuple[Array, Estimate]:
-        stage, state = carry
-        step = jnp.where(jnp.arange(size) == stage - _FIRST_PROBE, _PROBE / jnp.sqrt(1 + jnp.diagonal(state.meat)), 0.0)
+    def advance(carry: _Progress) -> _Progress:
+        stage, state, slopes = carry
+        step = jnp.where(probe_stage == stage, _PROBE / jnp.sqrt(1 + jnp.diagonal(state.meat)), 0.0)
         curvature = jax.lax.cond(
             (stage == _SEARCH) & (dataset.curvature[0, 0] == 0),
             lambda: first_curvature(state),
@@ -150,16 +175,21 @@ def estimate(
             has_aux=True,
         )
         action = jnp.clip(stage, _SEARCH, _FIRST_PROBE) - _SEARCH
-        return stage + 1, jax.lax.switch(action, [keep, check, probe], state, found, step)
+        state = jax.lax.switch(action, [keep, check, probe], state, found, step, slopes)
+        slopes = [jnp.where(stage == _SEARCH, new, old) for (_, new, _), old in zip(found.aux, slopes, strict=True)]
+        return _Progress(stage + 1, state, slopes)
 
-    def unfinished(carry: tuple[Array, Estimate]) -> Array:
-        stage, state = carry
-        return (stage < _FIRST_PROBE) | ((stage < _FIRST_PROBE + wiring.count) & (state.error <= controls.enough))
+    def unfinished(carry: _Progress) -> Array:
+        wanted = (carry.stage <= probe_stage.max()) & (carry.state.error <= controls.enough)
+        return (carry.stage < _FIRST_PROBE) | wanted
 
     vector, matrix, count = jnp.zeros(size), jnp.zeros((size, size)), jnp.zeros((), jnp.int32)
     logliks = jnp.zeros(sum(tier.subject.size for tier in tiers))
     first = Estimate(dataset.start, logliks, vector, matrix, matrix, jnp.zeros(()), vector, jnp.zeros(2), count, count)
-    return jax.lax.while_loop(unfinished, advance, (count + (dataset.curvature[0, 0] > 0), first))[1]
+    slopes = [jnp.zeros((*tier.subject.shape, wiring.slot.shape[1])) for tier in tiers]
+    return jax.lax.while_loop(
+        unfinished, advance, _Progress(count + (dataset.curvature[0, 0] > 0), first, slopes)
+    ).state
 
 
 def _objective(

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxmix.marginalized.delta import outer
 from jaxmix.marginalized.rules import Rule
 
 _LEAST_TAIL = 1e-13
@@ -89,7 +90,7 @@ def _decay(log_size: Array, sign: Array, rates: Array, odd: Array) -> Array:
 @_decay.defjvp
 def _decay_jvp(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Array, Array]:
     decay = _decay(*primals)
-    return decay, decay * (tangents[0][:, None] @ primals[2][None])
+    return decay, decay * outer(tangents[0], primals[2])
 
 
 def lattice(garp: Array, innovation_variance: Array, first: Array) -> tuple[Array, Array, Array]:
@@ -121,7 +122,7 @@ def pair_filter(emission: Array, first: Array, angle: Array, partial: Array, rul
     (total degree, lane, second degree). A step shrinks the second coordinate by `partial` and turns the plane.
     """
     assert rule.rotation is not None and rule.hermite is not None
-    basis, turned, speeds = rule.rotation
+    (basis, turned, speeds), hermite = rule.rotation, rule.hermite
     count = len(speeds)
     degree = np.arange(count)
     prior = ((degree[:, None] == 0) & (degree == 0))[:, None]
@@ -133,14 +134,25 @@ def pair_filter(emission: Array, first: Array, angle: Array, partial: Array, rul
     def step(state: Array, visit: tuple[Array, ...]) -> tuple[Array, Array]:
         likelihood, begins, cosine, sine, powers = visit
         along = jnp.where(begins[:, None], prior, state * powers) @ basis
-        moved = jnp.einsum("kla,kja->klj", along * (cosine @ pick), basis)
-        moved += jnp.einsum("kla,kja->klj", along * (sine @ pick), turned)
-        values = jnp.einsum("klj,jkn->jln", moved, rule.hermite) * likelihood
-        joint = jnp.einsum("jln,jkn->klj", values, rule.hermite)
+        moved = (along * (cosine @ pick)) @ basis.mT + (along * (sine @ pick)) @ turned.mT
+        values = (_shear(moved.transpose(1, 2, 0), 1) @ hermite.T) * likelihood[:, None]
+        joint = _shear(values @ hermite, -1).transpose(2, 0, 1)
         return joint * (1 / joint[0, :, :1]), joint[0, :, 0]
 
     start = jnp.zeros((count, first.shape[1], count))
     return jax.lax.scan(step, start, (emission, first, *waves, powers))[1]
+
+
+def _shear(square: Array, direction: int) -> Array:
+    """Move row j of each lane's square j places to the left, or with a direction of −1 to the right.
+
+    That turns total degrees into those of the current effect, and back. What wraps around lands where the second
+    degree exceeds the total, and the rotation's basis is zero there.
+    """
+    lanes, count, _ = square.shape
+    if direction > 0:
+        return jnp.pad(square.reshape(lanes, -1), [(0, 0), (0, count)]).reshape(lanes, count, -1)[..., :count]
+    return jnp.pad(square, [(0, 0), (0, 0), (0, 1)]).reshape(lanes, -1)[:, : count**2].reshape(square.shape)
 
 
 def _advance(cov: Array, phi: Array, innovation: Array) -> Array:

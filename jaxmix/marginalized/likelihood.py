@@ -22,7 +22,13 @@ import numpy as np
 from jax import Array
 
 from jaxmix.marginalized import filters
-from jaxmix.marginalized.delta import conditional_probability, logistic_delta, multinomial_delta, transition_delta
+from jaxmix.marginalized.delta import (
+    conditional_probability,
+    logistic_delta,
+    multinomial_delta,
+    outer,
+    transition_delta,
+)
 from jaxmix.marginalized.rules import Rule, Rung, make_rule
 from jaxmix.marginalized.structure import Structure, Visits
 from jaxmix.numerics.precision import require_float64
@@ -128,19 +134,17 @@ def _cumulative_emission(structure: Structure, predictors: Predictors, response:
     return below * above * -jnp.expm1(lower - upper)[..., None]
 
 
-def _nominal_effect(structure: Structure, predictors: Predictors, rule: Rule) -> tuple[Array, Array]:
-    """exp(L z) at the nodes, of shape (visits, lanes, axes, nodes), and the standard deviations."""
-    axes = structure.axes
-    placement = np.eye(axes * axes)[np.flatnonzero(np.tri(axes))]
-    flat = (jnp.exp(predictors["log_sd"]) * predictors["factor"]) @ placement
-    factor = flat.reshape(*flat.shape[:-1], axes, axes)
-    return jnp.exp(factor @ rule.nodes), jnp.sqrt(jnp.sum(factor**2, axis=-1) + 1e-300)
+def _nominal_effect(structure: Structure, predictors: Predictors, rule: Rule) -> tuple[list[Array], Array]:
+    """Each entry of exp(L z) at the nodes, of shape (visits, lanes, nodes), and the standard deviations."""
+    rows = jnp.split(jnp.exp(predictors["log_sd"]) * predictors["factor"], np.arange(1, structure.axes).cumsum(), -1)
+    odds = [jnp.exp(sum(outer(row[..., j], rule.nodes[j]) for j in range(row.shape[-1]))) for row in rows]
+    return odds, jnp.sqrt(jnp.stack([jnp.sum(row**2, axis=-1) for row in rows], axis=-1) + 1e-300)
 
 
 def _nominal_emission(structure: Structure, predictors: Predictors, response: Array, rule: Rule) -> tuple[Array, Array]:
     odds, sd = _nominal_effect(structure, predictors, rule)
     level = jnp.exp(multinomial_delta(predictors["mean"], odds, rule.weights))
-    scaled = [level[..., k, None] * odds[..., k, :] for k in range(structure.axes)]
+    scaled = [level[..., k, None] * each for k, each in enumerate(odds)]
     chosen = jnp.ones_like(scaled[0])
     for k, each in enumerate(scaled):
         chosen = jnp.where(response[..., None] == k, each, chosen)

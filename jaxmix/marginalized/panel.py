@@ -9,7 +9,7 @@ from jaxmix.data.columns import factor, numeric, place
 from jaxmix.errors import DataError, SizeLimitError
 from jaxmix.marginalized.dependence import Cholesky, Dependence
 from jaxmix.marginalized.lanes import pack
-from jaxmix.numerics.arrays import Floats, Ints, bucket, pad
+from jaxmix.numerics.arrays import Bools, Floats, Ints, bucket, pad
 
 _LONG_SUBJECT = 24
 _MOST_STEPS_PER_ROW = 25
@@ -153,11 +153,9 @@ class Panel:
             frame = frame.assign(**{name: _like(used[name], values).array})
         return frame, carried
 
-    def varies_within(self, matrix: Floats) -> tuple[int, int] | None:
-        """The first (column, subject) in which a matrix of shape (..., steps, columns) changes, if there is one."""
-        change = np.abs(np.diff(matrix, axis=-2)) > 1e-9 * np.ptp(matrix, axis=-2, keepdims=True)
-        where = np.argwhere(change & (self.position[1:, None] > 0))
-        return (int(where[0, -1]), int(self.subject[where[0, -2]])) if len(where) else None
+    def changes(self, matrix: Floats) -> Bools:
+        """Where columns of shape (..., steps, columns), with unit mean square, differ at a subject's next step."""
+        return (np.abs(np.diff(matrix, axis=-2)) > 1e-9) & (self.position[1:, None] > 0)
 
 
 def _like(column: pd.Series, values: Any) -> pd.Series:

@@ -11,7 +11,7 @@ from jaxmix.marginalized.estimate import Wiring
 from jaxmix.marginalized.response import Categories, label
 from jaxmix.marginalized.structure import Structure
 from jaxmix.marginalized.terms import Columns, Terms
-from jaxmix.numerics.arrays import Floats, bucket, pad
+from jaxmix.numerics.arrays import Floats, Ints, bucket, pad
 
 MOST_PARAMETERS = 500
 MOST_CELLS = 200_000_000
@@ -44,7 +44,7 @@ class Parameters:
         # The column after the parameters' own is the offset, which enters the first slot with a coefficient of one.
         identity = np.eye(self.size)
         slot_matrix = pad(np.eye(slots_used)[[*slot_of, 0]], self.size)
-        self.wiring = Wiring(pad(identity[parameter_of], self.size), identity[len(slot_of)], slot_matrix, self.count)
+        self.wiring = Wiring(pad(identity[parameter_of], self.size), identity[len(slot_of)], slot_matrix)
         self.labels = self._labels()
 
     def _columns(self, columns: Columns, slot: str) -> Floats:
@@ -61,6 +61,20 @@ class Parameters:
             parts += list(block.swapaxes(0, 1)) if block.ndim == 4 else [block] * width
         joined = np.concatenate([*parts, columns.offset], axis=-1)
         return pad(joined, len(joined), joined.shape[1] + 1, self.size)
+
+    def leaders(self, matrix: Floats) -> Ints:
+        """For each dataset and parameter, the parameter whose probe gives its information; −1 for the padding of θ.
+
+        The intercept of a predictor leads the covariates that are constant within subjects. Any other leads itself.
+        """
+        spread, steps = self.wiring.spread[:, : self.count], matrix[:, :-1]
+        column, is_single = spread.argmax(axis=0), spread.sum(axis=0) == 1
+        follows = is_single & ~self.terms.panel.changes(steps).any(axis=1)[:, column]
+        is_intercept = follows & (np.abs(steps - 1).max(axis=1) < 1e-12)[:, column]
+        slot = self.wiring.slot[column].argmax(axis=1)
+        can_lead = follows[:, :, None] & is_intercept[:, None] & (slot[:, None] == slot)
+        leader = np.where(can_lead.any(axis=2), can_lead.argmax(axis=2), np.arange(self.count))
+        return pad(leader, len(matrix), self.size, fill=-1)
 
     def _labels(self) -> dict[str, list[str]]:
         names = {slot: list(each.names) for slot, each in self.terms.regressions.items()}

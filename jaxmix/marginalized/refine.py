@@ -22,6 +22,8 @@ _RESUMPTIONS = 3
 # which take minutes.
 _LOOSE_ERROR = 0.01
 _NEAR_END = 1e-6
+# A guess at σ can be twice too large, and in several dimensions a needlessly fine rule costs more than a second one.
+_MOST_TRUSTED_GUESS = 2.15
 
 
 class Boundary(IntEnum):
@@ -64,7 +66,8 @@ def fit_datasets(engine: Engine, columns: Columns, codes: Ints, caution: float =
     parameters, total, top = engine.parameters, len(codes), len(engine.ladder) - 1
     matrix = parameters.matrix(columns)
     theta, sd = starting_values(parameters, columns, codes)
-    level = _first_level(engine, caution * sd)
+    most_trusted = _MOST_TRUSTED_GUESS if engine.structure.dimensions > 1 else np.inf
+    level = _first_level(engine, np.minimum(caution * sd, most_trusted))
     curvature, resumed = np.zeros((total, parameters.count, parameters.count)), np.zeros(total, int)
     pending, evaluations, result = np.ones(total, bool), np.zeros(total, int), None
     ceilings = [rules.largest_sd(engine.structure, rung) for rung in engine.ladder]
@@ -101,8 +104,8 @@ def fit_datasets(engine: Engine, columns: Columns, codes: Ints, caution: float =
 
 def evaluate(engine: Engine, columns: Columns, codes: Ints, theta: Floats) -> tuple[Floats, float]:
     """Return the subjects' log-likelihoods at θ, and the integration error of their sum."""
-    structure, matrix, top = engine.structure, engine.parameters.matrix(columns), len(engine.ladder) - 1
-    is_exact = structure.axes <= 2 and structure.order <= 2
+    matrix, top = engine.parameters.matrix(columns), len(engine.ladder) - 1
+    is_exact = engine.structure.dimensions <= 2
     tolerance = min(engine.tolerance, max(2e-7, 1e-9 * len(engine.panel.labels))) if is_exact else engine.tolerance
     level = int(_first_level(engine, 1.3 * _largest_known_sd(engine, matrix, theta)))
     # A curvature that is not zero spares the stage that would estimate one.

@@ -10,7 +10,6 @@ from scipy import special
 from jaxmix.marginalized.structure import Structure
 from jaxmix.numerics.arrays import Floats, pad
 from jaxmix.numerics.normal_grids import (
-    Grid,
     Rotation,
     gauss_hermite,
     hermite_functions,
@@ -75,9 +74,9 @@ def ladder(structure: Structure) -> tuple[Rung, ...]:
 
 def tolerance(structure: Structure, subjects: int) -> float:
     """The error in the total log-likelihood at which refinement stops."""
-    if structure.order > 2 or structure.axes > 2:
+    if structure.dimensions > 2:
         return 0.005 * np.sqrt(max(subjects, 25))
-    if structure.order == 2 or structure.axes == 2:
+    if structure.dimensions == 2:
         return 1e-6 * max(subjects, 100)
     return 1e-9 * max(subjects, 2000)
 
@@ -127,8 +126,8 @@ def make_rule(structure: Structure, rung: Rung, longest: int = 1, rival: bool = 
         rates, flips = (reduce(np.add.outer, [pad(each, size)] * axes).ravel() for each in (grid.rates, 1 * odd))
         return rule._replace(modes=pad(grid.modes, size, size), rates=rates, odd=flips % 2 == 1)
     if structure.order == 2:
-        hermite = pad(_paired_hermite(grid, rung.extra - 2 * rival), rung.extra, rung.extra, size)
-        return rule._replace(hermite=hermite, rotation=plane_rotation(rung.extra))
+        rotation = (pad(each, *[rung.extra] * each.ndim) for each in plane_rotation(rung.extra - 2 * rival))
+        return rule._replace(hermite=pad(hermite_functions(grid, rung.extra), size), rotation=Rotation(*rotation))
     if structure.order > 2:
         uniforms, noise_variances = _draws(rung.extra, longest, rival)
         return rule._replace(uniforms=uniforms, noise_variances=noise_variances)
@@ -139,12 +138,6 @@ def make_rule(structure: Structure, rung: Rung, longest: int = 1, rival: bool = 
 def rival_rules(structure: Structure, rung: Rung, longest: int) -> Rule:
     """A rule and its rival, stacked along a first axis."""
     return jax.tree.map(lambda *pair: np.stack(pair), *(make_rule(structure, rung, longest, r) for r in (False, True)))
-
-
-def _paired_hermite(grid: Grid, count: int) -> Floats:
-    """Entry [j, k] is the Hermite function of degree k − j at the nodes."""
-    degree = np.arange(count) - np.arange(count)[:, None]
-    return np.where(degree[..., None] >= 0, hermite_functions(grid, count).T[degree], 0.0)
 
 
 def _draws(count: int, longest: int, rival: bool) -> tuple[Floats, Floats]:

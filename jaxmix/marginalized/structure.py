@@ -27,6 +27,11 @@ class Structure(NamedTuple):
         return self.kind in ("intercept", "transition_intercept")
 
     @property
+    def dimensions(self) -> int:
+        """How many random effects a filter follows at once. Beyond one, each finer rule costs several times more."""
+        return max(self.axes, self.order)
+
+    @property
     def slots(self) -> dict[str, int]:
         """The linear predictors that each visit has, with the number of each."""
         widths = {

@@ -4,7 +4,7 @@
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -59,6 +59,19 @@ def _regression(formula: Formula, frame: pd.DataFrame, needs_constant: bool) -> 
     return regression, basis.q * scale, notes
 
 
+def _subject_columns_first(regression: Regression, matrix: Floats, panel: Panel) -> tuple[Regression, Floats]:
+    """Turn the orthogonal columns so that the first ones span the covariates that are constant within subjects.
+
+    Those then stay constant, and share one evaluation of the likelihood for their information.
+    """
+    own = np.linalg.inv(regression.transform)
+    own /= np.linalg.norm(own, axis=0)
+    varies = panel.changes((matrix @ own)[panel.nearest_row]).any(axis=0)
+    turn, triangle = np.linalg.qr(own[:, np.argsort(varies, kind="stable")])
+    turn *= np.where(np.diagonal(triangle) < 0, -1.0, 1.0)
+    return replace(regression, transform=regression.transform @ turn), matrix @ turn
+
+
 class Columns(NamedTuple):
     """The conditioned columns of each regression, of shape (datasets, steps, columns), and the offset.
 
@@ -96,6 +109,8 @@ class Terms:
             needs_constant = (family, slot) in [("ordinal", "mean"), ("nominal", "log_sd")]
             frame = self._frame_for(slot, used, self.steps)
             self.regressions[slot], matrix, notes = _regression(each, frame, needs_constant)
+            if slot == "mean":
+                self.regressions[slot], matrix = _subject_columns_first(self.regressions[slot], matrix, panel)
             by_slot[slot] = self._by_step(slot, matrix, 1)
             self.notes += notes
         self.columns = Columns(by_slot, self._by_step("mean", self.offset(used)[:, None], 1))
@@ -120,12 +135,13 @@ class Terms:
 
     def refuse_varying_sd(self, columns: Columns) -> None:
         """A shared intercept has one standard deviation for each subject."""
-        where = self.panel.varies_within(columns.by_slot["log_sd"])
-        if where:
+        where = np.argwhere(self.panel.changes(columns.by_slot["log_sd"]))
+        if len(where):
+            subject, column = self.panel.labels[self.panel.subject[where[0, 1]]], where[0, 2]
             raise DataError(
-                f"The log_sd term '{self.regressions['log_sd'].term_of[where[0]]}' varies within subject "
-                f"'{self.panel.labels[where[1]]}' of '{self.panel.group}', but a random intercept has one standard "
-                "deviation for all of a subject's visits. Use its value at the first visit, or use AR1."
+                f"The log_sd term '{self.regressions['log_sd'].term_of[column]}' varies within subject "
+                f"'{subject}' of '{self.panel.group}', but a random intercept has one standard deviation for all of "
+                "a subject's visits. Use its value at the first visit, or use AR1."
             )
 
     def _frame_for(self, slot: str, rows: pd.DataFrame, steps: pd.DataFrame) -> pd.DataFrame:
