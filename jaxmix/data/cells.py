@@ -47,7 +47,7 @@ class Conventions:
     def missing_numbers(self) -> list[float]:
         """The values of codes such as -999, which are missing however many decimals they are written with."""
         readings = (read_numbers([word], self.decimal or ".,") for word in self.missing or () if word)
-        return [next(iter(reading.values())).item() for reading in readings if reading]
+        return [next(iter(reading.values())).tolist()[0] for reading in readings if reading]
 
 
 @dataclass

@@ -17,6 +17,7 @@ FROM_TEXT = "text"
 _FILE_PLACES = ("file line", "sheet row", "file row")
 _NUMBER_WITH_MARKS = re.compile(r"[\W_]{0,3}\d[\d\W_T]*[^\W\d]{0,3}\.?")
 _DAY_OR_MONTH_FIRST = re.compile(r"\d\d?([/.-])\d\d?\1(?:\d\d){1,2}")
+_ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d")
 _FEW_LEVELS = 12
 _MANY_LEVELS = 50
 
@@ -90,9 +91,16 @@ def check_not_numbers(column: pd.Series) -> None:
     otherwise = f" If the values are labels, write C({column.name}) or declare the column categorical."
     number = _like_most(words, codes)
     odd = ~number[codes]
-    is_rare = odd.sum() <= max(2, len(odd) // 10) and 2 * odd.sum() < len(odd)
-    if odd.any() and (is_rare or number.sum() > max(_FEW_LEVELS, (~number).sum())):
+    if odd.any() and (_is_rare(odd) or number.sum() > max(_FEW_LEVELS, (~number).sum())):
         raise _not_a_number(column, int(odd.argmax()), otherwise)
+    if any(map(_ISO_DATE.fullmatch, words)):
+        odd = pd.to_datetime(words, format="%Y-%m-%d", errors="coerce").isna()[codes]
+        if odd.any() and _is_rare(odd):
+            row = int(odd.argmax())
+            raise DataError(
+                f"Column '{column.name}' holds dates, but {place(column.index, row)} holds '{column.iloc[row]}'. "
+                f"Correct it, or leave the cell empty to drop the row.{otherwise}"
+            )
     is_varied = len(words) > _MANY_LEVELS or (len(words) > _FEW_LEVELS and 2 * len(words) > len(codes))
     has_fractions = bool(are_numbers(words).all()) and any("." in word or "," in word for word in words)
     is_varied |= has_fractions and (len(words) > _FEW_LEVELS or _spells_a_number_twice(words))
@@ -103,6 +111,10 @@ def check_not_numbers(column: pd.Series) -> None:
             f"{len(words)} levels. Give it plain numbers with one decimal mark and no units, or dates written as "
             f"2024-12-31.{otherwise}"
         )
+
+
+def _is_rare(odd: Bools) -> bool:
+    return bool(odd.sum() <= max(2, len(odd) // 10) and 2 * odd.sum() < len(odd))
 
 
 def _spells_a_number_twice(words: Sequence[str]) -> bool:

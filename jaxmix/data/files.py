@@ -54,7 +54,7 @@ def read_table(
     try:
         content = _content(source)
         if content.startswith(b"PAR1") and content.endswith(b"PAR1"):
-            frame = _read_parquet(content)
+            frame = _read_parquet(content, rules)
         elif content.startswith(b"PK\x03\x04"):
             frame = typed_frame(find_table(read_sheet(content, sheet)), rules)
         else:
@@ -113,7 +113,7 @@ def _as_utf8(content: bytes, encoding: str) -> bytes:
     return content
 
 
-def _read_parquet(content: bytes) -> pd.DataFrame:
+def _read_parquet(content: bytes, rules: Conventions) -> pd.DataFrame:
     arrow, parquet = import_extra("pyarrow", "parquet"), import_extra("pyarrow.parquet", "parquet")
     try:
         table = parquet.ParquetFile(arrow.BufferReader(content)).read()
@@ -121,6 +121,10 @@ def _read_parquet(content: bytes) -> pd.DataFrame:
         raise DataError(f"It is a damaged Parquet file: {error}") from error
     # Without pandas' metadata a stored index is a column like any other. Long integers with gaps must not be floats.
     frame = table.to_pandas(ignore_metadata=True, integer_object_nulls=True, date_as_object=False)
+    codes = [*(rules.missing or ()), *rules.missing_numbers]
+    for position, (_, column) in enumerate(frame.items() if codes else ()):
+        if column.dtype.kind in "iufO" and (absent := column.isin(codes)).any():
+            frame.isetitem(position, (column.convert_dtypes() if column.dtype.kind in "iu" else column).mask(absent))
     return frame.set_axis(pd.RangeIndex(1, len(frame) + 1, name="file row"))
 
 

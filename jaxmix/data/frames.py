@@ -84,6 +84,8 @@ def _respelled(frame: pd.DataFrame, name: str) -> Any:
         return frame.columns[shown[1:].index(shown[0])]
     if name in frame.index.names:
         raise DataError(f"'{name}' is in the data's index, not among its columns. Pass data.reset_index().")
+    if frame.shape[1] == 1 and frame.index.name == "file line" and str(name) in str(frame.columns[0]).split():
+        raise DataError(f"The file is one column, '{frame.columns[0]}'. Separate its cells by commas or tabs.")
     raise DataError(f"The data have no column '{name}'. {suggestion(name, frame.columns)}")
 
 

@@ -14,6 +14,7 @@ from jaxmix.errors import DataError
 from jaxmix.numerics.arrays import Bools, Ints
 
 _SAMPLE = 100
+_SUMMARY_ROWS = 5
 _TOTAL = re.compile(r"(?:(?:grand )?totals?|sum|mean|average|합계|총계|평균|合計|総計|平均):?", re.IGNORECASE)
 
 
@@ -99,30 +100,32 @@ def _is_note(grid: Grid, rows: Ints, names: list[str]) -> bool:
     if not words or 2 * len(words) > sum(map(bool, names)) or row[: len(words)] != words or are_numbers(words).any():
         return False
     is_phrase = len(words) == 1 or " " in words[0] or ":" in words[0]
-    return is_phrase and _last_is_unique(grid.columns[0], rows)
+    return is_phrase and _stands_once(grid.columns[0], rows[-1], rows)
 
 
-def _last_is_unique(column: Cells, rows: Ints) -> bool:
-    return not column.holds(column.at(rows[-1]))[rows[:-1]].any()
+def _stands_once(column: Cells, row: int, rows: Ints) -> bool:
+    return bool(column.holds(column.at(row))[rows].sum() == 1)
 
 
 def _check_widths(grid: Grid, rows: Ints, header: int, width: int) -> None:
     ragged = (grid.widths[rows] < width) | _filled_rows(grid.columns[grid.widths[header] :], rows)
     if ragged.any():
         row = rows[ragged.argmax()]
+        has_row_names = ragged.all() and (grid.widths[rows] == width + 1).all()
         raise DataError(
             f"There are {grid.widths[row]} cells in {_place(grid, row)}, but {width} names in the header "
             f"({_place(grid, header)}). Give every row one cell for each name, and put quotation marks around a "
-            "value that holds the separator."
+            "value that holds the separator." + (" In R, write it with row.names = FALSE." if has_row_names else "")
         )
 
 
 def _check_totals(grid: Grid, rows: Ints) -> None:
-    """Refuse a last row of totals, which would otherwise be fitted as one more group."""
-    last = _shown(grid.row(rows[-1]))
-    word = next(filter(None, last), "")
-    if _TOTAL.fullmatch(word) and _last_is_unique(grid.columns[last.index(word)], rows):
-        raise DataError(
-            f"The last row, in {_place(grid, rows[-1])}, is marked '{word}' and seems to sum up the others. "
-            "Delete it, or give it another label if it is an observation."
-        )
+    """Refuse a row of totals among the last, which would otherwise be fitted as one more group."""
+    for row in rows[-_SUMMARY_ROWS:]:
+        cells = _shown(grid.row(row))
+        word = next(filter(None, cells), "")
+        if _TOTAL.fullmatch(word) and _stands_once(grid.columns[cells.index(word)], row, rows):
+            raise DataError(
+                f"The row in {_place(grid, row)} is marked '{word}' and seems to sum up the others. "
+                "Delete it, or give it another label if it is an observation."
+            )

@@ -47,6 +47,8 @@ def fail(formula: str, position: int, problem: str) -> NoReturn:
     before = before if len(before) <= _MOST_SHOWN else f"...{before[-_MOST_SHOWN:]}"
     after = after if len(after) <= _MOST_SHOWN else f"{after[:_MOST_SHOWN]}..."
     indent = " " * sum(map(_cells, unicodedata.normalize("NFC", before)))
+    if wide := re.search("[～〜＋＊｜]", re.sub("`[^`]*`", "", formula)):
+        problem += f" The full-width '{wide[0]}' counts as part of a name, so type any sign in half width."
     raise FormulaError(f"{problem}\n    {before}{after}\n    {indent}^")
 
 

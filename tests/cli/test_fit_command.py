@@ -16,13 +16,14 @@ def sleep(tmp_path_factory):
     return path
 
 
-def test_json_and_summary_give_the_library_fit(run_cli, sleep):
+def test_json_and_summary_give_the_library_fit(run_cli, sleep, tmp_path):
     fit = jm.lmer(FORMULA, jm.dataset("sleepstudy"), reml=False)
     printed = json.loads(run_cli("fit", sleep, FORMULA, "--ml", "--json").stdout)
     assert printed["coef"] == pytest.approx(fit.coef.to_dict()) and printed["se"] == pytest.approx(fit.se.to_dict())
     assert (printed["loglik"], printed["nobs"]) == (pytest.approx(fit.loglik), 180)
     saved_in_germany = sleep.read_text().replace(",", ";").replace(".", ",")
-    result = run_cli("fit", "-", FORMULA, "--ml", input=saved_in_germany)
+    result = run_cli("fit", "-", FORMULA, "--ml", "--plot", tmp_path / "fit.png", input=saved_in_germany)
+    assert (tmp_path / "fit.png").read_bytes().startswith(b"\x89PNG")
     assert (result.stdout.strip(), result.stderr) == (fit.summary(), "")
 
 

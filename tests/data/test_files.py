@@ -188,6 +188,17 @@ def test_dates_that_could_be_either_way_round_are_no_factor(read):
         design_of(read("day,y\n01/02/2024,1\n03/04/2024,2\n"), "day")
 
 
+def test_a_mistyped_date_is_named_and_makes_no_factor(read):
+    frame = read("day,y\n" + "2024-01-15,1\n2024-02-15,2\n" * 3 + "2024-13-15,3\n")
+    with pytest.raises(DataError, match="'day' holds dates, but file line 8 holds '2024-13-15'"):
+        design_of(frame, "day")
+
+
+def test_cells_separated_by_spaces_are_named_as_the_cause(read):
+    with pytest.raises(DataError, match="one column, 'x y'"):
+        design_of(read("x y\n1 2\n3 4\n"), "x")
+
+
 def test_a_mistyped_cell_is_refused_by_its_line_once_it_is_used(read):
     frame = read('Title\n\nnote;x;y\n"two\nlines";0,5;1\n\na;1,5;2\nb;2,5x;3\nc;3,5;4\n')
     assert numeric(frame.y).tolist() == [1, 2, 3, 4]
@@ -246,7 +257,9 @@ def test_the_header_is_found(text, names, rows, read):
         ("x,y,z\n1,2,3\n4,5", "2 cells in file line 3"),
         ('x,g\n1,a\n2,"b\n3,c\n', "quotation mark in line 3"),
         ('x,g\n1,"a\n2,b\n3,c"\n4,d\n', "quotation mark in line 2"),
-        ("g,y\na,1\nb,2\nTotal,3\n", "file line 4, is marked 'Total'"),
+        ("g,y\na,1\nb,2\nTotal,3\n", "file line 4 is marked 'Total'"),
+        ("g,y\na,1\nb,2\nMean,1.5\nSD,0.7\n", "file line 4 is marked 'Mean'"),
+        ('"x"\t"y"\n"1"\t5\t6\n"2"\t7\t8\n', "row.names = FALSE"),
         (b"\xd0\xcf\x11\xe0old", "old or password-protected"),
         (gzip.compress(CLEAN.encode())[:30], "ended before"),
     ],
@@ -314,6 +327,13 @@ def test_parquet_keeps_long_identifiers_and_a_stored_index(read):
     content = pd.DataFrame({"g": list("abc"), "id": pd.array([10**18, 10**18 + 1, None])}).set_index("g").to_parquet()
     frame = complete_rows(read(content), ["g", "id"]).frame
     assert frame.to_dict("list") == {"g": ["a", "b"], "id": [10**18, 10**18 + 1]}
+
+
+def test_parquet_takes_the_named_missing_values(read):
+    pytest.importorskip("pyarrow")
+    columns = {"x": [0.5, -999], "id": [10**18 + 1, -999], "g": ["a", "?"], "c": pd.Categorical(["a", "?"])}
+    frame = read(pd.DataFrame({**columns, "nested": [[1], [2]]}).to_parquet(), missing=["-999", "?"])[list(columns)]
+    assert frame.iloc[0].tolist() == [0.5, 10**18 + 1, "a", "a"] and frame.iloc[1].isna().all()
 
 
 RISKY = ["=1+1", "+cmd", "-2", "@SUM(A1)", "'=kept", "'tis", "한글", 'a,"b"\nc']

@@ -84,6 +84,7 @@ def test_cbind_and_one_sided_formulas():
         ("y ~»", "Nothing follows"),
         ("y ~ my »x", "backticks"),
         ("y »= x", "'~'"),
+        ("y »～ x", "full-width '～'"),
         ("»x + z", "needs a response"),
         ("y ~ x »~ z", "one '~'"),
         ("y ~ x + 1 »| g", "own brackets"),
