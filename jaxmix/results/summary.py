@@ -14,7 +14,7 @@ _WIDTH = 100
 class Summary(str):
     """The text of a report. A notebook shows it as HTML, in which users' labels stay text."""
 
-    html: str
+    _parts: tuple[list[str], dict[str, pd.DataFrame], list[str]]
 
     @classmethod
     def of(
@@ -25,26 +25,33 @@ class Summary(str):
         notes: Iterable[str] = (),
     ) -> Self:
         """Lay out a title, one-line facts, titled tables and closing notes."""
-        lines = [f"{name}: {format_value(value, digits=7)}" for name, value in (facts or {}).items()]
-        text = ["\n".join([title, *lines])]
-        page = [f"<p><strong>{html.escape(title)}</strong><br>{'<br>'.join(map(html.escape, lines))}</p>"]
-        for name, table in (tables or {}).items():
-            cells = format_table(table)
-            with pd.option_context("display.unicode.east_asian_width", True, "display.max_colwidth", None):
-                text.append("\n".join(line.rstrip() for line in [name, *cells.to_string().splitlines()]))
-                page.append(f"<p><strong>{html.escape(name)}</strong></p>{cells.to_html()}")
-        for note in notes:
-            text.append(textwrap.fill(note, _WIDTH, break_on_hyphens=False))
-            page.append(f"<p>{html.escape(note)}</p>")
-        summary = cls("\n\n".join(text))
-        summary.html = without_math(page)
+        head = [title, *(f"{name}: {format_value(value, digits=7)}" for name, value in (facts or {}).items())]
+        cells, notes = {name: format_table(table) for name, table in (tables or {}).items()}, list(notes)
+        text = ["\n".join(head)]
+        with _whole_labels():
+            for name, table in cells.items():
+                text.append("\n".join(line.rstrip() for line in [name, *table.to_string().splitlines()]))
+        summary = cls("\n\n".join([*text, *map(_wrap, notes)]))
+        summary._parts = head, cells, notes
         return summary
 
     def __repr__(self) -> str:
         return str(self)
 
     def _repr_html_(self) -> str:
-        return self.html
+        (title, *facts), cells, notes = self._parts
+        page = [f"<p><strong>{html.escape(title)}</strong><br>{'<br>'.join(map(html.escape, facts))}</p>"]
+        with _whole_labels():
+            page += [f"<p><strong>{html.escape(name)}</strong></p>{table.to_html()}" for name, table in cells.items()]
+        return without_math([*page, *(f"<p>{html.escape(note)}</p>" for note in notes)])
+
+
+def _wrap(text: str) -> str:
+    return textwrap.fill(text, _WIDTH, break_on_hyphens=False)
+
+
+def _whole_labels() -> Any:
+    return pd.option_context("display.unicode.east_asian_width", True, "display.max_colwidth", None)
 
 
 class Summarized:
@@ -57,7 +64,7 @@ class Summarized:
         return str(self.summary())
 
     def _repr_html_(self) -> str:
-        return self.summary().html
+        return self.summary()._repr_html_()
 
 
 def without_math(parts: Iterable[str]) -> str:
@@ -76,10 +83,9 @@ def format_value(value: Any, digits: int = 5) -> str:
 
 def format_table(table: pd.DataFrame) -> pd.DataFrame:
     """Turn a table into text, with the decimal points of each column in line where its sizes allow."""
-    cells = table.astype(object)
-    for position, name in enumerate(table.columns):
-        cells.isetitem(position, _format_column(name, table.iloc[:, position].to_numpy()))
-    return cells
+    columns = [_format_column(name, column.to_numpy()) for name, column in table.items()]
+    cells = np.array(columns, object).reshape(table.shape[::-1]).T
+    return pd.DataFrame(cells, table.index, table.columns, object, copy=False)
 
 
 def _format_column(name: object, values: Any) -> list[str]:
