@@ -9,10 +9,10 @@ import numpy as np
 from jaxmix.errors import DataError
 from jaxmix.mixed.engine import Datasets, Engine, Estimates, Prepared
 from jaxmix.mixed.inference.curvature import coefficient_df
+from jaxmix.mixed.mixed_batch import MixedBatch
 from jaxmix.mixed.parameters import named_components
 from jaxmix.numerics.arrays import Floats
 from jaxmix.numerics.batching import map_lane_chunks
-from jaxmix.results.batch import BatchFit
 
 if TYPE_CHECKING:
     from jaxmix.mixed.model import LMM
@@ -22,7 +22,7 @@ T = TypeVar("T")
 _CALLS_PER_CHUNK = 16
 
 
-class LMMBatch(BatchFit):
+class LMMBatch(MixedBatch):
     """Fits the datasets. It refers to them, without a copy, for what is computed only on request."""
 
     def __init__(self, model: "LMM", datasets: Datasets) -> None:
@@ -31,22 +31,10 @@ class LMMBatch(BatchFit):
         def fit(engine: Engine, prepared: Prepared, _: slice) -> tuple[Estimates, Floats]:
             return engine.fit(prepared)[0], _fingerprint(prepared)
 
-        self.estimates, self._fingerprints = self._map(fit)
-        estimates = self.estimates
+        estimates, self._fingerprints = self._map(fit)
         self.sigma = estimates.sigma
         components = named_components(model.design, estimates.factor * estimates.sigma[:, None, None])
-        super().__init__(
-            model.names,
-            estimates.coef,
-            estimates.se,
-            loglik=estimates.loglik,
-            npar=model.npar,
-            nobs=model.nobs if datasets.observed is None else datasets.observed.sum(1),
-            converged=estimates.converged,
-            singular=estimates.singular,
-            parameters={**components, "sigma": estimates.sigma},
-            df=self._satterthwaite,
-        )
+        super().__init__(model, datasets, estimates, {**components, "sigma": self.sigma}, self._satterthwaite)
 
     def _satterthwaite(self) -> Floats:
         def compute(engine: Engine, prepared: Prepared, found: Estimates, _: Datasets) -> Floats:

@@ -10,14 +10,14 @@ import jax
 import numpy as np
 from numpy.typing import NDArray
 
-from jaxmix.mixed.blocked import BlockedRoute
 from jaxmix.mixed.estimate import linear_criterion
-from jaxmix.mixed.group_basis import sum_squares
 from jaxmix.mixed.likelihood import Solution, Strata, Structure
 from jaxmix.mixed.nesting import Nesting
-from jaxmix.mixed.route import Readout, Reduced, Responses
+from jaxmix.mixed.routes.blocked import BlockedRoute
+from jaxmix.mixed.routes.group_basis import sum_squares
+from jaxmix.mixed.routes.route import Readout, Reduced, Responses
+from jaxmix.mixed.routes.strata import StrataRoute
 from jaxmix.mixed.search import Search
-from jaxmix.mixed.strata import StrataRoute
 from jaxmix.numerics.arrays import Bools, Floats
 from jaxmix.numerics.batching import on_accelerator, single_threaded_blas
 from jaxmix.numerics.packing import Packed, pack

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -65,6 +65,7 @@ class Search:
     tiled: bool = False
     held: Bools | None = None
     is_void: Callable[[Any], Bools] | None = None
+    tries_twice: ClassVar[bool] = True
 
     def run(self, statistics: Packed, guess: Floats, free: Free | None = None) -> tuple[Found, Bools]:
         """Minimize from guesses at the covariances, (datasets, K, K). Also say which fits end on a boundary."""
@@ -84,7 +85,7 @@ class Search:
         if self.is_void is not None:
             void = self.is_void(minimum.aux)
             minimum.value[void], found.converged[void] = np.inf, False
-        for dataset in np.flatnonzero(~found.converged & np.isfinite(minimum.value)):
+        for dataset in np.flatnonzero(~found.converged & np.isfinite(minimum.value)) if self.tries_twice else ():
             self._second_try(found, statistics, everyone[dataset : dataset + 1], free)
         return found, self._find_zeros(found, statistics)
 

@@ -6,7 +6,7 @@ from jaxmix.mixed.engine import ROUNDING, Datasets, Engine, Prepared
 from jaxmix.mixed.likelihood import Varying
 from jaxmix.mixed.nesting import Nesting
 from jaxmix.mixed.products import cross_products
-from jaxmix.mixed.route import Readout
+from jaxmix.mixed.routes.route import Readout
 from jaxmix.mixed.simulation import varied_columns
 from jaxmix.numerics.arrays import Bools, Floats, pad
 from jaxmix.numerics.compilation import compiled

@@ -11,8 +11,9 @@ import pytest
 from scipy import optimize
 
 import jaxmix as jm
-from jaxmix.mixed import blocked, likelihood, pairs, planning
-from jaxmix.mixed.strata import StrataRoute
+from jaxmix.mixed import likelihood, pairs
+from jaxmix.mixed.routes import blocked, planning
+from jaxmix.mixed.routes.strata import StrataRoute
 
 
 def frame(rows=96, balanced=False, seed=0):

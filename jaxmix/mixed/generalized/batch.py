@@ -4,8 +4,8 @@ from typing import TYPE_CHECKING
 
 from jaxmix.mixed.engine import Datasets
 from jaxmix.mixed.generalized.preparation import Flaw
+from jaxmix.mixed.mixed_batch import MixedBatch
 from jaxmix.numerics.batching import map_lane_chunks
-from jaxmix.results.batch import BatchFit
 
 if TYPE_CHECKING:
     from jaxmix.mixed.generalized.model import GLMM
@@ -13,27 +13,14 @@ if TYPE_CHECKING:
 _CALLS_PER_CHUNK = 8
 
 
-class GLMMBatch(BatchFit):
+class GLMMBatch(MixedBatch):
     """Fits the datasets. `nagq` has each one's nodes per effect, and `separated` marks those with no finite maximum."""
 
     def __init__(self, model: "GLMM", datasets: Datasets) -> None:
-        self.model, engine, count = model, model.batch_engine, len(datasets.responses)
-
-        self.estimates = found = map_lane_chunks(
-            lambda own: engine.fit(datasets.take(own))[0], count, engine.lanes, _CALLS_PER_CHUNK
-        )
+        engine, count = model.batch_engine, len(datasets.responses)
+        found = map_lane_chunks(lambda own: engine.fit(datasets.take(own))[0], count, engine.lanes, _CALLS_PER_CHUNK)
         self.nagq, self.separated = found.nodes, found.flaws >= Flaw.SEPARATED
         parameters = model.named_parameters(found.factor, found.dispersion)
         if model.family.dispersion:
             self.theta = parameters["theta"]
-        super().__init__(
-            model.names,
-            found.coef,
-            found.se,
-            loglik=found.loglik,
-            npar=model.npar,
-            nobs=model.nobs if datasets.observed is None else datasets.observed.sum(1),
-            converged=found.converged,
-            singular=found.singular,
-            parameters=parameters,
-        )
+        super().__init__(model, datasets, found, parameters)

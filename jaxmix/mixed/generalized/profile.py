@@ -1,16 +1,14 @@
-"""Profile-likelihood intervals of a generalized mixed model, by the linear model's search of a likelihood region."""
+"""Profile-likelihood intervals of a generalized mixed model."""
 
-from functools import cache, lru_cache
+from functools import lru_cache
 from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
-from scipy import special
 
-from jaxmix.errors import ConvergenceWarning, listed, warn
 from jaxmix.mixed.inference.estimands import Function
-from jaxmix.mixed.inference.intervals import Targets, interval_table
-from jaxmix.mixed.inference.profile import search_end
+from jaxmix.mixed.inference.intervals import Targets
+from jaxmix.mixed.inference.region import AT_THE_EDGE, region_intervals, search_end
 from jaxmix.numerics.arrays import Floats
 from jaxmix.numerics.precision import in_float64
 from jaxmix.results.wald import check_level
@@ -19,7 +17,6 @@ if TYPE_CHECKING:
     from jaxmix.mixed.generalized.fit import GLMMFit
 
 _STEP = 1e-5
-_AT_THE_EDGE = 1e-6
 _BESIDE_BOUNDARY = 0.2
 _FARTHEST = 1000.0
 
@@ -28,25 +25,7 @@ _FARTHEST = 1000.0
 def profile_intervals(fit: "GLMMFit", targets: Targets, level: float) -> pd.DataFrame:
     """See `GLMMFit.confint`."""
     check_level(level)
-    for target in targets.values():
-        fit.estimands.compute(target)
-    end = cache(_Region(fit, float(special.chdtri(1, 1 - level))).end)
-    deviations = {
-        f"cor[{one},{other}|{grouping.name}]": [f"sd[{effect}|{grouping.name}]" for effect in (one, other)]
-        for grouping in fit.design.groupings
-        for one in grouping.effects
-        for other in grouping.effects
-    }
-    # Where a standard deviation can vanish, its correlations can be anything.
-    unbounded = [
-        t for t in targets.values() if isinstance(t, str) and any(not end(sd, -1) for sd in deviations.get(t, ()))
-    ]
-    ends = np.array([[side if t in unbounded else end(t, side) for side in (-1, 1)] for t in targets.values()], float)
-    notes = []
-    if failed := [label for label, own in zip(targets, ends, strict=True) if np.isnan(own).any()]:
-        notes.append(f"The profile of {listed(failed)} did not reach an end: the likelihood may be too flat for one.")
-        warn(notes[-1], ConvergenceWarning)
-    return interval_table(fit, targets, ends, notes)
+    return region_intervals(fit, targets, level, lambda cutoff: _Region(fit, cutoff).end)
 
 
 class _Region:
@@ -63,7 +42,6 @@ class _Region:
         self._centre = local.x[0] + _BESIDE_BOUNDARY * pinned
 
     def end(self, target: str | Function, side: int) -> float:
-        """The least (side −1) or greatest (side 1) value of a target in the region, or NaN if the search fails."""
         name = target if isinstance(target, str) and target not in self._fit.estimands.coefficients else ""
         # A variance and 1/θ are smooth at their boundaries, where a standard deviation and θ are not.
         power = -1.0 if name == "theta" else 2.0 if name.startswith("sd[") else 1.0
@@ -73,9 +51,9 @@ class _Region:
         unit = np.linalg.norm(slope) / np.sqrt(self._cutoff)
         z = search_end(at, start, central, side * np.sign(power) * unit, [_FARTHEST] * len(start)) if unit else start
         value = np.nan if z is None else at(tuple(z))[0]
-        if name.startswith("cor[") and 1 - side * value < _AT_THE_EDGE * unit:
+        if name.startswith("cor[") and 1 - side * value < AT_THE_EDGE * unit:
             return side
-        if power != 1 and value < _AT_THE_EDGE * unit:
+        if power != 1 and value < AT_THE_EDGE * unit:
             return np.inf if power < 0 else 0.0
         return value ** (1 / power)
 

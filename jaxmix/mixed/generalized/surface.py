@@ -33,6 +33,8 @@ class ProbingSearch(Search):
     """A search over `size` parameters, whose compiled code also probes the gradient around a point."""
 
     size: int
+    # `Surface.examine` takes up a search that failed, and unlike L-BFGS needs no further compilation.
+    tries_twice = False
 
     def run(self, statistics: Packed, guess: Floats, free: Free | None = None) -> tuple[Found, Bools]:
         """Where further starts are not the rule, a fit that ends on a boundary still gets them."""
@@ -47,9 +49,6 @@ class ProbingSearch(Search):
 
     def call(self, statistics: Packed, start: Packed, controls: Floats) -> Packed:
         return self._call(statistics, start, controls, np.zeros((self.size, self.size, self.lanes)))[0]
-
-    def _second_try(self, found: Found, statistics: Packed, dataset: Ints, free: Free | None) -> None:
-        """`Surface.examine` takes up a search that failed, and unlike L-BFGS needs no further compilation."""
 
     def _call(self, statistics: Packed, start: Packed, controls: Floats, steps: Floats) -> tuple[Packed, Floats]:
         # Searches and probes must agree in every shape, or each is compiled anew.

@@ -8,7 +8,7 @@ from jaxmix.errors import SizeLimitError, listed
 from jaxmix.mixed.generalized.likelihood import Columns
 from jaxmix.mixed.generalized.modes import Groups
 from jaxmix.mixed.nesting import Nesting
-from jaxmix.mixed.planning import MOST_BYTES
+from jaxmix.mixed.routes.planning import MOST_BYTES
 from jaxmix.numerics.arrays import Floats, Ints, bucket, pad
 
 _DEPTHS = (1, 2, 4, 8, 16)

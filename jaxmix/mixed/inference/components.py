@@ -10,7 +10,7 @@ from scipy import special
 from jaxmix.mixed.inference.estimands import linear_estimands, mean_noise, random_variance
 from jaxmix.mixed.inference.intervals import Targets, interval_table
 from jaxmix.mixed.parameters import user_covariances
-from jaxmix.mixed.strata import StrataRoute
+from jaxmix.mixed.routes.strata import StrataRoute
 from jaxmix.numerics.arrays import Floats
 from jaxmix.results.noted import NotedTable
 

@@ -15,8 +15,8 @@ from jaxmix.mixed.engine import Datasets, Engine, Estimates, Prepared
 from jaxmix.mixed.inference.curvature import Curvature, measure_curvature
 from jaxmix.mixed.inference.operators import RowCovariance
 from jaxmix.mixed.nesting import Nesting
+from jaxmix.mixed.routes.strata import StrataRoute
 from jaxmix.mixed.simulation import varied_columns
-from jaxmix.mixed.strata import StrataRoute
 from jaxmix.numerics.arrays import Floats
 
 _VALUES_AT_ONCE = 1 << 16

@@ -7,17 +7,14 @@ distance of the coefficients from their estimates at x, that deviance is
     profiled(x) + rows (τ + exp(−τ) − 1) + δ'δ
 """
 
-from collections.abc import Callable
-from functools import cache, lru_cache
-from itertools import combinations
+from functools import lru_cache
 from typing import TYPE_CHECKING
 
 import numpy as np
-from scipy import optimize, special
 
-from jaxmix.errors import ConvergenceWarning, listed, warn
 from jaxmix.mixed.inference.estimands import Function, linear_estimands
-from jaxmix.mixed.inference.intervals import Targets, interval_table
+from jaxmix.mixed.inference.intervals import Targets
+from jaxmix.mixed.inference.region import AT_THE_EDGE, region_intervals, search_end
 from jaxmix.numerics.arrays import Floats
 from jaxmix.numerics.precision import in_float64
 from jaxmix.results.noted import NotedTable
@@ -27,10 +24,6 @@ if TYPE_CHECKING:
 
 _STEP = 1e-6
 _LEAST_START = 0.02
-_TOLERANCE = 1e-8
-_INSIDE = 1e-5
-_AT_THE_EDGE = 1e-6
-_RESTARTS = 4
 _FARTHEST = 1e6
 _FARTHEST_LOG = 30.0
 
@@ -40,25 +33,7 @@ def profile_intervals(fit: "LMMFit", targets: Targets, level: float) -> NotedTab
     """The intervals of the maximum-likelihood fit, since the restricted likelihood has no coefficients."""
     notes = ["The model was refitted by ML for the profiles, and these are its ML estimates."] * fit.reml
     fit = fit.model.by_ml.fit(fit.response) if fit.reml else fit
-    for target in targets.values():
-        fit.estimands.compute(target)
-    region, deviations = _Region(fit, float(special.chdtri(1, 1 - level))), {}
-    end = cache(region.end)
-    for grouping in fit.design.groupings:
-        for pair in combinations(grouping.effects, 2):
-            deviations[f"cor[{','.join(pair)}|{grouping.name}]"] = [f"sd[{effect}|{grouping.name}]" for effect in pair]
-
-    def interval(target: str | Function) -> list[float]:
-        # Where a standard deviation can vanish, its correlations can be anything.
-        if isinstance(target, str) and any(end(name, -1) == 0 for name in deviations.get(target, ())):
-            return [-1.0, 1.0]
-        return [end(target, -1), end(target, 1)]
-
-    ends = np.array([interval(target) for target in targets.values()])
-    if failed := [label for label, own in zip(targets, ends, strict=True) if np.isnan(own).any()]:
-        notes.append(f"The profile of {listed(failed)} did not reach an end. Try method='bootstrap'.")
-        warn(notes[-1], ConvergenceWarning)
-    return interval_table(fit, targets, ends, notes)
+    return region_intervals(fit, targets, level, lambda cutoff: _Region(fit, cutoff).end, notes)
 
 
 class _Region:
@@ -74,7 +49,6 @@ class _Region:
         self._scale = np.sqrt(2 * start.inverse_curvature[0])
 
     def end(self, target: str | Function, side: int) -> float:
-        """The least (side −1) or greatest (side 1) value of a target in the region, or NaN if the search fails."""
         coefficients, size = self._fit.estimands.coefficients, len(self._centre)
         is_component = isinstance(target, str) and target not in coefficients
         # A standard deviation has a corner at zero, and its square does not.
@@ -93,8 +67,8 @@ class _Region:
             return np.nan
         value = at(tuple(z))[0]
         if is_component and str(target).startswith("cor["):
-            return float(side) if 1 - side * value < _AT_THE_EDGE * unit else value
-        if (squared or (is_component and target == "icc")) and value < _AT_THE_EDGE * unit:
+            return float(side) if 1 - side * value < AT_THE_EDGE * unit else value
+        if (squared or (is_component and target == "icc")) and value < AT_THE_EDGE * unit:
             return 0.0
         return np.sqrt(value) if squared else value
 
@@ -130,34 +104,3 @@ class _Region:
             self._cutoff - rise - delta[0] @ delta[0],
             -np.array(gradient),
         )
-
-
-def search_end(
-    at: Callable[[tuple[float, ...]], tuple[float, Floats, float, Floats]],
-    start: Floats,
-    central: float,
-    unit: float,
-    limits: list[float],
-) -> Floats | None:
-    """Maximize (target − central) / unit inside the region by SLSQP, starting again from the best point on failure."""
-    farthest, best = 0.0, start
-
-    def objective(z: Floats) -> tuple[float, Floats]:
-        nonlocal farthest, best
-        # The upper end of a variance can lie a thousand units away, and arcsinh brings it near.
-        value, slope, room, _ = at(tuple(z))
-        distance = (value - central) / unit / 4
-        if room > -_INSIDE and distance > farthest:
-            farthest, best = distance, z.copy()
-        return -4 * np.arcsinh(distance), -slope / (unit * np.hypot(1, distance))
-
-    inside = {"type": "ineq", "fun": lambda z: at(tuple(z))[2], "jac": lambda z: at(tuple(z))[3]}
-    bounds = optimize.Bounds(-np.array(limits), np.array(limits))
-    for attempt in range(_RESTARTS):
-        first = best + 0.1 * attempt * np.cos(attempt + np.arange(len(start)))
-        result = optimize.minimize(
-            objective, first, jac=True, method="SLSQP", bounds=bounds, constraints=inside, tol=_TOLERANCE
-        )
-        if result.success and at(tuple(result.x))[2] > -_INSIDE and -result.fun > 4 * np.arcsinh(farthest) - 1e-4:
-            return result.x
-    return None

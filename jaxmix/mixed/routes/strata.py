@@ -10,9 +10,9 @@ from typing import Self
 import numpy as np
 
 from jaxmix.mixed.design import MixedDesign
-from jaxmix.mixed.group_basis import GroupBasis, sum_squares
 from jaxmix.mixed.likelihood import Strata
-from jaxmix.mixed.route import Readout, Reduced, Responses
+from jaxmix.mixed.routes.group_basis import GroupBasis, sum_squares
+from jaxmix.mixed.routes.route import Readout, Reduced, Responses
 from jaxmix.numerics.arrays import Floats, bucket, pad
 from jaxmix.numerics.random import generator
 

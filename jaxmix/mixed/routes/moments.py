@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from jaxmix.mixed.group_basis import GroupBasis, sum_squares
 from jaxmix.mixed.nesting import Nesting
-from jaxmix.mixed.route import Responses
+from jaxmix.mixed.routes.group_basis import GroupBasis, sum_squares
+from jaxmix.mixed.routes.route import Responses
 from jaxmix.numerics.arrays import Floats
 
 _PRIOR_VARIANCE = 0.5

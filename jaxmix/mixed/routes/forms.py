@@ -11,10 +11,10 @@ from scipy import sparse
 
 from jaxmix.mixed.design import effects_matrix
 from jaxmix.mixed.elimination import Order
-from jaxmix.mixed.group_basis import GroupBasis
 from jaxmix.mixed.likelihood import Entrywise, Grouped, Pooled
 from jaxmix.mixed.nesting import Nesting
 from jaxmix.mixed.pairs import Pairs
+from jaxmix.mixed.routes.group_basis import GroupBasis
 from jaxmix.numerics.arrays import Floats, Ints, pad
 from jaxmix.numerics.linear_maps import linear_map
 

@@ -5,13 +5,13 @@ from scipy import sparse
 
 from jaxmix.mixed.design import MixedDesign, effects_matrix
 from jaxmix.mixed.elimination import Order
-from jaxmix.mixed.forms import EntrywiseForm, GroupedForm, PooledForm, equal_roots
-from jaxmix.mixed.group_basis import GroupBasis, sum_squares
 from jaxmix.mixed.likelihood import Structure
-from jaxmix.mixed.moments import Moments
 from jaxmix.mixed.nesting import Nesting
-from jaxmix.mixed.planning import FLOPS_PER_PAIR, LARGEST_DENSE_OUTER, plan_elimination
-from jaxmix.mixed.route import Readout, Reduced, Responses
+from jaxmix.mixed.routes.forms import EntrywiseForm, GroupedForm, PooledForm, equal_roots
+from jaxmix.mixed.routes.group_basis import GroupBasis, sum_squares
+from jaxmix.mixed.routes.moments import Moments
+from jaxmix.mixed.routes.planning import FLOPS_PER_PAIR, LARGEST_DENSE_OUTER, plan_elimination
+from jaxmix.mixed.routes.route import Readout, Reduced, Responses
 from jaxmix.numerics.arrays import Floats, bucket, pad
 from jaxmix.numerics.entrywise import LARGEST_ENTRYWISE, LOGARITHM_SHARING
 from jaxmix.numerics.linear_maps import is_small
