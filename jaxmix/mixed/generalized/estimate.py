@@ -103,8 +103,7 @@ def first_guess(structure: Structure, packed: Packed) -> Packed:
     assert columns is not None
     width, lanes, present = len(columns.x), data.y.shape[-1], data.weight > 0
     ends = np.cumsum([len(values) for values in columns.values])
-    sizes = jnp.sum(columns.x**2, axis=(1, 2))
-    padding = np.eye(width + 1)[:, :, None] * jnp.concatenate([sizes == 0, jnp.zeros((1, sizes.shape[-1]))])
+    on_diagonal = np.diag(np.arange(width + 1) < width)[:, :, None]
     rows = jnp.sum(present, axis=(0, 1))
     one_sided = present & ((data.y == 0) | (family.bounded & (data.y == 1)))
 
@@ -118,7 +117,8 @@ def first_guess(structure: Structure, packed: Packed) -> Packed:
 
         def linear_model(factors: list[Array], right: list[Array], border: Array) -> tuple[Array, Array]:
             schur, logdet = groups.eliminate(factors, groups.with_column(products, right, border))
-            swept = sweep(schur + padding, width)
+            # Only the columns that pad X have nothing on the diagonal.
+            swept = sweep(jnp.where(on_diagonal & (schur == 0), 1.0, schur), width)
             return -jnp.sum(swept.schur[0, 0] + logdet) / 2, swept.inverse
 
         # The derivative in a diagonal entry of Λ is u'u − edf, and those in the last column are the solution.
