@@ -1,4 +1,6 @@
-"""Every timing beside its peer, the widest gap to its target first: `python -m benchmarks [NAME ...]`.
+"""Every timing beside its peer, the widest gap to its target first.
+
+    [BENCHMARK_SEED=N] python -m benchmarks [NAME ...]
 
 Each module runs in a fresh process, whose peak memory, with that of the peers inside it, is shown too.
 """
@@ -11,6 +13,8 @@ from benchmarks.timing import Ratio, fresh_process, print_ratios
 MODULES = [
     "first_call",
     "single_fits",
+    "growth",
+    "exploring",
     "batches",
     "inference",
     "glmm_fits",
@@ -19,7 +23,6 @@ MODULES = [
     "mediation",
     "studies",
 ]
-GENERAL_TARGET = 2.0
 
 
 def main(names: list[str]) -> None:
@@ -30,7 +33,7 @@ def main(names: list[str]) -> None:
         *remarks, measured = run.output.splitlines()
         print(f"{name}: {run.seconds:.0f} s, peak {run.peak_gb:.2f} GB", *remarks, sep="\n  ", flush=True)
         ratios += [Ratio(*fields) for fields in json.loads(measured)]
-    print_ratios(sorted(ratios, key=lambda ratio: ratio.theirs / ratio.ours / (ratio.target or GENERAL_TARGET)))
+    print_ratios(sorted(ratios, key=lambda ratio: ratio.margin))
 
 
 main(sys.argv[1:])

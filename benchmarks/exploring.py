@@ -13,6 +13,7 @@ import pandas as pd
 
 import jaxmix as jm
 from benchmarks import layouts
+from benchmarks.timing import SEED, Ratio, print_ratios
 
 STEPS = [
     ("y ~ (1 | id)", 0),
@@ -47,16 +48,17 @@ def trial(seed: int = 0) -> pd.DataFrame:
     return data.sample(frac=0.93, random_state=seed)
 
 
-def main(models: int = 200) -> None:
+def ratios(models: int = 200) -> list[Ratio]:
     compilations = []
     jax.monitoring.register_event_duration_secs_listener(
         lambda event, seconds, **_: compilations.append(seconds) if event.endswith("backend_compile_duration") else None
     )
-    data = trial()
+    data, total = trial(SEED), 0.0
     for formula, dropped in STEPS:
         before, start = len(compilations), time.perf_counter()
         jm.lmer(formula, data.iloc[dropped:]).summary()
         seconds = time.perf_counter() - start
+        total += seconds
         print(f"{len(compilations) - before} compiled {seconds:6.3f} s  {dropped:2} rows dropped  {formula}")
     print(f"{len(compilations)} compilations for {len(STEPS)} models")
 
@@ -66,7 +68,8 @@ def main(models: int = 200) -> None:
         if index % (models // 5) == 0:
             peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
             print(f"after {index} models of different shapes, {len(compilations)} compilations: peak {peak:.2f} GB")
+    return [Ratio(f"exploring {len(STEPS)} models, with summaries", total)]
 
 
 if __name__ == "__main__":
-    main(*map(int, sys.argv[1:]))
+    print_ratios(ratios(*map(int, sys.argv[1:])))

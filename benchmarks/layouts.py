@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 
 import jaxmix as jm
+from benchmarks.timing import SEED
 
 
 class Case(NamedTuple):
@@ -18,7 +19,7 @@ class Case(NamedTuple):
         return jm.LMM(self.formula, self.data)
 
     def with_response(self, seed: int = 0) -> pd.DataFrame:
-        return self.data.assign(y=self.model().simulate(self.params, 1, seed)[0])
+        return self.data.assign(y=self.model().simulate(self.params, 1, SEED + seed)[0])
 
     def peer_columns(self) -> dict[str, Any]:
         """The columns in the form that `glmm` reads fastest."""
@@ -44,7 +45,7 @@ def balanced_crossed(a: int, b: int, n: int) -> Case:
 
 
 def unbalanced_crossed(a: int, b: int, rows: int, seed: int = 0) -> Case:
-    rng = np.random.default_rng(seed)
+    rng = np.random.default_rng(SEED + seed)
     name = f"unbalanced crossed, {a:,} × {b:,}, {rows:,} rows"
     return _two_factors(name, rng.integers(a, size=rows), rng.integers(b, size=rows))
 
@@ -52,7 +53,7 @@ def unbalanced_crossed(a: int, b: int, rows: int, seed: int = 0) -> Case:
 def slopes(subjects: int, visits: int, own_times: bool = False, seed: int = 0) -> Case:
     """Random slopes in time. With `own_times` no two subjects have the same design."""
     rows = np.arange(subjects * visits)
-    x = np.random.default_rng(seed).uniform(0, visits, len(rows)) if own_times else (rows % visits).astype(float)
+    x = np.random.default_rng(SEED + seed).uniform(0, visits, len(rows)) if own_times else (rows % visits).astype(float)
     params = {"coef": {"Intercept": 250.0, "x": 10.0}, "cov": {"g": [[600.0, 10.0], [10.0, 35.0]]}, "sigma": 25.0}
     name = f"slopes, {subjects} × {visits}" + ", own times" * own_times
     return Case(name, "y ~ x + (1 + x | g)", pd.DataFrame({"g": rows // visits, "x": x}), params)
@@ -60,7 +61,7 @@ def slopes(subjects: int, visits: int, own_times: bool = False, seed: int = 0) -
 
 def ratings(students: int, lecturers: int, rows: int, seed: int = 0) -> Case:
     """Sparse crossed ratings with very uneven counts, and lecturers in 14 departments, shaped like InstEval."""
-    rng = np.random.default_rng(seed)
+    rng = np.random.default_rng(SEED + seed)
     s, d = (
         rng.choice(n, rows, p=(w := rng.lognormal(0, sd, n)) / w.sum()) for n, sd in [(students, 0.55), (lecturers, 1)]
     )
@@ -72,7 +73,7 @@ def ratings(students: int, lecturers: int, rows: int, seed: int = 0) -> Case:
 
 def hierarchy(rows: int, counts: tuple[int, ...], slopes: int = 0, seed: int = 0) -> Case:
     """Uneven nested groups, innermost first, with a random slope at the `slopes` innermost levels."""
-    rng = np.random.default_rng(seed)
+    rng = np.random.default_rng(SEED + seed)
     data, codes, terms = {"x": rng.normal(size=rows)}, np.arange(rows), []
     params: dict[str, Any] = {"coef": {"Intercept": 1.0, "x": 0.5}, "sd": {}, "cov": {}, "sigma": 1.0}
     for level, count in enumerate(counts):
@@ -88,7 +89,7 @@ def hierarchy(rows: int, counts: tuple[int, ...], slopes: int = 0, seed: int = 0
 
 def wide(columns: int, slopes: int, groups: int = 200, visits: int = 30, seed: int = 0) -> Case:
     """Many predictors, the first `slopes` of which have correlated random slopes."""
-    rng, names = np.random.default_rng(seed), [f"x{index}" for index in range(columns)]
+    rng, names = np.random.default_rng(SEED + seed), [f"x{index}" for index in range(columns)]
     data = pd.DataFrame(rng.normal(size=(groups * visits, columns)), columns=names)
     cov = (0.2 * np.eye(slopes + 1) + 0.05).tolist()
     params = {"coef": dict.fromkeys(["Intercept", *names], 0.1), "cov": {"g": cov}, "sigma": 1.0}
