@@ -52,7 +52,7 @@ class Conventions:
 
 @dataclass
 class _Column:
-    """A column as its distinct `words`. `readings` has those that are not `absent` as numbers, by decimal mark."""
+    """A column as its `words`. `readings` has those that are not `absent` as numbers, by decimal mark."""
 
     name: str
     codes: Ints

@@ -14,12 +14,14 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
 
 from jaxmix.data.cells import Conventions, Plain, plain_columns
 from jaxmix.data.grid import PARSED, Cells, Grid
 from jaxmix.data.layout import Table, find_table
 from jaxmix.data.records import Records
 from jaxmix.errors import DataError
+from jaxmix.numerics.arrays import Ints
 
 END_ROWS = 500
 CHUNK_CELLS = 1_000_000
@@ -86,24 +88,18 @@ class _LongFile:
         """Read some columns, and leave out those that are not as `plain` as their ends."""
         size = len(self.records.widths)
         numbers = {position: np.zeros(size, how.dtype) for position, how in plain.items()}
-        # The code 0 is the empty cell, which fills a column wherever the rows are too short to reach it.
-        words = {p: defaultdict(count(1).__next__, {"": 0}) for p in positions if p not in plain}
-        codes = {position: np.zeros(size, np.int32) for position in words}
+        ends = dict(enumerate(self.ends.columns))
+        texts = {p: _Text(size, ends.get(p), self.outer) for p in positions if p not in plain}
         for rows, chunk in self._chunks(positions, mark, plain):
             for position in list(numbers):
                 if position in chunk and chunk[position].dtype in (np.int64, plain[position].dtype):
                     numbers[position][rows] = chunk[position].to_numpy()
                 else:
                     del numbers[position]
-            for position in set(words).intersection(chunk):
-                codes[position][rows] = _coded(Cells(*pd.factorize(chunk[position].to_numpy())), words[position])
+            for position in set(texts).intersection(chunk):
+                texts[position].add(rows, chunk[position].to_numpy())
         columns = {p: self._parsed(p, values, plain[p]) for p, values in numbers.items() if plain[p].suits(values)}
-        for position, column in codes.items():
-            known = words.pop(position)
-            if position < len(self.ends.columns):
-                column[self.outer] = _coded(self.ends.columns[position], known)
-            columns[position] = Cells(column, np.fromiter(known, object, len(known)))
-        return columns
+        return columns | {position: texts.pop(position).cells() for position in list(texts)}
 
     def _chunks(self, wanted: Collection[int], mark: str, plain: dict[int, Plain]) -> Iterator[tuple[slice, Any]]:
         encoded, separator, widths, _ = self.records
@@ -139,5 +135,24 @@ class _LongFile:
         return Cells(codes, np.array([*ends.words, how.gap, "0"], object), numbers)
 
 
-def _coded(cells: Cells, known: dict[str, int]) -> Any:
-    return np.fromiter(map(known.__getitem__, cells.words.tolist()), np.int32, len(cells.words))[cells.codes]
+class _Text:
+    """Gathers a column of text chunk by chunk. A cell that no chunk reaches is empty."""
+
+    def __init__(self, size: int, ends: Cells | None, outer: Ints) -> None:
+        # Row labels never repeat, and looking for their repeats would take longer than reading them.
+        self.is_unique = ends is not None and len(ends.words) == len(ends.codes)
+        self.rows: NDArray[Any] = np.full(size, "", object) if self.is_unique else np.zeros(size, np.int32)
+        self.known = defaultdict(count(1).__next__, {"": 0})
+        if ends is not None:
+            self.add(outer, ends.words[ends.codes])
+
+    def add(self, rows: slice | Ints, cells: NDArray[Any]) -> None:
+        if not self.is_unique:
+            codes, words = pd.factorize(cells)
+            cells = np.fromiter(map(self.known.__getitem__, words.tolist()), np.int32, len(words))[codes]
+        self.rows[rows] = cells
+
+    def cells(self) -> Cells:
+        if self.is_unique:
+            return Cells(np.arange(len(self.rows)), self.rows)
+        return Cells(self.rows, np.fromiter(self.known, object, len(self.known)))

@@ -20,6 +20,7 @@ COLUMNS = [
     lambda rng: str(rng.randint(-5, 9)),
     lambda rng: str(rng.randint(1, 9)),
     lambda rng: str(10**18 + rng.randrange(10**6)),
+    lambda rng: f"S{rng.randrange(10**9)}",
     lambda rng: rng.choice(["EU", "NA", "APAC"]),
     lambda rng: rng.choice(["대조군", '"New York"', "b"]),
 ]
