@@ -112,6 +112,7 @@ def dsd(
 def _fill_two_level(rows: Ints, two_level: Sequence[int], factors: int) -> Ints:
     """Replace the zeros of two-level factors by ±1, and change signs while that raises det X'X."""
     cells = [(row, column) for column in two_level for row in np.flatnonzero(rows[:, column] == 0)]
+    rows = rows.astype(float)  # NumPy multiplies matrices of integers many times more slowly.
     for cell in cells:
         rows[cell] = 1
     real = rows[:, :factors]
@@ -125,7 +126,7 @@ def _fill_two_level(rows: Ints, two_level: Sequence[int], factors: int) -> Ints:
                 best, improved = value, True
             else:
                 rows[cell] *= -1
-    return rows
+    return rows.astype(int)
 
 
 def _settings(coding: Coding, coded: Ints) -> list[Any] | pd.Categorical:

@@ -166,9 +166,13 @@ def find_factors(frame: pd.DataFrame, responses: Collection[str | None], block: 
     """
     taken = [*responses, block]
     names = [name for name in frame.columns.tolist() if name not in taken and not is_bookkeeping(name)]
-    columns = {name: c for name, c in select(frame, names).items() if c.notna().any() and not _names_runs(c)}
-    check_labels_kept(frame, [name for name, c in columns.items() if c.notna().mean() > 1 / 3])
-    doubtful = [name for name, c in columns.items() if c.nunique() > 3 or c.isna().mean() > 0.5]
+    columns, distinct, missing = {}, {}, {}
+    for name, column in select(frame, names).items():
+        codes, levels = column.array.factorize()
+        if len(levels) and not _names_runs(column, len(levels)):
+            columns[name], distinct[name], missing[name] = column, len(levels), (codes < 0).mean()
+    check_labels_kept(frame, [name for name in columns if 0 < missing[name] < 2 / 3])
+    doubtful = [name for name in columns if distinct[name] > 3 or missing[name] > 0.5]
     if doubtful:
         # A misspelt response leaves the real one among these, and is the mistake to name. So is one garbled setting.
         select(frame, [name for name in taken if name is not None])
@@ -185,11 +189,11 @@ def find_factors(frame: pd.DataFrame, responses: Collection[str | None], block: 
     return list(columns)
 
 
-def _names_runs(column: pd.Series) -> bool:
+def _names_runs(column: pd.Series, distinct: int) -> bool:
     """Whether a column numbers the runs, or spells out their settings as JMP's column Pattern does."""
     if column.dtype.kind not in "iu":
-        return column.name == "Pattern" and column.nunique() > 3
-    return len(column) > 3 and column.is_unique and np.ptp(column) == len(column) - 1
+        return column.name == "Pattern" and distinct > 3
+    return distinct == len(column) > 3 and np.ptp(column) == len(column) - 1
 
 
 def check_distinct(names: Sequence[str], coded: Floats) -> None:

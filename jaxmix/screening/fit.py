@@ -78,11 +78,11 @@ class ScreeningFit(Fit):
 
     @property
     def fitted(self) -> pd.Series:
-        return self.predict()
+        return self.predict().rename("fitted")
 
     @property
     def residuals(self) -> pd.Series:
-        return (self.response - self.fitted).rename("residual")
+        return (self.response - self.fitted).rename("residuals")
 
     def table(self, *, level: float = 0.95) -> pd.DataFrame:
         """Each coefficient with its t test and interval, which take the chosen terms as given."""

@@ -8,7 +8,7 @@ from scipy import special
 
 from jaxmix.numerics.arrays import Bools, Ints
 from jaxmix.results.criteria import information_criterion
-from jaxmix.screening.rivals import TIED, Subset, by_exchange, rss_of, rss_with_each
+from jaxmix.screening.rivals import TIED, Subset, by_exchange, rss_of, rss_of_each_step
 
 if TYPE_CHECKING:
     from jaxmix.screening.fit import ScreeningFit
@@ -19,15 +19,13 @@ def forward_path(fit: "ScreeningFit", order: Ints) -> pd.DataFrame:
     runs, data = fit.model.runs, fit.scaled
     terms, y = runs.terms, data.y[0]
     sizes = np.arange(terms.forced, len(order) + 1)
-    rss = np.array([rss_of(runs.columns, y, order[:size]) for size in sizes])
-    ties: list[list[str]] = [[]]
-    for size, least in zip(sizes[1:], rss[1:], strict=True):
-        tied = rss_with_each(runs.columns, y, order[: size - 1]) <= least * (1 + TIED) + data.floor[0]
-        if fit.model.method == "forward":
-            tied &= _allowed_after(fit, order[: size - 1])
-            ties.append(terms.label(term for term in np.flatnonzero(tied).tolist() if term != order[size - 1]))
-        else:
-            ties.append([])
+    steps = list(rss_of_each_step(runs.columns, y, order))
+    rss = np.array([steps[size - 1][order[size - 1]] for size in sizes])
+    ties: list[list[str]] = [[] for _ in sizes]
+    for step in range(1, len(sizes) if fit.model.method == "forward" else 0):
+        before = sizes[step] - 1
+        tied = (steps[before] <= rss[step] * (1 + TIED) + data.floor[0]) & _allowed_after(fit, order[:before])
+        ties[step] = terms.label(term for term in np.flatnonzero(tied).tolist() if term != order[before])
     loglik = data.residual_summary(rss, sizes)[1]
     columns = {
         "term": ["Intercept", *terms.label(order[terms.forced :])],

@@ -59,7 +59,7 @@ class Runs:
         self.blocks = np.eye(len(levels))[codes, 1:]
         self.terms = Terms(self.factors, [f"{block}[{level}]" for level in self.block_levels[1:]])
         self.columns = self.terms.columns(self.coded, self.blocks)
-        self.y = None if self.no_response else numeric(used[self.response])
+        self.y = None if self.no_response else numeric(used[self.response]) if values is None else values[:, -1].copy()
         unused_block = find_block(frame, [*names, self.response]) if block is None else None
         self.notes = self.rows.notes
         if unused_block:
