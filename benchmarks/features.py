@@ -70,15 +70,15 @@ def _experiment(rng: Generator, factors: int) -> pd.DataFrame:
     return design.assign(Y=mean + rng.normal(0, 0.4, len(mean)))
 
 
-def _mixed(name: str, formula: str, family: str = "gaussian", large: int = 100_000) -> Feature:
-    """The peers of a generalized model use Laplace's approximation, which is less work than our default."""
+def _mixed(name: str, formula: str, family: str = "gaussian", large: int = 100_000, nodes: int = 1) -> Feature:
+    """With one grouping factor our default is converged quadrature, so glmm is given `nodes`. lme4 uses Laplace."""
     linear = family == "gaussian"
     ours = f"jm.lmer('{formula}', data)" if linear else f"jm.glmer('{formula}', data, '{family}')"
     theirs = f"lmer({formula}, data)" if linear else f"glmer({formula}, data, {family})"
     columns = (
         "{n: pd.Categorical(c) if n in ('g', 'rater') else c.to_numpy(float) for n, c in data.iloc[:, :7].items()}"
     )
-    fast = f"glmm.fit(columns, '{formula}', '{family}', satterthwaite={linear}).summary_object().text()"
+    fast = f"glmm.fit(columns, '{formula}', '{family}', satterthwaite={linear}, nagq={nodes}).summary_object().text()"
     peers = (
         Call("lme4", "suppressMessages(library(lme4))", f"summary({theirs})", "R"),
         Call("glmm", f"import glmm; columns = {columns}", fast),
@@ -114,7 +114,7 @@ _PROCESS = "Process(data, model=4, x='x', m=['m'], y='y', boot=5000, percent=Tru
 FEATURES = [
     _mixed("lmer, random slopes", "y ~ x + time + (1 + time | g)"),
     _mixed("lmer, crossed", "y ~ x + time + (1 | g) + (1 | rater)"),
-    _mixed("glmer, binomial", "sick ~ x + time + (1 | g)", "binomial", large=30_000),
+    _mixed("glmer, binomial", "sick ~ x + time + (1 | g)", "binomial", large=30_000, nodes=15),
     _mixed("glmer, Poisson, crossed", "count ~ x + time + (1 | g) + (1 | rater)", "poisson", large=10_000),
     _marginalized("sick", "binary", "intercept", 20_000, Call("glmer", "library(lme4)", _ADAPTIVE, "R")),
     _marginalized("grade", "ordinal", "ar1", 10_000),

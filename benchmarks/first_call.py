@@ -42,7 +42,7 @@ for (call in 0:1000) {{
   flush(stdout()); spent <- spent + (end - start) * (call > 0); if (spent > 0.3) break
 }}
 """
-_PEER_LIMIT = 20.0
+_PEER_LIMIT = 15.0
 # The most that the command may take on a small file, in fresh runs of Rscript with lme4.
 _SLOWEST_EMPTY, _SLOWEST_WARM = 3.5, 2.0
 

@@ -62,9 +62,11 @@ class Grouping:
 def effects_matrix(codes: Ints, values: Floats, count: int) -> sparse.csr_array:
     """Spread values of shape (effects, rows) into Z, whose column `effect * count + group` is one random effect."""
     width, rows = values.shape
-    columns = (codes[:, None] + count * np.arange(width)).astype(np.int32)
+    entries, columns = np.empty((rows, width)), np.empty((rows, width), np.int32)
+    for effect in range(width):
+        entries[:, effect], columns[:, effect] = values[effect], codes + count * effect
     starts = np.arange(0, width * rows + 1, width, dtype=np.int32)
-    return sparse.csr_array((values.T.ravel(), columns.ravel(), starts), shape=(rows, width * count))
+    return sparse.csr_array((entries.ravel(), columns.ravel(), starts), shape=(rows, width * count))
 
 
 class Source(NamedTuple):

@@ -80,8 +80,9 @@ class Nesting(Immutable):
 
 def _least_spread(grouping: Grouping, scale: Floats | None) -> float:
     """The least variance within groups of any combination of the effects' values that is not constant there."""
-    codes, weights = grouping.codes, np.ones(len(grouping.codes)) if scale is None else scale**2
-    means = np.array([np.bincount(codes, weights * values) for values in grouping.values]) / np.bincount(codes, weights)
-    within = grouping.values - means.take(codes, axis=1)
-    spreads = np.linalg.eigvalsh((within * weights) @ within.T / len(codes))
+    codes, weights = grouping.codes, None if scale is None else scale**2
+    values = grouping.values[grouping.effects[0] == "Intercept" :]
+    sums = np.array([np.bincount(codes, row if weights is None else weights * row) for row in values])
+    within = values - (sums / np.bincount(codes, weights)).take(codes, axis=1)
+    spreads = np.linalg.eigvalsh((within if weights is None else within * weights) @ within.T / len(codes))
     return float(spreads[spreads > _CONSTANT].min(initial=1.0))

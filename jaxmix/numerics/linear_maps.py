@@ -24,4 +24,9 @@ def linear_map(values: Floats, rows: Ints, columns: Ints, shape: tuple[int, int]
         matrix[rows, columns] = values
         return matrix
     values, rows, columns = (array.ravel() for array in np.broadcast_arrays(values, rows, columns))
-    return sparse.csr_array((values, (rows, columns)), shape=shape)
+    return sparse.coo_array((values, (rows, columns)), shape=shape)
+
+
+def apply_each(matrix: LinearMap, stack: Floats) -> Floats:
+    """Multiply each matrix of a stack, (count, columns, n)."""
+    return matrix @ stack if isinstance(matrix, np.ndarray) else np.stack([matrix @ one for one in stack])

@@ -16,14 +16,14 @@ from jaxmix.mixed.nesting import Nesting
 from jaxmix.mixed.pairs import Pairs
 from jaxmix.mixed.routes.group_basis import GroupBasis
 from jaxmix.numerics.arrays import Floats, Ints, pad
-from jaxmix.numerics.linear_maps import linear_map
+from jaxmix.numerics.linear_maps import apply_each, linear_map
 
 
 def equal_roots(root: Floats) -> tuple[Ints, Ints]:
     """Return each group's class, in which R is equal up to rounding, and one group of each class."""
     flat = root.reshape(-1, root.shape[2])
     order = np.argsort(np.sqrt(np.arange(2.0, len(flat) + 2)) @ flat)
-    ranked = flat[:, order]
+    ranked = flat.take(order, axis=1)
     new = np.abs(np.diff(ranked, prepend=np.inf)).max(0) > 1e-13 * np.abs(ranked).max(0)
     classes = np.empty(len(order), int)
     classes[order] = np.cumsum(new) - 1
@@ -39,37 +39,33 @@ class PooledForm:
         self, leading: GroupBasis, coupling: Any, classes: Ints, examples: Ints, slots: int, sparse_pairs: bool
     ) -> None:
         width, count, size = len(leading.root), leading.count, coupling.shape[1]
-        row, column, value = _entries(coupling)
-        effect, group = np.divmod(row, count)
-        # These act on all k entries of Q_g'y, and on all k² of their products, at once.
-        own, pair = np.arange(width)[:, None], np.arange(width * width)[:, None]
-        places = ((effect * width + own) * slots + classes[group]) * size + column
-        self._spread = linear_map(value, places, own * count + group, (width * width * slots * size, width * count))
-        shape = (width * width * slots, width * width * count)
-        self._members = linear_map(np.ones(1), pair * slots + classes, pair * count + np.arange(count), shape)
+        if sparse.issparse(coupling):
+            (effect, group), column, value = np.divmod(coupling.row, count), coupling.col, coupling.data
+        else:
+            (effect, column, group), value = (
+                np.indices((width, size, count), sparse=True),
+                coupling.reshape(width, count, size).mT,
+            )
+        self._spread = linear_map(
+            value, (effect * slots + classes[group]) * size + column, group, (width * slots * size, count)
+        )
+        self._members = linear_map(np.ones(1), classes, np.arange(count), (slots, count))
         outer: Any
         if sparse_pairs:
             outer = Pairs.of(coupling, width, classes, slots)
         else:
-            products = self._spread @ (coupling.toarray() if sparse.issparse(coupling) else coupling)
-            outer = np.ascontiguousarray(products.reshape(-1, size * size).T)
+            dense = (coupling.toarray() if sparse.issparse(coupling) else coupling).reshape(width, count, size)
+            products = apply_each(self._spread, dense).reshape(width, width, slots, size * size)
+            outer = np.ascontiguousarray(products.transpose(3, 1, 0, 2)).reshape(size * size, -1)
         members = np.bincount(classes, minlength=slots).astype(float)
         self.arrays = (pad(leading.root[:, :, examples], width, width, slots), members, outer)
         self.values = size * size + width * width * slots * (size + width)
 
     def statistics(self, between: Floats, rows: Floats, scale: Floats) -> tuple[Any, ...]:
-        width, _, datasets = between.shape
-        cross = self._spread @ between.reshape(-1, datasets)
-        squares = self._members @ (between[:, None] * between).reshape(-1, datasets)
-        squares = squares.reshape(width, width, -1, datasets)
-        return cross.reshape(*squares.shape[:3], -1, datasets), squares
-
-
-def _entries(matrix: Floats | sparse.coo_array) -> tuple[Ints, Ints, Floats]:
-    if isinstance(matrix, sparse.coo_array):
-        return matrix.row, matrix.col, matrix.data
-    row, column = matrix.nonzero()
-    return row, column, matrix[row, column]
+        width, count, datasets = between.shape
+        squares = apply_each(self._members, (between[:, None] * between).reshape(-1, count, datasets))
+        cross = apply_each(self._spread, between).reshape(width, width, squares.shape[1], -1, datasets)
+        return cross.swapaxes(0, 1), squares.reshape(width, width, -1, datasets)
 
 
 class EntrywiseForm:

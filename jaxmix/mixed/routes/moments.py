@@ -17,15 +17,14 @@ class GroupMoments:
     """
 
     def __init__(self, basis: GroupBasis, blocks: tuple[int, ...], groups: float) -> None:
-        root, width = basis.root.transpose(2, 0, 1), len(basis.root)
-        total = np.eye(width) + _PRIOR_VARIANCE * root @ root.mT
-        weigh = root / total if width == 1 else np.linalg.solve(total, root).mT
-        gain = (weigh @ root).reshape(basis.count, -1)
-        operator = (gain.T @ gain).reshape(4 * [width]).transpose(0, 2, 1, 3).reshape(width**2, -1)
+        root, width = basis.root, len(basis.root)
+        total = np.eye(width)[:, :, None] + _PRIOR_VARIANCE * np.einsum("ikg,jkg->ijg", root, root)
+        self._weigh = np.ascontiguousarray(_solve_each(total, root).swapaxes(0, 1))
+        gain = np.einsum("ikg,kjg->ijg", self._weigh, root).reshape(width**2, -1)
+        operator = (gain @ gain.T).reshape(4 * [width]).transpose(0, 2, 1, 3).reshape(width**2, -1)
         block = np.repeat(np.arange(len(blocks)), blocks)
         free = (block[:, None] == block).ravel()
         self._solve = np.linalg.pinv(operator * free * free[:, None], hermitian=True, rtol=1e-8)
-        self._weigh = np.ascontiguousarray(weigh.transpose(1, 2, 0))
         self._noise = self._solve @ np.einsum("aig,big->ab", self._weigh, self._weigh).reshape(-1, 1)
         self._solve *= basis.count / groups
 
@@ -35,6 +34,17 @@ class GroupMoments:
         weighed = np.einsum("abg,bgd->agd", self._weigh, between.reshape(width, -1, between.shape[1]))
         products = np.einsum("agd,bgd->abd", weighed, weighed).reshape(width**2, -1)
         return (self._solve.dot(products) / error - self._noise).reshape(width, width, -1)
+
+
+def _solve_each(matrix: Floats, right: Floats) -> Floats:
+    """Solve positive definite systems of shape (k, k, groups). LAPACK would take a call for each."""
+    joined = np.concatenate([matrix, right], axis=1)
+    for pivot in range(len(matrix)):
+        rest = joined[:, pivot + 1 :]
+        row = rest[pivot] / joined[pivot, pivot]
+        rest -= joined[:, pivot, None] * row
+        rest[pivot] = row
+    return joined[:, len(matrix) :]
 
 
 class Moments:
