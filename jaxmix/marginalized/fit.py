@@ -189,13 +189,20 @@ class MREMFit(Fit):
         return pd.DataFrame(tests, index=terms, columns=["statistic", "df", "p"]).astype({"df": int})
 
     def predict(
-        self, newdata: Data | None = None, *, interval: bool = False, level: float = 0.95, robust: bool = False
+        self,
+        newdata: Data | None = None,
+        *,
+        interval: str | bool | None = None,
+        level: float = 0.95,
+        robust: bool = False,
     ) -> pd.Series | pd.DataFrame:
         """Marginal probabilities: of the event if the response is binary, and otherwise a column for each category.
 
-        With `interval` the columns are `estimate`, `se`, `lower` and `upper`, and a response that is not binary has
-        one row for each row and category. A row with a missing covariate gives NaN.
+        With `interval="confidence"`, or true, the columns are `estimate`, `se`, `lower` and `upper`, and a response
+        that is not binary has one row for each row and category. A row with a missing covariate gives NaN.
         """
+        if isinstance(interval, str):
+            check_choice("interval", interval, ["confidence"])
         covariance = self._covariances[bool(robust)] if interval else None
         return prediction.predict(self.model, self._estimates, covariance, newdata, level)
 

@@ -69,7 +69,7 @@ class Parameters:
         """
         spread, steps = self.wiring.spread[:, : self.count], matrix[:, :-1]
         column, is_single = spread.argmax(axis=0), spread.sum(axis=0) == 1
-        follows = is_single & ~self.terms.panel.changes(steps).any(axis=1)[:, column]
+        follows = is_single & ~self.terms.panel.changes(steps[..., column]).any(axis=1)
         is_intercept = follows & (np.abs(steps - 1).max(axis=1) < 1e-12)[:, column]
         slot = self.wiring.slot[column].argmax(axis=1)
         can_lead = follows[:, :, None] & is_intercept[:, None] & (slot[:, None] == slot)

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from scipy import integrate, optimize, special
 
+import jaxmix as jm
 from jaxmix.errors import JaxmixError
 from jaxmix.marginalized.delta import logistic_delta
 from jaxmix.marginalized.likelihood import Rung, Structure, Visits, loglik, make_rule
@@ -143,16 +144,20 @@ def test_implicit_first_and_second_derivatives(structure, rung, float64):
     np.testing.assert_allclose(hessian(theta)[0], second, atol=1e-8)
 
 
-def test_the_standard_errors_are_those_of_the_exact_hessian(binary, binary_fit, float64):
-    structure, x = Structure(), np.column_stack([np.ones(len(binary)), binary[["g", "x"]]]).reshape(120, 4, 3)
+def test_the_standard_errors_are_those_of_the_exact_hessian(binary, float64):
+    """`g` is constant within subjects, so in both regressions it takes its information from the intercept's probe."""
+    fit = jm.mrem("y ~ x + g", binary, "id", "t", dependence=jm.RandomIntercept("~ g"))
+    parameters = fit.model.parameters
+    assert len(set(parameters.leaders(parameters.matrix(fit.model.terms.columns))[0, :5])) == 3
+    structure, x = Structure(), np.column_stack([np.ones(len(binary)), binary[["x", "g"]]]).reshape(120, 4, 3)
     visits = Visits(binary["y"].to_numpy().reshape(120, 4).T, np.arange(4)[:, None] == np.zeros(120))
 
     def total(theta):
-        predictors = {"mean": (x @ theta[:3]).T[..., None], "log_sd": theta[3] * np.ones((4, 120, 1))}
+        predictors = {"mean": (x @ theta[:3]).T[..., None], "log_sd": (x[..., ::2] @ theta[3:]).T[..., None]}
         return loglik(structure, predictors, visits, make_rule(structure, Rung(128)))
 
-    hessian = jax.jit(jax.hessian(total))(binary_fit.table(all_parameters=True)["estimate"].to_numpy())
-    np.testing.assert_allclose(binary_fit.covariance(), np.linalg.inv(-hessian), rtol=1e-3, atol=1e-6)
+    hessian = jax.jit(jax.hessian(total))(fit.table(all_parameters=True)["estimate"].to_numpy())
+    np.testing.assert_allclose(fit.covariance(), np.linalg.inv(-hessian), rtol=1e-3, atol=1e-6)
 
 
 def test_single_precision_is_refused():

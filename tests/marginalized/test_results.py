@@ -36,6 +36,9 @@ def test_binary_intervals_are_those_of_the_logit(binary_fit):
         table.loc["a", ["estimate", "lower", "upper"]], special.expit(row @ binary_fit.coef + reach)
     )
     assert table.loc["b"].isna().all()
+    pd.testing.assert_frame_equal(binary_fit.predict(new, interval="confidence"), table)
+    with pytest.raises(jm.ModelError, match="Unknown interval 'prediction'"):
+        binary_fit.predict(new, interval="prediction")
 
 
 def test_ordinal_probabilities_follow_the_stated_sign(ordinal_fit):
