@@ -7,6 +7,7 @@ import numpy as np
 
 from jaxmix.errors import DataWarning, listed, warn
 from jaxmix.numerics.arrays import Floats, Ints
+from jaxmix.numerics.blas import blas_for
 
 _ALIASED = 1e-7
 _ROUNDING = 1e-13
@@ -33,6 +34,11 @@ def orthonormalize(matrix: Floats) -> Basis:
     A column is judged by its spread about its mean, so that a large constant part, as in a time stamp, does not
     make it look aliased.
     """
+    with blas_for(matrix.size):
+        return _gram_schmidt(matrix)
+
+
+def _gram_schmidt(matrix: Floats) -> Basis:
     rows, width = matrix.shape
     columns = np.ascontiguousarray(matrix.T)
     q, r = np.empty((min(rows, width), rows)), np.zeros((width, width))

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxmix.numerics.lanes import across, matmul, sweep, transpose
+from jaxmix.numerics.lanes import Swept, across, matmul, sweep, transpose
 
 _LARGEST_ELEMENTWISE = 8
 
@@ -40,7 +40,48 @@ def eliminate_effects(
     of [crossed effects, border] with themselves: (m, m, lanes). Crossed effects are ordered by grouping, effect and
     group. `parents[i]` maps the groups of the i-th nested factor to those of the next.
     """
-    logdet: Array | float = 0.0
+    _, dense, logdet = _eliminate_nested(factors, order, parents, chain, dense)
+    if not order.crossed:
+        return dense, logdet
+    swept = _sweep_crossed(factors, order, dense)
+    return swept.schur, logdet + swept.logdet
+
+
+def inverse_form(order: Order, parents: Sequence[Array], chain: Array, dense: Array, right: Sequence[Array]) -> Array:
+    """Return r'(Z'Z + I)⁻¹r from products without a border, and each grouping's part of r, (k, groups, lanes).
+
+    As a border, r would share its arrays with the crossed effects, and its gradient would cost as much as theirs.
+    """
+    factors = identities(right)
+    steps, dense, _ = _eliminate_nested(factors, order, parents, chain, dense)
+    lanes = chain.shape[-1]
+    crossed = jnp.concatenate([jnp.zeros((0, lanes)), *(right[index].reshape(-1, lanes) for index in order.crossed)])
+    total, carried = jnp.zeros(lanes), jnp.zeros((len(chain), *chain.shape[2:]))
+    for level, (gain, coupling) in enumerate(steps):
+        own, carried = right[order.nested[level]] + carried[: len(gain)], carried[len(gain) :]
+        head = matmul(gain, own[:, None])
+        total += jnp.sum(own * head[:, 0], axis=(0, 1))
+        if order.crossed:
+            crossed -= _sum_products(coupling[:, len(carried) :], head)[:, 0]
+        if len(carried):
+            carried -= matmul(transpose(coupling[:, : len(carried)]), head)[:, 0]
+            carried = sum_groups(carried, parents[level], order.counts[order.nested[level + 1]])
+    if order.crossed:
+        inverse = _sweep_crossed(factors, order, dense).inverse
+        total += jnp.sum(crossed * matmul(inverse, crossed[:, None])[:, 0], axis=0)
+    return total
+
+
+def identities(like: Sequence[Array]) -> list[Array]:
+    """A Λ of one for each grouping, from arrays of shape (k, ..., lanes)."""
+    return [jnp.broadcast_to(np.eye(len(a))[:, :, None], (len(a), len(a), a.shape[-1])) for a in like]
+
+
+def _eliminate_nested(
+    factors: Sequence[Array], order: Order, parents: Sequence[Array], chain: Array | None, dense: Array
+) -> tuple[list[tuple[Array, Array]], Array, Array]:
+    """Return each level's Λ(Λ'Z'ZΛ + I)⁻¹Λ' and its coupling to the rest, what is left of `dense`, and log det."""
+    steps, logdet = [], jnp.zeros(())
     for level, grouping in enumerate(order.nested):
         assert chain is not None
         factor = factors[grouping][:, :, None]
@@ -48,17 +89,19 @@ def eliminate_effects(
         penalized = matmul(transpose(factor), matmul(chain[:width, :width], factor))
         swept = sweep(penalized + across(np.eye(width), penalized), width)
         gain = matmul(factor, matmul(swept.inverse, transpose(factor)))
+        steps.append((gain, chain[:width, width:]))
         upper, update = weigh_groups(chain[:width, width:], gain, len(chain) - width)
         logdet, dense = logdet + jnp.sum(swept.logdet, axis=0), dense - update
         if level + 1 < len(order.nested):
             chain = sum_groups(chain[width:, width:] - upper, parents[level], order.counts[order.nested[level + 1]])
-    if not order.crossed:
-        return dense, jnp.asarray(logdet)
+    return steps, dense, logdet
+
+
+def _sweep_crossed(factors: Sequence[Array], order: Order, dense: Array) -> Swept:
     crossed = [(factors[grouping], order.counts[grouping]) for grouping in order.crossed]
     size = sum(len(factor) * count for factor, count in crossed)
     penalty = jnp.eye(len(dense), dtype=dense.dtype) * (np.arange(len(dense)) < size)
-    swept = sweep(_scale_crossed(dense, crossed, size) + penalty[:, :, None], size)
-    return swept.schur, logdet + swept.logdet
+    return sweep(_scale_crossed(dense, crossed, size) + penalty[:, :, None], size)
 
 
 def weigh_groups(coupling: Array, weight: Array, nested: int) -> tuple[Array, Array]:
@@ -68,10 +111,17 @@ def weigh_groups(coupling: Array, weight: Array, nested: int) -> tuple[Array, Ar
     """
     weighted = matmul(weight, coupling)
     upper = matmul(transpose(coupling[:, :nested]), weighted)
-    left, right = coupling[:, nested:], weighted[:, nested:]
+    return upper, _sum_products(coupling[:, nested:], weighted[:, nested:])
+
+
+def _sum_products(left: Array, right: Array) -> Array:
+    """Σ left_g'right_g, for arrays of shape (k, columns, groups, lanes)."""
     if left.shape[1] <= _LARGEST_ELEMENTWISE and left.shape[-1] > 1:
-        return upper, jnp.sum(matmul(transpose(left), right), axis=2)
-    return upper, jnp.einsum("aigl,ajgl->ijl", left, right)
+        return jnp.sum(matmul(transpose(left), right), axis=2)
+    if left.shape[-1] == right.shape[-1] == 1:
+        # One product for each effect needs no transposed copies.
+        return jnp.sum(jnp.einsum("aig,ajg->aij", left[..., 0], right[..., 0]), axis=0)[..., None]
+    return jnp.einsum("aigl,ajgl->ijl", left, right)
 
 
 def sum_groups(values: Array, parent: Array, count: int) -> Array:

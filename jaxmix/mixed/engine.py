@@ -2,7 +2,6 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from contextlib import nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -19,7 +18,8 @@ from jaxmix.mixed.routes.route import Readout, Reduced, Responses
 from jaxmix.mixed.routes.strata import StrataRoute
 from jaxmix.mixed.search import Search
 from jaxmix.numerics.arrays import Bools, Floats
-from jaxmix.numerics.batching import on_accelerator, single_threaded_blas
+from jaxmix.numerics.batching import on_accelerator
+from jaxmix.numerics.blas import blas_for
 from jaxmix.numerics.packing import Packed, pack
 
 ROUNDING = 1e-27
@@ -33,7 +33,6 @@ _SUBTRACTION_LOSS = 1e-4
 _LEAST_RESIDUAL_SHARE = 1e-13
 _VALUES_PER_PASS = 1 << 18
 _SMALL_BYTES = 1 << 19
-_THREADED_BLAS_BYTES = 1 << 27
 _ACCELERATOR_WIDENING = 64
 _MOST_TILED_LANES = 64
 
@@ -122,7 +121,7 @@ class Engine(ABC):
     def prepare(self, datasets: Datasets) -> Prepared:
         """Reduce the datasets. One that cannot be used gets statistics of NaN, which fail at the first evaluation."""
         count, step = len(datasets.responses), self._datasets_per_pass
-        with np.errstate(all="ignore"):
+        with np.errstate(all="ignore"), blas_for(self.design.basis.q.size):
             if count <= step:
                 prepared = self._reduce(datasets)
             else:
@@ -134,9 +133,7 @@ class Engine(ABC):
         return prepared
 
     def fit(self, prepared: Prepared) -> tuple[Estimates, Solution]:
-        # Between its calls, LAPACK's idle threads take cores from XLA's. Only huge matrices repay that.
-        is_middling = self.lanes == 1 and _SMALL_BYTES < self._bytes < _THREADED_BLAS_BYTES
-        with single_threaded_blas() if is_middling else nullcontext():
+        with blas_for(self._bytes // 8 if self.lanes == 1 else 0):
             found, singular = self.search.run(prepared.statistics, prepared.guess.T)
         minimum = found.minimum.unpack()
         evaluated = np.isfinite(minimum.value)
@@ -157,8 +154,9 @@ class FixedEngine(Engine):
     """Datasets that share one design. It is sized for one at a time or, with `batch`, for many."""
 
     def __init__(self, nesting: Nesting, reml: bool, held: Bools, batch: bool) -> None:
-        self.route = route = StrataRoute.detect(nesting.design) or BlockedRoute(nesting, roomy=not batch)
-        super().__init__(nesting, reml, held, route, route.structure(reml), route.lanes if batch else 1)
+        with blas_for(nesting.design.basis.q.size):
+            self.route = route = StrataRoute.detect(nesting.design) or BlockedRoute(nesting, roomy=not batch)
+            super().__init__(nesting, reml, held, route, route.structure(reml), route.lanes if batch else 1)
         scale = self.design.scale
         df = self.rows - reml * len(self.design.names)
         self._constants = np.array([[df], [self._conditioning + (0.0 if scale is None else np.log(scale).sum())]])

@@ -11,7 +11,8 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 from numpy.typing import NDArray
-from threadpoolctl import ThreadpoolController
+
+from jaxmix.numerics.blas import single_threaded_blas
 
 T = TypeVar("T")
 
@@ -96,41 +97,6 @@ def as_worker(index: int = 0) -> Iterator[None]:
             yield
     finally:
         _worker.active = outer
-
-
-@cache
-def _blas() -> ThreadpoolController:
-    import scipy.linalg  # noqa: F401  JAX calls SciPy's LAPACK, which must be loaded to be found.
-
-    return ThreadpoolController()
-
-
-class _BlasLimit:
-    """One limit for all who want it at once. BLAS has a single setting, which the last to leave restores."""
-
-    def __init__(self) -> None:
-        self._lock, self._holders = threading.Lock(), 0
-        self._limiter: Any = None
-
-    def __enter__(self) -> None:
-        with self._lock:
-            if not self._holders:
-                self._limiter = _blas().limit(limits=1, user_api="blas")
-            self._holders += 1
-
-    def __exit__(self, *_: object) -> None:
-        with self._lock:
-            self._holders -= 1
-            if not self._holders:
-                self._limiter.restore_original_limits()
-
-
-_blas_limit = _BlasLimit()
-
-
-def single_threaded_blas() -> AbstractContextManager[None]:
-    """Hold BLAS to one thread while ours are busy: its idle threads spin and would take their cores."""
-    return _blas_limit
 
 
 def map_chunks(work: Callable[[slice], T], total: int, size: int) -> T:

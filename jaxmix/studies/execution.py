@@ -10,7 +10,8 @@ from pickle import PicklingError
 from typing import Any, NamedTuple
 
 from jaxmix.errors import JaxmixError, ModelError, import_extra
-from jaxmix.numerics.batching import as_worker, chunk_size, on_accelerator, single_threaded_blas, worker_count
+from jaxmix.numerics.batching import as_worker, chunk_size, on_accelerator, worker_count
+from jaxmix.numerics.blas import single_threaded_blas
 from jaxmix.studies.analysis import Chunk
 from jaxmix.studies.scenario import Scenario, Setup
 from jaxmix.studies.specification import Specification

@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from scipy import optimize
+from threadpoolctl import threadpool_info
 
 import jaxmix as jm
 from jaxmix.mixed import likelihood, pairs
@@ -270,3 +271,10 @@ def test_two_huge_crossed_factors_are_refused_with_the_memory_they_need():
     data = {"y": rng.normal(size=len(levels)), "a": levels, "b": rng.permutation(levels)}
     with pytest.raises(jm.SizeLimitError, match=r"\d GB of memory"):
         jm.lmer("y ~ (1 | a) + (1 | b)", data)
+
+
+def test_a_large_fit_leaves_the_threads_of_blas_as_it_found_them():
+    before = threadpool_info()
+    jm.lmer("y ~ x + z + (1 | a)", frame(rows=6000))
+    after = {library["filepath"]: library["num_threads"] for library in threadpool_info()}
+    assert all(after[library["filepath"]] == library["num_threads"] for library in before)

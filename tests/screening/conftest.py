@@ -1,7 +1,7 @@
 import pytest
 
 import jaxmix as jm
-from jaxmix.numerics.batching import single_threaded_blas
+from jaxmix.numerics.blas import single_threaded_blas
 
 
 @pytest.fixture(autouse=True)

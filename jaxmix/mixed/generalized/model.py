@@ -26,6 +26,7 @@ from jaxmix.mixed.mixed_model import MixedModel
 from jaxmix.mixed.parameters import named_components
 from jaxmix.mixed.simulation import add_predictor
 from jaxmix.numerics.arrays import Floats
+from jaxmix.numerics.blas import blas_for
 from jaxmix.numerics.precision import in_float64
 from jaxmix.numerics.random import Seed, draw_replicates, generator
 from jaxmix.results.model import Covariates, Model
@@ -99,7 +100,9 @@ class GLMM(MixedModel):
     @in_float64
     def fit(self, y: ArrayLike | None = None) -> GLMMFit:
         response = self.response if y is None else self._one_response(self.outcome.from_labels(y))
-        estimates, details = self.engine.fit(Datasets(response[None]), lambda flaws: self._refuse(response, flaws[0]))
+        with blas_for(self.design.basis.q.size):
+            datasets = Datasets(response[None])
+            estimates, details = self.engine.fit(datasets, lambda flaws: self._refuse(response, flaws[0]))
         if not np.isfinite(estimates.loglik[0]):
             raise DataError(
                 f"The likelihood of '{self.outcome.name}' could not be computed. Check that the offset is on the "

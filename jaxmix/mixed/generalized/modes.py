@@ -10,10 +10,9 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
-from jaxmix.mixed.elimination import Order, eliminate_effects
+from jaxmix.mixed.elimination import Order, eliminate_effects, inverse_form
 from jaxmix.mixed.generalized.families import Family
 from jaxmix.mixed.products import sum_rows, tiled_products, to_rows
 from jaxmix.numerics.lanes import matmul, transpose
@@ -96,16 +95,10 @@ def load(factors: Sequence[Array], values: Sequence[Array]) -> list[Array]:
     ]
 
 
-def identities(like: Sequence[Array]) -> list[Array]:
-    """The Λ of each grouping once its own is part of the loadings."""
-    return [jnp.broadcast_to(np.eye(len(a))[:, :, None], (len(a), len(a), a.shape[-1])) for a in like]
-
-
 @jax.jit
 def solve(groups: Groups, products: tuple[Array, Array], right: Effects) -> Effects:
-    """H⁻¹r. Eliminating H from [[H, r], [r', 0]] leaves −r'H⁻¹r, whose gradient is the back-substitution."""
-    factors = identities(right)
-    return jax.grad(lambda r: -0.5 * jnp.sum(groups.eliminate(factors, groups.with_column(products, r))[0]))(right)
+    """H⁻¹r. Forward elimination gives r'H⁻¹r, whose gradient is the back-substitution."""
+    return jax.grad(lambda r: 0.5 * jnp.sum(inverse_form(groups.order, groups.parents, *products, r)))(right)
 
 
 def approach(predictor: Array, target: Array, patience: Any = 1.0) -> Array:

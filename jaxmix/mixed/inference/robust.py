@@ -18,7 +18,7 @@ from jaxmix.errors import DataError, ModelError, SizeLimitError, suggestion
 from jaxmix.mixed.inference.new_rows import find_grouping
 from jaxmix.mixed.inference.uncertainty import Uncertainty
 from jaxmix.numerics.arrays import Floats, Ints
-from jaxmix.numerics.batching import single_threaded_blas
+from jaxmix.numerics.blas import single_threaded_blas
 
 if TYPE_CHECKING:
     from jaxmix.mixed.fit import LMMFit

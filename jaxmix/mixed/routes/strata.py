@@ -18,6 +18,7 @@ from jaxmix.numerics.random import generator
 
 _MOST_STRATA = 64
 _EQUAL = 1e-11
+_GLANCE = 64
 
 
 class StrataRoute(Readout):
@@ -65,15 +66,15 @@ class StrataRoute(Readout):
                 terms.append((GroupBasis(grouping.codes, values[None], grouping.count), sizes.mean()))
         probe = generator(0).standard_normal((len(design.source.rows), 1))
         q = design.basis.q
-        for space, _ in terms:
-            if not _equal(space.project(q @ (q.T @ probe)), q @ (q.T @ space.project(probe))):
+        fitted, images = q @ (q.T @ probe), [space.project(probe) for space, _ in terms]
+        for (space, _), image in zip(terms, images, strict=True):
+            if not _equal(space.project(fitted), q @ (q.T @ image)):
                 return None
-        spaces = _intersections([space for space, _ in terms], probe)
-        if spaces is None:
+        found = _intersections([space for space, _ in terms], images, probe)
+        if found is None:
             return None
-        images = np.hstack([space.project(probe) for space in spaces])
-        contains = np.array([_inside(space, images) for space in spaces], float)
-        replication = np.array([[*(size * _inside(space, images)), 0.0] for space, size in terms]).T
+        spaces, contains, own = found
+        replication = np.array([[*(size * contains[at]), 0.0] for at, (_, size) in zip(own, terms, strict=True)]).T
         return cls(design, spaces, contains, replication)
 
     def _parts(self, columns: Floats, exact: bool) -> list[Floats]:
@@ -125,33 +126,41 @@ class StrataRoute(Readout):
 
 
 def _equal(left: Floats, right: Floats) -> bool:
-    return bool(np.abs(left - right).max() < _EQUAL)
+    """Most vectors that differ do so in their first entries, which spares a pass over the rest."""
+    differences = (left[part] - right[part] for part in (slice(_GLANCE), slice(None)))
+    return left is right or all(max(difference.max(), -difference.min()) < _EQUAL for difference in differences)
 
 
-def _inside(space: GroupBasis, images: Floats) -> Floats:
-    """Whether each column lies in the space."""
-    return np.abs(space.project(images) - images).max(0) < _EQUAL
+def _intersections(
+    terms: list[GroupBasis], projected: list[Floats], probe: Floats
+) -> tuple[list[GroupBasis], Floats, list[int]] | None:
+    """Return the terms' spaces and all their intersections, smallest first, or None if they do not commute.
 
-
-def _intersections(terms: list[GroupBasis], probe: Floats) -> list[GroupBasis] | None:
-    """Return the terms' spaces and all their intersections, smallest first, or None if they do not commute."""
+    With them come a matrix of which space contains which, and the place of each term's own space.
+    """
     spaces: list[GroupBasis] = []
-    images = [np.zeros_like(probe)]
-    for term in terms:
-        own = term.project(probe)
+    images: list[Floats] = []
+    nothing = np.zeros_like(probe)
+    for term, own in zip(terms, projected, strict=True):
         candidates: list[tuple[GroupBasis | None, Floats]] = [(None, own)]
-        for space, image in zip(spaces, images[1:], strict=True):
+        for space, image in zip(spaces, images, strict=True):
             common = term.project(image)
             if not _equal(common, space.project(own)):
                 return None
             candidates.append((space, common))
         for other, image in candidates:
-            if not any(_equal(image, known) for known in images):
+            if not any(_equal(image, known) for known in (nothing, *images)):
                 spaces.append(term if other is None else _intersection(term, other, image))
                 images.append(image)
-                if len(spaces) > _MOST_STRATA or not _equal(spaces[-1].project(probe), image):
+                if len(spaces) > _MOST_STRATA or not (other is None or _equal(spaces[-1].project(probe), image)):
                     return None
-    return sorted(spaces, key=lambda space: space.rank)
+    ranked = sorted(zip(spaces, images, strict=True), key=lambda pair: pair[0].rank)
+    contains = [
+        [one is space or (one.rank < space.rank and _equal(space.project(image), image)) for one, image in ranked]
+        for space, _ in ranked
+    ]
+    places = [next(at for at, (_, image) in enumerate(ranked) if _equal(image, own)) for own in projected]
+    return [space for space, _ in ranked], np.array(contains, float), places
 
 
 def _intersection(first: GroupBasis, second: GroupBasis, image: Floats) -> GroupBasis:
