@@ -55,8 +55,8 @@ def _small_options() -> dict[str, Any]:
     """XLA refuses options that it does not know, so each is given only to the versions that have it."""
     options: dict[str, Any] = {}
     if jax.__version_info__ < (0, 13):
-        # YNNPACK takes over short sums, and runs them several times slower than a fused loop.
-        options["xla_cpu_experimental_ynn_fusion_type"] = ""
+        # YNNPACK is kept for matrix products alone. It runs short sums several times slower than a fused loop.
+        options["xla_cpu_experimental_ynn_fusion_type"] = "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"
     if jax.__version_info__ < (0, 11):
         # The older code generator compiles in half the time.
         options["xla_cpu_use_fusion_emitters"] = False
