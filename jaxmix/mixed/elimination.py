@@ -62,7 +62,7 @@ def inverse_form(order: Order, parents: Sequence[Array], chain: Array, dense: Ar
         head = matmul(gain, own[:, None])
         total += jnp.sum(own * head[:, 0], axis=(0, 1))
         if order.crossed:
-            crossed -= _sum_products(coupling[:, len(carried) :], head)[:, 0]
+            crossed -= sum_products(coupling[:, len(carried) :], head)[:, 0]
         if len(carried):
             carried -= matmul(transpose(coupling[:, : len(carried)]), head)[:, 0]
             carried = sum_groups(carried, parents[level], order.counts[order.nested[level + 1]])
@@ -111,10 +111,10 @@ def weigh_groups(coupling: Array, weight: Array, nested: int) -> tuple[Array, Ar
     """
     weighted = matmul(weight, coupling)
     upper = matmul(transpose(coupling[:, :nested]), weighted)
-    return upper, _sum_products(coupling[:, nested:], weighted[:, nested:])
+    return upper, sum_products(coupling[:, nested:], weighted[:, nested:])
 
 
-def _sum_products(left: Array, right: Array) -> Array:
+def sum_products(left: Array, right: Array) -> Array:
     """Σ left_g'right_g, for arrays of shape (k, columns, groups, lanes)."""
     if left.shape[1] <= _LARGEST_ELEMENTWISE and left.shape[-1] > 1:
         return jnp.sum(matmul(transpose(left), right), axis=2)

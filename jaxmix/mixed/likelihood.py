@@ -16,7 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxmix.mixed.elimination import Order, eliminate_effects, sum_groups, weigh_groups
+from jaxmix.mixed.elimination import Order, eliminate_effects, sum_groups, sum_products, weigh_groups
 from jaxmix.mixed.pairs import Pairs
 from jaxmix.numerics.entrywise import invert, symmetric, times, total
 from jaxmix.numerics.lanes import Swept, across, matmul, sweep, transpose
@@ -65,7 +65,7 @@ class Pooled(NamedTuple):
     order: Order
     root: Array
     members: Array
-    outer: Array | Pairs
+    outer: Array
     within: Array
     reml: Array
     df: Array
@@ -76,7 +76,7 @@ class Pooled(NamedTuple):
         weight = leading.inverse
         column = jnp.sum(cross * weight[:, :, :, None], axis=(0, 1, 2))
         corner = jnp.sum(squares * weight, axis=(0, 1, 2))
-        dense = _bordered(self.within, within, _apply(self.outer, weight, len(self.within)), column, corner)
+        dense = _bordered(self.within, within, self.outer @ weight.reshape(-1, weight.shape[-1]), column, corner)
         border, logdet = eliminate_effects(factors, replace(self.order, nested=()), (), None, dense)
         return _profile(border, logdet + jnp.sum(self.members[:, None] * leading.logdet, axis=0), self.reml, self.df)
 
@@ -109,6 +109,37 @@ class Entrywise(NamedTuple):
         dense = _bordered(self.within, within, block, column, corner)
         border, logdet = eliminate_effects(factors, replace(self.order, nested=()), (), None, dense)
         return _profile(border, logdet + leading_logdet, self.reml, self.df)
+
+
+class Paired(NamedTuple):
+    """Each leading group meets few of the crossed effects, so that part of C_g is held as `pairs`.
+
+    `fixed` is the rest, Q_g'X, of shape (k, columns, groups). The statistics are Q_g'y, (k, groups, lanes), and y's
+    products within groups.
+    """
+
+    order: Order
+    root: Array
+    pairs: Pairs
+    fixed: Array
+    within: Array
+    reml: Array
+    df: Array
+
+    def solve(self, factors: Sequence[Array], statistics: tuple[Array, Array]) -> tuple[Array, Array, Solution]:
+        between, within = statistics
+        crossed = len(self.within) - self.fixed.shape[1]
+        leading = _invert_leading(self.root, factors[self.order.nested[0]])
+        fixed = jnp.broadcast_to(self.fixed[..., None], (*self.fixed.shape, between.shape[-1]))
+        outside = jnp.concatenate([fixed, between[:, None]], axis=1)
+        weighted = matmul(leading.inverse, outside)
+        side = self.pairs.times(weighted, crossed)
+        last = jnp.concatenate([side, sum_products(outside, weighted)])
+        first = jnp.concatenate([self.pairs.quadratic(leading.inverse, crossed), transpose(side[:, :-1])])
+        block = jnp.concatenate([first, last[:-1, :-1]], axis=1)
+        dense = _bordered(self.within, within, block, last[:-1, -1], last[-1, -1])
+        border, logdet = eliminate_effects(factors, replace(self.order, nested=()), (), None, dense)
+        return _profile(border, logdet + jnp.sum(leading.logdet, axis=0), self.reml, self.df)
 
 
 class Grouped(NamedTuple):
@@ -159,7 +190,7 @@ class Varying(NamedTuple):
         return _profile(*eliminate_effects(factors, self.order, self.parents, chain, dense), self.reml, df)
 
 
-Structure = Strata | Pooled | Entrywise | Grouped | Varying
+Structure = Strata | Pooled | Entrywise | Paired | Grouped | Varying
 
 
 def deviance(factors: Sequence[Array], structure: Structure, statistics: Any) -> tuple[Array, Solution]:
@@ -176,11 +207,6 @@ def _invert_leading(root: Array, factor: Array) -> Swept:
     """Invert I + RΛΛ'R'. Only sums of positive terms follow from this, so a huge variance costs no digits."""
     half = matmul(root[..., None], factor[:, :, None])
     return sweep(matmul(half, transpose(half)) + across(np.eye(len(root)), half), len(root))
-
-
-def _apply(outer: Array | Pairs, weight: Array, size: int) -> Array:
-    flat = weight.reshape(-1, weight.shape[-1])
-    return outer.apply(flat, size) if isinstance(outer, Pairs) else outer @ flat
 
 
 def _bordered(within: Array, within_y: Array, block: Array, column: Array, corner: Array) -> Array:

@@ -13,7 +13,7 @@ from threadpoolctl import threadpool_info
 
 import jaxmix as jm
 from jaxmix.mixed import likelihood, pairs
-from jaxmix.mixed.routes import blocked, planning
+from jaxmix.mixed.routes import blocked, forms, planning
 from jaxmix.mixed.routes.strata import StrataRoute
 
 
@@ -108,11 +108,16 @@ def test_every_form_matches_the_dense_formula(name, reml):
 @pytest.mark.parametrize("leading", [ONE, SLOPE])
 def test_sparse_pairs_match_the_dense_formula(monkeypatch, leading):
     monkeypatch.setattr(pairs, "_PAIRS_PER_SHARE", 100)
-    monkeypatch.setattr(blocked, "LARGEST_DENSE_OUTER", 0)
+    monkeypatch.setattr(blocked, "_LARGEST_DENSE_OUTER", 0)
     monkeypatch.setattr(planning, "FLOPS_PER_PAIR", 0)
-    case = Case(likelihood.Pooled, LARGE.assign(d=np.arange(480) % 37), SLOPE, [(leading, "a"), (ONE, "d")])
+    case = Case(likelihood.Paired, LARGE.assign(d=np.arange(480) % 37), SLOPE, [(leading, "a"), (ONE, "d")])
     check_against_dense(case, reml=True)
-    assert isinstance(case.model().engine.search.structure.outer, pairs.Pairs)
+
+
+@pytest.mark.parametrize("name", ["weighted crossed", "crossed slopes"])
+def test_a_product_for_each_class_matches_the_dense_formula(monkeypatch, name):
+    monkeypatch.setattr(forms, "_WORK_PER_CLASS", 0)
+    check_against_dense(CASES[name], reml=True)
 
 
 def test_the_optimum_is_that_of_a_general_optimizer_on_the_dense_formula():

@@ -7,15 +7,16 @@ from jaxmix.mixed.design import MixedDesign, effects_matrix
 from jaxmix.mixed.elimination import Order
 from jaxmix.mixed.likelihood import Structure
 from jaxmix.mixed.nesting import Nesting
-from jaxmix.mixed.routes.forms import EntrywiseForm, GroupedForm, PooledForm, equal_roots
+from jaxmix.mixed.routes.forms import EntrywiseForm, GroupedForm, PairedForm, PooledForm, equal_roots, gram
 from jaxmix.mixed.routes.group_basis import GroupBasis, sum_squares
 from jaxmix.mixed.routes.moments import Moments
-from jaxmix.mixed.routes.planning import FLOPS_PER_PAIR, LARGEST_DENSE_OUTER, plan_elimination
+from jaxmix.mixed.routes.planning import plan_elimination
 from jaxmix.mixed.routes.route import Readout, Reduced, Responses
-from jaxmix.numerics.arrays import Floats, bucket, pad
+from jaxmix.numerics.arrays import bucket, pad
 from jaxmix.numerics.entrywise import LARGEST_ENTRYWISE, LOGARITHM_SHARING
 from jaxmix.numerics.linear_maps import is_small
 
+_LARGEST_DENSE_OUTER = 1 << 21
 _VALUES_PER_CALL = 24_000
 _GROUPS_PER_CLASS = 6
 _ROOMY_CLASSES = 64
@@ -44,7 +45,6 @@ class BlockedRoute(Readout):
 
         self._fixed_between, fixed_within = leading.split(np.ascontiguousarray(design.basis.q))
         self._fixed_within = np.ascontiguousarray(fixed_within.T)
-        coupling = pad(self._fixed_between, len(self._fixed_between), fixed)
         # A padded column of X is a unit vector that is orthogonal to everything else.
         self._within = np.eye(fixed)
         self._within[: self._columns, : self._columns] = self._fixed_within @ fixed_within
@@ -53,29 +53,35 @@ class BlockedRoute(Readout):
         crossed = _stacked_effects(design, order.crossed)
         self._crossed = crossed.T
         if order.crossed:
-            self._crossed_between = (leading.sparse.T.tocsr() @ crossed).T
-            coupling = sparse.hstack([self._crossed_between.T, sparse.csr_array(coupling)], format="coo")
+            crossed_between = leading.sparse.T.tocsr() @ crossed
+            self._crossed_between = crossed_between.T
             side = pad(self._crossed @ fixed_within, crossed.shape[1], fixed)
-            corner = (self._crossed @ crossed).toarray() - _gram(self._crossed_between.T)
+            corner = (self._crossed @ crossed).toarray() - gram(crossed_between)
             self._within = np.block([[corner, side], [side.T, self._within]])
             if is_small(*crossed.shape):
                 self._crossed, self._crossed_between = self._crossed.toarray(), self._crossed_between.toarray()
 
+        coupling = pad(self._fixed_between, len(self._fixed_between), fixed)
         width, size = len(leading.root), len(self._within)
         classes, examples = equal_roots(leading.root)
         pooling_pays = _GROUPS_PER_CLASS * len(examples) <= leading.count or (width == 1 and bool(order.crossed))
         pooling_pays |= roomy and len(examples) <= _ROOMY_CLASSES
         single = len(order.nested) == 1
-        small_outer = single and (width * size) ** 2 * len(examples) <= LARGEST_DENSE_OUTER
-        self._form: PooledForm | EntrywiseForm | GroupedForm
-        if plan.sparse_pairs or (small_outer and pooling_pays):
+        small_outer = single and (width * size) ** 2 * len(examples) <= _LARGEST_DENSE_OUTER
+        steps = 2 if roomy and leading.count < _MANY_GROUPS else 8
+        slots = LOGARITHM_SHARING * bucket(-(-leading.count // LOGARITHM_SHARING), 1, steps)
+        self._form: PooledForm | PairedForm | EntrywiseForm | GroupedForm
+        if small_outer and (pooling_pays or plan.sparse_pairs):
+            if order.crossed:
+                coupling = sparse.hstack([crossed_between, sparse.csr_array(coupling)], format="coo")
             slots = bucket(len(examples), 8, steps=1) if roomy else bucket(len(examples), 1, steps=4)
-            self._form = PooledForm(leading, coupling, classes, examples, slots, not small_outer)
+            self._form = PooledForm(leading, coupling, classes, examples, slots)
+        elif plan.sparse_pairs:
+            self._form = PairedForm(leading, crossed_between, coupling, slots)
         else:
-            steps = 2 if roomy and leading.count < _MANY_GROUPS else 8
-            slots = LOGARITHM_SHARING * bucket(-(-leading.count // LOGARITHM_SHARING), 1, steps)
-            coupling = coupling.toarray() if sparse.issparse(coupling) else coupling  # type: ignore[attr-defined]
-            if single and width <= LARGEST_ENTRYWISE and (width * size) ** 2 * slots <= LARGEST_DENSE_OUTER:
+            if order.crossed:
+                coupling = np.hstack([crossed_between.toarray(), coupling])
+            if single and width <= LARGEST_ENTRYWISE and (width * size) ** 2 * slots <= _LARGEST_DENSE_OUTER:
                 self._form = EntrywiseForm(leading, coupling, slots)
             else:
                 self._form = GroupedForm(nesting, order, leading, coupling, crossed, fixed_within, slots)
@@ -127,12 +133,3 @@ def _stacked_effects(design: MixedDesign, indices: tuple[int, ...]) -> sparse.cs
     groupings = [design.groupings[index] for index in indices]
     blocks = [effects_matrix(group.codes, design.scaled_values(group), group.count) for group in groupings]
     return sparse.hstack(blocks, format="csr") if blocks else sparse.csr_array((len(design.source.rows), 0))
-
-
-def _gram(matrix: sparse.csr_array) -> Floats:
-    """matrix'matrix, by sparse or dense arithmetic, whichever is less work."""
-    pairs = float((np.diff(matrix.indptr).astype(float) ** 2).sum())
-    if FLOPS_PER_PAIR * pairs < matrix.shape[0] * matrix.shape[1] ** 2:
-        return (matrix.T @ matrix).toarray()
-    dense = matrix.toarray()
-    return dense.T @ dense

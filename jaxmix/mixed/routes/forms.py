@@ -11,12 +11,26 @@ from scipy import sparse
 
 from jaxmix.mixed.design import effects_matrix
 from jaxmix.mixed.elimination import Order
-from jaxmix.mixed.likelihood import Entrywise, Grouped, Pooled
+from jaxmix.mixed.likelihood import Entrywise, Grouped, Paired, Pooled
 from jaxmix.mixed.nesting import Nesting
 from jaxmix.mixed.pairs import Pairs
 from jaxmix.mixed.routes.group_basis import GroupBasis
+from jaxmix.mixed.routes.planning import FLOPS_PER_PAIR
 from jaxmix.numerics.arrays import Floats, Ints, pad
 from jaxmix.numerics.linear_maps import apply_each, linear_map
+
+# A product for each class pays where it replaces more sparse multiply-adds than this.
+_WORK_PER_CLASS = 300_000
+
+
+def gram(matrix: Floats | sparse.csr_array) -> Floats:
+    """matrix'matrix, by sparse or dense arithmetic, whichever is less work."""
+    if not isinstance(matrix, np.ndarray):
+        pairs = float((np.diff(matrix.indptr).astype(float) ** 2).sum())
+        if FLOPS_PER_PAIR * pairs < matrix.shape[0] * matrix.shape[1] ** 2:
+            return (matrix.T @ matrix).toarray()
+        matrix = matrix.toarray()
+    return matrix.T @ matrix
 
 
 def equal_roots(root: Floats) -> tuple[Ints, Ints]:
@@ -35,9 +49,7 @@ class PooledForm:
 
     structure = Pooled
 
-    def __init__(
-        self, leading: GroupBasis, coupling: Any, classes: Ints, examples: Ints, slots: int, sparse_pairs: bool
-    ) -> None:
+    def __init__(self, leading: GroupBasis, coupling: Any, classes: Ints, examples: Ints, slots: int) -> None:
         width, count, size = len(leading.root), leading.count, coupling.shape[1]
         if sparse.issparse(coupling):
             (effect, group), column, value = np.divmod(coupling.row, count), coupling.col, coupling.data
@@ -50,13 +62,12 @@ class PooledForm:
             value, (effect * slots + classes[group]) * size + column, group, (width * slots * size, count)
         )
         self._members = linear_map(np.ones(1), classes, np.arange(count), (slots, count))
-        outer: Any
-        if sparse_pairs:
-            outer = Pairs.of(coupling, width, classes, slots)
+        if (value.size + count) * width * size > _WORK_PER_CLASS * len(examples):
+            products = pad(_products_by_class(coupling, width, classes), width, width, slots)
         else:
             dense = (coupling.toarray() if sparse.issparse(coupling) else coupling).reshape(width, count, size)
             products = apply_each(self._spread, dense).reshape(width, width, slots, size * size)
-            outer = np.ascontiguousarray(products.transpose(3, 1, 0, 2)).reshape(size * size, -1)
+        outer = np.ascontiguousarray(products.transpose(3, 1, 0, 2)).reshape(size * size, -1)
         members = np.bincount(classes, minlength=slots).astype(float)
         self.arrays = (pad(leading.root[:, :, examples], width, width, slots), members, outer)
         self.values = size * size + width * width * slots * (size + width)
@@ -66,6 +77,32 @@ class PooledForm:
         squares = apply_each(self._members, (between[:, None] * between).reshape(-1, count, datasets))
         cross = apply_each(self._spread, between).reshape(width, width, squares.shape[1], -1, datasets)
         return cross.swapaxes(0, 1), squares.reshape(width, width, -1, datasets)
+
+
+def _products_by_class(coupling: Any, width: int, classes: Ints) -> Floats:
+    """The sum over each class of row i of C_g times row j, (k, k, classes, m²)."""
+    count, size = len(classes), coupling.shape[1]
+    rows, join = (coupling.tocsr(), sparse.hstack) if sparse.issparse(coupling) else (coupling, np.hstack)
+    members = np.split(np.argsort(classes, kind="stable"), np.cumsum(np.bincount(classes))[:-1])
+    grams = np.array([gram(join([rows[own + effect * count] for effect in range(width)])) for own in members])
+    return grams.reshape(-1, width, size, width, size).transpose(3, 1, 0, 2, 4).reshape(width, width, len(members), -1)
+
+
+class PairedForm:
+    """Groups padded to `slots`. The coupling comes in two parts: the sparse `crossed` and the dense `fixed`."""
+
+    structure = Paired
+
+    def __init__(self, leading: GroupBasis, crossed: sparse.csr_array, fixed: Floats, slots: int) -> None:
+        width, columns = len(leading.root), fixed.shape[1]
+        pairs = Pairs.of(crossed, width, slots)
+        by_group = pad(fixed.reshape(width, leading.count, columns).mT, width, columns, slots)
+        self.arrays = (pad(leading.root, width, width, slots), pairs, by_group)
+        self.values = (crossed.shape[1] + columns) ** 2 + (width * slots + len(pairs.rows)) * (width + columns)
+        self._slots = slots
+
+    def statistics(self, between: Floats, rows: Floats, scale: Floats) -> tuple[Any, ...]:
+        return (pad(between, len(between), self._slots),)
 
 
 class EntrywiseForm:

@@ -12,14 +12,13 @@ from jaxmix.mixed.pairs import RUN
 MOST_BYTES = 12e9
 FLOPS_PER_PAIR = 60
 """What a sparse multiply-add costs, in those of a dense matrix product."""
-LARGEST_DENSE_OUTER = 1 << 21
 
 _FEW_EFFECTS = 32
 _BYTES_PER_VALUE = 64
 
 
 class Plan(NamedTuple):
-    """With `sparse_pairs`, each leading group touches so few dense columns that their pairs are listed."""
+    """With `sparse_pairs`, each leading group meets so few crossed effects that their pairs are listed."""
 
     flops: float
     memory: float
@@ -60,6 +59,10 @@ def _by_pairs(nesting: Nesting, order: Order, fixed: int) -> Plan:
     groupings, size = nesting.design.groupings, float(_dense_columns(nesting, order, fixed))
     leading = groupings[order.nested[0]]
     rows = np.bincount(leading.codes).astype(float)
-    touched = fixed + sum(groupings[index].width * np.minimum(rows, groupings[index].count) for index in order.crossed)
-    pairs = float(np.sum((leading.width * touched) ** 2)) / 2
-    return Plan(3 * FLOPS_PER_PAIR * pairs + size**3, _BYTES_PER_VALUE * (pairs / RUN + size**2), order, True)
+    met = sum(groupings[index].width * np.minimum(rows, groupings[index].count) for index in order.crossed)
+    # An entry pairs with half of its group's runs. Each run also meets the columns of X and y, as one vector.
+    runs = leading.width * np.ceil(met / RUN)
+    pairs = float(np.sum(leading.width * met * (runs + 1))) * RUN / 2
+    beside = float(np.sum(runs)) * (fixed + 1)
+    flops = 3 * FLOPS_PER_PAIR * (pairs + 2 * beside) + 6 * leading.size * fixed**2 + size**3
+    return Plan(flops, _BYTES_PER_VALUE * (pairs / RUN + beside + size**2), order, True)
