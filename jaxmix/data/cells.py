@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
-from datetime import datetime
+from datetime import datetime, timedelta
 from functools import cache, cached_property
 from itertools import compress
 from typing import Any, NamedTuple
@@ -28,10 +28,14 @@ _DATE_FORMATS = {
     r"\d{4}([-/.])\d\d?\1\d\d?(?:[T ][\d:.]+(?:Z|[+-][\d:]+)?)?": ["ISO8601"],
     r"\d\d?\.\d\d?\.\d{4}": ["%d.%m.%Y"],
     r"\d\d?[-/]\d\d?[-/]\d{4}": ["%d/%m/%Y", "%m/%d/%Y", "%d-%m-%Y", "%m-%d-%Y"],
+    r"\d\d?[./]\d\d?[./]\d{4} \d\d?:\d\d": ["%d.%m.%Y %H:%M", "%d/%m/%Y %H:%M", "%m/%d/%Y %H:%M"],
+    r"[A-Za-z]{3} \d\d?, \d{4}": ["%b %d, %Y"],
     r"\d\d?[- ][A-Za-z]{3}[- ]\d{4}": ["%d %b %Y", "%d-%b-%Y"],
     r"\d{4}\D+\d\d?\D+\d\d?[.일日]": ["%Y. %m. %d.", "%Y년 %m월 %d일", "%Y年%m月%d日"],
 }
 _CODE = re.compile(r"[A-Z]{2,5}")
+_ONE_GROUP = re.compile(r"[+-]?\d{1,3}[., ]\d{3}")
+_TOWERING = 30
 
 
 @dataclass(frozen=True)
@@ -64,6 +68,11 @@ class _Column:
     def present(self) -> list[str]:
         return self.words[~self.absent].tolist()
 
+    def holds(self, which: Bools, lines: pd.Index) -> str:
+        """Begin a message about the first row that holds one of some present words."""
+        row = int(np.argmax(self.spread(which.astype(float)) == 1))
+        return f"Column '{self.name}' holds '{self.words[self.codes[row]]}' in {lines.name} {lines[row]}"
+
     def spread(self, values: Any) -> Any:
         """Turn one value for each present word into one for each row."""
         if not self.absent.any():
@@ -93,7 +102,9 @@ def typed_frame(table: Table, rules: Conventions) -> pd.DataFrame:
         elif column.name in (rules.labels or ()):
             arrays[position] = _labels(column, lines, rules, writes_na)
         elif column.readings:
-            arrays[position] = _measurements(column, _decimal_mark(column, marks, lines, rules), rules)
+            mark = _decimal_mark(column, marks, lines, rules)
+            _check_grouping(column, mark, lines, rules)
+            arrays[position] = _measurements(column, mark, rules)
         else:
             arrays[position] = _words(column, rules, writes_na)
     return pd.DataFrame(dict(sorted(arrays.items())), index=lines, copy=False).set_axis(table.names, axis=1)
@@ -138,6 +149,8 @@ def _stored(cells: NDArray[Any], is_label: bool, rules: Conventions) -> NDArray[
     kinds = {type(cell) for cell in cells if cell != ""}
     if kinds == {datetime}:
         return np.array([cell or None for cell in cells], "datetime64[us]")
+    if kinds == {timedelta}:
+        return np.array([None if cell == "" else cell for cell in cells], "timedelta64[us]")
     if float in kinds and kinds <= {int, float} and not is_label and not rules.missing:
         return np.where(cells == "", np.nan, cells).astype(float)
     mark = rules.decimal or "."
@@ -175,9 +188,7 @@ def _decimal_mark(column: _Column, shown_elsewhere: set[str], lines: pd.Index, r
     if len(column.readings) == 1 or np.array_equal(column.readings["."], column.readings[","]):
         return next(iter(column.readings))
     marked = column.readings["."] != column.readings[","]
-    row = int(np.argmax(column.spread(marked.astype(float)) == 1))
-    word = column.words[column.codes[row]]
-    mark = "." if "." in word else ","
+    mark = "." if "." in column.present[marked.argmax()] else ","
     if mark == "." and rules.separator in (",", None) and "," not in shown_elsewhere:
         return mark
     if len(shown_elsewhere) == 1 and not (mark == "." and rules.separator in (",", None)):
@@ -186,9 +197,24 @@ def _decimal_mark(column: _Column, shown_elsewhere: set[str], lines: pd.Index, r
     if marked.all() and mark == ("," if rules.separator == ";" else "."):
         return mark
     raise DataError(
-        f"Column '{column.name}' holds '{word}' in {lines.name} {lines[row]}, where '{mark}' may be the decimal mark "
-        "or may group thousands. Name the decimal mark with --decimal . or --decimal , (in Python, decimal=)."
+        f"{column.holds(marked, lines)}, where '{mark}' may be the decimal mark or may group thousands. "
+        "Name the decimal mark with --decimal . or --decimal , (in Python, decimal=)."
     )
+
+
+def _check_grouping(column: _Column, mark: str, lines: pd.Index, rules: Conventions) -> None:
+    """Refuse a few cells like 414,690 or 414 690 that tower over the rest: their decimal mark was likely mistyped."""
+    present = column.present
+    joined = "".join(present)
+    if rules.decimal or not any(sign in joined for sign in "., ".replace(mark, "")):
+        return
+    grouped = np.array([mark not in word and bool(_ONE_GROUP.fullmatch(word)) for word in present])
+    sizes = np.abs(column.readings[mark].astype(float))
+    if 0 < 10 * grouped.sum() <= len(present) and sizes[grouped].min() > _TOWERING * sizes[~grouped].max():
+        raise DataError(
+            f"{column.holds(grouped, lines)}, which as thousands is far above the other values. Correct it or, if "
+            f"it is meant so, name the decimal mark with --decimal {mark} (in Python, decimal=)."
+        )
 
 
 def _measurements(column: _Column, mark: str, rules: Conventions) -> Any:

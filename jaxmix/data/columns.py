@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,15 +12,23 @@ from jaxmix.data.spelling import are_numbers, tidy
 from jaxmix.errors import DataError, listed
 from jaxmix.numerics.arrays import Bools, Floats, Ints
 
-FROM_TEXT = "text"
-"""The name of the categories of a column that came as text, which tells it from one declared as categorical."""
-
 _FILE_PLACES = ("file line", "sheet row", "file row")
 _NUMBER_WITH_MARKS = re.compile(r"[\W_]{0,3}\d[\d\W_T]*[^\W\d]{0,3}\.?")
-_DAY_OR_MONTH_FIRST = re.compile(r"\d\d?([/.-])\d\d?\1(?:\d\d){1,2}")
-_ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d")
+_MONTH = "(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)"
+_DAY_OR_MONTH_FIRST = re.compile(rf"(?i)\d\d?([/.-])(?:\d\d?|{_MONTH})\1(?:\d\d){{1,2}}(?: [\d:]+(?: ?[ap]m)?)?")
+_YEAR_FIRST = re.compile(r"\d{4}([/.-])\d\d?\1\d\d?(?:[T ][\d:.]+(?:Z|[+-][\d:]+)?)?")
 _FEW_LEVELS = 12
 _MANY_LEVELS = 50
+
+
+@dataclass(frozen=True)
+class FromText:
+    """The name of the categories of a column that came as text, which tells it from one declared as categorical.
+
+    `stray` is the place and the text of a cell in a dropped row, without which the column would have been numbers.
+    """
+
+    stray: tuple[str, str] | None = None
 
 
 class Factor(NamedTuple):
@@ -56,7 +65,7 @@ def numeric(column: pd.Series) -> Floats:
             # Among numbers with decimal commas, the cell at fault is the one that is no such number.
             odd = ~_like_most(tidy([str(cell) for cell in column.tolist()]), np.arange(len(column)))
             bad = odd if odd.any() else bad
-        raise _not_a_number(column, int(bad.argmax()))
+        raise _misfit(column, "must hold finite numbers", _cell(column, bad))
     return values
 
 
@@ -65,11 +74,30 @@ def _like_most(words: Sequence[str], codes: Ints) -> Bools:
     return max((are_numbers(words, mark) for mark in ".,"), key=lambda number: number[codes].sum())
 
 
-def _not_a_number(column: pd.Series, row: int, otherwise: str = "") -> DataError:
+def _cell(column: pd.Series, among: Bools) -> tuple[str, str]:
+    """The place and the text of the first of some cells."""
+    row = int(among.argmax())
+    return place(column.index, row), str(column.iloc[row])
+
+
+def _misfit(column: pd.Series, rule: str, cell: tuple[str, str], otherwise: str = "") -> DataError:
     return DataError(
-        f"Column '{column.name}' must hold finite numbers, but {place(column.index, row)} holds "
-        f"'{column.iloc[row]}'. Correct it, or leave the cell empty to drop the row.{otherwise}"
+        f"Column '{column.name}' {rule}, but {cell[0]} holds '{cell[1]}'. "
+        f"Correct it, or leave the cell empty to drop the row.{otherwise}"
     )
+
+
+def stray_cell(text: pd.Categorical, kept: Ints, index: pd.Index) -> tuple[str, str] | None:
+    """Find a cell among the dropped rows, such as a unit below the header, that alone keeps a column text."""
+    lost = np.ones(len(text.categories), bool)
+    lost[text.codes[kept]] = False
+    words = text.categories.to_numpy()
+    if not lost.any() or not are_numbers(tidy([str(words[~lost][0])])).all():
+        return None
+    odd = ~are_numbers(tidy([str(word) for word in words]))
+    if not odd.any() or odd[~lost].any():
+        return None
+    return _cell(pd.Series(text, index), np.append(odd, False)[text.codes])
 
 
 def finite(values: Floats, what: str, index: pd.Index) -> Floats:
@@ -80,37 +108,43 @@ def finite(values: Floats, what: str, index: pd.Index) -> Floats:
     return values
 
 
-def check_not_numbers(column: pd.Series) -> None:
-    """Refuse text that is about to become a factor although it seems meant as numbers."""
+def check_not_numbers(column: pd.Series, remedy: str) -> None:
+    """Refuse text that is about to become a factor although it seems meant as numbers. `remedy` says how to insist."""
+    otherwise = f" If the values are labels, {remedy}."
     if isinstance(column.dtype, pd.CategoricalDtype):
-        categories = column.dtype.categories
-        if categories.name != FROM_TEXT or not re.search(r"\d", str(categories.tolist())):
+        origin = column.dtype.categories.name
+        if not isinstance(origin, FromText) or not re.search(r"\d", str(column.dtype.categories.tolist())):
             return
+        if origin.stray:
+            raise _misfit(column, "must hold finite numbers", origin.stray, otherwise)
     codes, levels = factor(column)
     words = tidy([str(level) for level in levels.tolist()])
-    otherwise = f" If the values are labels, write C({column.name}) or declare the column categorical."
     number = _like_most(words, codes)
     odd = ~number[codes]
     if odd.any() and (_is_rare(odd) or number.sum() > max(_FEW_LEVELS, (~number).sum())):
-        raise _not_a_number(column, int(odd.argmax()), otherwise)
-    if any(map(_ISO_DATE.fullmatch, words)):
-        odd = pd.to_datetime(words, format="%Y-%m-%d", errors="coerce").isna()[codes]
-        if odd.any() and _is_rare(odd):
-            row = int(odd.argmax())
-            raise DataError(
-                f"Column '{column.name}' holds dates, but {place(column.index, row)} holds '{column.iloc[row]}'. "
-                f"Correct it, or leave the cell empty to drop the row.{otherwise}"
-            )
+        raise _misfit(column, "must hold finite numbers", _cell(column, odd), otherwise)
+    if (odd := _unlike_the_dates(words, codes)).any():
+        raise _misfit(column, "holds dates", _cell(column, odd), otherwise)
     is_varied = len(words) > _MANY_LEVELS or (len(words) > _FEW_LEVELS and 2 * len(words) > len(codes))
     has_fractions = bool(are_numbers(words).all()) and any("." in word or "," in word for word in words)
     is_varied |= has_fractions and (len(words) > _FEW_LEVELS or _spells_a_number_twice(words))
-    is_varied |= all(map(_DAY_OR_MONTH_FIRST.fullmatch, words))
-    if is_varied and 2 * sum(bool(_NUMBER_WITH_MARKS.fullmatch(word)) for word in words) > len(words):
+    is_numbers = is_varied and 2 * sum(bool(_NUMBER_WITH_MARKS.fullmatch(word)) for word in words) > len(words)
+    if is_numbers or all(map(_DAY_OR_MONTH_FIRST.fullmatch, words)):
         raise DataError(
             f"Column '{column.name}' holds text such as {listed(words, 3)}, and would become a factor with "
             f"{len(words)} levels. Give it plain numbers with one decimal mark and no units, or dates written as "
             f"2024-12-31.{otherwise}"
         )
+
+
+def _unlike_the_dates(words: Sequence[str], codes: Ints) -> Bools:
+    """Among dates, the rows that hold a few other cells, or any number of serial numbers or dates in another form."""
+    forms = [np.array([bool(form.fullmatch(word)) for word in words]) for form in (_YEAR_FIRST, _DAY_OR_MONTH_FIRST)]
+    is_any_date = forms[0] | forms[1] | are_numbers(words)
+    if forms[0].any():
+        forms[0] &= pd.to_datetime(words, format="ISO8601", utc=True, errors="coerce").notna()
+    odd = ~max(forms, key=lambda form: form[codes].sum())[codes]
+    return odd if _is_rare(odd) or (is_any_date.all() and not odd.all()) else np.zeros_like(odd)
 
 
 def _is_rare(odd: Bools) -> bool:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from jaxmix.data.columns import FROM_TEXT
+from jaxmix.data.columns import FromText
 from jaxmix.errors import DataError
 
 
@@ -106,4 +106,4 @@ def _from_objects(codes: Any, distinct: Any) -> Any:
         position for position, label in enumerate(distinct.tolist()) if isinstance(label, str) and not label.strip()
     ]
     codes = np.where(np.isin(codes, blank), -1, codes) if blank else codes
-    return pd.Categorical.from_codes(codes, pd.Index(distinct, dtype=object, name=FROM_TEXT), validate=False)
+    return pd.Categorical.from_codes(codes, pd.Index(distinct, dtype=object, name=FromText()), validate=False)

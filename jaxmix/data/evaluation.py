@@ -155,7 +155,7 @@ def _has_labels(value: Any) -> bool:
 
 def _use(value: Any) -> str:
     if _has_labels(value):
-        check_not_numbers(value)
+        check_not_numbers(value, f"write C({value.name}) or declare the column categorical")
         return "labels"
     return "logical" if getattr(value, "dtype", np.dtype(float)).kind == "b" else "numbers"
 

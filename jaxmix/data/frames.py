@@ -8,10 +8,10 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike, NDArray
 
-from jaxmix.data.columns import FROM_TEXT, compact, place
+from jaxmix.data.columns import FromText, compact, place, stray_cell
 from jaxmix.data.columns import finite as finite
 from jaxmix.data.conversion import foreign_frame, standard
-from jaxmix.data.spelling import folded, tidy
+from jaxmix.data.spelling import NO_LABEL, folded, tidy
 from jaxmix.errors import DataError, listed, suggestion
 from jaxmix.numerics.arrays import Bools, Ints
 
@@ -120,10 +120,19 @@ def complete_rows(
         raise DataError(f"No rows are left to fit{cause}.")
     is_whole = len(kept) == len(frame)
     index = frame.index.copy() if is_whole else frame.index[kept]
-    settled = [_settle(name, array.copy() if is_whole else array[kept], index) for name, array in arrays.items()]
+    cut = {name: array.copy() if is_whole else _cut(array, kept, frame.index) for name, array in arrays.items()}
+    settled = [_settle(name, array, index) for name, array in cut.items()]
     private = pd.DataFrame(dict(enumerate(settled)), index=index, copy=False)
     private.columns = pd.Index(list(arrays), dtype=object)  # Looking up Arrow-backed names is several times slower.
     return Rows(private, kept, len(frame), incomplete)
+
+
+def _cut(array: Any, kept: Ints, index: pd.Index) -> Any:
+    """Keep some rows of a column, and remember a dropped cell that is all that makes it text."""
+    is_text = isinstance(array, pd.Categorical) and isinstance(array.categories.name, FromText)
+    if is_text and (stray := stray_cell(array, kept, index)):
+        return pd.Categorical.from_codes(array.codes[kept], array.categories.rename(FromText(stray)), validate=False)
+    return array[kept]
 
 
 def _settle(name: str, array: Any, index: pd.Index) -> Any:
@@ -134,9 +143,17 @@ def _settle(name: str, array: Any, index: pd.Index) -> Any:
     codes, used = compact(array.codes, len(array.categories))
     if len(used) < len(array.categories):
         array = pd.Categorical.from_codes(codes, array.categories[used], array.ordered, validate=False)
-    if array.categories.name == FROM_TEXT:
+    if isinstance(array.categories.name, FromText):
+        _check_labels(name, array, index)
         _check_distinct(name, array, index)
     return array
+
+
+def _check_labels(name: str, array: pd.Categorical, index: pd.Index) -> None:
+    labels = array.categories.tolist()
+    for label in sorted(NO_LABEL.keys() & labels):
+        row = int(np.argmax(array.codes == labels.index(label)))
+        raise DataError(f"Column '{name}' holds '{label}' in {place(index, row)}. {NO_LABEL[label]}")
 
 
 def _check_distinct(name: str, array: pd.Categorical, index: pd.Index) -> None:

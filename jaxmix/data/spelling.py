@@ -22,6 +22,19 @@ NO_NUMBER = frozenset(
 )
 """Cells, in lower case, that are missing where all the others are numbers. Among words they are labels."""
 
+UNCOMPUTED = "#UNCOMPUTED FORMULA"
+"""What stands in for a workbook's formula whose value was never stored."""
+
+NO_LABEL = {
+    **dict.fromkeys(['"', "〃", "″", "同上"], "That means 'as above': write the value out in every row."),
+    **dict.fromkeys(
+        ["#REF!", "#VALUE!", "#DIV/0!", "#NAME?", "#NUM!", "#SPILL!", "#CALC!"],
+        "That is a spreadsheet's error. Correct it, or leave the cell empty to drop the row.",
+    ),
+    UNCOMPUTED: "Open the workbook in a spreadsheet program and save it, so that its formulas get their values.",
+}
+"""Cells that must not become a level, each with what to do about it."""
+
 _INVISIBLE = "\u200b\u200e\u200f\u2060\ufeff"
 _PADDING = "".join(filter(str.isspace, map(chr, range(0x3001)))) + _INVISIBLE
 _FINAL_STOP = re.compile(r"[.,;。](?<=[^\W\d_].)(?![^\0])")

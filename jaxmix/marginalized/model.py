@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike, NDArray
 
+from jaxmix.data.columns import check_not_numbers, is_numeric
 from jaxmix.data.design import evaluate
 from jaxmix.data.formula import Formula, parse_formula
 from jaxmix.data.frames import Data, as_frame, complete_rows
@@ -84,6 +85,8 @@ class MREM(Model):
         is_column = self.formula.response[0].is_column
         values = np.asarray(frame[name]) if is_column else evaluate(self.formula.response[0], frame)
         if listed is None:
+            if is_column and not is_numeric(frame[name]):
+                check_not_numbers(frame[name], "list them in `categories`")
             categories = response.found(self.family, name, values, whole[name].dtype if is_column else None)
         else:
             categories = response.declared(self.family, name, listed, values)

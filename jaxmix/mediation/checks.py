@@ -6,10 +6,10 @@ from typing import NoReturn
 import numpy as np
 import pandas as pd
 
-from jaxmix.data.columns import factor, numeric
+from jaxmix.data.columns import factor, is_numeric, numeric
 from jaxmix.data.separation import check_separation
 from jaxmix.errors import DataError, listed
-from jaxmix.mediation.design import Design, holds_labels
+from jaxmix.mediation.design import Design
 from jaxmix.mediation.equations import Equation
 from jaxmix.mediation.estimate import LEAST_SHARE
 from jaxmix.mediation.scaling import Scaling
@@ -23,7 +23,7 @@ LEAST_GROUPS = 5
 def read_response(column: pd.Series, family: str, option: str) -> tuple[Floats, list[str]]:
     """Return a mediator or the outcome as numbers, a binary one as 0 and 1, and notes on how it was read."""
     if family == "gaussian":
-        if holds_labels(column) and len(factor(column).levels) == 2:
+        if not is_numeric(column) and len(factor(column).levels) == 2:
             raise DataError(f"Column '{column.name}' holds two labels. Give {option}='logit' or 'probit'.")
         values = numeric(column)
         binary = values.min() == 0 and values.max() == 1 and ((values == 0) | (values == 1)).all()

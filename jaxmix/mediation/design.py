@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from jaxmix.data.columns import factor, is_numeric, numeric, positions
+from jaxmix.data.columns import factor, numeric, recode
 from jaxmix.errors import DataError, ModelError, SizeLimitError, listed, suggestion
 from jaxmix.mediation.equations import Equation, System
 from jaxmix.mediation.roles import Roles
@@ -125,16 +125,7 @@ class Design:
 
     def encode(self, name: str, column: pd.Series) -> NDArray[Any]:
         """A predictor's numbers, or the codes of its levels."""
-        if name not in self.levels:
-            return numeric(column)
-        own = factor(column)
-        codes = positions(own.levels, self.levels[name])
-        if (codes < 0).any():
-            raise DataError(
-                f"Column '{name}' has the level {listed(own.levels[codes < 0])}, which the model has not seen. "
-                f"Its levels are {listed(self.levels[name])}."
-            )
-        return codes[own.codes]
+        return recode(column, self.levels[name]).codes if name in self.levels else numeric(column)
 
     def matrix(
         self, values: Mapping[str, NDArray[Any]], weights: Floats | None = None, groups: Groups | None = None
@@ -211,14 +202,6 @@ class Design:
                 f"The model has about {width:,} columns for {rows:,} rows, past the limit of {MOST_COLUMNS} columns "
                 f"or {MOST_CELLS:,} cells.{cause}"
             )
-
-
-def holds_labels(column: pd.Series) -> bool:
-    """Whether a column is text, as opposed to numbers with a few mistyped cells, which `numeric` then names."""
-    if is_numeric(column):
-        return False
-    share = pd.to_numeric(pd.Series(factor(column).levels, dtype=object), errors="coerce").notna().mean()
-    return not 0.5 < share < 1
 
 
 def _levels(column: pd.Series) -> pd.Index:

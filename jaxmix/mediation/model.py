@@ -7,12 +7,13 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike, NDArray
 
-from jaxmix.data.frames import Data, as_frame, complete_rows, select
+from jaxmix.data.columns import check_not_numbers, is_numeric
+from jaxmix.data.frames import Data, as_frame, complete_rows
 from jaxmix.data.params import Params
 from jaxmix.errors import ConvergenceWarning, DataError, DataWarning, ModelError, listed, suggestion, warn
 from jaxmix.mediation import checks, kernels, report
 from jaxmix.mediation.batch import MediationBatch, fit_batch
-from jaxmix.mediation.design import DEFAULT_X_VALUES, Design, holds_labels
+from jaxmix.mediation.design import DEFAULT_X_VALUES, Design
 from jaxmix.mediation.estimands import Estimands, MultilevelEstimands
 from jaxmix.mediation.estimate import Status
 from jaxmix.mediation.fit import MediationFit
@@ -85,7 +86,7 @@ class Mediation(Model):
         self.rows = complete_rows(frame, [*roles.predictors, *present, *([] if group is None else [group])])
         self._columns = tuple(frame.columns)
         self._responses, self._notes = self._read_responses() if len(present) == len(roles.responses) else (None, [])
-        self.design = Design(roles, self.rows.frame, self._categorical(frame, categorical), self._responses, x_values)
+        self.design = Design(roles, self.rows.frame, self._categorical(categorical), self._responses, x_values)
         checks.check_size(self.design, self.nobs, self.rows.notes)
         self.estimands = (Estimands if group is None else MultilevelEstimands)(self.design, x_values, w_values)
         self.priors = priors
@@ -191,16 +192,16 @@ class Mediation(Model):
             encoded[name] = values if name in self.design.levels else values.astype(float, copy=False)
         return encoded
 
-    def _categorical(self, frame: pd.DataFrame, declared: Names) -> list[str]:
+    def _categorical(self, declared: Names) -> list[str]:
         names = as_names(declared, "categorical")
         for name in names:
             if name not in self.roles.predictors:
                 raise ModelError(f"categorical names '{name}', which is not the exposure, moderator or a covariate.")
-        return [
-            name
-            for name, column in select(frame, self.roles.predictors).items()
-            if name in names or isinstance(column.dtype, pd.CategoricalDtype) or holds_labels(self.rows.frame[name])
-        ]
+        frame = self.rows.frame
+        others = [name for name in self.roles.predictors if name not in names and not is_numeric(frame[name])]
+        for name in others:
+            check_not_numbers(frame[name], "name the column in `categorical`")
+        return [*names, *others]
 
     def _check_x_values(self, x_values: Sequence[Any]) -> None:
         x = self.roles.x

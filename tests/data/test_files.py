@@ -1,8 +1,11 @@
 import gzip
 import io
 import random
+import re
 import sys
 import unicodedata
+import zipfile
+from datetime import timedelta
 
 import numpy as np
 import pandas as pd
@@ -259,6 +262,13 @@ def test_the_header_is_found(text, names, rows, read):
         ('x,g\n1,"a\n2,b\n3,c"\n4,d\n', "quotation mark in line 2"),
         ("g,y\na,1\nb,2\nTotal,3\n", "file line 4 is marked 'Total'"),
         ("g,y\na,1\nb,2\nMean,1.5\nSD,0.7\n", "file line 4 is marked 'Mean'"),
+        ("g,y\nAvg (n=2),1.5\na,1\nb,2\n", "file line 2 is marked 'Avg"),
+        ("g,y\na,1\na,2\n평 균,1.5\n" + "b,2\nb,5\n평 균,3.5\n" * 5, "file line 4 is marked '평 균'"),
+        ("g,y,n\na,1.5,x\na,2,x\na Total,3.5,\nb,2,x\nb,5,x\nb Total,7,\n", "file line 4 is marked 'a Total'"),
+        ("id,y\n1,5\n# 1,99\n2,6\n", "file line 3 starts with '# 1'"),
+        ("id,y\n1,5\n#3,99\n2,6\n", "file line 3 starts with '#3'"),
+        ("y\tg\n" + "".join(f"24{i}.56\ta\n" for i in range(10)) + "414,690\tb\n", "'414,690' in file line 12"),
+        ("y;g\n" + "".join(f"24{i},56;a\n" for i in range(10)) + "414 690;b\n", "'414 690' in file line 12"),
         ('"x"\t"y"\n"1"\t5\t6\n"2"\t7\t8\n', "row.names = FALSE"),
         (b"\xd0\xcf\x11\xe0old", "old or password-protected"),
         (gzip.compress(CLEAN.encode())[:30], "ended before"),
@@ -267,6 +277,34 @@ def test_the_header_is_found(text, names, rows, read):
 def test_a_broken_file_is_refused_with_its_cause(content, message, read):
     with pytest.raises(DataError, match=f"Cannot read '.*data.csv'.*{message}"):
         read(content)
+
+
+def test_what_only_resembles_a_slip_is_read(read):
+    assert len(read("skill,y\n" + "Low,1\nHigh,3\nAverage,2\nLow,2\nHigh,9\nAverage,4\n")) == 6
+    assert read("vial,y\n#1,5\n#2,6\nblank,0\n")["vial"].tolist() == ["#1", "#2", "blank"]
+    assert read("y\tg\n" + "".join(f"98{i}.5\ta\n" for i in range(10)) + "1,024\tb\n")["y"].iloc[-1] == 1024
+
+
+@pytest.mark.parametrize(
+    ("cells", "message"),
+    [
+        (["(mg),", "1,5", "2,6", "4,7"], r"finite numbers, but file line 2 holds '\(mg\)'"),
+        (["a,1", "〃,2", "b,3"], "'〃' in file line 3"),
+        (["a,1", "#REF!,2", "b,3"], "'#REF!' in file line 3"),
+        (["2024-01-01,1", "45293,2", "2024-01-01,3"] * 3, "holds dates, but file line 3 holds '45293'"),
+        (["2024-01-11,1", "2024-01-12,2", "11.01.2024,3"] * 3, "holds dates, but file line 4 holds '11.01.2024'"),
+        (["11.01.2024,1", "12.01.2024,2", "tbd,3"], "holds dates, but file line 4 holds 'tbd'"),
+        (["1-Jan-24,1", "2-Jan-24,2"], "dates written as"),
+    ],
+)
+def test_a_slip_never_becomes_a_level(cells, message, read):
+    with pytest.raises(DataError, match=message):
+        build_design(parse_formula("y ~ x").fixed, complete_rows(read("\n".join(["x,y", *cells])), ["x", "y"]).frame)
+
+
+@pytest.mark.parametrize("written", ["15.01.2024 0:00", "1/15/2024 00:00", "Jan 15, 2024"])
+def test_dates_as_spreadsheets_export_them(written, read):
+    assert read(f"day;y\n{written};1\n")["day"].tolist() == [pd.Timestamp("2024-01-15")]
 
 
 def test_an_absent_file_and_a_huge_one(read, tmp_path, monkeypatch):
@@ -311,6 +349,29 @@ def test_a_workbook_with_notes_a_title_and_merged_cells(read):
     frame = read(workbook({"notes": [["Read me"]], "data": rows}, merged="A6:A7"), labels=["id"])
     check_clean(frame)
     assert list(frame.index) == [4, 5, 6, 7]
+
+
+@pytest.mark.parametrize("stored", ["", "0", "7"])
+def test_formulas_are_read_only_if_they_were_computed(stored, read):
+    source, content = zipfile.ZipFile(io.BytesIO(workbook({"data": [["x", "y"], [1, 5], [2, "=3+4"]]}))), io.BytesIO()
+    with zipfile.ZipFile(content, "w") as target:
+        for name in source.namelist():
+            target.writestr(name, re.sub(rb"</f><v ?/?>(</v>)?", f"</f><v>{stored}</v>".encode(), source.read(name)))
+    frame = read(content.getvalue())
+    if stored == "7":
+        assert frame["y"].tolist() == [5, 7]
+    else:
+        with pytest.raises(DataError, match=r"sheet row 3\. Open the workbook"):
+            complete_rows(frame, ["y"])
+
+
+def test_durations_and_a_format_far_from_the_table(read):
+    book = pytest.importorskip("openpyxl").Workbook()
+    for row in [["wait", "y"], [timedelta(hours=36), 1], [timedelta(0), 2]]:
+        book.active.append(row)
+    book.active.cell(1_000_000, 16_000).number_format = "0.0"
+    book.save(content := io.BytesIO())
+    assert numeric(read(content.getvalue())["wait"]).tolist() == [1.5, 0]
 
 
 def test_several_sheets_need_a_choice(read):

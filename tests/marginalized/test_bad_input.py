@@ -27,6 +27,7 @@ MISTAKES = [
     (lambda d: d, {"family": "nominal", "categories": [0, 1, 2]}, "'2' of 'y' is empty"),
     (lambda d: d.assign(y=THREE), {"family": "ordinal", "categories": [0, 1]}, "is '2' in row 2"),
     (lambda d: d.assign(y=np.arange(480) % 7), {"family": "nominal"}, "limit of 6"),
+    (lambda d: d.assign(y=["l", *THREE[1:].astype(str)]), {"family": "nominal"}, "row 0 holds 'l'"),
     (lambda d: d.drop(columns="y"), {}, "no column 'y'"),
     (lambda d: d.assign(t=d["t"].astype(str) + "a"), {"dependence": "ar1"}, "'t' must hold finite numbers"),
     (lambda d: d.assign(t=d["x"]), {"dependence": jm.Cholesky()}, "needs a schedule that the subjects share"),

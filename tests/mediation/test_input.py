@@ -98,3 +98,9 @@ def test_what_a_method_or_model_lacks_is_refused(data):
     for ask in [lambda: fit.draws, lambda: fit.diagnostics, fit.to_arviz, fit.sensitivity, lambda: fit.plot("trace")]:
         with pytest.raises(jm.ModelError):
             ask()
+
+
+@pytest.mark.parametrize("cells", [[f"{i},5" for i in range(159)], ["0", "1"] * 79 + ["l"]])
+def test_a_mistyped_covariate_never_becomes_a_factor(data, cells):
+    with pytest.raises(jm.DataError, match=r"'c' must hold finite numbers, but row \d+ holds '1?[lO]'.*categorical"):
+        jm.mediate(data.assign(c=[*cells, "1O"]), "x", "m", "y", ["c"], "sobel")
