@@ -21,6 +21,7 @@ if TYPE_CHECKING:  # For editors and type checkers, which cannot follow __getatt
     from jaxmix.marginalized import Cholesky as Cholesky
     from jaxmix.marginalized import RandomIntercept as RandomIntercept
     from jaxmix.marginalized import Transition as Transition
+    from jaxmix.marginalized import household_panel as household_panel
     from jaxmix.marginalized import mrem as mrem
     from jaxmix.mediation import Mediation as Mediation
     from jaxmix.mediation import mediate as mediate
@@ -39,7 +40,7 @@ if TYPE_CHECKING:  # For editors and type checkers, which cannot follow __getatt
     from jaxmix.studies.runner import load_study as load_study
     from jaxmix.studies.runner import study as study
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 _NAMES_BY_MODULE = {
     "errors": [
@@ -57,7 +58,7 @@ _NAMES_BY_MODULE = {
     "datasets": ["dataset"],
     "results.comparison": ["compare", "lrt"],
     "mixed": ["LMM", "lmer", "GLMM", "glmer"],
-    "marginalized": ["MREM", "mrem", "RandomIntercept", "AR1", "Cholesky", "Transition"],
+    "marginalized": ["MREM", "mrem", "RandomIntercept", "AR1", "Cholesky", "Transition", "household_panel"],
     "screening": ["Screening", "screen", "dsd", "best_settings"],
     "mediation": ["Mediation", "mediate"],
     "studies.runner": ["study", "load_study"],

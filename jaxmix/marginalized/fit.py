@@ -67,8 +67,8 @@ class MREMFit(Fit):
             warn(doubt, ConvergenceWarning)
 
     @property
-    def n_groups(self) -> int:
-        return len(self.model.panel.labels)
+    def ngroups(self) -> dict[str, int]:
+        return {self.model.group: len(self.model.panel.labels)}
 
     @property
     def categories(self) -> list[str]:
@@ -186,7 +186,9 @@ class MREMFit(Fit):
         """A Wald chi-square test of each term of the formula, given all the others."""
         terms = [term for term in dict.fromkeys(self._terms) if term != "Intercept"]
         tests = [self.wald_test(term, robust=robust) for term in terms]
-        return pd.DataFrame(tests, index=terms, columns=["statistic", "df", "p"]).astype({"df": int})
+        return pd.DataFrame(tests, index=pd.Index(terms, name="term"), columns=["statistic", "df", "p"]).astype(
+            {"df": int}
+        )
 
     def predict(
         self,
@@ -222,7 +224,7 @@ class MREMFit(Fit):
             "Formula": model.formula.text,
             **model.parameters.categories.convention,
             "Dependence": notes.long_name(model),
-            "Rows": f"{self.nobs:,} in {self.n_groups:,} subjects of '{model.group}', with "
+            "Rows": f"{self.nobs:,} in {self.ngroups[model.group]:,} subjects of '{model.group}', with "
             + " to ".join(map(str, np.unique([visits.min(), visits.max()])))
             + " visits each",
             "Log-likelihood": self.loglik,
@@ -247,7 +249,7 @@ class MREMFit(Fit):
 
     def to_dict(self) -> dict[str, Any]:
         ordinal = ["cutpoints", "cutpoints_se", "cutpoints_robust_se"] if self.cutpoints is not None else []
-        plain = ["dependence_se", "dependence_robust_se", "categories", "n_groups", "integration_error"]
+        plain = ["dependence_se", "dependence_robust_se", "categories", "ngroups", "integration_error"]
         return {
             **super().to_dict(),
             **{name: getattr(self, name).to_dict() for name in ["robust_se", *ordinal]},

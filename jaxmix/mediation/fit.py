@@ -176,7 +176,7 @@ class MediationFit(Fit):
         """The indirect effect if the errors of the mediator and the outcome had each correlation in `rho`."""
         return sensitivity(self.model.method, self._problem, self._fitted, self._inference, rho, level)
 
-    def predict(self, newdata: Data | None = None) -> Floats:
+    def predict(self, newdata: Data | None = None) -> pd.Series:
         """The expected outcome of each row, given its exposure, mediators and covariates; NaN where one is missing.
 
         Group effects are set to zero.
@@ -186,7 +186,9 @@ class MediationFit(Fit):
             rows, values = None, {**design.values, **dict(zip(roles.m, self.response.T, strict=False))}
         else:
             grouping = [roles.group] if roles.group is not None and roles.separate else []
-            rows = complete_rows(as_frame(newdata), [*roles.predictors, *roles.m, *grouping])
+            names = [*roles.predictors, *roles.m, *grouping]
+            whole = as_frame(newdata, names)
+            rows = complete_rows(whole, names)
             values = {name: design.encode(name, rows.frame[name]) for name in roles.predictors}
             values |= {name: self._mediator_values(rows.frame[name]) for name in roles.m}
             groups = Groups(factor(rows.frame[grouping[0]]).codes) if grouping else None
@@ -194,10 +196,10 @@ class MediationFit(Fit):
         columns = design.system.expand(design.matrix(values, groups=groups))
         expected = inverse_link(roles.family, linear_predictor(design.system, coef, columns, len(roles.m)))
         if rows is None:
-            return expected
+            return pd.Series(expected, self.model.rows.frame.index, name=roles.y)
         full = np.full(rows.total, np.nan)
         full[rows.kept] = expected
-        return full
+        return pd.Series(full, whole.index, name=roles.y)
 
     def _mediator_values(self, column: pd.Series) -> Floats:
         own = self.model.rows.frame

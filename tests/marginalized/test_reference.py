@@ -58,7 +58,7 @@ def assert_close(ours, theirs, **tolerance):
 def test_fit(case, reference):
     fit = build(case, reference).fit()
     assert fit.converged and not fit.singular
-    assert (fit.nobs, fit.n_groups) == (case["n_obs"], case["n_groups"])
+    assert (fit.nobs, *fit.ngroups.values()) == (case["n_obs"], case["n_groups"])
     assert_close(fit.loglik, case["loglik"], atol=1e-5)
     assert_close(fit.delta[:8], case["delta_head"], atol=2e-4)
     for name in ["coef", "dependence_params", "cutpoints"]:

@@ -30,6 +30,7 @@ def test_sobel_formula_and_likelihood(data, ols):
 def test_prediction_keeps_one_value_a_row(data):
     fit = sobel(data)
     predicted = fit.predict(data.head(3).assign(m=[data.m[0], np.nan, data.m[2]]))
+    assert fit.predict(data.iloc[[7, 2]]).index.tolist() == [7, 2]
     np.testing.assert_allclose(predicted, [fit.predict()[0], np.nan, fit.predict()[2]])
 
 
