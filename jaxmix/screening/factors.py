@@ -154,9 +154,16 @@ def find_block(frame: pd.DataFrame, taken: Collection[str | None]) -> str | None
 def last_column(frame: pd.DataFrame, taken: Collection[str | None]) -> str:
     """The last column that has no other use, which is where a run sheet holds its response."""
     free = [name for name in frame.columns.tolist() if name not in taken and not is_bookkeeping(name)]
-    if not free or frame[free[-1]].nunique() in (2, 3):
+    if not free or frame[free[-1]].nunique() in (2, 3) or _holds_remarks(frame[free[-1]]):
         raise DataError("The last column does not look like a response. Name the response with `response`.")
     return free[-1]
+
+
+def _holds_remarks(column: pd.Series) -> bool:
+    """Whether a column holds dates or words, as opposed to numbers with a slip."""
+    if column.dtype.kind != "O" or column.isna().all():
+        return column.dtype.kind == "M"
+    return bool(column.dropna().astype(str).str.match(r"\W?\d").mean() < 0.5)
 
 
 def find_factors(frame: pd.DataFrame, responses: Collection[str | None], block: str | None) -> list[str]:

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from jaxmix.data.params import check_keys
-from jaxmix.results.plots import COLOURS, GREY, Plot, draw_intervals, figure, label_ticks
+from jaxmix.results.plots import COLOURS, GREY, Plot, draw_intervals, figure, label_ticks, panels
 from jaxmix.results.summary import format_value
 from jaxmix.screening.split import orthonormal, without
 
@@ -67,14 +67,13 @@ def plot_forward_path(fit: "ScreeningFit") -> Plot:
     """The criterion after each step."""
     path, name = fit.path, fit.model.options.criterion
     values, last = path[name.lower()].replace(np.inf, np.nan), int(path["accepted"].sum()) - 1
-    with figure(size=(max(5.0, 1.5 + 0.3 * len(path)), 3.8)) as (plot, grid):
-        axes = grid[0, 0]
-        axes.plot(values.iloc[last:], "o--", color=GREY, markerfacecolor="white")
-        axes.plot(values.iloc[: last + 1], "o-", color=COLOURS[0])
-        axes.plot(last, values[last], "o", color=COLOURS[1], markersize=8, label="chosen")
-        label_ticks(axes.set_xticks, [path["term"][0], *("+ " + path["term"][1:])])
-        axes.tick_params(axis="x", labelrotation=90)
-        axes.set(ylabel=name, title=f"Selection path for {fit.name}")
+    with figure(size=(6.0, 1.5 + 0.25 * len(path))) as (plot, grid):
+        axes, steps = grid[0, 0], np.arange(len(path))
+        axes.plot(values.iloc[last:], steps[last:], "o--", color=GREY, markerfacecolor="white")
+        axes.plot(values.iloc[: last + 1], steps[: last + 1], "o-", color=COLOURS[0])
+        axes.plot(values[last], last, "o", color=COLOURS[1], markersize=8, label="chosen")
+        label_ticks(axes.set_yticks, [path["term"][0], *("+ " + path["term"][1:])])
+        axes.set(ylim=(len(path) - 0.5, -0.5), xlabel=name, title=f"Selection path for {fit.name}")
         axes.legend()
     return plot
 
@@ -115,11 +114,9 @@ def plot_profile(fit: "ScreeningFit", at: Mapping[str, Any]) -> Plot:
     check_keys(at, "at", [], [*fit.model.factors, *([runs.block] if runs.block else [])])
     held = {**{f.name: f.low if f.two_level else f.middle for f in runs.factors}, **at}
     shown = [runs.factors[index] for index in runs.terms.factors_in(fit.positions)] or list(runs.factors)
-    rows = -(-len(shown) // _PANELS_IN_A_ROW)
-    columns = -(-len(shown) // rows)
     here = fit.predict(held).iloc[0]
-    with figure(rows, columns, size=(1.5 + 2.0 * columns, 0.6 + 2.2 * rows), sharey=True) as (plot, grid):
-        for axes, factor in zip(grid.flat, shown, strict=False):
+    with panels(len(shown), (2.5, 2.5), _PANELS_IN_A_ROW, sharey=True) as (plot, grid):
+        for axes, factor in zip(grid, shown, strict=True):
             settings = [factor.low, factor.high] if factor.two_level else np.linspace(factor.low, factor.high, 41)
             line = fit.predict(pd.DataFrame({**held, factor.name: settings}), interval="confidence")
             position = held[factor.name]
@@ -136,9 +133,6 @@ def plot_profile(fit: "ScreeningFit", at: Mapping[str, Any]) -> Plot:
             axes.axhline(here, color=GREY, linewidth=0.6)
             axes.plot(position, here, "o", color=COLOURS[1])
             axes.set_xlabel(f"{factor.name} = {format_value(held[factor.name], 4)}")
-        for axes in grid.flat[len(shown) :]:
-            axes.set_visible(False)
-        for axes in grid[:, 0]:
-            axes.set_ylabel(fit.name)
-        plot.suptitle(f"Predicted {fit.name}: {format_value(here)}, with 95% confidence bands", fontsize=10)
+            axes.set_ylabel(fit.name if axes.get_subplotspec().is_first_col() else "")
+        plot.suptitle(f"Predicted {fit.name}: {format_value(here)}, with 95% confidence bands")
     return plot

@@ -97,7 +97,7 @@ def summary(fit: "ScreeningFit") -> Summary:
         closing.append(f"In natural units{', with labels as -1 and +1' if labels else ''}: {fit.equation('natural')}")
     rivals = fit.rivals(_CLOSE) if model.given is None else pd.DataFrame()
     if len(rivals):
-        shown = rivals[["drops", "adds"]].map(_joined).assign(delta_aicc=rivals["delta_aicc"].round(2))
+        shown = rivals[["drops", "adds"]].map(_joined).assign(delta_aicc=rivals["delta_aicc"].map("{:z.2f}".format))
         tables[f"Rival models of the same size, within {_CLOSE:g} of this AICc"] = shown.head(_RIVALS_SHOWN)
         if len(rivals) > _RIVALS_SHOWN:
             closing.append(f"The table shows {_RIVALS_SHOWN} of {_count(len(rivals))} rival models.")

@@ -80,3 +80,10 @@ def test_a_sheet_with_decimal_commas_its_own_missing_mark_and_the_label_na(run_c
 def test_mistakes_end_in_one_message(arguments, message):
     with pytest.raises(SystemExit, match=f"^Error: .*{message}"):
         main(["design", *arguments])
+
+
+@pytest.mark.parametrize("last", [["redo"] + [""] * 12, pd.date_range("2024-01-01", periods=13)])
+def test_remarks_or_dates_are_not_taken_for_the_response(last, tmp_path):
+    jm.dsd(6).assign(y=np.arange(13) / 7, last=last).to_csv(tmp_path / "runs.csv", index=False)
+    with pytest.raises(SystemExit, match="Name the response"):
+        main(["screen", str(tmp_path / "runs.csv")])
