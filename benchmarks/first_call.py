@@ -72,6 +72,7 @@ def compare(feature: Feature, size: int, folder: Path, is_small: bool) -> Iterat
     data.to_csv(file, index=False)
     work, words = f"{feature.name}, {len(data):,} rows", {"FILE": str(file), "COUNT": str(data.shape[1] - 1)}
     del data
+    print(work, file=sys.stderr, flush=True)
     ours = time_call(Call("jaxmix", "import jaxmix as jm", feature.library), file)
     peers = {peer.name: time_call(peer, file, _PEER_LIMIT) for peer in feature.peers}
 

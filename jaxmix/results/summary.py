@@ -3,6 +3,7 @@
 import html
 import textwrap
 from collections.abc import Iterable, Mapping
+from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
@@ -39,6 +40,10 @@ class Summary(str):
         return str(self)
 
     def _repr_html_(self) -> str:
+        return self.html
+
+    @cached_property
+    def html(self) -> str:
         (title, *facts), cells, notes = self._parts
         page = [f"<p><strong>{html.escape(title)}</strong><br>{'<br>'.join(map(html.escape, facts))}</p>"]
         with _whole_labels():
@@ -64,7 +69,7 @@ class Summarized:
         return str(self.summary())
 
     def _repr_html_(self) -> str:
-        return self.summary()._repr_html_()
+        return self.summary().html
 
 
 def without_math(parts: Iterable[str]) -> str:
@@ -93,9 +98,13 @@ def _format_column(name: object, values: Any) -> list[str]:
         return [format_value(value) for value in values]
     if name == "p" or str(name).startswith("p_"):
         return ["" if np.isnan(p) else "<0.0001" if p < 1e-4 else f"{p:.4f}" for p in values]
-    sizes = np.abs(values[np.isfinite(values) & (values != 0)])
-    if not len(sizes) or sizes.min() < 1e-4 or sizes.max() >= 1e10:
+    is_ordinary = (np.abs(values) >= 1e-4) & (np.abs(values) < 1e10)
+    sizes = np.abs(values[is_ordinary])
+    if not len(sizes):
         return [format_value(value) for value in values]
     largest, smallest = np.floor(np.log10([sizes.max(), sizes.min()]))
     decimals = 0 if (sizes % 1 == 0).all() else 1 if str(name).endswith("df") else max(3 - largest, 2 - smallest, 2)
-    return ["" if np.isnan(value) else f"{value + 0.0:.{int(decimals)}f}" for value in values]
+    return [
+        f"{value + 0.0:.{int(decimals)}f}" if ordinary or value == 0 else format_value(value, 3)
+        for value, ordinary in zip(values, is_ordinary, strict=True)
+    ]
