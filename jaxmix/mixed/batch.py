@@ -9,10 +9,9 @@ import numpy as np
 from jaxmix.errors import DataError
 from jaxmix.mixed.engine import Datasets, Engine, Estimates, Prepared
 from jaxmix.mixed.inference.curvature import coefficient_df
-from jaxmix.mixed.mixed_batch import MixedBatch
+from jaxmix.mixed.mixed_batch import MixedBatch, map_datasets
 from jaxmix.mixed.parameters import named_components
 from jaxmix.numerics.arrays import Floats
-from jaxmix.numerics.batching import map_lane_chunks
 
 if TYPE_CHECKING:
     from jaxmix.mixed.model import LMM
@@ -59,9 +58,8 @@ class LMMBatch(MixedBatch):
         datasets, count = self._datasets, len(self._datasets.responses)
         varies = datasets.covariates or datasets.observed is not None
         engine = self.model.varying_engine if varies else self.model.batch_engine
-        return map_lane_chunks(
-            lambda own: work(engine, engine.prepare(datasets.take(own)), own), count, engine.lanes, _CALLS_PER_CHUNK
-        )
+        sizes = count, engine.lanes, engine.memory, _CALLS_PER_CHUNK
+        return map_datasets(lambda own: work(engine, engine.prepare(datasets.take(own)), own), *sizes)
 
     def revisit(self, compute: Callable[[Engine, Prepared, Estimates, Datasets], T]) -> T:
         """Compute more from each chunk of the datasets and its estimates, and join the arrays of the results."""

@@ -9,12 +9,14 @@ Arrays have their matrix axes first, then groups, then one axis of lanes (see `n
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxmix.mixed.pairs import SparseCoupling
 from jaxmix.numerics.lanes import Swept, across, matmul, sweep, transpose
 
 _LARGEST_ELEMENTWISE = 8
@@ -30,30 +32,41 @@ class Order:
     counts: tuple[int, ...]
 
 
+class Products(NamedTuple):
+    """The cross-products of [Z border]. Crossed effects are ordered by grouping, effect and group.
+
+    `dense` has those of [crossed effects, border] with themselves: (m, m, lanes). `chain` has, for each innermost
+    group, those of the K nested effects with [nested effects, crossed effects, border]: (K, K + m, groups, lanes).
+    A chain of one factor may leave out its products with the crossed effects, and hold them in `sparse`.
+    """
+
+    dense: Array
+    chain: Any = None
+    sparse: SparseCoupling | None = None
+
+
 def eliminate_effects(
-    factors: Sequence[Array], order: Order, parents: Sequence[Array], chain: Array | None, dense: Array
+    factors: Sequence[Array], order: Order, parents: Sequence[Array], products: Products
 ) -> tuple[Array, Array]:
     """Return border'V⁻¹border, of shape (border, border, lanes), and log det V.
 
-    `factors` holds each grouping's Λ, of shape (k, k, lanes). `chain` has, for each innermost group, the products of
-    the K nested effects with [nested effects, crossed effects, border]: (K, K + m, groups, lanes). `dense` has those
-    of [crossed effects, border] with themselves: (m, m, lanes). Crossed effects are ordered by grouping, effect and
-    group. `parents[i]` maps the groups of the i-th nested factor to those of the next.
+    `factors` holds each grouping's Λ, of shape (k, k, lanes). `parents[i]` maps the groups of the i-th nested factor
+    to those of the next.
     """
-    _, dense, logdet = _eliminate_nested(factors, order, parents, chain, dense)
+    _, dense, logdet = _eliminate_nested(factors, order, parents, products)
     if not order.crossed:
         return dense, logdet
     swept = _sweep_crossed(factors, order, dense)
     return swept.schur, logdet + swept.logdet
 
 
-def inverse_form(order: Order, parents: Sequence[Array], chain: Array, dense: Array, right: Sequence[Array]) -> Array:
+def inverse_form(order: Order, parents: Sequence[Array], products: Products, right: Sequence[Array]) -> Array:
     """Return r'(Z'Z + I)⁻¹r from products without a border, and each grouping's part of r, (k, groups, lanes).
 
     As a border, r would share its arrays with the crossed effects, and its gradient would cost as much as theirs.
     """
-    factors = identities(right)
-    steps, dense, _ = _eliminate_nested(factors, order, parents, chain, dense)
+    factors, (_, chain, sparse) = identities(right), products
+    steps, dense, _ = _eliminate_nested(factors, order, parents, products)
     lanes = chain.shape[-1]
     crossed = jnp.concatenate([jnp.zeros((0, lanes)), *(right[index].reshape(-1, lanes) for index in order.crossed)])
     total, carried = jnp.zeros(lanes), jnp.zeros((len(chain), *chain.shape[2:]))
@@ -61,8 +74,10 @@ def inverse_form(order: Order, parents: Sequence[Array], chain: Array, dense: Ar
         own, carried = right[order.nested[level]] + carried[: len(gain)], carried[len(gain) :]
         head = matmul(gain, own[:, None])
         total += jnp.sum(own * head[:, 0], axis=(0, 1))
-        if order.crossed:
-            crossed -= sum_products(coupling[:, len(carried) :], head)[:, 0]
+        if sparse is not None:
+            crossed -= sparse.times(head, len(crossed))[:, 0]
+        elif order.crossed:
+            crossed -= _sum_products(coupling[:, len(carried) :], head)[:, 0]
         if len(carried):
             carried -= matmul(transpose(coupling[:, : len(carried)]), head)[:, 0]
             carried = sum_groups(carried, parents[level], order.counts[order.nested[level + 1]])
@@ -78,19 +93,21 @@ def identities(like: Sequence[Array]) -> list[Array]:
 
 
 def _eliminate_nested(
-    factors: Sequence[Array], order: Order, parents: Sequence[Array], chain: Array | None, dense: Array
+    factors: Sequence[Array], order: Order, parents: Sequence[Array], products: Products
 ) -> tuple[list[tuple[Array, Array]], Array, Array]:
     """Return each level's Λ(Λ'Z'ZΛ + I)⁻¹Λ' and its coupling to the rest, what is left of `dense`, and log det."""
-    steps, logdet = [], jnp.zeros(())
+    steps, logdet, (dense, chain, sparse) = [], jnp.zeros(()), products
     for level, grouping in enumerate(order.nested):
-        assert chain is not None
         factor = factors[grouping][:, :, None]
         width = len(factor)
         penalized = matmul(transpose(factor), matmul(chain[:width, :width], factor))
         swept = sweep(penalized + across(np.eye(width), penalized), width)
         gain = matmul(factor, matmul(swept.inverse, transpose(factor)))
         steps.append((gain, chain[:width, width:]))
-        upper, update = weigh_groups(chain[:width, width:], gain, len(chain) - width)
+        if sparse is None:
+            upper, update = weigh_groups(chain[:width, width:], gain, len(chain) - width)
+        else:
+            update = weigh_sparse_groups(sparse, chain[:, width:], gain, len(dense))
         logdet, dense = logdet + jnp.sum(swept.logdet, axis=0), dense - update
         if level + 1 < len(order.nested):
             chain = sum_groups(chain[width:, width:] - upper, parents[level], order.counts[order.nested[level + 1]])
@@ -111,10 +128,22 @@ def weigh_groups(coupling: Array, weight: Array, nested: int) -> tuple[Array, Ar
     """
     weighted = matmul(weight, coupling)
     upper = matmul(transpose(coupling[:, :nested]), weighted)
-    return upper, sum_products(coupling[:, nested:], weighted[:, nested:])
+    return upper, _sum_products(coupling[:, nested:], weighted[:, nested:])
 
 
-def sum_products(left: Array, right: Array) -> Array:
+def weigh_sparse_groups(sparse: SparseCoupling, border: Array, weight: Array, size: int) -> Array:
+    """Σ [C_g B_g]' W_g [C_g B_g], (size, size, lanes), for a sparse C and a B of shape (k, n, groups, lanes)."""
+    crossed = size - border.shape[1]
+    block = sparse.quadratic(weight, crossed)
+    if crossed == size:
+        return block
+    weighted = matmul(weight, border)
+    side = sparse.times(weighted, crossed)
+    below = jnp.concatenate([transpose(side), _sum_products(border, weighted)], axis=1)
+    return jnp.concatenate([jnp.concatenate([block, side], axis=1), below])
+
+
+def _sum_products(left: Array, right: Array) -> Array:
     """Σ left_g'right_g, for arrays of shape (k, columns, groups, lanes)."""
     if left.shape[1] <= _LARGEST_ELEMENTWISE and left.shape[-1] > 1:
         return jnp.sum(matmul(transpose(left), right), axis=2)

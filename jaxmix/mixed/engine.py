@@ -92,6 +92,9 @@ def _fits_exactly(rows: int, solution: Solution) -> Bools:
 class Engine(ABC):
     """A design with its search. `lanes` datasets go to the compiled code at a time, and `held` effects stay zero."""
 
+    memory: float
+    """About how many bytes the fit of one dataset needs."""
+
     def __init__(
         self, nesting: Nesting, reml: bool, held: Bools, readout: Readout, structure: Structure, lanes: int
     ) -> None:
@@ -157,7 +160,7 @@ class FixedEngine(Engine):
         with blas_for(nesting.design.basis.q.size):
             self.route = route = StrataRoute.detect(nesting.design) or BlockedRoute(nesting, roomy=not batch)
             super().__init__(nesting, reml, held, route, route.structure(reml), route.lanes if batch else 1)
-        scale = self.design.scale
+        self.memory, scale = route.memory, self.design.scale
         df = self.rows - reml * len(self.design.names)
         self._constants = np.array([[df], [self._conditioning + (0.0 if scale is None else np.log(scale).sum())]])
 

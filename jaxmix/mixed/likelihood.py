@@ -16,8 +16,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxmix.mixed.elimination import Order, eliminate_effects, sum_groups, sum_products, weigh_groups
-from jaxmix.mixed.pairs import Pairs
+from jaxmix.mixed.elimination import Order, Products, eliminate_effects, sum_groups, weigh_groups, weigh_sparse_groups
+from jaxmix.mixed.pairs import SparseCoupling
 from jaxmix.numerics.entrywise import invert, symmetric, times, total
 from jaxmix.numerics.lanes import Swept, across, matmul, sweep, transpose
 from jaxmix.numerics.precision import require_float64
@@ -77,7 +77,7 @@ class Pooled(NamedTuple):
         column = jnp.sum(cross * weight[:, :, :, None], axis=(0, 1, 2))
         corner = jnp.sum(squares * weight, axis=(0, 1, 2))
         dense = _bordered(self.within, within, self.outer @ weight.reshape(-1, weight.shape[-1]), column, corner)
-        border, logdet = eliminate_effects(factors, replace(self.order, nested=()), (), None, dense)
+        border, logdet = eliminate_effects(factors, replace(self.order, nested=()), (), Products(dense))
         return _profile(border, logdet + jnp.sum(self.members[:, None] * leading.logdet, axis=0), self.reml, self.df)
 
 
@@ -107,12 +107,12 @@ class Entrywise(NamedTuple):
         column = total(coupling @ entry for coupling, entry in zip(self.coupling, weighted, strict=True))
         corner = jnp.sum(times([weighted], between)[0], axis=0)
         dense = _bordered(self.within, within, block, column, corner)
-        border, logdet = eliminate_effects(factors, replace(self.order, nested=()), (), None, dense)
+        border, logdet = eliminate_effects(factors, replace(self.order, nested=()), (), Products(dense))
         return _profile(border, logdet + leading_logdet, self.reml, self.df)
 
 
 class Paired(NamedTuple):
-    """Each leading group meets few of the crossed effects, so that part of C_g is held as `pairs`.
+    """Each leading group meets few of the crossed effects, so that part of C_g is `sparse`.
 
     `fixed` is the rest, Q_g'X, of shape (k, columns, groups). The statistics are Q_g'y, (k, groups, lanes), and y's
     products within groups.
@@ -120,7 +120,7 @@ class Paired(NamedTuple):
 
     order: Order
     root: Array
-    pairs: Pairs
+    sparse: SparseCoupling
     fixed: Array
     within: Array
     reml: Array
@@ -128,17 +128,12 @@ class Paired(NamedTuple):
 
     def solve(self, factors: Sequence[Array], statistics: tuple[Array, Array]) -> tuple[Array, Array, Solution]:
         between, within = statistics
-        crossed = len(self.within) - self.fixed.shape[1]
         leading = _invert_leading(self.root, factors[self.order.nested[0]])
         fixed = jnp.broadcast_to(self.fixed[..., None], (*self.fixed.shape, between.shape[-1]))
         outside = jnp.concatenate([fixed, between[:, None]], axis=1)
-        weighted = matmul(leading.inverse, outside)
-        side = self.pairs.times(weighted, crossed)
-        last = jnp.concatenate([side, sum_products(outside, weighted)])
-        first = jnp.concatenate([self.pairs.quadratic(leading.inverse, crossed), transpose(side[:, :-1])])
-        block = jnp.concatenate([first, last[:-1, :-1]], axis=1)
-        dense = _bordered(self.within, within, block, last[:-1, -1], last[-1, -1])
-        border, logdet = eliminate_effects(factors, replace(self.order, nested=()), (), None, dense)
+        inside = _append(jnp.broadcast_to(self.within[..., None], (*self.within.shape, within.shape[-1])), within)
+        dense = inside + weigh_sparse_groups(self.sparse, outside, leading.inverse, len(within))
+        border, logdet = eliminate_effects(factors, replace(self.order, nested=()), (), Products(dense))
         return _profile(border, logdet + jnp.sum(leading.logdet, axis=0), self.reml, self.df)
 
 
@@ -174,20 +169,20 @@ class Grouped(NamedTuple):
             own = jnp.broadcast_to(self.upper[..., None], (*self.upper.shape, within.shape[-1]))
             chain = chain + jnp.concatenate([own, upper_y[:, None]], axis=1)
         rest = replace(self.order, nested=self.order.nested[1:])
-        border, logdet = eliminate_effects(factors, rest, self.parents[1:], chain, dense)
+        border, logdet = eliminate_effects(factors, rest, self.parents[1:], Products(dense, chain))
         return _profile(border, logdet + jnp.sum(leading.logdet, axis=0), self.reml, self.df)
 
 
 class Varying(NamedTuple):
-    """A design that differs between datasets. The statistics are `chain` and `dense` of `eliminate_effects`, and df."""
+    """A design that differs between datasets. The statistics are its `Products` and df."""
 
     order: Order
     parents: tuple[Any, ...]
     reml: Any
 
-    def solve(self, factors: Sequence[Array], statistics: tuple[Array, Array, Array]) -> tuple[Array, Array, Solution]:
-        chain, dense, df = statistics
-        return _profile(*eliminate_effects(factors, self.order, self.parents, chain, dense), self.reml, df)
+    def solve(self, factors: Sequence[Array], statistics: tuple[Products, Array]) -> tuple[Array, Array, Solution]:
+        products, df = statistics
+        return _profile(*eliminate_effects(factors, self.order, self.parents, products), self.reml, df)
 
 
 Structure = Strata | Pooled | Entrywise | Paired | Grouped | Varying
@@ -212,7 +207,11 @@ def _invert_leading(root: Array, factor: Array) -> Swept:
 def _bordered(within: Array, within_y: Array, block: Array, column: Array, corner: Array) -> Array:
     """Add the products within and between the leading groups, and set y's beside those of the other columns."""
     block = block.reshape(*within.shape, -1) + within[:, :, None]
-    last = jnp.concatenate([column, corner[None]]) + within_y
+    return _append(block, jnp.concatenate([column, corner[None]]) + within_y)
+
+
+def _append(block: Array, last: Array) -> Array:
+    """Give a symmetric matrix a last row and column."""
     return jnp.concatenate([jnp.concatenate([block, last[:-1, None]], axis=1), last[None]])
 
 

@@ -6,16 +6,24 @@ which leaves few values to scatter.
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
 
-from jaxmix.mixed.elimination import Order, sum_groups
+from jaxmix.mixed.elimination import Order, Products, sum_groups
+from jaxmix.mixed.pairs import RUN, Pairs, SparseCoupling
 from jaxmix.numerics.lanes import matmul, transpose
 
 Codes = Array | None
 """The groups of the rows, (depth, tiles), or of whole tiles, (tiles,). None where each tile is one group."""
+
+
+class Cells(NamedTuple):
+    """For each crossed effect and row, (effects, depth, tiles), the place among the runs of `pairs` that it adds to."""
+
+    pairs: Pairs
+    places: Any
 
 
 class _Columns(NamedTuple):
@@ -43,8 +51,8 @@ def to_rows(values: Array, codes: Codes) -> Array:
 
 def cross_products(
     order: Order, codes: Sequence[Array], values: Sequence[Array], border: Array, weights: Array
-) -> tuple[Array, Array]:
-    """Return `chain` and `dense` for the columns [Z border] under row weights of shape (rows, lanes).
+) -> Products:
+    """Return the products of the columns [Z border] under row weights of shape (rows, lanes).
 
     Each grouping has `codes` of shape (rows,) and `values` of shape (effects, rows, lanes). `border` has shape
     (columns, rows, lanes). An array that all lanes share may have a last axis of length one.
@@ -53,15 +61,27 @@ def cross_products(
 
 
 def tiled_products(
-    order: Order, codes: Sequence[Codes], values: Sequence[Array], border: Array, weights: Array
-) -> tuple[Array, Array]:
-    """The same as `cross_products`, with the two axes (depth, tiles) in place of the rows. `border` may be empty."""
+    order: Order,
+    codes: Sequence[Codes],
+    values: Sequence[Array],
+    border: Array,
+    weights: Array,
+    cells: Cells | None = None,
+) -> Products:
+    """The same as `cross_products`, with the two axes (depth, tiles) in place of the rows. `border` may be empty.
+
+    With `cells`, the products of nested with crossed effects are sparse.
+    """
     lanes = max(array.shape[-1] for array in (*values, border, weights))
     nested = jnp.concatenate([jnp.broadcast_to(values[i], (*values[i].shape[:-1], lanes)) for i in order.nested])
     inner = _Columns(nested * weights, codes[order.nested[0]], order.counts[order.nested[0]])
     rest = [_Columns(values[i], codes[i], order.counts[i]) for i in order.crossed]
     rest += [_Columns(border)] if len(border) else []
-    chain = jnp.concatenate([_products(inner, other) for other in (_Columns(nested), *rest)], axis=2)
+    coupled, sparse = rest, None
+    if cells is not None:
+        crossed = [effect for i in order.crossed for effect in values[i]]
+        coupled, sparse = rest[len(order.crossed) :], _sparse_products(inner.values, crossed, cells)
+    chain = jnp.concatenate([_products(inner, other) for other in (_Columns(nested), *coupled)], axis=2)
     blocks = {}
     for i, one in enumerate(rest):
         for j, other in enumerate(rest[i:], i):
@@ -70,7 +90,16 @@ def tiled_products(
             blocks[j, i] = transpose(block := jnp.broadcast_to(block, (*block.shape[:2], lanes)))
             blocks[i, j] = block
     rows = [jnp.concatenate([blocks[i, j] for j in range(len(rest))], axis=1) for i in range(len(rest))]
-    return jnp.swapaxes(chain, 1, 2), jnp.concatenate(rows) if rows else jnp.zeros((0, 0, lanes), chain.dtype)
+    dense = jnp.concatenate(rows) if rows else jnp.zeros((0, 0, lanes), chain.dtype)
+    return Products(dense, jnp.swapaxes(chain, 1, 2), sparse)
+
+
+def _sparse_products(nested: Array, crossed: Sequence[Array], cells: Cells) -> SparseCoupling:
+    by_row = jnp.moveaxis(nested, 0, 2)
+    total = jnp.zeros((cells.pairs.columns.size, *by_row.shape[2:]), nested.dtype)
+    for effect, places in zip(crossed, cells.places, strict=True):
+        total = total.at[places].add(by_row * effect[:, :, None])
+    return SparseCoupling(cells.pairs, total.reshape(-1, RUN, *total.shape[1:]))
 
 
 def _products(left: _Columns, right: _Columns) -> Array:

@@ -1,11 +1,13 @@
 """Batches of a linear mixed model in which each dataset has its own predictors or lacks some of the rows."""
 
+import jax
 import numpy as np
 
 from jaxmix.mixed.engine import ROUNDING, Datasets, Engine, Prepared
 from jaxmix.mixed.likelihood import Varying
 from jaxmix.mixed.nesting import Nesting
 from jaxmix.mixed.products import cross_products
+from jaxmix.mixed.routes.planning import plan_from_rows
 from jaxmix.mixed.routes.route import Readout
 from jaxmix.mixed.simulation import varied_columns
 from jaxmix.numerics.arrays import Bools, Floats, pad
@@ -24,7 +26,8 @@ class VaryingEngine(Engine):
 
     def __init__(self, nesting: Nesting, reml: bool, held: Bools) -> None:
         design = nesting.design
-        self._order = order = nesting.order()
+        plan = plan_from_rows(nesting, len(design.names) + 1, may_pair=False)
+        self._order = order = plan.order
         nested = sum(design.groupings[index].width for index in order.nested)
         dense = sum(design.groupings[index].size for index in order.crossed) + len(design.names) + 1
         values = len(design.source.rows) * (len(design.names) + nested + 2)
@@ -32,6 +35,7 @@ class VaryingEngine(Engine):
         lanes = 1 << min(7, max(0, (_VALUES_PER_CALL // values).bit_length() - 1))
         structure = Varying(order, nesting.chain_parents(order), np.float64(reml))
         super().__init__(nesting, reml, held, Readout(design.to_coef), structure, lanes)
+        self.memory = plan.memory
 
     @property
     def _datasets_per_pass(self) -> int:
@@ -62,7 +66,7 @@ class VaryingEngine(Engine):
         codes = [grouping.codes for grouping in design.groupings]
         products = _cross_products(self._order, codes, scaled, self._widen(border), np.ones((rows, 1)))
         df = (nobs - self.reml * x.shape[2]).astype(float)
-        statistics = pack((*(np.asarray(part)[..., :count] for part in products), df))
+        statistics = pack((jax.tree.map(lambda part: np.asarray(part)[..., :count], products), df))
         guess = np.eye(design.spans[-1].stop)[:, :, None] * np.full(count, _GUESS)
         constant = self._conditioning + np.log(np.where(observed, scale, 1.0)).sum(1)
         return Prepared(statistics, guess, least_squares[:, :, 0].T, unit, df, constant, usable)

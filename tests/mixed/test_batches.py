@@ -1,10 +1,13 @@
 """Simulating and fitting many datasets of a linear mixed model."""
 
+import time
+
 import numpy as np
 import pandas as pd
 import pytest
 
 import jaxmix as jm
+from jaxmix.mixed.mixed_batch import map_datasets
 
 ROWS = np.arange(72)
 DESIGN = pd.DataFrame(
@@ -52,6 +55,20 @@ def test_datasets_with_their_own_covariates_and_rows_equal_their_single_fits():
         fit = jm.lmer(model.formula, DESIGN.assign(x=x[index], y=Y[index])[observed[index]])
         assert_same(batch, index, fit)
         assert batch.bic[index] == pytest.approx(fit.bic)
+
+
+def test_fits_that_need_most_of_the_memory_go_one_at_a_time(monkeypatch):
+    monkeypatch.setenv("JAXMIX_THREADS", "4")
+    running = []
+
+    def work(own):
+        running.append(own)
+        time.sleep(0.005)
+        together = sum(other.stop - other.start for other in running)
+        running.remove(own)
+        return np.full(own.stop - own.start, together)
+
+    assert map_datasets(work, 12, lanes=1, memory=8e9, most_calls=16).tolist() == [1] * 12
 
 
 def test_simulated_responses_have_the_stated_mean_and_covariance():

@@ -276,6 +276,16 @@ def test_two_huge_crossed_factors_are_refused_with_the_memory_they_need():
     data = {"y": rng.normal(size=len(levels)), "a": levels, "b": rng.permutation(levels)}
     with pytest.raises(jm.SizeLimitError, match=r"\d GB of memory"):
         jm.lmer("y ~ (1 | a) + (1 | b)", data)
+    with pytest.raises(jm.SizeLimitError, match=r"\d GB of memory"):
+        jm.LMM("y ~ (1 | a) + (1 | b)", data).fit_many(data["y"][None], observed=(levels > 0)[None])
+
+
+def test_a_sparse_crossing_of_groups_that_all_differ_keeps_no_array_of_groups_by_effects():
+    rng, levels = np.random.default_rng(0), np.arange(9000) // 3
+    data = {"y": rng.normal(size=9000), "x": rng.normal(size=9000), "a": levels, "b": rng.integers(300, size=9000)}
+    model = jm.LMM("y ~ (x || a) + (1 | b)", data)
+    arrays = jax.tree.leaves((model.engine.search.structure, model.prepare(model.response).statistics))
+    assert sum(array.size for array in arrays) < 3000 * 300 / 2
 
 
 def test_a_large_fit_leaves_the_threads_of_blas_as_it_found_them():

@@ -4,8 +4,7 @@ from typing import TYPE_CHECKING
 
 from jaxmix.mixed.engine import Datasets
 from jaxmix.mixed.generalized.preparation import Flaw
-from jaxmix.mixed.mixed_batch import MixedBatch
-from jaxmix.numerics.batching import map_lane_chunks
+from jaxmix.mixed.mixed_batch import MixedBatch, map_datasets
 
 if TYPE_CHECKING:
     from jaxmix.mixed.generalized.model import GLMM
@@ -18,7 +17,8 @@ class GLMMBatch(MixedBatch):
 
     def __init__(self, model: "GLMM", datasets: Datasets) -> None:
         engine, count = model.batch_engine, len(datasets.responses)
-        found = map_lane_chunks(lambda own: engine.fit(datasets.take(own))[0], count, engine.lanes, _CALLS_PER_CHUNK)
+        sizes = count, engine.lanes, engine.tiling.memory, _CALLS_PER_CHUNK
+        found = map_datasets(lambda own: engine.fit(datasets.take(own))[0], *sizes)
         self.nagq, self.separated = found.nodes, found.flaws >= Flaw.SEPARATED
         parameters = model.named_parameters(found.factor, found.dispersion)
         if model.family.dispersion:

@@ -83,5 +83,5 @@ def deviance(
     total = groups.eliminate(identities(loadings), products)[1] - 2 * jnp.sum(rows, axis=(0, 1))
     total = total + sum(jnp.sum(u * u, axis=(0, 1)) for u in modes)
     if rule is not None:
-        total = total - 2 * correction(rule, groups, response, predictor, loadings[0], modes[0], products[0])
+        total = total - 2 * correction(rule, groups, response, predictor, loadings[0], modes[0], products.chain)
     return total, predictor

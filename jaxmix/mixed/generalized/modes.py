@@ -12,9 +12,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxmix.mixed.elimination import Order, eliminate_effects, inverse_form
+from jaxmix.mixed.elimination import Order, Products, eliminate_effects, inverse_form
 from jaxmix.mixed.generalized.families import Family
-from jaxmix.mixed.products import sum_rows, tiled_products, to_rows
+from jaxmix.mixed.products import Cells, sum_rows, tiled_products, to_rows
 from jaxmix.numerics.lanes import matmul, transpose
 
 Effects = list[Array]
@@ -25,12 +25,16 @@ _MOST_STEPS = 80
 
 
 class Groups(NamedTuple):
-    """Each grouping's `codes`, and for each outer nested one, its group and a share of it for each innermost group."""
+    """Each grouping's `codes`, and for each outer nested one, its group and a share of it for each innermost group.
+
+    `cells` is given where each innermost group meets few of the crossed effects.
+    """
 
     order: Order
     codes: tuple[Any, ...]
     parents: tuple[Any, ...]
     ancestors: tuple[tuple[Any, Any], ...]
+    cells: Cells | None
 
     def spread(self, loadings: Sequence[Array], effects: Effects) -> Array:
         """Au"""
@@ -41,28 +45,27 @@ class Groups(NamedTuple):
         """A' times a vector over the rows."""
         return [sum_rows(a * rows, c, n) for a, c, n in zip(loadings, self.codes, self.order.counts, strict=True)]
 
-    def products(self, loadings: Sequence[Array], weights: Array, border: Array | None = None) -> tuple[Array, Array]:
+    def products(self, loadings: Sequence[Array], weights: Array, border: Array | None = None) -> Products:
         """The cross-products of [A border] under the weights."""
-        return tiled_products(
-            self.order, self.codes, loadings, weights[None][:0] if border is None else border, weights
-        )
+        border = weights[None][:0] if border is None else border
+        return tiled_products(self.order, self.codes, loadings, border, weights, self.cells)
 
-    def with_column(self, products: tuple[Array, Array], right: Effects, *border: Array) -> tuple[Array, Array]:
+    def with_column(self, products: Products, right: Effects, *border: Array) -> Products:
         """Add a last column, whose products with A are `right`, with the border `border`, and with itself zero."""
-        (chain, dense), (inner, *outer) = products, self.order.nested
+        (dense, chain, _), (inner, *outer) = products, self.order.nested
         shares = [right[i][:, group] * share for i, (group, share) in zip(outer, self.ancestors, strict=True)]
         corner = jnp.zeros((1, dense.shape[-1]), dense.dtype)
         column = jnp.concatenate(
             [*(right[i].reshape(-1, dense.shape[-1]) for i in self.order.crossed), *border, corner]
         )
-        return (
-            jnp.concatenate([chain, jnp.concatenate([right[inner], *shares])[:, None]], axis=1),
-            jnp.concatenate([jnp.concatenate([dense, column[:-1, None]], axis=1), column[None]]),
+        return products._replace(
+            chain=jnp.concatenate([chain, jnp.concatenate([right[inner], *shares])[:, None]], axis=1),
+            dense=jnp.concatenate([jnp.concatenate([dense, column[:-1, None]], axis=1), column[None]]),
         )
 
-    def eliminate(self, factors: Sequence[Array], products: tuple[Array, Array]) -> tuple[Array, Array]:
+    def eliminate(self, factors: Sequence[Array], products: Products) -> tuple[Array, Array]:
         """The Schur complement of the border, and log det H."""
-        return eliminate_effects(factors, self.order, self.parents, *products)
+        return eliminate_effects(factors, self.order, self.parents, products)
 
 
 class Response(NamedTuple):
@@ -96,9 +99,9 @@ def load(factors: Sequence[Array], values: Sequence[Array]) -> list[Array]:
 
 
 @jax.jit
-def solve(groups: Groups, products: tuple[Array, Array], right: Effects) -> Effects:
+def solve(groups: Groups, products: Products, right: Effects) -> Effects:
     """H⁻¹r. Forward elimination gives r'H⁻¹r, whose gradient is the back-substitution."""
-    return jax.grad(lambda r: 0.5 * jnp.sum(inverse_form(groups.order, groups.parents, *products, r)))(right)
+    return jax.grad(lambda r: 0.5 * jnp.sum(inverse_form(groups.order, groups.parents, products, r)))(right)
 
 
 def approach(predictor: Array, target: Array, patience: Any = 1.0) -> Array:

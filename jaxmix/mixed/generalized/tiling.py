@@ -4,11 +4,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from jaxmix.errors import SizeLimitError, listed
+from jaxmix.mixed.elimination import Order
 from jaxmix.mixed.generalized.likelihood import Columns
 from jaxmix.mixed.generalized.modes import Groups
 from jaxmix.mixed.nesting import Nesting
-from jaxmix.mixed.routes.planning import MOST_BYTES
+from jaxmix.mixed.pairs import Pairs
+from jaxmix.mixed.products import Cells
+from jaxmix.mixed.routes.planning import plan_from_rows
 from jaxmix.numerics.arrays import Floats, Ints, bucket, pad
 
 _DEPTHS = (1, 2, 4, 8, 16)
@@ -21,11 +23,13 @@ class Tiling:
 
     With `roomy`, X is padded generously, so that the models of an exploration share their compiled code.
     `width` is the padded number of columns of X, and `values` roughly how many numbers one dataset works on.
+    `memory` is about how many bytes a fit needs.
     """
 
     def __init__(self, nesting: Nesting, roomy: bool) -> None:
         self._design = design = nesting.design
-        order = nesting.order()
+        plan = plan_from_rows(nesting, len(design.names) + 1, may_pair=True)
+        order, self.memory = plan.order, plan.memory
         inner = design.groupings[order.nested[0]]
         sizes = np.bincount(inner.codes)
         depth = _best_depth(sizes)
@@ -55,17 +59,21 @@ class Tiling:
         ancestors = [nesting.parents[order.nested[0], outer] for outer in order.nested[1:]]
         shares = tuple((pad(group, count), pad(1 / np.bincount(group)[group], count)[:, None]) for group in ancestors)
         counts = tuple(count if index == order.nested[0] else own for index, own in enumerate(order.counts))
-        self.groups = Groups(replace(order, counts=counts), tuple(codes), tuple(parents), shares)
+        cells = self._cells(order) if plan.sparse_pairs else None
+        self.groups = Groups(replace(order, counts=counts), tuple(codes), tuple(parents), shares, cells)
 
         nested = sum(design.groupings[index].width for index in order.nested)
         dense = sum(design.groupings[index].size for index in order.crossed)
-        self.values = source.size * design.spans[-1].stop + count * nested * dense + dense**2
-        if 100 * self.values > MOST_BYTES and dense:
-            names = listed(design.groupings[index].name for index in (order.nested[0], *order.crossed))
-            raise SizeLimitError(
-                f"Crossing {names} would need about {100 * self.values / 1e9:,.0f} GB of memory, past the limit of "
-                f"{MOST_BYTES / 1e9:.0f} GB. Fit a subset of the levels, or leave out a crossed term."
-            )
+        coupling = count * dense if cells is None else cells.pairs.columns.size
+        self.values = source.size * design.spans[-1].stop + nested * coupling + dense**2
+
+    def _cells(self, order: Order) -> Cells:
+        groupings, first, columns = self._design.groupings, 0, []
+        for grouping in (groupings[index] for index in order.crossed):
+            columns += [first + effect * grouping.count + grouping.codes for effect in range(grouping.width)]
+            first += grouping.size
+        pairs, places = Pairs.of(groupings[order.nested[0]].codes, np.array(columns), first)
+        return Cells(pairs, places[:, self.source])
 
     def arrange(self, values: Floats) -> Floats:
         """(..., datasets, rows) becomes (..., depth, tiles, datasets)."""

@@ -38,6 +38,7 @@ class BlockedRoute(Readout):
         fixed = bucket(self._columns + 1, smallest=4 if roomy else 2) - 1
         plan = plan_elimination(nesting, fixed)
         self.order = order = plan.order
+        self.memory = plan.memory
         bases = [GroupBasis(group.codes, design.scaled_values(group), group.count) for group in design.groupings]
         self._leading = leading = bases[order.nested[0]]
         self._moments = Moments(nesting, bases)

@@ -13,7 +13,7 @@ from jaxmix.mixed.design import effects_matrix
 from jaxmix.mixed.elimination import Order
 from jaxmix.mixed.likelihood import Entrywise, Grouped, Paired, Pooled
 from jaxmix.mixed.nesting import Nesting
-from jaxmix.mixed.pairs import Pairs
+from jaxmix.mixed.pairs import Pairs, SparseCoupling
 from jaxmix.mixed.routes.group_basis import GroupBasis
 from jaxmix.mixed.routes.planning import FLOPS_PER_PAIR
 from jaxmix.numerics.arrays import Floats, Ints, pad
@@ -95,10 +95,14 @@ class PairedForm:
 
     def __init__(self, leading: GroupBasis, crossed: sparse.csr_array, fixed: Floats, slots: int) -> None:
         width, columns = len(leading.root), fixed.shape[1]
-        pairs = Pairs.of(crossed, width, slots)
+        entries = crossed.tocoo()
+        effect, group = np.divmod(entries.row, leading.count)
+        pairs, places = Pairs.of(group, entries.col, crossed.shape[1])
+        values = np.zeros((*pairs.columns.shape, width, 1))
+        values.ravel()[places * width + effect] = entries.data
         by_group = pad(fixed.reshape(width, leading.count, columns).mT, width, columns, slots)
-        self.arrays = (pad(leading.root, width, width, slots), pairs, by_group)
-        self.values = (crossed.shape[1] + columns) ** 2 + (width * slots + len(pairs.rows)) * (width + columns)
+        self.arrays = (pad(leading.root, width, width, slots), SparseCoupling(pairs, values), by_group)
+        self.values = (crossed.shape[1] + columns) ** 2 + values.size + width * len(values) * (width + columns)
         self._slots = slots
 
     def statistics(self, between: Floats, rows: Floats, scale: Floats) -> tuple[Any, ...]:

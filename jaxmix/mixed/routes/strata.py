@@ -29,6 +29,7 @@ class StrataRoute(Readout):
     """
 
     lanes = 1024
+    memory = 0.0
     needs_residuals = False
 
     def __init__(self, design: MixedDesign, spaces: list[GroupBasis], contains: Floats, replication: Floats) -> None:

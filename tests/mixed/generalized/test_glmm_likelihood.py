@@ -6,11 +6,13 @@ import pytest
 from scipy import special, stats
 
 import jaxmix as jm
+from jaxmix.mixed import pairs
 from jaxmix.mixed.engine import Datasets
 from jaxmix.mixed.generalized.families import FAMILIES, find_family
 from jaxmix.mixed.generalized.likelihood import Structure, deviance
 from jaxmix.mixed.generalized.modes import Response
 from jaxmix.mixed.generalized.quadrature import gauss_hermite_rule
+from jaxmix.mixed.routes import planning
 
 COUNTS = "y ~ x + arm + offset(log(exposure)) + (1 | g)"
 GRID = np.linspace(-9, 9, 721)
@@ -116,7 +118,12 @@ def test_quadrature_over_two_effects(binary):
     assert intervals.loc["cor[Intercept,x|g]", "upper"] == 1
 
 
-def test_laplace_for_nested_and_crossed_terms_of_unequal_size(counts):
+@pytest.mark.parametrize("paired", [False, True])
+def test_laplace_for_nested_and_crossed_terms_of_unequal_size(counts, paired, monkeypatch):
+    if paired:
+        monkeypatch.setattr(planning, "_FEW_FLOPS", 0)
+        monkeypatch.setattr(planning, "FLOPS_PER_PAIR", 0)
+        monkeypatch.setattr(pairs, "_PAIRS_PER_SHARE", 64)
     rng = np.random.default_rng(3)
     groups = np.unique(rng.geometric(0.12, 180), return_inverse=True)[1]
     data = counts.assign(g=groups, site=groups % 4, rater=rng.integers(0, 5, 180), w=rng.uniform(0.5, 2, 180))
@@ -133,9 +140,12 @@ def test_laplace_for_nested_and_crossed_terms_of_unequal_size(counts):
     coef = dict(zip(model.names, [1.0, 0.5, 0.2], strict=True))
     params = {"coef": coef, "cov": {"g": root @ root.T}, "sd": {"site": 0.4, "rater": 1.0}}
     assert model.loglik(params) == pytest.approx(dense, abs=1e-6)
+    assert (model.engine.tiling.groups.cells is not None) == paired
     fit = model.fit()
     assert fit.converged
     assert fit.loglik > dense
+    for step in (0.98, 1.02):
+        assert model.loglik({**fit.params, "cov": {"g": step * np.array(fit.params["cov"]["g"])}}) < fit.loglik
 
 
 def test_the_pure_deviance_has_the_right_hessian(logistic, float64):
