@@ -68,10 +68,10 @@ class _Column:
     def present(self) -> list[str]:
         return self.words[~self.absent].tolist()
 
-    def holds(self, which: Bools, lines: pd.Index) -> str:
-        """Begin a message about the first row that holds one of some present words."""
+    def first(self, which: Bools, lines: pd.Index) -> tuple[str, str]:
+        """Of some present words, the one that stands highest in the file, and its place."""
         row = int(np.argmax(self.spread(which.astype(float)) == 1))
-        return f"Column '{self.name}' holds '{self.words[self.codes[row]]}' in {lines.name} {lines[row]}"
+        return self.words[self.codes[row]], f"{lines.name} {lines[row]}"
 
     def spread(self, values: Any) -> Any:
         """Turn one value for each present word into one for each row."""
@@ -188,7 +188,8 @@ def _decimal_mark(column: _Column, shown_elsewhere: set[str], lines: pd.Index, r
     if len(column.readings) == 1 or np.array_equal(column.readings["."], column.readings[","]):
         return next(iter(column.readings))
     marked = column.readings["."] != column.readings[","]
-    mark = "." if "." in column.present[marked.argmax()] else ","
+    word, place = column.first(marked, lines)
+    mark = "." if "." in word else ","
     if mark == "." and rules.separator in (",", None) and "," not in shown_elsewhere:
         return mark
     if len(shown_elsewhere) == 1 and not (mark == "." and rules.separator in (",", None)):
@@ -197,8 +198,8 @@ def _decimal_mark(column: _Column, shown_elsewhere: set[str], lines: pd.Index, r
     if marked.all() and mark == ("," if rules.separator == ";" else "."):
         return mark
     raise DataError(
-        f"{column.holds(marked, lines)}, where '{mark}' may be the decimal mark or may group thousands. "
-        "Name the decimal mark with --decimal . or --decimal , (in Python, decimal=)."
+        f"Column '{column.name}' holds '{word}' in {place}, where '{mark}' may be the decimal mark or may group "
+        "thousands. Name the decimal mark with --decimal . or --decimal , (in Python, decimal=)."
     )
 
 
@@ -211,9 +212,10 @@ def _check_grouping(column: _Column, mark: str, lines: pd.Index, rules: Conventi
     grouped = np.array([mark not in word and bool(_ONE_GROUP.fullmatch(word)) for word in present])
     sizes = np.abs(column.readings[mark].astype(float))
     if 0 < 10 * grouped.sum() <= len(present) and sizes[grouped].min() > _TOWERING * sizes[~grouped].max():
+        word, place = column.first(grouped, lines)
         raise DataError(
-            f"{column.holds(grouped, lines)}, which as thousands is far above the other values. Correct it or, if "
-            f"it is meant so, name the decimal mark with --decimal {mark} (in Python, decimal=)."
+            f"Column '{column.name}' holds '{word}' in {place}, which as thousands is far above the other values. "
+            f"Correct it or, if it is meant so, name the decimal mark with --decimal {mark} (in Python, decimal=)."
         )
 
 
@@ -241,10 +243,9 @@ def _labels(column: _Column, lines: pd.Index, rules: Conventions, writes_na: boo
         return _text(column, rules, writes_na)
     present = column.present
     if rounded := _rounded_identifiers(present):
-        row = int(np.argmax(_among(column.words, set(rounded))[column.codes]))
-        word = column.words[column.codes[row]]
+        word, place = column.first(_among(present, set(rounded)), lines)
         raise DataError(
-            f"Column '{column.name}' names groups, but {lines.name} {lines[row]} holds '{word}': a long identifier "
+            f"Column '{column.name}' names groups, but {place} holds '{word}': a long identifier "
             "whose last digits a spreadsheet has rounded away. Export the column again, formatted as text."
         )
     spellings = [word.replace(",", ".").removesuffix(".0") for word in present]
