@@ -9,7 +9,9 @@ from jaxmix.data.columns import is_numeric
 from jaxmix.errors import ModelError, SizeLimitError, check_choice
 from jaxmix.marginalized.prediction import intervals, probabilities_and_gradient
 from jaxmix.numerics.arrays import Floats
-from jaxmix.results.plots import Plot, figure, label_ticks
+from jaxmix.results.lettering import add_legend
+from jaxmix.results.plots import COLOURS, Plot, label_ticks, panels, side_by_side
+from jaxmix.results.summary import format_value
 
 if TYPE_CHECKING:
     from jaxmix.marginalized.model import MREM
@@ -48,22 +50,23 @@ def plot_probabilities(
         p, gradient = probabilities_and_gradient(model, estimates, rows)
         return intervals(distinct.to_numpy() @ p, np.tensordot(distinct.to_numpy(), gradient, 1), covariance, level)
 
-    panels = 1 if is_binary else len(groups)
-    with figure(1, panels, size=(2.5 + 3.5 * panels, 4.0), sharey=True) as (plot, axes):
-        for index, group in enumerate(groups):
-            curves = np.stack([average({x: point, by: group}) for point in points], axis=1)
-            panel, title = axes[0, 0 if is_binary else index], None if by is None else f"{by} = {_short(group)}"
-            for k, curve in enumerate(curves[1:] if is_binary else curves):
-                place = (index / len(groups) if is_binary else k / len(labels)) - 0.25 * (
-                    by is not None or not is_binary
-                )
-                _draw(panel, points, curve, title if is_binary else labels[k], is_line, 0.3 * place)
-            panel.set(xlabel=x or "", title=None if is_binary else title)
-        event = f" = {labels[1]}" if is_binary else ""
-        axes[0, 0].set_ylabel(f"Marginal probability of {model.response_name}{event}, with {level:.0%} interval")
-        if by is not None or not is_binary:
-            lines = axes[0, -1].get_lines()
-            plot.legend(lines, [line.get_gid() for line in lines], loc="outside right upper")
+    # By panel, curve and point. A binary response has one panel, with a curve for each value of `by`.
+    curves = np.array([[average({x: point, by: group}) for point in points] for group in groups]).swapaxes(1, 2)
+    curves = curves[None, :, 1] if is_binary else curves
+    if isinstance(points[0], pd.Timedelta):  # Matplotlib draws dates, but no durations.
+        points, x = [point / pd.Timedelta(days=1) for point in points], f"{x}, in days"
+    titles = [""] if is_binary or by is None else [f"{by} = {_short(group)}" for group in groups]
+    width = max(5.0 if len(titles) == 1 else 3.2, 0 if is_line else 0.25 * len(points))
+    with panels(len(titles), (width, 3.7 if len(titles) == 1 else 3.0), sharey=True) as (plot, grid):
+        for axes, title, panel in zip(grid, titles, curves, strict=True):
+            lines = [_draw(axes, points, curve, is_line, k, len(panel)) for k, curve in enumerate(panel)]
+            axes.set(xlabel=x or "", title=title)
+            axes.set_ylabel(f"Probability with {level:.0%} interval" if axes.get_subplotspec().is_first_col() else "")
+        plot.suptitle(f"Marginal probability of {model.response_name}{f' = {labels[1]}' if is_binary else ''}")
+        if not is_binary:
+            add_legend(plot, lines, list(labels))
+        elif by is not None:
+            add_legend(plot, lines, [_short(group) for group in groups], by)
     return plot
 
 
@@ -72,29 +75,33 @@ def _is_factor(model: "MREM", name: str) -> bool:
 
 
 def _values(model: "MREM", name: str | None, count: int) -> list[Any]:
-    """A column's distinct values, or `count` quantiles of one that has many."""
+    """A column's distinct values, or of one that has many, `count` points across its range or a few quantiles."""
     if name is None:
         return [None]
     column = model.rows.frame[name]
     distinct = column.drop_duplicates().sort_values()
     if _is_factor(model, name) or len(distinct) <= max(count, 5):
         return list(distinct)
-    shares = np.linspace(0, 1, count) if count == _POINTS else np.arange(1, count + 1) / (count + 1)
-    return list(column.quantile(shares).drop_duplicates())
+    if count == _POINTS:
+        return list(distinct.iloc[[0, -1]].quantile(np.linspace(0, 1, count)))
+    return list(column.quantile(np.arange(1, count + 1) / (count + 1)).drop_duplicates())
 
 
 def _short(value: Any) -> str:
-    return f"{value:.4g}" if isinstance(value, float) else str(value)
+    return format_value(value, 4).removesuffix(" 00:00:00")
 
 
-def _draw(axes: Any, points: list[Any], curve: Floats, name: str | None, is_line: bool, nudge: float) -> None:
+def _draw(axes: Any, points: list[Any], curve: Floats, is_line: bool, number: int, count: int) -> Any:
+    """Draw one of a panel's `count` curves, and return its key for the legend."""
     estimate, _, lower, upper = curve.T
+    repeats = number // len(COLOURS) % 2
     if is_line:
-        (line,) = axes.plot(points, estimate, gid=name)
+        (line,) = axes.plot(points, estimate, "--" if repeats else "-")
         axes.fill_between(points, lower, upper, color=line.get_color(), alpha=0.2, linewidth=0)
-        return
-    places = np.arange(len(points)) + nudge
-    (line,) = axes.plot(places, estimate, "o", gid=name)
+        return line
+    places = np.arange(len(points)) + side_by_side(number, count)
+    (line,) = axes.plot(places, estimate, "s" if repeats else "o", markersize=4)
     axes.vlines(places, lower, upper, color=line.get_color())
     axes.set_xlim(-0.5, len(points) - 0.5)
     label_ticks(axes.set_xticks, ["" if point is None else _short(point) for point in points])
+    return line

@@ -7,14 +7,15 @@ import pandas as pd
 from matplotlib.figure import Figure
 from matplotlib.patches import FancyArrowPatch
 
-from jaxmix.results.plots import COLOURS, GREY, figure
+from jaxmix.results.lettering import width_of, wrapped
+from jaxmix.results.plots import COLOURS, GREY, figure, panels
 
 if TYPE_CHECKING:
     from jaxmix.mediation.fit import MediationFit
 
 _MOST_PANELS = 12
 _MOST_CAPTIONED = 6
-_CHARACTER = 0.085
+_WIDEST_NAME = 1.9
 _LINE = 0.16
 _MARGIN = 0.07
 
@@ -24,22 +25,24 @@ Point = tuple[float, float]
 def paths(fit: "MediationFit") -> Figure:
     """Each arrow carries its coefficient and standard error, and is dashed where every interval includes zero."""
     roles, arrows = fit.model.roles, _arrows(fit)
-    widest = max(len(line) for label, _ in arrows.values() for line in label.splitlines())
-    tallest = max(len(label.splitlines()) for label, _ in arrows.values())
-    names = max(len(name) for name in [roles.x, *roles.responses])
-    across, up = max(2.2, _CHARACTER * (widest + names) + 0.6), 1.1 + 2 * _LINE * tallest
-    places = _places(fit, across, up)
-    xs, ys = np.transpose(list(places.values()))
-    left, right = xs.min() - _CHARACTER * names / 2 - 0.4, xs.max() + _CHARACTER * names / 2 + 0.4
-    caption = _caption(fit)
-    bottom, top = ys.min() - 0.5 - _LINE * (len(caption) + tallest / 2), ys.max() + 0.3 + _LINE * tallest / 2
-    with figure(size=(right - left, top - bottom), layout=None) as (plot, grid):
+    with figure(layout=None) as (plot, grid):
+        names = {name: wrapped(name, _WIDEST_NAME) for name in [roles.x, *roles.responses]}
+        labels = [label for label, _ in arrows.values()]
+        tallest = max(len(text.splitlines()) for text in [*labels, *names.values()])
+        name_width = 1.15 * max(map(width_of, names.values()))
+        across, up = max(2.2, max(map(width_of, labels)) + name_width + 0.9), 1.1 + 2 * _LINE * tallest
+        places = _places(fit, across, up)
+        xs, ys = np.transpose(list(places.values()))
+        left, right = xs.min() - name_width / 2 - 0.4, xs.max() + name_width / 2 + 0.4
+        caption = "\n".join(wrapped(line, right - left) for line in _caption(fit)).splitlines()
+        bottom, top = ys.min() - 0.5 - _LINE * (len(caption) + tallest / 2), ys.max() + 0.3 + _LINE * tallest / 2
+        plot.set_size_inches(right - left, top - bottom)
         axes = grid[0, 0]
         axes.set(position=(0, 0, 1, 1), xlim=(left, right), ylim=(bottom, top))
         axes.set_axis_off()
         box = {"boxstyle": "round,pad=0.5", "facecolor": "white", "edgecolor": "black"}
         centred = {"ha": "center", "va": "center", "zorder": 3}
-        nodes = {name: axes.text(*place, name, bbox=box, fontsize=10, **centred) for name, place in places.items()}
+        nodes = {name: axes.text(*at, names[name], bbox=box, fontsize=10, **centred) for name, at in places.items()}
         # The axes count in inches, so a box's half size is that of its text and a margin.
         half = {name: node.get_window_extent().size / (2 * plot.dpi) + _MARGIN for name, node in nodes.items()}
         for (cause, response), (label, clear) in arrows.items():
@@ -106,10 +109,8 @@ def _caption(fit: "MediationFit") -> list[str]:
 def posterior(fit: "MediationFit") -> Figure:
     """A histogram of each effect's draws, with its estimate and interval."""
     effects, draws = fit.effects.head(_MOST_PANELS), fit.draws
-    columns = min(3, len(effects))
-    rows = -(-len(effects) // columns)
-    with figure(rows, columns, size=(3.0 * columns, 2.1 * rows + 0.3)) as (plot, grid):
-        for axes, (name, row) in zip(grid.flat, effects.iterrows(), strict=False):
+    with panels(len(effects), (2.8, 2.1)) as (plot, grid):
+        for axes, (name, row) in zip(grid, effects.iterrows(), strict=True):
             low, high = np.quantile(draws[name], [0.0005, 0.9995])
             axes.hist(draws[name], 50, range=(low, high), density=True, color=COLOURS[5], histtype="stepfilled")
             axes.plot([row["lower"], row["upper"]], [0, 0], color="black", linewidth=3, clip_on=False, zorder=3)
@@ -119,9 +120,7 @@ def posterior(fit: "MediationFit") -> Figure:
             axes.set(title=name, yticks=[])
             axes.locator_params(axis="x", nbins=5)
             axes.spines["left"].set_visible(False)
-        for axes in grid.flat[len(effects) :]:
-            axes.set_axis_off()
-        plot.supxlabel(f"Draws, with the estimate and 95% interval{_omitted(fit)}", fontsize=9)
+        plot.supxlabel(f"Draws, with the estimate and 95% interval{_omitted(fit)}")
     return plot
 
 
@@ -131,7 +130,7 @@ def trace(fit: "MediationFit") -> Figure:
     with figure(len(names), size=(8.0, 1.3 * len(names) + 0.4), sharex=True) as (plot, grid):
         for axes, name in zip(grid.flat, names, strict=True):
             axes.plot(fit.draws[name].to_numpy().reshape(chains, -1).T, linewidth=0.4, alpha=0.6)
-            axes.set_title(f"{name} (R-hat {fit.diagnostics.loc[name, 'rhat']:.3f})", loc="left")
+            axes.set_title(f"{name} (R-hat {fit.diagnostics.loc[name, 'rhat']:.3f})")
             axes.margins(x=0)
         grid[-1, 0].set_xlabel(f"Draw after warm-up{_omitted(fit)}")
     return plot
@@ -141,17 +140,14 @@ def _omitted(fit: "MediationFit") -> str:
     return f" (the first {_MOST_PANELS} of {len(fit.effects)} effects)" * (len(fit.effects) > _MOST_PANELS)
 
 
-def sensitivity_curves(table: pd.DataFrame, rho_at_zero: pd.Series) -> Figure:
-    columns = min(3, len(rho_at_zero))
-    rows = -(-len(rho_at_zero) // columns)
-    with figure(rows, columns, size=(2.0 + 2.8 * columns, 3.2 * rows)) as (plot, grid):
-        for axes, (name, zero) in zip(grid.flat, rho_at_zero.items(), strict=False):
+def sensitivity_curves(table: pd.DataFrame, rho_at_zero: pd.Series, level: float) -> Figure:
+    with panels(len(rho_at_zero), (3.8, 3.0)) as (plot, grid):
+        for axes, (name, zero) in zip(grid, rho_at_zero.items(), strict=True):
             curve: Any = table.loc[name].sort_index()
             axes.fill_between(curve.index, curve["lower"], curve["upper"], color=COLOURS[5], alpha=0.4, linewidth=0)
             axes.plot(curve["estimate"], color=COLOURS[0])
             axes.axhline(0, color=GREY, linewidth=0.8)
             axes.axvline(0, color=GREY, linewidth=0.8)
-            axes.set(title=f"{name}: zero at ρ = {zero:.2f}", xlabel="Correlation ρ of the errors", ylabel="Effect")
-        for axes in grid.flat[len(rho_at_zero) :]:
-            axes.set_axis_off()
+            axes.set(title=f"{name}: zero at ρ = {zero:.2f}", xlabel="Correlation ρ of the errors")
+            axes.set_ylabel(f"Effect with {100 * level:g}% interval")
     return plot

@@ -31,8 +31,7 @@ class Sensitivity(Summarized):
 
     def summary(self) -> Summary:
         tables = {
-            f"{name} (zero at rho = {rho:.3f})": self.table.loc[name].rename(index="{:.3g}".format).rename_axis(None)
-            for name, rho in self.rho_at_zero.items()
+            f"{name} (zero at rho = {rho:.3f})": _by_rho(self.table.loc[name]) for name, rho in self.rho_at_zero.items()
         }
         note = (
             "Each row assumes that the errors of the mediator and the outcome have the correlation rho. The data "
@@ -44,7 +43,7 @@ class Sensitivity(Summarized):
         """Draw each indirect effect with its interval against rho."""
         from jaxmix.mediation.plots import sensitivity_curves
 
-        return sensitivity_curves(self.table, self.rho_at_zero)
+        return sensitivity_curves(self.table, self.rho_at_zero, self.level)
 
     def to_dict(self) -> dict[str, Any]:
         return {"rho_at_zero": self.rho_at_zero.to_dict(), "table": self.table.reset_index().to_dict("records")}
@@ -114,3 +113,7 @@ def _deconfounded(problem: Problem, draws: Parameters) -> Parameters:
     coef[:, system.position[1, predictors]] += ratio * draws.coef[:, system.position[0, predictors]]
     coef[:, system.position[1, [system.responses[0]]]] -= ratio
     return draws._replace(coef=coef)
+
+
+def _by_rho(table: Any) -> pd.DataFrame:
+    return table.rename(index=lambda rho: f"{rho + 0.0: .3g}").rename_axis(index=None, columns="rho")

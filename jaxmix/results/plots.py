@@ -13,6 +13,8 @@ from matplotlib import font_manager
 from matplotlib.figure import Figure
 from matplotlib.rcsetup import cycler
 
+from jaxmix.results.lettering import make_room
+
 COLOURS = ["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000"]
 GREY = "#888888"
 
@@ -37,6 +39,9 @@ def _style() -> dict[Any, Any]:
     return {
         "font.family": ["DejaVu Sans", *(name for name in _FALLBACK_FONTS if name in installed)],
         "font.size": 9,
+        "figure.titlesize": 10,
+        "figure.labelsize": 9,
+        "date.converter": "concise",
         "text.parse_math": False,
         "text.usetex": False,
         "axes.formatter.use_mathtext": False,
@@ -54,13 +59,33 @@ def figure(
 ) -> Iterator[tuple[Plot, Any]]:
     """Give a figure and its axes, of shape (rows, columns). Text drawn inside the block is literal: `$` is a dollar."""
     with matplotlib.rc_context(_style()):
-        plot = Plot(figsize=size, dpi=120, layout=options.pop("layout", "constrained"))
-        yield plot, plot.subplots(rows, columns, squeeze=False, **options)
+        layout = options.pop("layout", "constrained")
+        plot = Plot(figsize=size, dpi=120, layout=layout)
+        grid = plot.subplots(rows, columns, squeeze=False, **options)
+        yield plot, grid
+        if layout == "constrained":
+            make_room(plot, grid, size)
+
+
+@contextmanager
+def panels(count: int, each: tuple[float, float], across: int = 3, **options: Any) -> Iterator[tuple[Plot, Any]]:
+    """Give a figure and a flat array of `count` axes, of about the size `each`, in rows of even length."""
+    rows = -(-count // across)
+    columns = -(-count // rows)
+    with figure(rows, columns, (0.6 + each[0] * columns, 0.3 + each[1] * rows), **options) as (plot, grid):
+        yield plot, grid.ravel()[:count]
+        for axes in grid.ravel()[count:]:
+            axes.set_visible(False)
 
 
 def label_ticks(set_ticks: Callable[..., Any], labels: Any) -> None:
     """Put users' labels at 0, 1, ... with `axes.set_xticks` or `axes.set_yticks`."""
     set_ticks(range(len(labels)), [str(label) for label in labels], parse_math=False)
+
+
+def side_by_side(number: int, count: int) -> float:
+    """How far to move one of `count` series from a category's tick, so that none hides another."""
+    return (number - (count - 1) / 2) * min(0.15, 0.7 / count)
 
 
 def draw_intervals(axes: Any, table: pd.DataFrame, reference: float | None = 0.0) -> None:

@@ -10,7 +10,7 @@ import pandas as pd
 from matplotlib.ticker import MaxNLocator
 
 from jaxmix.errors import ModelError
-from jaxmix.results.plots import COLOURS, GREY, Plot, figure, label_ticks
+from jaxmix.results.plots import COLOURS, GREY, Plot, figure, label_ticks, side_by_side
 from jaxmix.results.summary import format_value
 from jaxmix.studies.tables import Z
 
@@ -19,6 +19,7 @@ MOST_PANELS = 24
 _SHARES = ("power", "share", "power_least", "power_most")
 _DASHES, _MARKERS = ["-", "--", ":", "-."], "os^Dv"
 _LEGEND_COLUMNS = 4
+_LONGEST_TICK = 30
 
 # In inches. Margins are fixed because a layout engine draws every panel twice.
 _PANEL, _SINGLE_PANEL = (2.7, 2.2), (5.2, 3.4)
@@ -58,7 +59,7 @@ def draw_curves(
     title = textwrap.fill(title, int(11 * (columns * width + _LEFT)))
     banner = _LINE * (0.3 + 0.9 * len(title.splitlines())) if title else 0
     top = 0.1 + banner + _LINE * math.ceil(entries / across) + heading
-    bottom = _BOTTOM + (0.045 * min(30, max(len(str(name)) for name in categories)) if categories else 0)
+    bottom = _BOTTOM + (0.045 * min(_LONGEST_TICK, max(len(str(name)) for name in categories)) if categories else 0)
     size = (_LEFT + columns * width + _RIGHT, top + rows * height + (rows - 1) * heading + bottom)
     spacing = {
         "left": _LEFT / size[0],
@@ -75,7 +76,7 @@ def draw_curves(
             for level in references:
                 axes.axhline(level, color=GREY, linewidth=0.7)
             for name, curve in _split(panel, lines).items():
-                handles |= _draw_curve(axes, curve, x, y, categories, name, styles[name])
+                handles |= _draw_curve(axes, curve, x, y, categories, name, styles[name], len(styles))
             axes.set_title(text, y=1.0)
             axes.yaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]))
         _finish_axes(grid, len(groups), categories, table[x].dtype.kind in "iu", y in _SHARES)
@@ -109,10 +110,11 @@ def _panels_across(table: pd.DataFrame, panels: Sequence[str], count: int) -> in
 
 
 def _draw_curve(
-    axes: Any, curve: pd.DataFrame, x: str, y: str, categories: list[Any] | None, name: str, style: int
+    axes: Any, curve: pd.DataFrame, x: str, y: str, categories: list[Any] | None, name: str, style: int, count: int
 ) -> dict[str, Any]:
-    """Draw one curve, and return its entries for the legend."""
+    """Draw one of `count` curves, and return its entries for the legend."""
     positions = np.array([categories.index(value) for value in curve[x]] if categories else curve[x], float)
+    positions += side_by_side(style, count) if categories else 0
     order = np.argsort(positions)
     positions, values = positions[order], curve[y].to_numpy(float)[order]
     colour = COLOURS[style % len(COLOURS)]
@@ -134,12 +136,18 @@ def _limits(curve: pd.DataFrame, y: str) -> list[pd.Series]:
     return [curve[y] + z * curve[f"{y}_mcse"] for z in (-Z, Z)] if f"{y}_mcse" in curve else []
 
 
+def _shortened(name: str) -> str:
+    """Cut out the middle of a long name, since terms and models tend to differ at their ends."""
+    half = _LONGEST_TICK // 2
+    return name if len(name) <= _LONGEST_TICK else f"{name[: half - 1]}…{name[-half:]}"
+
+
 def _finish_axes(grid: Any, used: int, categories: list[Any] | None, whole_numbers: bool, is_share: bool) -> None:
     first, columns = grid[0, 0], grid.shape[1]
     if is_share:
         first.set_ylim(-0.03, 1.03)
     if categories:
-        label_ticks(first.set_xticks, [textwrap.shorten(str(name), 30, placeholder="…") for name in categories])
+        label_ticks(first.set_xticks, [_shortened(str(name)) for name in categories])
         first.set_xlim(-0.5, len(categories) - 0.5)
     else:
         first.xaxis.set_major_locator(MaxNLocator(9 if used == 1 else 6, steps=[1, 2, 5, 10], integer=whole_numbers))

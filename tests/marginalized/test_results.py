@@ -92,3 +92,9 @@ def test_nesting_is_judged_row_by_row(binary, binary_fit):
 def test_rows_that_all_lack_a_covariate_are_predicted_as_nan(binary_fit):
     table = binary_fit.predict({"g": [1, 0], "x": [np.nan, np.nan]}, interval=True)
     assert table.shape == (2, 4) and table.isna().all(axis=None)
+
+
+def test_a_duration_is_plotted_in_days(binary):
+    fit = jm.mrem("y ~ g + x", binary.assign(x=pd.to_timedelta(binary["x"], "D")), "id", "t")
+    days = fit.plot("x").axes[0].get_lines()[0].get_xdata()
+    np.testing.assert_allclose(days, np.linspace(binary["x"].min(), binary["x"].max(), len(days)), atol=1e-6)

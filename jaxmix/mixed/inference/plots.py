@@ -8,21 +8,21 @@ from scipy import special
 
 from jaxmix.mixed.inference.new_rows import chosen_groupings
 from jaxmix.numerics.arrays import Floats
-from jaxmix.results.plots import COLOURS, GREY, Plot, draw_intervals, figure
+from jaxmix.results.lettering import add_legend
+from jaxmix.results.plots import COLOURS, GREY, Plot, draw_intervals, figure, label_ticks, panels
 
 if TYPE_CHECKING:
     from jaxmix.mixed.fit import LMMFit
     from jaxmix.mixed.mixed_fit import MixedFit
 
 _MOST_LABELLED = 40
-_MOST_ACROSS = 3
 _NAMED_GROUPS = 3
 _TREND_BINS = 12
 
 
 def caterpillar(fit: "MixedFit", group: str | None) -> Plot:
     """Each group's conditional mode with its 95% interval, one panel per effect, sorted by the first effect."""
-    panels = []
+    tables = []
     for index in chosen_groupings(fit.design, True if group is None else group):
         name = fit.design.groupings[index].name
         modes, reach = fit.ranef[name], special.ndtri(0.975) * fit.ranef_sd[name]
@@ -33,11 +33,10 @@ def caterpillar(fit: "MixedFit", group: str | None) -> Plot:
             )
             mode, half = modes[effect].iloc[order], reach[effect].iloc[order]
             table = pd.DataFrame({"estimate": mode, "lower": mode - half, "upper": mode + half})
-            panels.append((f"{effect} | {name}", table))
-    labelled = max((len(table) for _, table in panels if len(table) <= _MOST_LABELLED), default=0)
-    shape, height = _layout(len(panels)), max(2.8, 1.0 + 0.17 * labelled)
-    with figure(*shape, size=(0.6 + 3.2 * shape[1], height * shape[0])) as (plot, grid):
-        for axes, (title, table) in zip(_used(grid, len(panels)), panels, strict=True):
+            tables.append((f"{effect} | {name}", table))
+    labelled = max((len(table) for _, table in tables if len(table) <= _MOST_LABELLED), default=0)
+    with panels(len(tables), (3.2, max(2.6, 0.8 + 0.17 * labelled))) as (plot, grid):
+        for axes, (title, table) in zip(grid, tables, strict=True):
             if len(table) <= _MOST_LABELLED:
                 draw_intervals(axes, table)
             else:
@@ -54,10 +53,10 @@ def residuals(fit: "LMMFit", group: str | None) -> Plot:
     """The scaled residuals and their size against the fitted values, each with its means in bins."""
     fitted, scaled = fit.fitted.to_numpy(), _scaled_residuals(fit)
     bins = np.array_split(np.argsort(fitted), max(2, min(_TREND_BINS, len(fitted) // 20)))
-    panels = {"Residual / σ": scaled, "√|Residual / σ|": np.sqrt(np.abs(scaled))}
+    shown = {"Residual / σ": scaled, "√|Residual / σ|": np.sqrt(np.abs(scaled))}
     with figure(1, 2, size=(8.0, 3.4)) as (plot, grid):
         grid[0, 0].axhline(0, color=GREY, linewidth=0.8)
-        for axes, (label, values), title in zip(grid[0], panels.items(), ["Trend", "Spread"], strict=True):
+        for axes, (label, values), title in zip(grid[0], shown.items(), ["Trend", "Spread"], strict=True):
             _scatter(axes, fitted, values)
             trend = [[column[rows].mean() for rows in bins] for column in (fitted, values)]
             axes.plot(*trend, color=COLOURS[1], label="Binned mean")
@@ -68,35 +67,38 @@ def residuals(fit: "LMMFit", group: str | None) -> Plot:
 
 def qq(fit: "LMMFit", group: str | None) -> Plot:
     """Normal quantile plots of the residuals and of each effect's conditional modes."""
-    panels = {"Residual / σ": _scaled_residuals(fit)}
+    samples = {"Residual / σ": _scaled_residuals(fit)}
     for index in chosen_groupings(fit.design, True if group is None else group):
         name = fit.design.groupings[index].name
-        panels |= {f"{effect} | {name}": modes.to_numpy() for effect, modes in fit.ranef[name].items()}
-    shape = _layout(len(panels))
-    with figure(*shape, size=(3.2 * shape[1], 3.1 * shape[0])) as (plot, grid):
-        for axes, (title, values) in zip(_used(grid, len(panels)), panels.items(), strict=True):
+        samples |= {f"{effect} | {name}": modes.to_numpy() for effect, modes in fit.ranef[name].items()}
+    with panels(len(samples), (3.1, 2.9)) as (plot, grid):
+        for axes, (title, values) in zip(grid, samples.items(), strict=True):
             normal = special.ndtri((np.arange(len(values)) + 0.5) / len(values))
             low, high = np.quantile(values, [0.25, 0.75])
             line = (low + high) / 2 + normal[[0, -1]] * (high - low) / (2 * special.ndtri(0.75))
             axes.plot(normal[[0, -1]], line, color=GREY, linewidth=0.8)
             _scatter(axes, normal, np.sort(values))
-            axes.set(title=title, xlabel="Normal quantile")
+            axes.set(title=title, xlabel="Normal quantile", ylabel="Sample quantile")
     return plot
 
 
 def influence(fit: "LMMFit", group: str | None) -> Plot:
-    """Cook's distance of each group, with the largest ones named."""
-    distances = fit.influence(group)["cooks_distance"]
-    with figure(size=(6.5, 3.4)) as (plot, grid):
-        axes, positions = grid[0, 0], np.arange(1, len(distances) + 1)
-        axes.vlines(positions, 0, distances, color=COLOURS[0], linewidth=1.0)
-        axes.plot(positions, distances, "o", color=COLOURS[0], markersize=3)
-        for position in distances.reset_index(drop=True).nlargest(_NAMED_GROUPS).dropna().index:
-            place = (positions[position], distances.iloc[position])
-            axes.annotate(str(distances.index[position]), place, (0, 4), textcoords="offset points", ha="center")
-        axes.set(xlabel=f"Levels of {distances.index.name}, in order", ylabel="Cook's distance", xticks=[])
-        axes.margins(y=0.1)
-        axes.set_ylim(bottom=0)
+    """Cook's distance of each group, largest first. Of many groups only the largest are named."""
+    distances = fit.influence(group)["cooks_distance"].sort_values(ascending=False)
+    is_labelled, ranks = len(distances) <= _MOST_LABELLED, np.arange(len(distances))
+    with figure(size=(5.0, 1.1 + 0.17 * len(distances) if is_labelled else 3.4)) as (plot, grid):
+        axes = grid[0, 0]
+        axes.hlines(ranks, 0, distances, color=COLOURS[0], linewidth=1.0)
+        if is_labelled:
+            axes.plot(distances, ranks, "o", color=COLOURS[0], markersize=4)
+            label_ticks(axes.set_yticks, distances.index)
+        else:
+            largest = distances.head(_NAMED_GROUPS)
+            dots = [axes.plot(value, rank, "o", color=COLOURS[1 + rank])[0] for rank, value in enumerate(largest)]
+            add_legend(plot, dots, [str(level) for level in largest.index], "Largest")
+            axes.set_ylabel("Rank")
+        axes.set(xlabel="Cook's distance", title=f"Influence of each {distances.index.name}", xlim=(0, None))
+        axes.invert_yaxis()
     return plot
 
 
@@ -108,14 +110,3 @@ def _scatter(axes: Any, x: Floats, y: Floats) -> None:
     many = len(x) > 2000
     style = {"markersize": 1.5 if many else 3.5, "alpha": 0.25 if many else 0.7, "markeredgewidth": 0}
     axes.plot(x, y, "o", color=COLOURS[0], rasterized=many, **style)
-
-
-def _layout(panels: int) -> tuple[int, int]:
-    rows = -(-panels // _MOST_ACROSS)
-    return rows, -(-panels // rows)
-
-
-def _used(grid: Any, panels: int) -> Any:
-    for axes in grid.ravel()[panels:]:
-        axes.remove()
-    return grid.ravel()[:panels]
