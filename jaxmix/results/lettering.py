@@ -14,6 +14,7 @@ _LINE = 0.17
 _USUAL_TICK = 0.7
 _DECORATION = 0.75
 _LEGEND_KEY = 0.6
+_HINTING = 1.08  # Fitted to pixels, text comes out a little wider than its outline.
 _PIECE = re.compile(r"[^\s:_]*[\s:_]*")
 
 
@@ -21,7 +22,7 @@ def width_of(text: str, font: FontProperties | None = None) -> float:
     """The width of the longest line."""
     lines = [line for line in text.splitlines() if line]
     sizes = [text_to_path.get_text_width_height_descent(line, font or FontProperties(), False) for line in lines]
-    return max((size[0] for size in sizes), default=0.0) / 72
+    return _HINTING * max((size[0] for size in sizes), default=0.0) / 72
 
 
 def wrapped(text: str, width: float, font: FontProperties | None = None) -> str:

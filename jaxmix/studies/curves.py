@@ -2,6 +2,7 @@
 
 import math
 import textwrap
+import unicodedata
 from collections.abc import Sequence
 from typing import Any
 
@@ -52,14 +53,14 @@ def draw_curves(
     columns = _panels_across(table, panels, len(groups))
     rows = math.ceil(len(groups) / columns)
     width, height = _SINGLE_PANEL if len(groups) == 1 else _PANEL
-    longest = max(map(len, styles))
+    longest = max(map(_length, styles))
     across = max(1, min(_LEGEND_COLUMNS, int((columns * width + _LEFT) / (0.75 + 0.075 * max(longest, 12)))))
-    headings = [textwrap.fill(name, int(width * 12)) for name, _ in groups]
+    headings = [_filled(name, width * 12) for name, _ in groups]
     heading = _LINE * (0.7 + 0.75 * (1 + max(text.count("\n") for text in headings))) if panels else 0.1
-    title = textwrap.fill(title, int(11 * (columns * width + _LEFT)))
+    title = _filled(title, 11 * (columns * width + _LEFT))
     banner = _LINE * (0.3 + 0.9 * len(title.splitlines())) if title else 0
     top = 0.1 + banner + _LINE * math.ceil(entries / across) + heading
-    bottom = _BOTTOM + (0.045 * min(_LONGEST_TICK, max(len(str(name)) for name in categories)) if categories else 0)
+    bottom = _BOTTOM + (0.06 * max(_length(_shortened(str(name))) for name in categories) if categories else 0)
     size = (_LEFT + columns * width + _RIGHT, top + rows * height + (rows - 1) * heading + bottom)
     spacing = {
         "left": _LEFT / size[0],
@@ -90,6 +91,15 @@ def draw_curves(
             shown = dict(sorted(handles.items(), key=lambda item: styles.get(item[0], len(styles))))
             plot.legend(shown.values(), shown, loc="upper center", bbox_to_anchor=anchor, ncols=across, handlelength=3)
     return plot
+
+
+def _length(text: str) -> int:
+    """Korean and Japanese characters are twice as wide as others."""
+    return sum(2 if unicodedata.east_asian_width(letter) in "WF" else 1 for letter in text)
+
+
+def _filled(text: str, length: float) -> str:
+    return textwrap.fill(text, int(length * len(text) / _length(text))) if text else ""
 
 
 def _split(table: pd.DataFrame, names: Sequence[str]) -> dict[str, pd.DataFrame]:
@@ -155,4 +165,4 @@ def _finish_axes(grid: Any, used: int, categories: list[Any] | None, whole_numbe
         axes.set_visible(position < used)
         axes.tick_params("x", labelbottom=position + columns >= used)
         for text in axes.get_xticklabels() if categories else ():
-            text.set(rotation=30, horizontalalignment="right", rotation_mode="anchor")
+            text.set(rotation=60, horizontalalignment="right", rotation_mode="anchor")
