@@ -37,7 +37,7 @@ class Products(NamedTuple):
 
     `dense` has those of [crossed effects, border] with themselves: (m, m, lanes). `chain` has, for each innermost
     group, those of the K nested effects with [nested effects, crossed effects, border]: (K, K + m, groups, lanes).
-    A chain of one factor may leave out its products with the crossed effects, and hold them in `sparse`.
+    It may leave out the columns of the crossed effects, which `sparse` then holds.
     """
 
     dense: Array
@@ -65,12 +65,12 @@ def inverse_form(order: Order, parents: Sequence[Array], products: Products, rig
 
     As a border, r would share its arrays with the crossed effects, and its gradient would cost as much as theirs.
     """
-    factors, (_, chain, sparse) = identities(right), products
+    factors, chain = identities(right), products.chain
     steps, dense, _ = _eliminate_nested(factors, order, parents, products)
     lanes = chain.shape[-1]
     crossed = jnp.concatenate([jnp.zeros((0, lanes)), *(right[index].reshape(-1, lanes) for index in order.crossed)])
     total, carried = jnp.zeros(lanes), jnp.zeros((len(chain), *chain.shape[2:]))
-    for level, (gain, coupling) in enumerate(steps):
+    for level, (gain, coupling, sparse) in enumerate(steps):
         own, carried = right[order.nested[level]] + carried[: len(gain)], carried[len(gain) :]
         head = matmul(gain, own[:, None])
         total += jnp.sum(own * head[:, 0], axis=(0, 1))
@@ -92,25 +92,36 @@ def identities(like: Sequence[Array]) -> list[Array]:
     return [jnp.broadcast_to(np.eye(len(a))[:, :, None], (len(a), len(a), a.shape[-1])) for a in like]
 
 
+class _Step(NamedTuple):
+    """One level's Λ(Λ'Z'ZΛ + I)⁻¹Λ', and its coupling to the rest, in the two parts of `Products`."""
+
+    gain: Array
+    coupling: Array
+    sparse: SparseCoupling | None
+
+
 def _eliminate_nested(
     factors: Sequence[Array], order: Order, parents: Sequence[Array], products: Products
-) -> tuple[list[tuple[Array, Array]], Array, Array]:
-    """Return each level's Λ(Λ'Z'ZΛ + I)⁻¹Λ' and its coupling to the rest, what is left of `dense`, and log det."""
+) -> tuple[list[_Step], Array, Array]:
+    """Return each level's step, what is left of `dense`, and log det."""
     steps, logdet, (dense, chain, sparse) = [], jnp.zeros(()), products
     for level, grouping in enumerate(order.nested):
         factor = factors[grouping][:, :, None]
         width = len(factor)
         penalized = matmul(transpose(factor), matmul(chain[:width, :width], factor))
         swept = sweep(penalized + across(np.eye(width), penalized), width)
-        gain = matmul(factor, matmul(swept.inverse, transpose(factor)))
-        steps.append((gain, chain[:width, width:]))
-        if sparse is None:
-            upper, update = weigh_groups(chain[:width, width:], gain, len(chain) - width)
-        else:
-            update = weigh_sparse_groups(sparse, chain[:, width:], gain, len(dense))
-        logdet, dense = logdet + jnp.sum(swept.logdet, axis=0), dense - update
+        gain, coupling = matmul(factor, matmul(swept.inverse, transpose(factor))), chain[:width, width:]
+        own = sparse and sparse._replace(values=sparse.values[:, :, :width])
+        steps.append(_Step(gain, coupling, own))
+        taken = weigh_groups(coupling, gain, len(chain) - width, own, len(dense))
+        logdet, dense = logdet + jnp.sum(swept.logdet, axis=0), dense - taken.dense
         if level + 1 < len(order.nested):
-            chain = sum_groups(chain[width:, width:] - upper, parents[level], order.counts[order.nested[level + 1]])
+            crossed = len(dense) + len(chain) - chain.shape[1]
+            left = chain[width:, width:] - taken.chain
+            chain = sum_groups(left, parents[level], order.counts[order.nested[level + 1]])
+            if sparse and taken.sparse:
+                rest = sparse._replace(values=sparse.values[:, :, width:] - taken.sparse.values)
+                chain, sparse = rest.pass_up(chain, crossed)
     return steps, dense, logdet
 
 
@@ -121,26 +132,24 @@ def _sweep_crossed(factors: Sequence[Array], order: Order, dense: Array) -> Swep
     return sweep(_scale_crossed(dense, crossed, size) + penalty[:, :, None], size)
 
 
-def weigh_groups(coupling: Array, weight: Array, nested: int) -> tuple[Array, Array]:
+def weigh_groups(
+    coupling: Array, weight: Array, nested: int, sparse: SparseCoupling | None = None, size: int = 0
+) -> Products:
     """Form C_g' W_g C_g from C of shape (k, nested + m, groups, lanes) and W of shape (k, k, groups, lanes).
 
     Return its first `nested` rows for each group, and the sum over groups of its last m rows and columns.
+    With `sparse`, C lacks the columns of the crossed effects, and `size` is m with those.
     """
     weighted = matmul(weight, coupling)
     upper = matmul(transpose(coupling[:, :nested]), weighted)
-    return upper, _sum_products(coupling[:, nested:], weighted[:, nested:])
-
-
-def weigh_sparse_groups(sparse: SparseCoupling, border: Array, weight: Array, size: int) -> Array:
-    """Σ [C_g B_g]' W_g [C_g B_g], (size, size, lanes), for a sparse C and a B of shape (k, n, groups, lanes)."""
-    crossed = size - border.shape[1]
-    block = sparse.quadratic(weight, crossed)
-    if crossed == size:
-        return block
-    weighted = matmul(weight, border)
-    side = sparse.times(weighted, crossed)
-    below = jnp.concatenate([transpose(side), _sum_products(border, weighted)], axis=1)
-    return jnp.concatenate([jnp.concatenate([block, side], axis=1), below])
+    corner = _sum_products(coupling[:, nested:], weighted[:, nested:])
+    if sparse is None:
+        return Products(corner, upper)
+    dense = sparse.quadratic(weight, size - len(corner))
+    if len(corner):
+        side = sparse.times(weighted[:, nested:], len(dense))
+        dense = jnp.concatenate([jnp.concatenate([dense, side], 1), jnp.concatenate([transpose(side), corner], 1)])
+    return Products(dense, upper, sparse._replace(values=sparse.weighted(transpose(weighted[:, :nested]))))
 
 
 def _sum_products(left: Array, right: Array) -> Array:

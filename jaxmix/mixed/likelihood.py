@@ -16,8 +16,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxmix.mixed.elimination import Order, Products, eliminate_effects, sum_groups, weigh_groups, weigh_sparse_groups
-from jaxmix.mixed.pairs import SparseCoupling
+from jaxmix.mixed.elimination import Order, Products, eliminate_effects, sum_groups, weigh_groups
+from jaxmix.mixed.pairs import Pairs, SparseCoupling
 from jaxmix.numerics.entrywise import invert, symmetric, times, total
 from jaxmix.numerics.lanes import Swept, across, matmul, sweep, transpose
 from jaxmix.numerics.precision import require_float64
@@ -111,32 +111,6 @@ class Entrywise(NamedTuple):
         return _profile(border, logdet + leading_logdet, self.reml, self.df)
 
 
-class Paired(NamedTuple):
-    """Each leading group meets few of the crossed effects, so that part of C_g is `sparse`.
-
-    `fixed` is the rest, Q_g'X, of shape (k, columns, groups). The statistics are Q_g'y, (k, groups, lanes), and y's
-    products within groups.
-    """
-
-    order: Order
-    root: Array
-    sparse: SparseCoupling
-    fixed: Array
-    within: Array
-    reml: Array
-    df: Array
-
-    def solve(self, factors: Sequence[Array], statistics: tuple[Array, Array]) -> tuple[Array, Array, Solution]:
-        between, within = statistics
-        leading = _invert_leading(self.root, factors[self.order.nested[0]])
-        fixed = jnp.broadcast_to(self.fixed[..., None], (*self.fixed.shape, between.shape[-1]))
-        outside = jnp.concatenate([fixed, between[:, None]], axis=1)
-        inside = _append(jnp.broadcast_to(self.within[..., None], (*self.within.shape, within.shape[-1])), within)
-        dense = inside + weigh_sparse_groups(self.sparse, outside, leading.inverse, len(within))
-        border, logdet = eliminate_effects(factors, replace(self.order, nested=()), (), Products(dense))
-        return _profile(border, logdet + jnp.sum(leading.logdet, axis=0), self.reml, self.df)
-
-
 class Grouped(NamedTuple):
     """Any design, group by group. `coupling` is C_g = Q_g'[outer nested effects, crossed effects, X].
 
@@ -159,33 +133,69 @@ class Grouped(NamedTuple):
         nested = len(self.upper)
         leading = _invert_leading(self.root, factors[self.order.nested[0]])
         weighted = matmul(leading.inverse, between[:, None])
-        upper, block = weigh_groups(self.coupling[..., None], leading.inverse, nested)
+        block, upper, _ = weigh_groups(self.coupling[..., None], leading.inverse, nested)
         column = jnp.einsum("aig,agl->il", self.coupling[:, nested:], weighted[:, 0])
         dense = _bordered(self.within, within, block, column, jnp.sum(between * weighted[:, 0], axis=(0, 1)))
         chain = None
         if nested:
             upper_column = matmul(transpose(self.coupling[:, :nested, :, None]), weighted)
             chain = sum_groups(jnp.concatenate([upper, upper_column], 1), self.parents[0], self.upper.shape[2])
-            own = jnp.broadcast_to(self.upper[..., None], (*self.upper.shape, within.shape[-1]))
-            chain = chain + jnp.concatenate([own, upper_y[:, None]], axis=1)
+            chain = chain + _with_y(self.upper, upper_y)
         rest = replace(self.order, nested=self.order.nested[1:])
         border, logdet = eliminate_effects(factors, rest, self.parents[1:], Products(dense, chain))
         return _profile(border, logdet + jnp.sum(leading.logdet, axis=0), self.reml, self.df)
 
 
+class Paired(NamedTuple):
+    """`Grouped` where each leading group meets few of the crossed effects. `coupling` and `upper` lack their columns.
+
+    `sparse` holds those of C_g, and `sparse_upper` has, in the same runs, their products within each leading group
+    with the outer nested effects.
+    """
+
+    order: Order
+    parents: tuple[Array, ...]
+    root: Array
+    coupling: Array
+    upper: Array
+    sparse: SparseCoupling
+    sparse_upper: Array
+    within: Array
+    reml: Array
+    df: Array
+
+    def solve(self, factors: Sequence[Array], statistics: tuple[Array, Array, Array]) -> tuple[Array, Array, Solution]:
+        between, upper_y, within = statistics
+        nested = len(self.upper)
+        leading = _invert_leading(self.root, factors[self.order.nested[0]])
+        weighed = weigh_groups(_with_y(self.coupling, between), leading.inverse, nested, self.sparse, len(within))
+        inside = _append(jnp.broadcast_to(self.within[..., None], (*self.within.shape, within.shape[-1])), within)
+        products = Products(inside + weighed.dense)
+        if nested and weighed.sparse:
+            chain = sum_groups(weighed.chain, self.parents[0], self.upper.shape[2]) + _with_y(self.upper, upper_y)
+            sparse = self.sparse._replace(values=weighed.sparse.values + self.sparse_upper)
+            products = Products(products.dense, *sparse.pass_up(chain, len(self.within) + nested - self.upper.shape[1]))
+        border, logdet = eliminate_effects(
+            factors, replace(self.order, nested=self.order.nested[1:]), self.parents[1:], products
+        )
+        return _profile(border, logdet + jnp.sum(leading.logdet, axis=0), self.reml, self.df)
+
+
 class Varying(NamedTuple):
-    """A design that differs between datasets. The statistics are its `Products` and df."""
+    """A design that differs between datasets. The statistics are the arrays of its `Products`, and df."""
 
     order: Order
     parents: tuple[Any, ...]
+    pairs: Pairs | None
     reml: Any
 
-    def solve(self, factors: Sequence[Array], statistics: tuple[Products, Array]) -> tuple[Array, Array, Solution]:
-        products, df = statistics
+    def solve(self, factors: Sequence[Array], statistics: tuple[Array, ...]) -> tuple[Array, Array, Solution]:
+        dense, chain, sparse, df = statistics
+        products = Products(dense, chain, self.pairs and SparseCoupling(self.pairs, sparse))
         return _profile(*eliminate_effects(factors, self.order, self.parents, products), self.reml, df)
 
 
-Structure = Strata | Pooled | Entrywise | Paired | Grouped | Varying
+Structure = Strata | Pooled | Entrywise | Grouped | Paired | Varying
 
 
 def deviance(factors: Sequence[Array], structure: Structure, statistics: Any) -> tuple[Array, Solution]:
@@ -202,6 +212,11 @@ def _invert_leading(root: Array, factor: Array) -> Swept:
     """Invert I + RΛΛ'R'. Only sums of positive terms follow from this, so a huge variance costs no digits."""
     half = matmul(root[..., None], factor[:, :, None])
     return sweep(matmul(half, transpose(half)) + across(np.eye(len(root)), half), len(root))
+
+
+def _with_y(shared: Array, y: Array) -> Array:
+    """Set y's products, (k, groups, lanes), beside those that all lanes share, (k, columns, groups)."""
+    return jnp.concatenate([jnp.broadcast_to(shared[..., None], (*shared.shape, y.shape[-1])), y[:, None]], axis=1)
 
 
 def _bordered(within: Array, within_y: Array, block: Array, column: Array, corner: Array) -> Array:

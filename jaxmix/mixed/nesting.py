@@ -7,6 +7,7 @@ import numpy as np
 from jaxmix.mixed.covariance import Information, Pattern
 from jaxmix.mixed.design import Grouping, MixedDesign
 from jaxmix.mixed.elimination import Order
+from jaxmix.mixed.pairs import Pairs
 from jaxmix.numerics.arrays import Floats, Ints
 from jaxmix.results.model import Immutable
 
@@ -42,6 +43,14 @@ class Nesting(Immutable):
 
     def chain_parents(self, order: Order) -> tuple[Ints, ...]:
         return tuple(self.parents[pair] for pair in zip(order.nested, order.nested[1:], strict=False))
+
+    def crossed_pairs(self, order: Order, levels: int) -> tuple[Pairs, Ints]:
+        """Where the chain's first `levels` meet the crossed effects, and each row's places there, (effects, rows)."""
+        groupings, size, columns = self.design.groupings, 0, []
+        for grouping in (groupings[index] for index in order.crossed):
+            columns += [size + effect * grouping.count + grouping.codes for effect in range(grouping.width)]
+            size += grouping.size
+        return Pairs.of(groupings[order.nested[0]].codes, np.array(columns), size, self.chain_parents(order), levels)
 
     def free_groups(self, index: int) -> int:
         """A grouping's count, less that of the finest grouping that it is nested in, or less one for the mean."""

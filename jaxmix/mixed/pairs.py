@@ -4,6 +4,7 @@ A million ratings have a hundred million such pairs. So a group's entries are cu
 pairs of an entry and a run are listed, and those are summed a share at a time.
 """
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -26,15 +27,23 @@ class Pairs(NamedTuple):
     Each entry is paired with the earlier runs of its group, and with a weight of a half, with its own. That gives
     half of the sum, and its transpose is the other half. `listed` has four arrays of shape (shares, pairs): each
     pair's entry, the offset of that entry's row in the flat sum, its run and its weight.
+
+    Where the groups are nested in others, `upward` leads from each entry to its place among the runs of `outer` or,
+    if that is None, in the flat (outer groups, m).
     """
 
     columns: Any
     groups: Any
     listed: tuple[Any, ...]
+    upward: Any
+    outer: "Pairs | None"
 
     @classmethod
-    def of(cls, groups: Ints, columns: Ints, size: int) -> tuple[Self, Ints]:
-        """List the cells at which groups meet `size` columns. Also return each given cell's place in the flat runs."""
+    def of(cls, groups: Ints, columns: Ints, size: int, parents: Sequence[Ints], levels: int) -> tuple[Self, Ints]:
+        """List the cells at which groups meet `size` columns, for the first `levels` of a chain with `parents`.
+
+        Also return each given cell's place in the flat runs.
+        """
         cells, given = np.unique(groups.astype(np.int64) * size + columns, return_inverse=True)
         group, column = np.divmod(cells, size)
         lengths = np.bincount(group)
@@ -58,7 +67,14 @@ class Pairs(NamedTuple):
         shares = bucket(-(-len(run) // each), smallest=1, steps=16)
         padded = tuple(pad(array, shares * each).reshape(shares, each) for array in listed)
         owners = np.repeat(np.arange(len(runs), dtype=np.int32), runs)
-        return cls(in_runs, pad(owners, total), padded), place[given].reshape(columns.shape)
+        upward = outer = None
+        if parents:
+            upward, parent = np.zeros(in_runs.size, np.int32), parents[0][group]
+            if levels > 1:
+                outer, upward[place] = cls.of(parent, column, size, parents[1:], levels - 1)
+            else:
+                upward[place] = parent * size + column
+        return cls(in_runs, pad(owners, total), padded, upward, outer), place[given].reshape(columns.shape)
 
 
 class SparseCoupling(NamedTuple):
@@ -66,6 +82,19 @@ class SparseCoupling(NamedTuple):
 
     pairs: Pairs
     values: Any
+
+    def weighted(self, left: Array) -> Array:
+        """The values of L_g C_g, for L of shape (n, k, groups, lanes)."""
+        return jnp.sum(self._by_run(left)[:, None] * self.values[:, :, None], axis=3)
+
+    def pass_up(self, chain: Array, size: int) -> "tuple[Array, SparseCoupling | None]":
+        """Add up by parent. Where the parents have no pairs, the sums join their `chain` after its k nested columns."""
+        outer, flat = self.pairs.outer, self.values.reshape(-1, *self.values.shape[2:])
+        shape = (chain.shape[2], size) if outer is None else outer.columns.shape
+        sums = jax.ops.segment_sum(flat, self.pairs.upward, shape[0] * shape[1]).reshape(*shape, *flat.shape[1:])
+        if outer is not None:
+            return chain, SparseCoupling(outer, sums)
+        return jnp.concatenate([chain[:, : len(chain)], jnp.swapaxes(sums, 0, 2), chain[:, len(chain) :]], 1), None
 
     def times(self, right: Array, size: int) -> Array:
         """Σ C_g'B_g, (m, n, lanes), for B of shape (k, n, groups, lanes)."""
@@ -81,8 +110,7 @@ class SparseCoupling(NamedTuple):
     def quadratic(self, weight: Array, size: int) -> Array:
         """Σ C_g'M_g C_g, (m, m, lanes), for M of shape (k, k, groups, lanes)."""
         columns, values = jnp.asarray(self.pairs.columns), jnp.asarray(self.values)
-        weighted = jnp.sum(self._by_run(weight)[:, None] * values[:, :, None], axis=3)
-        weighted = weighted.reshape(-1, *weighted.shape[2:])
+        weighted = self.weighted(weight).reshape(columns.size, len(weight), -1)
 
         # The gradient gathers each share again, instead of keeping them all.
         @jax.checkpoint

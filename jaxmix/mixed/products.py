@@ -50,14 +50,15 @@ def to_rows(values: Array, codes: Codes) -> Array:
 
 
 def cross_products(
-    order: Order, codes: Sequence[Array], values: Sequence[Array], border: Array, weights: Array
+    order: Order, codes: Sequence[Array], values: Sequence[Array], border: Array, weights: Array, cells: Cells | None
 ) -> Products:
     """Return the products of the columns [Z border] under row weights of shape (rows, lanes).
 
     Each grouping has `codes` of shape (rows,) and `values` of shape (effects, rows, lanes). `border` has shape
     (columns, rows, lanes). An array that all lanes share may have a last axis of length one.
     """
-    return tiled_products(order, codes, [effects[:, None] for effects in values], border[:, None], weights[None])
+    tiled = [effects[:, None] for effects in values]
+    return tiled_products(order, codes, tiled, border[:, None], weights[None], cells)
 
 
 def tiled_products(
@@ -66,7 +67,7 @@ def tiled_products(
     values: Sequence[Array],
     border: Array,
     weights: Array,
-    cells: Cells | None = None,
+    cells: Cells | None,
 ) -> Products:
     """The same as `cross_products`, with the two axes (depth, tiles) in place of the rows. `border` may be empty.
 

@@ -6,7 +6,7 @@ import numpy as np
 from jaxmix.mixed.engine import ROUNDING, Datasets, Engine, Prepared
 from jaxmix.mixed.likelihood import Varying
 from jaxmix.mixed.nesting import Nesting
-from jaxmix.mixed.products import cross_products
+from jaxmix.mixed.products import Cells, cross_products
 from jaxmix.mixed.routes.planning import plan_from_rows
 from jaxmix.mixed.routes.route import Readout
 from jaxmix.mixed.simulation import varied_columns
@@ -26,14 +26,18 @@ class VaryingEngine(Engine):
 
     def __init__(self, nesting: Nesting, reml: bool, held: Bools) -> None:
         design = nesting.design
-        plan = plan_from_rows(nesting, len(design.names) + 1, may_pair=False)
+        plan = plan_from_rows(nesting, len(design.names) + 1)
         self._order = order = plan.order
         nested = sum(design.groupings[index].width for index in order.nested)
         dense = sum(design.groupings[index].size for index in order.crossed) + len(design.names) + 1
         values = len(design.source.rows) * (len(design.names) + nested + 2)
-        values += order.counts[order.nested[0]] * nested * (nested + dense) + dense**2
+        self._cells, pairs, coupling = None, None, order.counts[order.nested[0]] * (nested + dense)
+        if plan.sparse_levels:
+            pairs, places = nesting.crossed_pairs(order, plan.sparse_levels)
+            self._cells, coupling = Cells(pairs, places[:, None]), pairs.columns.size
+        values += nested * coupling + dense**2
         lanes = 1 << min(7, max(0, (_VALUES_PER_CALL // values).bit_length() - 1))
-        structure = Varying(order, nesting.chain_parents(order), np.float64(reml))
+        structure = Varying(order, nesting.chain_parents(order), pairs, np.float64(reml))
         super().__init__(nesting, reml, held, Readout(design.to_coef), structure, lanes)
         self.memory = plan.memory
 
@@ -64,9 +68,12 @@ class VaryingEngine(Engine):
         border = np.concatenate([x.T, (residuals.T / unit)[None]])
         scaled = [self._widen((effects * scale).transpose(0, 2, 1)) for effects in values]
         codes = [grouping.codes for grouping in design.groupings]
-        products = _cross_products(self._order, codes, scaled, self._widen(border), np.ones((rows, 1)))
+        dense, chain, sparse = _cross_products(
+            self._order, codes, scaled, self._widen(border), np.ones((rows, 1)), self._cells
+        )
+        products = (dense, chain, sparse and sparse.values)
         df = (nobs - self.reml * x.shape[2]).astype(float)
-        statistics = pack((jax.tree.map(lambda part: np.asarray(part)[..., :count], products), df))
+        statistics = pack((*jax.tree.map(lambda part: np.asarray(part)[..., :count], products), df))
         guess = np.eye(design.spans[-1].stop)[:, :, None] * np.full(count, _GUESS)
         constant = self._conditioning + np.log(np.where(observed, scale, 1.0)).sum(1)
         return Prepared(statistics, guess, least_squares[:, :, 0].T, unit, df, constant, usable)

@@ -105,13 +105,28 @@ def test_every_form_matches_the_dense_formula(name, reml):
     check_against_dense(CASES[name], reml)
 
 
-@pytest.mark.parametrize("leading", [ONE, SLOPE])
-def test_sparse_pairs_match_the_dense_formula(monkeypatch, leading):
+def pair_levels(monkeypatch, levels):
     monkeypatch.setattr(pairs, "_PAIRS_PER_SHARE", 100)
     monkeypatch.setattr(blocked, "_LARGEST_DENSE_OUTER", 0)
-    monkeypatch.setattr(planning, "FLOPS_PER_PAIR", 0)
-    case = Case(likelihood.Paired, LARGE.assign(d=np.arange(480) % 37), SLOPE, [(leading, "a"), (ONE, "d")])
+    monkeypatch.setattr(planning, "_cheapest", lambda own, _, fixed: planning._plan(own, own.order(), fixed, levels))
+
+
+@pytest.mark.parametrize("chain", [[(ONE, "a")], [(ONE, "a:b:f"), (SLOPE, "a:b"), (ONE, "a")]])
+def test_sparse_pairs_match_the_dense_formula(monkeypatch, chain):
+    pair_levels(monkeypatch, min(len(chain), 2))
+    case = Case(likelihood.Paired, LARGE.assign(d=np.arange(480) % 37), SLOPE, [*chain, (ONE, "d")], "w")
     check_against_dense(case, reml=True)
+
+
+def test_sparse_pairs_serve_datasets_that_lack_rows(monkeypatch):
+    case = CASES["crossed slopes"]
+    without = case._replace(data=case.data.iloc[1:]).model().fit()
+    pair_levels(monkeypatch, 1)
+    batch = case.model().fit_many(case.data["y"].to_numpy()[None], observed=np.arange(96)[None] > 0)
+    assert batch.model.varying_engine.search.structure.pairs is not None
+    assert batch.loglik[0] == pytest.approx(
+        case._replace(data=case.data.iloc[1:]).dense(without.params, True)[0], abs=1e-6
+    )
 
 
 @pytest.mark.parametrize("name", ["weighted crossed", "crossed slopes"])
@@ -280,10 +295,11 @@ def test_two_huge_crossed_factors_are_refused_with_the_memory_they_need():
         jm.LMM("y ~ (1 | a) + (1 | b)", data).fit_many(data["y"][None], observed=(levels > 0)[None])
 
 
-def test_a_sparse_crossing_of_groups_that_all_differ_keeps_no_array_of_groups_by_effects():
+@pytest.mark.parametrize("terms", ["(x || a)", "(1 | c/a)"])
+def test_a_sparse_crossing_keeps_no_array_of_groups_by_effects(terms):
     rng, levels = np.random.default_rng(0), np.arange(9000) // 3
     data = {"y": rng.normal(size=9000), "x": rng.normal(size=9000), "a": levels, "b": rng.integers(300, size=9000)}
-    model = jm.LMM("y ~ (x || a) + (1 | b)", data)
+    model = jm.LMM(f"y ~ {terms} + (1 | b)", {**data, "c": levels // 2})
     arrays = jax.tree.leaves((model.engine.search.structure, model.prepare(model.response).statistics))
     assert sum(array.size for array in arrays) < 3000 * 300 / 2
 

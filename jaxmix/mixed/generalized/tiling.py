@@ -4,11 +4,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from jaxmix.mixed.elimination import Order
 from jaxmix.mixed.generalized.likelihood import Columns
 from jaxmix.mixed.generalized.modes import Groups
 from jaxmix.mixed.nesting import Nesting
-from jaxmix.mixed.pairs import Pairs
 from jaxmix.mixed.products import Cells
 from jaxmix.mixed.routes.planning import plan_from_rows
 from jaxmix.numerics.arrays import Floats, Ints, bucket, pad
@@ -27,8 +25,8 @@ class Tiling:
     """
 
     def __init__(self, nesting: Nesting, roomy: bool) -> None:
-        self._design = design = nesting.design
-        plan = plan_from_rows(nesting, len(design.names) + 1, may_pair=True)
+        design = nesting.design
+        plan = plan_from_rows(nesting, len(design.names) + 1)
         order, self.memory = plan.order, plan.memory
         inner = design.groupings[order.nested[0]]
         sizes = np.bincount(inner.codes)
@@ -59,21 +57,16 @@ class Tiling:
         ancestors = [nesting.parents[order.nested[0], outer] for outer in order.nested[1:]]
         shares = tuple((pad(group, count), pad(1 / np.bincount(group)[group], count)[:, None]) for group in ancestors)
         counts = tuple(count if index == order.nested[0] else own for index, own in enumerate(order.counts))
-        cells = self._cells(order) if plan.sparse_pairs else None
+        cells = None
+        if plan.sparse_levels:
+            pairs, places = nesting.crossed_pairs(order, plan.sparse_levels)
+            cells = Cells(pairs, places[:, self.source])
         self.groups = Groups(replace(order, counts=counts), tuple(codes), tuple(parents), shares, cells)
 
         nested = sum(design.groupings[index].width for index in order.nested)
         dense = sum(design.groupings[index].size for index in order.crossed)
         coupling = count * dense if cells is None else cells.pairs.columns.size
         self.values = source.size * design.spans[-1].stop + nested * coupling + dense**2
-
-    def _cells(self, order: Order) -> Cells:
-        groupings, first, columns = self._design.groupings, 0, []
-        for grouping in (groupings[index] for index in order.crossed):
-            columns += [first + effect * grouping.count + grouping.codes for effect in range(grouping.width)]
-            first += grouping.size
-        pairs, places = Pairs.of(groupings[order.nested[0]].codes, np.array(columns), first)
-        return Cells(pairs, places[:, self.source])
 
     def arrange(self, values: Floats) -> Floats:
         """(..., datasets, rows) becomes (..., depth, tiles, datasets)."""

@@ -71,14 +71,14 @@ class BlockedRoute(Readout):
         small_outer = single and (width * size) ** 2 * len(examples) <= _LARGEST_DENSE_OUTER
         steps = 2 if roomy and leading.count < _MANY_GROUPS else 8
         slots = LOGARITHM_SHARING * bucket(-(-leading.count // LOGARITHM_SHARING), 1, steps)
-        self._form: PooledForm | PairedForm | EntrywiseForm | GroupedForm
-        if small_outer and (pooling_pays or plan.sparse_pairs):
+        self._form: PooledForm | EntrywiseForm | GroupedForm
+        if small_outer and (pooling_pays or plan.sparse_levels):
             if order.crossed:
                 coupling = sparse.hstack([crossed_between, sparse.csr_array(coupling)], format="coo")
             slots = bucket(len(examples), 8, steps=1) if roomy else bucket(len(examples), 1, steps=4)
             self._form = PooledForm(leading, coupling, classes, examples, slots)
-        elif plan.sparse_pairs:
-            self._form = PairedForm(leading, crossed_between, coupling, slots)
+        elif plan.sparse_levels:
+            self._form = PairedForm(nesting, plan, leading, coupling, fixed_within, slots)
         else:
             if order.crossed:
                 coupling = np.hstack([crossed_between.toarray(), coupling])

@@ -13,9 +13,9 @@ from jaxmix.mixed.design import effects_matrix
 from jaxmix.mixed.elimination import Order
 from jaxmix.mixed.likelihood import Entrywise, Grouped, Paired, Pooled
 from jaxmix.mixed.nesting import Nesting
-from jaxmix.mixed.pairs import Pairs, SparseCoupling
+from jaxmix.mixed.pairs import SparseCoupling
 from jaxmix.mixed.routes.group_basis import GroupBasis
-from jaxmix.mixed.routes.planning import FLOPS_PER_PAIR
+from jaxmix.mixed.routes.planning import FLOPS_PER_PAIR, Plan
 from jaxmix.numerics.arrays import Floats, Ints, pad
 from jaxmix.numerics.linear_maps import apply_each, linear_map
 
@@ -88,27 +88,6 @@ def _products_by_class(coupling: Any, width: int, classes: Ints) -> Floats:
     return grams.reshape(-1, width, size, width, size).transpose(3, 1, 0, 2, 4).reshape(width, width, len(members), -1)
 
 
-class PairedForm:
-    """Groups padded to `slots`. The coupling comes in two parts: the sparse `crossed` and the dense `fixed`."""
-
-    structure = Paired
-
-    def __init__(self, leading: GroupBasis, crossed: sparse.csr_array, fixed: Floats, slots: int) -> None:
-        width, columns = len(leading.root), fixed.shape[1]
-        entries = crossed.tocoo()
-        effect, group = np.divmod(entries.row, leading.count)
-        pairs, places = Pairs.of(group, entries.col, crossed.shape[1])
-        values = np.zeros((*pairs.columns.shape, width, 1))
-        values.ravel()[places * width + effect] = entries.data
-        by_group = pad(fixed.reshape(width, leading.count, columns).mT, width, columns, slots)
-        self.arrays = (pad(leading.root, width, width, slots), SparseCoupling(pairs, values), by_group)
-        self.values = (crossed.shape[1] + columns) ** 2 + values.size + width * len(values) * (width + columns)
-        self._slots = slots
-
-    def statistics(self, between: Floats, rows: Floats, scale: Floats) -> tuple[Any, ...]:
-        return (pad(between, len(between), self._slots),)
-
-
 class EntrywiseForm:
     """Groups padded to `slots`."""
 
@@ -135,7 +114,7 @@ class EntrywiseForm:
 class GroupedForm:
     """Groups padded to `slots`. `crossed` is the crossed effects' Z, and `fixed_within` is X within leading groups."""
 
-    structure = Grouped
+    structure: type = Grouped
 
     def __init__(
         self,
@@ -143,7 +122,7 @@ class GroupedForm:
         order: Order,
         leading: GroupBasis,
         coupling: Floats,
-        crossed: sparse.csr_array,
+        crossed: sparse.csr_array | None,
         fixed_within: Floats,
         slots: int,
     ) -> None:
@@ -151,27 +130,52 @@ class GroupedForm:
         chain = [design.groupings[index] for index in order.nested[1:]]
         nested, parents = sum(grouping.width for grouping in chain), nesting.chain_parents(order)
         upper, self._upper = np.zeros((0, size, 0)), None
+        within: Floats = np.zeros((len(leading.codes), 0))
         if chain:
             values = np.hstack([design.scaled_values(grouping).T for grouping in chain])
             between, within = leading.split(np.ascontiguousarray(values))
             coupling = np.hstack([between, coupling])
             self._upper = effects_matrix(chain[0].codes, within.T, chain[0].count).T
-            by_crossed = [(self._upper @ crossed).toarray()] if order.crossed else []
+            by_crossed = [(self._upper @ crossed).toarray()] if order.crossed and crossed is not None else []
             upper = np.hstack([self._upper @ within, *by_crossed, self._upper @ fixed_within])
             upper = pad(upper, len(upper), nested + size).reshape(nested, chain[0].count, -1).transpose(0, 2, 1)
             parents = (pad(parents[0], slots), *parents[1:])
         coupling = coupling.reshape(width, leading.count, nested + size).transpose(0, 2, 1)
-        self.arrays = (
+        self.arrays: tuple[Any, ...] = (
             parents,
             pad(leading.root, width, width, slots),
             pad(coupling, width, nested + size, slots),
             upper,
         )
         self.values = size * size + slots * (width + nested) * (width + nested + size)
-        self._slots, self._nested = slots, nested
+        self._slots, self._nested, self._outer_within = slots, nested, within
 
     def statistics(self, between: Floats, rows: Floats, scale: Floats) -> tuple[Any, ...]:
         upper = np.zeros((0, len(scale)))
         if self._upper is not None:
             upper = (self._upper @ rows).reshape(self._nested, -1, len(scale)) * scale
         return pad(between, len(between), self._slots), upper
+
+
+class PairedForm(GroupedForm):
+    """`GroupedForm` for the columns of X, with the crossed effects in runs. `coupling` lacks their columns."""
+
+    structure = Paired
+
+    def __init__(
+        self, nesting: Nesting, plan: Plan, leading: GroupBasis, coupling: Floats, fixed_within: Floats, slots: int
+    ) -> None:
+        super().__init__(nesting, plan.order, leading, coupling, None, fixed_within, slots)
+        groupings = [nesting.design.groupings[index] for index in plan.order.crossed]
+        pairs, places = nesting.crossed_pairs(plan.order, plan.sparse_levels)
+        crossed = np.vstack([nesting.design.scaled_values(grouping) for grouping in groupings])
+
+        def in_runs(columns: Floats) -> Floats:
+            sums = np.empty((pairs.columns.size, len(columns)))
+            for index, column in enumerate(columns):
+                sums[:, index] = np.bincount(places.ravel(), (column * crossed).ravel(), len(sums))
+            return sums.reshape(*pairs.columns.shape, len(columns), 1)
+
+        self.arrays += (SparseCoupling(pairs, in_runs(leading.values)), in_runs(self._outer_within.T))
+        self.values += sum(grouping.size for grouping in groupings) ** 2
+        self.values += pairs.columns.size * (len(leading.root) + self._nested)

@@ -8,6 +8,7 @@ from jaxmix.errors import SizeLimitError, listed
 from jaxmix.mixed.elimination import Order
 from jaxmix.mixed.nesting import Nesting
 from jaxmix.mixed.pairs import RUN
+from jaxmix.numerics.arrays import Floats
 
 MOST_BYTES = 12e9
 FLOPS_PER_PAIR = 60
@@ -22,34 +23,38 @@ _COPIES_FROM_ROWS = 1.5
 
 
 class Plan(NamedTuple):
-    """With `sparse_pairs`, each leading group meets so few crossed effects that their pairs are listed."""
+    """In the chain's first `sparse_levels`, a group meets so few crossed effects that their pairs are listed."""
 
     flops: float
     memory: float
     order: Order
-    sparse_pairs: bool
+    sparse_levels: int
 
 
 def plan_elimination(nesting: Nesting, fixed: int) -> Plan:
     """Return the cheapest plan for a design with `fixed` columns of X, or refuse a design that is too large."""
     chained, alone = nesting.order(), nesting.order(chained=False)
-    if _dense_columns(nesting, alone, 0) <= _FEW_EFFECTS:
-        plans = [_by_groups(nesting, alone, fixed)]
-    else:
-        plans = [_by_groups(nesting, chained, fixed), *([_by_pairs(nesting, alone, fixed)] if chained.crossed else [])]
-    return _cheapest(nesting, plans, fixed)
+    if _crossed_effects(nesting, alone) <= _FEW_EFFECTS:
+        return _cheapest(nesting, [_plan(nesting, alone, fixed, 0)], fixed)
+    plans = _chained_plans(nesting, fixed)
+    return _cheapest(nesting, [*plans, _plan(nesting, alone, fixed, 1)] if chained.crossed else plans, fixed)
 
 
-def plan_from_rows(nesting: Nesting, fixed: int, may_pair: bool) -> Plan:
+def plan_from_rows(nesting: Nesting, fixed: int) -> Plan:
     """The same for a model that forms its products from the rows in compiled code, as `products` does."""
-    chained = nesting.order()
-    plans = [_by_groups(nesting, chained, fixed)]
-    if may_pair and chained.crossed and plans[0].flops > _FEW_FLOPS:
-        plans.append(_by_pairs(nesting, nesting.order(chained=False), fixed))
+    plans = _chained_plans(nesting, fixed)
     cheapest = _cheapest(nesting, [plan._replace(memory=_COPIES_FROM_ROWS * plan.memory) for plan in plans], fixed)
     # The rows count towards what a fit needs, but not towards the limit, which is on what outgrows the data.
     by_rows = _BYTES_PER_VALUE * len(nesting.design.source.rows) * nesting.design.spans[-1].stop
     return cheapest._replace(memory=cheapest.memory + by_rows)
+
+
+def _chained_plans(nesting: Nesting, fixed: int) -> list[Plan]:
+    """The plan without pairs, and then those with pairs at more and more levels."""
+    order = nesting.order()
+    dense = _plan(nesting, order, fixed, 0)
+    most = len(order.nested) if order.crossed and dense.flops > _FEW_FLOPS else 0
+    return [dense, *(_plan(nesting, order, fixed, levels + 1) for levels in range(most))]
 
 
 def _cheapest(nesting: Nesting, plans: list[Plan], fixed: int) -> Plan:
@@ -59,7 +64,7 @@ def _cheapest(nesting: Nesting, plans: list[Plan], fixed: int) -> Plan:
     leading = groupings[order.nested[0]]
     if order.crossed:
         names = listed(groupings[index].name for index in (order.nested[0], *order.crossed))
-        cause = f"Crossing {names} leaves a dense block of {_dense_columns(nesting, order, 0):,} effects"
+        cause = f"Crossing {names} leaves a dense block of {_crossed_effects(nesting, order):,} effects"
     else:
         cause = f"Each of the {leading.count:,} levels of '{leading.name}' has a block of about {fixed:,} columns"
     raise SizeLimitError(
@@ -69,25 +74,35 @@ def _cheapest(nesting: Nesting, plans: list[Plan], fixed: int) -> Plan:
     )
 
 
-def _dense_columns(nesting: Nesting, order: Order, fixed: int) -> int:
-    return fixed + sum(nesting.design.groupings[index].size for index in order.crossed)
+def _crossed_effects(nesting: Nesting, order: Order) -> int:
+    return sum(nesting.design.groupings[index].size for index in order.crossed)
 
 
-def _by_groups(nesting: Nesting, order: Order, fixed: int) -> Plan:
-    groupings, size = nesting.design.groupings, float(_dense_columns(nesting, order, fixed))
-    leading, nested = groupings[order.nested[0]], sum(groupings[index].width for index in order.nested)
-    values = nested * leading.count * (nested + size) / 2 + size**2
-    return Plan(6 * leading.size * size**2 + size**3, _BYTES_PER_VALUE * values, order, False)
+def _plan(nesting: Nesting, order: Order, fixed: int, sparse_levels: int) -> Plan:
+    groupings, size = nesting.design.groupings, float(fixed + _crossed_effects(nesting, order))
+    flops, values, listed_pairs = size**3, size**2, 0.0
+    nested = sum(groupings[index].width for index in order.nested)
+    for level, index in enumerate(order.nested):
+        grouping, columns = groupings[index], fixed if level < sparse_levels else size
+        flops += 6 * grouping.size * columns**2
+        values += nested * grouping.count * (nested + columns) / 2
+        if level < sparse_levels:
+            # An entry pairs with half of its group's runs. Each run also meets the columns of X and y, as one vector.
+            met = _effects_met(nesting, index, order)
+            runs = np.ceil(met / RUN)
+            pairs, by_run = float(met @ (runs + 1)) / 2, float(runs.sum()) * (RUN * nested + grouping.width * fixed)
+            flops += 3 * FLOPS_PER_PAIR * (RUN * grouping.width * pairs + by_run)
+            values, listed_pairs = values + by_run / 2, listed_pairs + pairs
+        nested -= grouping.width
+    return Plan(flops, _BYTES_PER_VALUE * values + _BYTES_PER_PAIR * listed_pairs, order, sparse_levels)
 
 
-def _by_pairs(nesting: Nesting, order: Order, fixed: int) -> Plan:
-    groupings, size = nesting.design.groupings, float(_dense_columns(nesting, order, fixed))
-    leading = groupings[order.nested[0]]
-    rows = np.bincount(leading.codes).astype(float)
-    met = sum(groupings[index].width * np.minimum(rows, groupings[index].count) for index in order.crossed)
-    # An entry pairs with half of its group's runs. Each run also meets the columns of X and y, as one vector.
-    runs = np.ceil(met / RUN)
-    listed_pairs = float(np.sum(met * (runs + 1))) / 2
-    by_run = leading.width * float(np.sum(runs)) * (RUN + fixed)
-    flops = 3 * FLOPS_PER_PAIR * (RUN * leading.width * listed_pairs + by_run) + 6 * leading.size * fixed**2 + size**3
-    return Plan(flops, _BYTES_PER_PAIR * listed_pairs + _BYTES_PER_VALUE * (by_run + size**2), order, True)
+def _effects_met(nesting: Nesting, index: int, order: Order) -> Floats:
+    """At most how many crossed effects each group of a grouping meets."""
+    groupings = nesting.design.groupings
+    rows, met = np.bincount(groupings[index].codes), np.zeros(groupings[index].count)
+    for other in order.crossed:
+        met += groupings[other].width * np.minimum(
+            rows, 1 if (index, other) in nesting.parents else groupings[other].count
+        )
+    return met
