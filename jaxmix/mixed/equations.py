@@ -11,11 +11,15 @@ from typing import NamedTuple
 import numpy as np
 from scipy import linalg, sparse
 
+from jaxmix.errors import SizeLimitError
 from jaxmix.mixed.design import effects_matrix
 from jaxmix.mixed.nesting import Nesting
+from jaxmix.mixed.routes.planning import MOST_BYTES
 from jaxmix.numerics.arrays import Floats, Ints
 
 _VALUES_AT_ONCE = 1 << 22
+_BYTES_PER_DENSE_VALUE = 32
+_LONG_ROW = 24
 
 
 class _Step(NamedTuple):
@@ -34,13 +38,21 @@ class Solver:
 
     def __init__(self, matrix: sparse.csr_array, effects: int, blocks: Sequence[tuple[int, int]]) -> None:
         self.matrix, self.effects = matrix, effects
-        rest = (matrix.T @ matrix + sparse.diags_array((np.arange(matrix.shape[1]) < effects).astype(float))).tocsr()
+        rest = (
+            _gram(matrix, effects) + sparse.diags_array((np.arange(matrix.shape[1]) < effects).astype(float))
+        ).tocsr()
         self._steps = []
         for width, count in blocks:
             size = width * count
             inverse, coupling = _invert_blocks(rest[:size, :size], width, count), rest[:size, size:]
             self._steps.append(_Step(inverse, inverse @ coupling))
             rest = rest[size:, size:] - _product(coupling, self._steps[-1].reduced)
+        if (memory := _BYTES_PER_DENSE_VALUE * rest.shape[0] ** 2) > MOST_BYTES:
+            # Only a balanced design is fitted without this block.
+            raise SizeLimitError(
+                f"This needs the random effects, of which {rest.shape[0]:,} are crossed. They would take about "
+                f"{memory / 1e9:,.0f} GB of memory, past the limit of {MOST_BYTES / 1e9:.0f} GB."
+            )
         self._dense = linalg.cholesky(rest.toarray(), lower=True, check_finite=False)
 
     def solve(self, right: Floats) -> Floats:
@@ -120,6 +132,15 @@ def _invert_blocks(matrix: sparse.csr_array, width: int, count: int) -> sparse.c
     return sparse.csr_array(
         (np.linalg.inv(blocks).ravel(), (row * count + group, column * count + group)), matrix.shape
     )
+
+
+def _gram(matrix: sparse.csr_array, effects: int) -> sparse.csr_array:
+    """matrix'matrix. Long rows come from a wide X, whose own products are left to dense arithmetic."""
+    if matrix.nnz < _LONG_ROW * matrix.shape[0] or effects == matrix.shape[1]:
+        return matrix.T @ matrix
+    random, fixed = matrix[:, :effects], matrix[:, effects:]
+    side = random.T @ fixed
+    return sparse.block_array([[random.T @ random, side], [side.T, _product(fixed, fixed)]], format="csr")
 
 
 def _product(left: sparse.csr_array, right: sparse.csr_array) -> sparse.csr_array:

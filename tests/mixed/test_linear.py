@@ -8,11 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import pytest
-from scipy import optimize
+from scipy import optimize, sparse
 from threadpoolctl import threadpool_info
 
 import jaxmix as jm
 from jaxmix.mixed import likelihood, pairs
+from jaxmix.mixed.equations import Solver
 from jaxmix.mixed.routes import blocked, forms, planning
 from jaxmix.mixed.routes.strata import StrataRoute
 
@@ -293,6 +294,23 @@ def test_two_huge_crossed_factors_are_refused_with_the_memory_they_need():
         jm.lmer("y ~ (1 | a) + (1 | b)", data)
     with pytest.raises(jm.SizeLimitError, match=r"\d GB of memory"):
         jm.LMM("y ~ (1 | a) + (1 | b)", data).fit_many(data["y"][None], observed=(levels > 0)[None])
+
+
+def test_a_vast_balanced_crossing_is_fitted_and_its_effects_are_refused():
+    site, a, b = np.indices((10_000, 3, 2)).reshape(3, -1)
+    data = {"y": np.random.default_rng(0).normal(size=len(site)), "a": 3 * site + a, "b": 2 * site + b}
+    fit = jm.lmer("y ~ (1 | a) + (1 | b)", data)
+    assert fit.sigma == pytest.approx(1, abs=0.02)
+    with pytest.raises(jm.SizeLimitError, match=r"\d GB of memory"):
+        fit.predict()
+
+
+def test_the_equations_of_a_wide_model_match_the_dense_ones():
+    rng = np.random.default_rng(0)
+    matrix = np.hstack([np.eye(5)[rng.integers(5, size=60)], rng.normal(size=(60, 30))])
+    right = rng.normal(size=35)
+    dense = np.linalg.solve(matrix.T @ matrix + np.diag(np.arange(35) < 5), right)
+    np.testing.assert_allclose(Solver(sparse.csr_array(matrix), 5, [(1, 5)]).solve(right), dense)
 
 
 @pytest.mark.parametrize("terms", ["(x || a)", "(1 | c/a)"])
