@@ -59,7 +59,7 @@ def chunk_size(total: int, bytes_each: int) -> int:
     It is a power of four, or the most that fits, so that few shapes are compiled.
     """
     if on_accelerator():
-        memory = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit", 1 << 32)
+        memory = (current_device().memory_stats() or {}).get("bytes_limit", 1 << 32)
         fits = min(_ACCELERATOR_CHUNK_MOST, memory // (8 * worker_count() * bytes_each))
     else:
         fits = min(_CPU_CHUNK_MOST, _CPU_CHUNK_BYTES // bytes_each)

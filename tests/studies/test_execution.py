@@ -145,7 +145,7 @@ def test_an_accelerator_gets_chunks_that_fit_its_memory(monkeypatch):
     lengths = []
     monkeypatch.setenv("JAXMIX_THREADS", "4")
     for gigabytes in (4, 64):
-        monkeypatch.setattr(batching.jax, "local_devices", lambda backend=None, size=gigabytes: [Device(size)])
+        monkeypatch.setattr(batching, "current_device", lambda size=gigabytes: Device(size))
         lengths.append(execution.chunk_length(10**6, 1, bytes_each=1 << 20, workers=4))
         assert 4 * lengths[-1] << 20 < gigabytes << 30
     assert lengths[1] == 16 * lengths[0]
