@@ -109,6 +109,7 @@ def test_every_form_matches_the_dense_formula(name, reml):
 def pair_levels(monkeypatch, levels):
     monkeypatch.setattr(pairs, "_PAIRS_PER_SHARE", 100)
     monkeypatch.setattr(blocked, "_LARGEST_DENSE_OUTER", 0)
+    monkeypatch.setattr(planning, "_FEW_EFFECTS", 0)
     monkeypatch.setattr(planning, "_cheapest", lambda own, _, fixed: planning._plan(own, own.order(), fixed, levels))
 
 

@@ -15,6 +15,7 @@ FLOPS_PER_PAIR = 60
 """What a sparse multiply-add costs, in those of a dense matrix product."""
 
 _FEW_EFFECTS = 32
+_FEW_BYTES = 2e8
 # Below this, listing pairs saves less than it adds to the compilation.
 _FEW_FLOPS = 2e7
 _BYTES_PER_VALUE = 64
@@ -35,7 +36,10 @@ def plan_elimination(nesting: Nesting, fixed: int) -> Plan:
     """Return the cheapest plan for a design with `fixed` columns of X, or refuse a design that is too large."""
     chained, alone = nesting.order(), nesting.order(chained=False)
     if _crossed_effects(nesting, alone) <= _FEW_EFFECTS:
-        return _cheapest(nesting, [_plan(nesting, alone, fixed, 0)], fixed)
+        # Without a chain, groups of equal design can be pooled, which those with one effect nearly always are.
+        plan, is_scalar = _plan(nesting, alone, fixed, 0), nesting.design.groupings[alone.nested[0]].width == 1
+        if plan.memory <= (MOST_BYTES if is_scalar else _FEW_BYTES):
+            return plan
     plans = _chained_plans(nesting, fixed)
     return _cheapest(nesting, [*plans, _plan(nesting, alone, fixed, 1)] if chained.crossed else plans, fixed)
 
@@ -102,7 +106,6 @@ def _effects_met(nesting: Nesting, index: int, order: Order) -> Floats:
     groupings = nesting.design.groupings
     rows, met = np.bincount(groupings[index].codes), np.zeros(groupings[index].count)
     for other in order.crossed:
-        met += groupings[other].width * np.minimum(
-            rows, 1 if (index, other) in nesting.parents else groupings[other].count
-        )
+        levels = 1 if (index, other) in nesting.parents else groupings[other].count
+        met += groupings[other].width * np.minimum(rows, levels)
     return met
