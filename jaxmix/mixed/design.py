@@ -191,6 +191,13 @@ class MixedDesign(Immutable):
         """The labels of each grouping's levels."""
         return tuple(group_labels(self.source.rows.frame, group.columns, group.codes) for group in self.groupings)
 
+    def advice_on_single_rows(self, grouping: Grouping) -> str:
+        """What to do where every level has one row. A sheet that labels only each group's first row ends so."""
+        rows = self.source.rows
+        if set(grouping.columns).isdisjoint(rows.incomplete_columns):
+            return "Remove the term."
+        return f"{rows.notes[0]} If a label stands only in its group's first row, write it in every row."
+
     def scaled_values(self, grouping: Grouping) -> Floats:
         return grouping.values if self.scale is None else grouping.values * self.scale
 

@@ -58,7 +58,7 @@ def _check_residual(design: MixedDesign) -> None:
         if grouping.count == rows and "Intercept" in grouping.effects:
             raise DataError(
                 f"The grouping factor '{grouping.name}' has one row in every level, so its variance cannot be told "
-                "from the residual variance. Remove the term."
+                f"from the residual variance. {design.advice_on_single_rows(grouping)}"
             )
         if max(grouping.blocks) > 1 and np.bincount(grouping.codes).max() <= max(grouping.blocks):
             raise DataError(

@@ -276,6 +276,7 @@ def test_a_fit_pickles_and_its_model_cannot_be_changed():
         ("y ~ x + (1 | a)", {"x": np.r_[np.inf, UNEVEN["x"][1:]]}, None, "'x'.*inf"),
         ("y ~ x + (1 | a)", {"a": 1}, None, "single level"),
         ("y ~ x + (1 | a)", {"a": range(96)}, None, "one row in every level"),
+        ("y ~ x + (1 | a)", {"a": [None if i % 8 else i for i in range(96)]}, None, "84 of 96 .* first row"),
         ("y ~ x + (1 | a)", {"w": -1.0}, "w", "negative"),
         ("y ~ x + (1 | a)", {"w": 0.0}, "w", "No rows"),
         ("y ~ x + (1 | a)", {"x": np.nan}, None, "No rows"),

@@ -62,7 +62,7 @@ class GLMM(MixedModel):
             if self.outcome.is_bernoulli and grouping.count == self.nobs:
                 raise DataError(
                     f"The grouping factor '{grouping.name}' has one binary response in every level, which says "
-                    "nothing about its variance. Remove the term."
+                    f"nothing about its variance. {self.design.advice_on_single_rows(grouping)}"
                 )
         self.notes = tuple(self._shared_variances())
         for note in self.notes:

@@ -90,7 +90,7 @@ def marginal_means(
     table = uncertainty.table(cells if len(focal) > 1 else cells.get_level_values(0), rows, level, offset)
     table = table.drop(columns=["statistic", "p"])
     table.loc[~estimable] = np.nan
-    notes = _notes(values, focal, bool(estimable.all()))
+    notes = _notes(design.source.rows.frame, values, focal, bool(estimable.all()))
     inverse, said = _scale(fit, scale)
     if scale == "response":
         ends = [inverse(table[end].to_numpy())[0] for end in ("lower", "upper")]
@@ -194,14 +194,18 @@ def _offset(design: MixedDesign, values: _Values, focal: list[str]) -> Floats:
     return offset
 
 
-def _notes(values: _Values, focal: list[str], all_estimable: bool) -> list[str]:
+def _shown(value: Any, column: pd.Series) -> str:
+    if not isinstance(value, float):
+        return str(value)
+    if column.dtype.kind == "M":
+        return f"{pd.Timestamp(round(value * 86400), unit='s', tz=column.dt.tz):%Y-%m-%d %H:%M}"
+    return f"{value:.5g}" + " days" * (column.dtype.kind == "m")
+
+
+def _notes(frame: pd.DataFrame, values: _Values, focal: list[str], all_estimable: bool) -> list[str]:
     others = {name: own for name, own in values.items() if name not in focal}
     averaged = [name for name, own in others.items() if len(own) > 1]
-    held = [
-        f"{name} = {v[0]:.5g}" if isinstance(v[0], float) else f"{name} = {v[0]}"
-        for name, v in others.items()
-        if len(v) == 1
-    ]
+    held = [f"{name} = {_shown(own[0], frame[name])}" for name, own in others.items() if len(own) == 1]
     sentences = {
         f"Averaged with equal weights over {listed(averaged)}.": averaged,
         f"At {', '.join(held)}.": held,

@@ -145,3 +145,9 @@ def test_an_offset_enters_means_and_predictions(fit, trial):
 def test_bad_requests_are_explained(fit, call, message):
     with pytest.raises(jm.JaxmixError, match=message):
         call(fit)
+
+
+def test_marginal_means_show_a_held_date_as_a_date():
+    data = jm.dataset("sleepstudy").assign(arm=np.tile(["a", "b", "c"], 60))
+    data["day"] = pd.Timestamp("2024-01-01") + pd.to_timedelta(data["Days"], unit="D")
+    assert "At day = 2024-01-05 12:00." in str(jm.lmer("Reaction ~ arm + day + (1 | Subject)", data).emmeans("arm"))
