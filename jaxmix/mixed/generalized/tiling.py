@@ -8,7 +8,7 @@ from jaxmix.mixed.generalized.likelihood import Columns
 from jaxmix.mixed.generalized.modes import Groups
 from jaxmix.mixed.nesting import Nesting
 from jaxmix.mixed.products import Cells
-from jaxmix.mixed.routes.planning import plan_from_rows
+from jaxmix.mixed.routes.planning import plan_from_rows, roomy_width
 from jaxmix.numerics.arrays import Floats, Ints, bucket, pad
 
 _DEPTHS = (1, 2, 4, 8, 16)
@@ -34,7 +34,7 @@ class Tiling:
         tiles_each = -(-sizes // depth)
         whole = tiles_each.max() == 1
         count, tiles = bucket(inner.count, steps=8), bucket(int(tiles_each.sum()), steps=8)
-        self.width = bucket(len(design.names), smallest=4) if roomy else max(len(design.names), 1)
+        self.width = roomy_width(nesting, len(design.names)) if roomy else max(len(design.names), 1)
 
         by_group = np.argsort(inner.codes, kind="stable")
         tile, place = np.divmod(np.arange(len(by_group)) - np.repeat(np.cumsum(sizes) - sizes, sizes), depth)

@@ -10,7 +10,7 @@ from jaxmix.mixed.nesting import Nesting
 from jaxmix.mixed.routes.forms import EntrywiseForm, GroupedForm, PairedForm, PooledForm, equal_roots, gram
 from jaxmix.mixed.routes.group_basis import GroupBasis, sum_squares
 from jaxmix.mixed.routes.moments import Moments
-from jaxmix.mixed.routes.planning import plan_elimination
+from jaxmix.mixed.routes.planning import plan_elimination, roomy_width
 from jaxmix.mixed.routes.route import Readout, Reduced, Responses
 from jaxmix.numerics.arrays import bucket, pad
 from jaxmix.numerics.entrywise import LARGEST_ENTRYWISE, LOGARITHM_SHARING
@@ -35,7 +35,7 @@ class BlockedRoute(Readout):
     def __init__(self, nesting: Nesting, roomy: bool) -> None:
         self._design = design = nesting.design
         super().__init__(design.to_coef)
-        fixed = bucket(self._columns + 1, smallest=4 if roomy else 2) - 1
+        fixed = (roomy_width(nesting, self._columns + 1) if roomy else bucket(self._columns + 1, smallest=2)) - 1
         plan = plan_elimination(nesting, fixed)
         self.order = order = plan.order
         self.memory = plan.memory
@@ -75,7 +75,9 @@ class BlockedRoute(Readout):
         if small_outer and (pooling_pays or plan.sparse_levels):
             if order.crossed:
                 coupling = sparse.hstack([crossed_between, sparse.csr_array(coupling)], format="coo")
-            slots = bucket(len(examples), 8, steps=1) if roomy else bucket(len(examples), 1, steps=4)
+            # Each dropped row can add a class.
+            fewest = 8 if order.crossed else _ROOMY_CLASSES // 2
+            slots = bucket(len(examples), fewest, steps=1) if roomy else bucket(len(examples), 1, steps=4)
             self._form = PooledForm(leading, coupling, classes, examples, slots)
         elif plan.sparse_levels:
             self._form = PairedForm(nesting, plan, leading, coupling, fixed_within, slots)

@@ -8,12 +8,13 @@ from jaxmix.errors import SizeLimitError, listed
 from jaxmix.mixed.elimination import Order
 from jaxmix.mixed.nesting import Nesting
 from jaxmix.mixed.pairs import RUN
-from jaxmix.numerics.arrays import Floats
+from jaxmix.numerics.arrays import Floats, bucket
 
 MOST_BYTES = 12e9
 FLOPS_PER_PAIR = 60
 """What a sparse multiply-add costs, in those of a dense matrix product."""
 
+_FEW_ROWS = 5000
 _FEW_EFFECTS = 32
 _FEW_BYTES = 2e8
 # Below this, listing pairs saves less than it adds to the compilation.
@@ -30,6 +31,13 @@ class Plan(NamedTuple):
     memory: float
     order: Order
     sparse_levels: int
+
+
+def roomy_width(nesting: Nesting, columns: int) -> int:
+    """Leave room for further covariates. With few rows, idle columns cost a thousandth of a compilation."""
+    if len(nesting.design.basis.q) <= _FEW_ROWS and columns <= 16:
+        return bucket(columns, steps=1)
+    return bucket(columns, smallest=4)
 
 
 def plan_elimination(nesting: Nesting, fixed: int) -> Plan:

@@ -156,5 +156,5 @@ def test_the_pure_deviance_has_the_right_hessian(logistic, float64):
     def function(x):
         return deviance([x[:1, None, None]], x[1:, None], None, jax.device_put(structure), data)[0][0]
 
-    x = np.array([1.2, -0.2, 0.5, 0.3, 0.0])
+    x = np.pad([1.2, -0.2, 0.5, 0.3], (0, engine.tiling.width - 3))
     np.testing.assert_allclose(jax.jit(jax.hessian(function))(x), derivatives(jax.jit(function), x)[1], atol=2e-3)
