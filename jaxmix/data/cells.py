@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from jaxmix.data.columns import compact
 from jaxmix.data.grid import PARSED, Cells
 from jaxmix.data.layout import Table
-from jaxmix.data.spelling import NEVER_LABELS, NO_NUMBER, is_plain, read_numbers, tidy
+from jaxmix.data.spelling import NEVER_LABELS, NO_NUMBER, YEAR_FIRST, is_plain, read_numbers, tidy
 from jaxmix.errors import DataError
 from jaxmix.numerics.arrays import Bools, Ints
 
@@ -25,7 +25,7 @@ RUNS_AS_FORMULA = re.compile(r"'*(?:\s*[=+\-@＝＋－＠]|[\t\r])")
 
 _ROUNDED_IDENTIFIER = re.compile(r"[1-9](?:[.,][0-9]+)?[eE]\+[1-9][0-9]")
 _DATE_FORMATS = {
-    r"\d{4}([-/.])\d\d?\1\d\d?(?:[T ][\d:.]+(?:Z|[+-][\d:]+)?)?": ["ISO8601"],
+    YEAR_FIRST.pattern: ["ISO8601"],
     r"\d\d?\.\d\d?\.\d{4}": ["%d.%m.%Y"],
     r"\d\d?[-/]\d\d?[-/]\d{4}": ["%d/%m/%Y", "%m/%d/%Y", "%d-%m-%Y", "%m-%d-%Y"],
     r"\d\d?[./]\d\d?[./]\d{4} \d\d?:\d\d": ["%d.%m.%Y %H:%M", "%d/%m/%Y %H:%M", "%m/%d/%Y %H:%M"],

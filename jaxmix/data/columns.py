@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from jaxmix.data.spelling import are_numbers, tidy
+from jaxmix.data.spelling import YEAR_FIRST, are_numbers, tidy
 from jaxmix.errors import DataError, listed
 from jaxmix.numerics.arrays import Bools, Floats, Ints
 
@@ -16,7 +16,6 @@ _FILE_PLACES = ("file line", "sheet row", "file row")
 _NUMBER_WITH_MARKS = re.compile(r"[\W_]{0,3}\d[\d\W_T]*[^\W\d]{0,3}\.?")
 _MONTH = "(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)"
 _DAY_OR_MONTH_FIRST = re.compile(rf"(?i)\d\d?([/.-])(?:\d\d?|{_MONTH})\1(?:\d\d){{1,2}}(?: [\d:]+(?: ?[ap]m)?)?")
-_YEAR_FIRST = re.compile(r"\d{4}([/.-])\d\d?\1\d\d?(?:[T ][\d:.]+(?:Z|[+-][\d:]+)?)?")
 _FEW_LEVELS = 12
 _MANY_LEVELS = 50
 
@@ -139,7 +138,7 @@ def check_not_numbers(column: pd.Series, remedy: str) -> None:
 
 def _unlike_the_dates(words: Sequence[str], codes: Ints) -> Bools:
     """Among dates, the rows that hold a few other cells, or any number of serial numbers or dates in another form."""
-    forms = [np.array([bool(form.fullmatch(word)) for word in words]) for form in (_YEAR_FIRST, _DAY_OR_MONTH_FIRST)]
+    forms = [np.array([bool(form.fullmatch(word)) for word in words]) for form in (YEAR_FIRST, _DAY_OR_MONTH_FIRST)]
     is_any_date = forms[0] | forms[1] | are_numbers(words)
     if forms[0].any():
         forms[0] &= pd.to_datetime(words, format="ISO8601", utc=True, errors="coerce").notna()

@@ -151,7 +151,7 @@ def _settle(name: str, array: Any, index: pd.Index) -> Any:
 
 def _check_labels(name: str, array: pd.Categorical, index: pd.Index) -> None:
     labels = array.categories.tolist()
-    for label in sorted(NO_LABEL.keys() & labels):
+    if label := min(NO_LABEL.keys() & labels, default=None):
         row = int(np.argmax(array.codes == labels.index(label)))
         raise DataError(f"Column '{name}' holds '{label}' in {place(index, row)}. {NO_LABEL[label]}")
 

@@ -137,7 +137,7 @@ def _check_commented(grid: Grid, rows: Ints) -> None:
     if not 0 < 2 * marked.sum() < len(rows):
         return
     for row in rows[marked][:_SAMPLE]:
-        word, rest = _shown(grid.row(row)[:1])[0], _shown(grid.row(row)[1:])
+        word, *rest = _shown(grid.row(row))
         others = _shown([word[1:], first.at(rows[~marked][0])])
         if any(rest) and (word.startswith("# ") or word[1:] in words or are_numbers(others).all()):
             raise DataError(

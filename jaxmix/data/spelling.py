@@ -22,6 +22,9 @@ NO_NUMBER = frozenset(
 )
 """Cells, in lower case, that are missing where all the others are numbers. Among words they are labels."""
 
+YEAR_FIRST = re.compile(r"\d{4}([/.-])\d\d?\1\d\d?(?:[T ][\d:.]+(?:Z|[+-][\d:]+)?)?")
+"""A date in the order of ISO 8601, with or without a time."""
+
 UNCOMPUTED = "#UNCOMPUTED FORMULA"
 """What stands in for a workbook's formula whose value was never stored."""
 

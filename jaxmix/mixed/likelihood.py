@@ -19,7 +19,7 @@ from jax import Array
 from jaxmix.mixed.elimination import Order, Products, eliminate_effects, sum_groups, weigh_groups
 from jaxmix.mixed.pairs import Pairs, SparseCoupling
 from jaxmix.numerics.entrywise import invert, symmetric, times, total
-from jaxmix.numerics.lanes import Swept, across, matmul, sweep, transpose
+from jaxmix.numerics.lanes import Swept, across, extended, matmul, sweep, transpose
 from jaxmix.numerics.precision import require_float64
 
 
@@ -77,8 +77,7 @@ class Pooled(NamedTuple):
         column = jnp.sum(cross * weight[:, :, :, None], axis=(0, 1, 2))
         corner = jnp.sum(squares * weight, axis=(0, 1, 2))
         dense = _bordered(self.within, within, self.outer @ weight.reshape(-1, weight.shape[-1]), column, corner)
-        border, logdet = eliminate_effects(factors, replace(self.order, nested=()), (), Products(dense))
-        return _profile(border, logdet + jnp.sum(self.members[:, None] * leading.logdet, axis=0), self.reml, self.df)
+        return _eliminate_rest(self, factors, Products(dense), jnp.sum(self.members[:, None] * leading.logdet, axis=0))
 
 
 class Entrywise(NamedTuple):
@@ -107,8 +106,7 @@ class Entrywise(NamedTuple):
         column = total(coupling @ entry for coupling, entry in zip(self.coupling, weighted, strict=True))
         corner = jnp.sum(times([weighted], between)[0], axis=0)
         dense = _bordered(self.within, within, block, column, corner)
-        border, logdet = eliminate_effects(factors, replace(self.order, nested=()), (), Products(dense))
-        return _profile(border, logdet + leading_logdet, self.reml, self.df)
+        return _eliminate_rest(self, factors, Products(dense), leading_logdet)
 
 
 class Grouped(NamedTuple):
@@ -141,9 +139,7 @@ class Grouped(NamedTuple):
             upper_column = matmul(transpose(self.coupling[:, :nested, :, None]), weighted)
             chain = sum_groups(jnp.concatenate([upper, upper_column], 1), self.parents[0], self.upper.shape[2])
             chain = chain + _with_y(self.upper, upper_y)
-        rest = replace(self.order, nested=self.order.nested[1:])
-        border, logdet = eliminate_effects(factors, rest, self.parents[1:], Products(dense, chain))
-        return _profile(border, logdet + jnp.sum(leading.logdet, axis=0), self.reml, self.df)
+        return _eliminate_rest(self, factors, Products(dense, chain), jnp.sum(leading.logdet, axis=0), self.parents[1:])
 
 
 class Paired(NamedTuple):
@@ -169,16 +165,13 @@ class Paired(NamedTuple):
         nested = len(self.upper)
         leading = _invert_leading(self.root, factors[self.order.nested[0]])
         weighed = weigh_groups(_with_y(self.coupling, between), leading.inverse, nested, self.sparse, len(within))
-        inside = _append(jnp.broadcast_to(self.within[..., None], (*self.within.shape, within.shape[-1])), within)
+        inside = extended(jnp.broadcast_to(self.within[..., None], (*self.within.shape, within.shape[-1])), within)
         products = Products(inside + weighed.dense)
         if nested and weighed.sparse:
             chain = sum_groups(weighed.chain, self.parents[0], self.upper.shape[2]) + _with_y(self.upper, upper_y)
             sparse = self.sparse._replace(values=weighed.sparse.values + self.sparse_upper)
             products = Products(products.dense, *sparse.pass_up(chain, len(self.within) + nested - self.upper.shape[1]))
-        border, logdet = eliminate_effects(
-            factors, replace(self.order, nested=self.order.nested[1:]), self.parents[1:], products
-        )
-        return _profile(border, logdet + jnp.sum(leading.logdet, axis=0), self.reml, self.df)
+        return _eliminate_rest(self, factors, products, jnp.sum(leading.logdet, axis=0), self.parents[1:])
 
 
 class Varying(NamedTuple):
@@ -214,6 +207,19 @@ def _invert_leading(root: Array, factor: Array) -> Swept:
     return sweep(matmul(half, transpose(half)) + across(np.eye(len(root)), half), len(root))
 
 
+def _eliminate_rest(
+    structure: Pooled | Entrywise | Grouped | Paired,
+    factors: Sequence[Array],
+    products: Products,
+    leading_logdet: Array,
+    parents: Sequence[Array] = (),
+) -> tuple[Array, Array, Solution]:
+    """Finish from the products that the leading grouping leaves. `parents` are those of the outer nested factors."""
+    rest = replace(structure.order, nested=structure.order.nested[1:])
+    border, logdet = eliminate_effects(factors, rest, parents, products)
+    return _profile(border, logdet + leading_logdet, structure.reml, structure.df)
+
+
 def _with_y(shared: Array, y: Array) -> Array:
     """Set y's products, (k, groups, lanes), beside those that all lanes share, (k, columns, groups)."""
     return jnp.concatenate([jnp.broadcast_to(shared[..., None], (*shared.shape, y.shape[-1])), y[:, None]], axis=1)
@@ -222,12 +228,7 @@ def _with_y(shared: Array, y: Array) -> Array:
 def _bordered(within: Array, within_y: Array, block: Array, column: Array, corner: Array) -> Array:
     """Add the products within and between the leading groups, and set y's beside those of the other columns."""
     block = block.reshape(*within.shape, -1) + within[:, :, None]
-    return _append(block, jnp.concatenate([column, corner[None]]) + within_y)
-
-
-def _append(block: Array, last: Array) -> Array:
-    """Give a symmetric matrix a last row and column."""
-    return jnp.concatenate([jnp.concatenate([block, last[:-1, None]], axis=1), last[None]])
+    return extended(block, jnp.concatenate([column, corner[None]]) + within_y)
 
 
 def _profile(border: Array, logdet: Array, reml: Array, df: Array) -> tuple[Array, Array, Solution]:

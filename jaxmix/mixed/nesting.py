@@ -44,6 +44,9 @@ class Nesting(Immutable):
     def chain_parents(self, order: Order) -> tuple[Ints, ...]:
         return tuple(self.parents[pair] for pair in zip(order.nested, order.nested[1:], strict=False))
 
+    def crossed_effects(self, order: Order) -> int:
+        return sum(self.design.groupings[index].size for index in order.crossed)
+
     def crossed_pairs(self, order: Order, levels: int) -> tuple[Pairs, Ints]:
         """Where the chain's first `levels` meet the crossed effects, and each row's places there, (effects, rows)."""
         groupings, size, columns = self.design.groupings, 0, []

@@ -29,7 +29,7 @@ class VaryingEngine(Engine):
         plan = plan_from_rows(nesting, len(design.names) + 1)
         self._order = order = plan.order
         nested = sum(design.groupings[index].width for index in order.nested)
-        dense = sum(design.groupings[index].size for index in order.crossed) + len(design.names) + 1
+        dense = nesting.crossed_effects(order) + len(design.names) + 1
         values = len(design.source.rows) * (len(design.names) + nested + 2)
         self._cells, pairs, coupling = None, None, order.counts[order.nested[0]] * (nested + dense)
         if plan.sparse_levels:

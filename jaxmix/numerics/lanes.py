@@ -46,6 +46,11 @@ def transpose(matrix: Array) -> Array:
     return jnp.swapaxes(matrix, 0, 1)
 
 
+def extended(block: Array, last: Array) -> Array:
+    """Give a symmetric matrix a last row and column."""
+    return jnp.concatenate([jnp.concatenate([block, last[:-1, None]], axis=1), last[None]])
+
+
 def matmul(left: Array, right: Array) -> Array:
     """Multiply (i, k, ...) by (k, j, ...). Thin products are summed elementwise, which XLA fuses and vectorizes."""
     sizes = (len(left), *right.shape[:2])

@@ -113,7 +113,7 @@ def pair_levels(monkeypatch, levels):
     monkeypatch.setattr(planning, "_cheapest", lambda own, _, fixed: planning._plan(own, own.order(), fixed, levels))
 
 
-@pytest.mark.parametrize("chain", [[(ONE, "a")], [(ONE, "a:b:f"), (SLOPE, "a:b"), (ONE, "a")]])
+@pytest.mark.parametrize("chain", [[(ONE, "a")], [(SLOPE, "a")], [(ONE, "a:b:f"), (SLOPE, "a:b"), (ONE, "a")]])
 def test_sparse_pairs_match_the_dense_formula(monkeypatch, chain):
     pair_levels(monkeypatch, min(len(chain), 2))
     case = Case(likelihood.Paired, LARGE.assign(d=np.arange(480) % 37), SLOPE, [*chain, (ONE, "d")], "w")

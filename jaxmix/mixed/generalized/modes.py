@@ -15,7 +15,7 @@ from jax import Array
 from jaxmix.mixed.elimination import Order, Products, eliminate_effects, inverse_form
 from jaxmix.mixed.generalized.families import Family
 from jaxmix.mixed.products import Cells, sum_rows, tiled_products, to_rows
-from jaxmix.numerics.lanes import matmul, transpose
+from jaxmix.numerics.lanes import extended, matmul, transpose
 
 Effects = list[Array]
 
@@ -60,7 +60,7 @@ class Groups(NamedTuple):
         )
         return products._replace(
             chain=jnp.concatenate([chain, jnp.concatenate([right[inner], *shares])[:, None]], axis=1),
-            dense=jnp.concatenate([jnp.concatenate([dense, column[:-1, None]], axis=1), column[None]]),
+            dense=extended(dense, column),
         )
 
     def eliminate(self, factors: Sequence[Array], products: Products) -> tuple[Array, Array]:

@@ -64,7 +64,7 @@ class Tiling:
         self.groups = Groups(replace(order, counts=counts), tuple(codes), tuple(parents), shares, cells)
 
         nested = sum(design.groupings[index].width for index in order.nested)
-        dense = sum(design.groupings[index].size for index in order.crossed)
+        dense = nesting.crossed_effects(order)
         coupling = count * dense if cells is None else cells.pairs.columns.size
         self.values = source.size * design.spans[-1].stop + nested * coupling + dense**2
 

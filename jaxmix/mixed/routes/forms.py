@@ -177,5 +177,5 @@ class PairedForm(GroupedForm):
             return sums.reshape(*pairs.columns.shape, len(columns), 1)
 
         self.arrays += (SparseCoupling(pairs, in_runs(leading.values)), in_runs(self._outer_within.T))
-        self.values += sum(grouping.size for grouping in groupings) ** 2
+        self.values += nesting.crossed_effects(plan.order) ** 2
         self.values += pairs.columns.size * (len(leading.root) + self._nested)

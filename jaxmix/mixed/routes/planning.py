@@ -43,7 +43,7 @@ def roomy_width(nesting: Nesting, columns: int) -> int:
 def plan_elimination(nesting: Nesting, fixed: int) -> Plan:
     """Return the cheapest plan for a design with `fixed` columns of X, or refuse a design that is too large."""
     chained, alone = nesting.order(), nesting.order(chained=False)
-    if _crossed_effects(nesting, alone) <= _FEW_EFFECTS:
+    if nesting.crossed_effects(alone) <= _FEW_EFFECTS:
         # Without a chain, groups of equal design can be pooled, which those with one effect nearly always are.
         plan, is_scalar = _plan(nesting, alone, fixed, 0), nesting.design.groupings[alone.nested[0]].width == 1
         if plan.memory <= (MOST_BYTES if is_scalar else _FEW_BYTES):
@@ -76,7 +76,7 @@ def _cheapest(nesting: Nesting, plans: list[Plan], fixed: int) -> Plan:
     leading = groupings[order.nested[0]]
     if order.crossed:
         names = listed(groupings[index].name for index in (order.nested[0], *order.crossed))
-        cause = f"Crossing {names} leaves a dense block of {_crossed_effects(nesting, order):,} effects"
+        cause = f"Crossing {names} leaves a dense block of {nesting.crossed_effects(order):,} effects"
     else:
         cause = f"Each of the {leading.count:,} levels of '{leading.name}' has a block of about {fixed:,} columns"
     raise SizeLimitError(
@@ -86,12 +86,8 @@ def _cheapest(nesting: Nesting, plans: list[Plan], fixed: int) -> Plan:
     )
 
 
-def _crossed_effects(nesting: Nesting, order: Order) -> int:
-    return sum(nesting.design.groupings[index].size for index in order.crossed)
-
-
 def _plan(nesting: Nesting, order: Order, fixed: int, sparse_levels: int) -> Plan:
-    groupings, size = nesting.design.groupings, float(fixed + _crossed_effects(nesting, order))
+    groupings, size = nesting.design.groupings, float(fixed + nesting.crossed_effects(order))
     flops, values, listed_pairs = size**3, size**2, 0.0
     nested = sum(groupings[index].width for index in order.nested)
     for level, index in enumerate(order.nested):
