@@ -6,7 +6,6 @@ Names are imported on first use, so `import jaxmix` loads neither JAX nor pandas
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:  # For editors and type checkers, which cannot follow __getattr__.
-    from jaxmix.data.files import read_table as read_table
     from jaxmix.datasets import dataset as dataset
     from jaxmix.errors import ConvergenceWarning as ConvergenceWarning
     from jaxmix.errors import DataError as DataError
@@ -16,6 +15,7 @@ if TYPE_CHECKING:  # For editors and type checkers, which cannot follow __getatt
     from jaxmix.errors import JaxmixWarning as JaxmixWarning
     from jaxmix.errors import ModelError as ModelError
     from jaxmix.errors import SizeLimitError as SizeLimitError
+    from jaxmix.io.files import read_table as read_table
     from jaxmix.marginalized import AR1 as AR1
     from jaxmix.marginalized import MREM as MREM
     from jaxmix.marginalized import Cholesky as Cholesky
@@ -54,7 +54,7 @@ _NAMES_BY_MODULE = {
         "DataWarning",
     ],
     "numerics.compilation": ["enable_cache"],
-    "data.files": ["read_table"],
+    "io.files": ["read_table"],
     "datasets": ["dataset"],
     "results.comparison": ["compare", "lrt"],
     "mixed": ["LMM", "lmer", "GLMM", "glmer"],

@@ -38,7 +38,7 @@ def read_data(
     distinct: list[str] | None,
 ) -> Any:
     """Read a command's file with the options that all commands share."""
-    from jaxmix.data.files import read_table
+    from jaxmix.io.files import read_table
 
     declared = [*(distinct or []), *split_commas(distinct)]
     return read_table(

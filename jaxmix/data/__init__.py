@@ -1,1 +1,1 @@
-"""Files, frames and formulas to checked arrays."""
+"""Frames to checked arrays."""

@@ -4,8 +4,8 @@ from pathlib import Path
 
 import pandas as pd
 
-from jaxmix.data.files import read_table
 from jaxmix.errors import check_choice
+from jaxmix.io.files import read_table
 
 CREDITS = {
     "dyestuff": "Davies and Goldsmith (1972), Statistical Methods in Research and Production, as in R's lme4",

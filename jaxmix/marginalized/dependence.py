@@ -5,9 +5,9 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 from jaxmix.arguments import whole_number
-from jaxmix.data.formula import Formula, parse_formula
 from jaxmix.data.params import check_keys
 from jaxmix.errors import ModelError, SizeLimitError, check_choice
+from jaxmix.formula.parser import Formula, parse_formula
 
 MOST_LAGS = 24
 

@@ -10,11 +10,11 @@ import pandas as pd
 from numpy.typing import ArrayLike, NDArray
 
 from jaxmix.data.columns import check_not_numbers, is_numeric
-from jaxmix.data.design import evaluate
-from jaxmix.data.formula import Formula, parse_formula
 from jaxmix.data.frames import Data, as_frame, complete_rows
 from jaxmix.data.params import Params
 from jaxmix.errors import DataError, ModelError, check_choice, suggestion
+from jaxmix.formula.design import evaluate
+from jaxmix.formula.parser import Formula, parse_formula
 from jaxmix.marginalized import refine, response, simulation
 from jaxmix.marginalized.batch import MREMBatch, fit_batch
 from jaxmix.marginalized.dependence import Cholesky, Dependence, as_dependence

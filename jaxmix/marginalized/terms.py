@@ -11,9 +11,9 @@ import numpy as np
 import pandas as pd
 
 from jaxmix.data.conditioning import orthonormalize, report_aliased
-from jaxmix.data.design import Design, build_design, evaluate
-from jaxmix.data.formula import Formula
 from jaxmix.errors import DataError, ModelError
+from jaxmix.formula.design import Design, build_design, evaluate
+from jaxmix.formula.parser import Formula
 from jaxmix.marginalized.panel import Panel
 from jaxmix.numerics.arrays import Floats, Ints
 

@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import Any
 
-_MODULES = {"LMM": "model", "lmer": "model", "GLMM": "generalized.model", "glmer": "generalized.model"}
+_MODULES = {"LMM": "linear.model", "lmer": "linear.model", "GLMM": "generalized.model", "glmer": "generalized.model"}
 
 __all__ = list(_MODULES)
 

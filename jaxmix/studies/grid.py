@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from jaxmix.data.design import evaluate
-from jaxmix.data.formula import parse_formula
 from jaxmix.errors import ModelError, SizeLimitError, suggestion
+from jaxmix.formula.design import evaluate
+from jaxmix.formula.parser import parse_formula
 from jaxmix.studies import keys
 from jaxmix.studies.fingerprint import describe
 

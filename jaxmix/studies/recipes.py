@@ -9,10 +9,10 @@ from typing import Any
 
 import pandas as pd
 
-from jaxmix.data import design as matrices
-from jaxmix.data.formula import Expression, Formula, parse_formula
 from jaxmix.data.frames import as_frame, complete_rows
 from jaxmix.errors import DataError, JaxmixError, ModelError
+from jaxmix.formula import design as matrices
+from jaxmix.formula.parser import Expression, Formula, parse_formula
 from jaxmix.numerics.arrays import Floats
 from jaxmix.results.fit import Fit
 from jaxmix.results.model import Model

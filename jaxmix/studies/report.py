@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from jaxmix.data.files import read_table
 from jaxmix.errors import ModelError, listed
+from jaxmix.io.files import read_table
 from jaxmix.studies import keys
 from jaxmix.studies.fingerprint import describe
 from jaxmix.studies.sample_size import size_variable

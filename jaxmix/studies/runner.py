@@ -14,8 +14,8 @@ from typing import Any
 from tqdm import tqdm
 
 from jaxmix import __version__
-from jaxmix.data.files import write_table
 from jaxmix.errors import DataError, JaxmixError
+from jaxmix.io.files import write_table
 from jaxmix.studies import execution, keys, recipes, storage
 from jaxmix.studies.analysis import Chunk
 from jaxmix.studies.fingerprint import describe

@@ -9,8 +9,8 @@ from typing import Any
 
 import pandas as pd
 
-from jaxmix.data.files import read_table
 from jaxmix.errors import DataError, ModelError, SizeLimitError, listed
+from jaxmix.io.files import read_table
 from jaxmix.results.fit import Fit
 from jaxmix.results.model import Model
 from jaxmix.studies import keys, recipes

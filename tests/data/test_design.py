@@ -7,10 +7,10 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from jaxmix.data.design import build_design, evaluate
-from jaxmix.data.formula import parse_formula
 from jaxmix.data.frames import complete_rows
 from jaxmix.errors import DataError, DataWarning, FormulaError, SizeLimitError
+from jaxmix.formula.design import build_design, evaluate
+from jaxmix.formula.parser import parse_formula
 
 
 @pytest.fixture(scope="module")

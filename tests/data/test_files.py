@@ -11,13 +11,13 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from jaxmix.data import files
 from jaxmix.data.columns import numeric
-from jaxmix.data.design import build_design
-from jaxmix.data.files import read_table, write_table
-from jaxmix.data.formula import parse_formula
 from jaxmix.data.frames import complete_rows
 from jaxmix.errors import DataError, JaxmixError, SizeLimitError
+from jaxmix.formula.design import build_design
+from jaxmix.formula.parser import parse_formula
+from jaxmix.io import files
+from jaxmix.io.files import read_table, write_table
 
 CLEAN = "id,집단,dose,y\n1,대조군,0.5,1249.56\n2,薬 A,1.5,-3.25\n10,대조군,2,\n10,薬 A,0.5,7\n"
 EXPECTED = {

@@ -8,11 +8,11 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from jaxmix.data.design import build_design, evaluate
-from jaxmix.data.formula import parse_formula
 from jaxmix.data.frames import complete_rows
-from jaxmix.data.terms import parse_terms
 from jaxmix.errors import DataWarning, FormulaError, JaxmixError
+from jaxmix.formula.design import build_design, evaluate
+from jaxmix.formula.parser import parse_formula
+from jaxmix.formula.terms import parse_terms
 
 
 def terms(right):
@@ -221,8 +221,8 @@ def test_a_name_in_backticks_is_only_ever_a_name():
 def test_ordinary_formulas_import_no_heavy_package():
     script = """if True:
         import sys
-        from jaxmix.data.design import build_design
-        from jaxmix.data.formula import parse_formula
+        from jaxmix.formula.design import build_design
+        from jaxmix.formula.parser import parse_formula
         from jaxmix.data.frames import complete_rows
         rows = complete_rows({"x": [1.0, 2.0], "g": ["a", "b"]}, ["x", "g"])
         build_design(parse_formula("y ~ log(x) * g").fixed, rows.frame)

@@ -8,10 +8,10 @@ import pandas as pd
 import pytest
 
 from jaxmix.data.columns import combine, factor, group_labels, numeric
-from jaxmix.data.design import build_design
-from jaxmix.data.formula import parse_formula
 from jaxmix.data.frames import as_frame, complete_rows
 from jaxmix.errors import DataError
+from jaxmix.formula.design import build_design
+from jaxmix.formula.parser import parse_formula
 
 LONG = 1234567890123456789
 COLUMNS = {

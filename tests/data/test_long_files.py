@@ -6,9 +6,9 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from jaxmix.data import cells, delimited
-from jaxmix.data.files import read_table
 from jaxmix.errors import DataError
+from jaxmix.io import cells, delimited
+from jaxmix.io.files import read_table
 
 COLUMNS = [
     lambda rng: repr(rng.gauss(0, 1) * 10 ** rng.randint(-20, 20)),

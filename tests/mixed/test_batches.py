@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 
 import jaxmix as jm
-from jaxmix.mixed.mixed_batch import map_datasets
+from jaxmix.mixed.base.batch import map_datasets
 
 ROWS = np.arange(72)
 DESIGN = pd.DataFrame(

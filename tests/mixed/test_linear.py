@@ -12,10 +12,10 @@ from scipy import optimize, sparse
 from threadpoolctl import threadpool_info
 
 import jaxmix as jm
-from jaxmix.mixed import likelihood, pairs
-from jaxmix.mixed.equations import Solver
-from jaxmix.mixed.routes import blocked, forms, planning
-from jaxmix.mixed.routes.strata import StrataRoute
+from jaxmix.mixed import likelihood
+from jaxmix.mixed.solvers import blocked, forms, pairs, planning
+from jaxmix.mixed.solvers.equations import Solver
+from jaxmix.mixed.solvers.strata import StrataRoute
 
 
 def frame(rows=96, balanced=False, seed=0):

@@ -68,7 +68,7 @@ def command(
     """
     check_new_image(plot)
     import jaxmix as jm
-    from jaxmix.data.formula import parse_formula
+    from jaxmix.formula.parser import parse_formula
 
     generalized = {"link": link, "offset": offset, "nagq": nagq}
     serial = {

@@ -2,9 +2,9 @@
 
 from typing import TYPE_CHECKING
 
-from jaxmix.mixed.engine import Datasets
+from jaxmix.mixed.base.batch import MixedBatch, map_datasets
 from jaxmix.mixed.generalized.preparation import Flaw
-from jaxmix.mixed.mixed_batch import MixedBatch, map_datasets
+from jaxmix.mixed.linear.engine import Datasets
 
 if TYPE_CHECKING:
     from jaxmix.mixed.generalized.model import GLMM

@@ -7,7 +7,8 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from jaxmix.mixed.engine import Datasets
+from jaxmix.mixed.design.nesting import Nesting
+from jaxmix.mixed.fitting.search import Free
 from jaxmix.mixed.generalized.estimate import Guess, Statistics, criterion, first_guess
 from jaxmix.mixed.generalized.likelihood import Observations, Structure
 from jaxmix.mixed.generalized.preparation import Flaw, Preparation
@@ -15,8 +16,7 @@ from jaxmix.mixed.generalized.quadrature import gauss_hermite_rule
 from jaxmix.mixed.generalized.response import Outcome
 from jaxmix.mixed.generalized.surface import Local, Point, ProbingSearch, Surface
 from jaxmix.mixed.generalized.tiling import Tiling
-from jaxmix.mixed.nesting import Nesting
-from jaxmix.mixed.search import Free
+from jaxmix.mixed.linear.engine import Datasets
 from jaxmix.numerics.arrays import Bools, Floats, Ints, pad
 from jaxmix.numerics.batching import on_accelerator
 from jaxmix.numerics.compilation import compiled

@@ -7,12 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxmix.mixed import estimate as shared
-from jaxmix.mixed.covariance import Pattern
-from jaxmix.mixed.elimination import identities
+from jaxmix.mixed.covariance.unstructured import Pattern
+from jaxmix.mixed.fitting import estimate as shared
 from jaxmix.mixed.generalized.families import LEAST_DISPERSION
 from jaxmix.mixed.generalized.likelihood import Observations, Structure, deviance
 from jaxmix.mixed.generalized.modes import Response, approach
+from jaxmix.mixed.solvers.elimination import identities
 from jaxmix.numerics.lanes import sweep
 from jaxmix.numerics.packing import Packed, pack
 

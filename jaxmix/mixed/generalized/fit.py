@@ -9,13 +9,13 @@ from numpy.typing import ArrayLike
 
 from jaxmix.data.frames import Data
 from jaxmix.errors import ModelError, check_choice
-from jaxmix.mixed.equations import Equations
+from jaxmix.mixed.base.fit import Cluster, MixedFit
 from jaxmix.mixed.generalized.engine import LARGEST_INTEGRATION_ERROR, Details, Estimates
 from jaxmix.mixed.generalized.families import LEAST_DISPERSION
 from jaxmix.mixed.generalized.modes import Response
 from jaxmix.mixed.inference.estimands import Estimands, Parameters, random_variance
 from jaxmix.mixed.inference.uncertainty import Uncertainty
-from jaxmix.mixed.mixed_fit import Cluster, MixedFit
+from jaxmix.mixed.solvers.equations import Equations
 from jaxmix.numerics.arrays import Floats
 from jaxmix.numerics.precision import in_float64
 from jaxmix.numerics.random import Seed

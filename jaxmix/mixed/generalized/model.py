@@ -13,8 +13,10 @@ from jaxmix.data.frames import Data
 from jaxmix.data.params import Params, numbers
 from jaxmix.data.separation import refuse_separation
 from jaxmix.errors import ConvergenceWarning, DataError, DataWarning, ModelError, warn
-from jaxmix.mixed.design import MixedDesign
-from jaxmix.mixed.engine import Datasets
+from jaxmix.mixed.base.model import MixedModel
+from jaxmix.mixed.base.simulation import add_predictor
+from jaxmix.mixed.covariance.parameters import named_components
+from jaxmix.mixed.design.matrices import MixedDesign
 from jaxmix.mixed.generalized.batch import GLMMBatch
 from jaxmix.mixed.generalized.engine import Engine
 from jaxmix.mixed.generalized.families import find_family
@@ -22,9 +24,7 @@ from jaxmix.mixed.generalized.fit import GLMMFit
 from jaxmix.mixed.generalized.preparation import Flaw
 from jaxmix.mixed.generalized.quadrature import LADDERS
 from jaxmix.mixed.generalized.response import read_outcome
-from jaxmix.mixed.mixed_model import MixedModel
-from jaxmix.mixed.parameters import named_components
-from jaxmix.mixed.simulation import add_predictor
+from jaxmix.mixed.linear.engine import Datasets
 from jaxmix.numerics.arrays import Floats
 from jaxmix.numerics.blas import blas_for
 from jaxmix.numerics.precision import in_float64

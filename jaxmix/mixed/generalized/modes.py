@@ -12,9 +12,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxmix.mixed.elimination import Order, Products, eliminate_effects, inverse_form
 from jaxmix.mixed.generalized.families import Family
-from jaxmix.mixed.products import Cells, sum_rows, tiled_products, to_rows
+from jaxmix.mixed.solvers.elimination import Order, Products, eliminate_effects, inverse_form
+from jaxmix.mixed.solvers.products import Cells, sum_rows, tiled_products, to_rows
 from jaxmix.numerics.lanes import extended, matmul, transpose
 
 Effects = list[Array]

@@ -6,12 +6,12 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxmix.data.separation import is_separated, signed_rows
-from jaxmix.mixed.design import MixedDesign, effects_matrix
-from jaxmix.mixed.engine import Datasets
+from jaxmix.mixed.base.simulation import varied_columns
+from jaxmix.mixed.design.matrices import MixedDesign, effects_matrix
 from jaxmix.mixed.generalized.likelihood import Observations
 from jaxmix.mixed.generalized.response import Outcome
 from jaxmix.mixed.generalized.tiling import Tiling
-from jaxmix.mixed.simulation import varied_columns
+from jaxmix.mixed.linear.engine import Datasets
 from jaxmix.numerics.arrays import Bools, Floats, Ints
 
 _ALIASED = 1e-10

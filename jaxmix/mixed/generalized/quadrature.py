@@ -18,7 +18,7 @@ from jax import Array
 from scipy import special
 
 from jaxmix.mixed.generalized.modes import Groups, Response
-from jaxmix.mixed.products import sum_rows, to_rows
+from jaxmix.mixed.solvers.products import sum_rows, to_rows
 from jaxmix.numerics.arrays import pad
 from jaxmix.numerics.lanes import matmul, transpose
 

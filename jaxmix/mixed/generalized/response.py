@@ -8,10 +8,10 @@ import pandas as pd
 from numpy.typing import ArrayLike
 
 from jaxmix.data.columns import factor, is_numeric
-from jaxmix.data.design import evaluate
 from jaxmix.data.frames import Data, as_frame
 from jaxmix.errors import DataError, FormulaError, listed, suggestion
-from jaxmix.mixed.design import Source, read_source
+from jaxmix.formula.design import evaluate
+from jaxmix.mixed.design.matrices import Source, read_source
 from jaxmix.mixed.generalized.families import Family
 from jaxmix.numerics.arrays import Bools, Floats
 

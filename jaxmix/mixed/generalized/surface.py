@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxmix.mixed.estimate import Start
+from jaxmix.mixed.fitting.estimate import Start
+from jaxmix.mixed.fitting.search import Found, Free, Search
 from jaxmix.mixed.generalized.estimate import estimate
-from jaxmix.mixed.search import Found, Free, Search
 from jaxmix.numerics.arrays import Bools, Floats, Ints
 from jaxmix.numerics.compilation import compiled
 from jaxmix.numerics.packing import Packed, pack

@@ -12,7 +12,7 @@ from jaxmix.mixed.inference.prediction import linear_prediction
 from jaxmix.numerics.arrays import Floats
 
 if TYPE_CHECKING:
-    from jaxmix.mixed.mixed_fit import MixedFit
+    from jaxmix.mixed.base.fit import MixedFit
 
 classes: Any = import_extra("marginaleffects.classes", "marginaleffects")
 pl: Any = import_extra("polars", "marginaleffects")

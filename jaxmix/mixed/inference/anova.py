@@ -12,12 +12,12 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from jaxmix.data.bases import Basis
-from jaxmix.data.coding import Coded
-from jaxmix.data.evaluation import Evaluator
-from jaxmix.data.terms import parse_terms
 from jaxmix.errors import check_choice, listed
-from jaxmix.mixed.design import MixedDesign
+from jaxmix.formula.bases import Basis
+from jaxmix.formula.coding import Coded
+from jaxmix.formula.evaluation import Evaluator
+from jaxmix.formula.terms import parse_terms
+from jaxmix.mixed.design.matrices import MixedDesign
 from jaxmix.mixed.inference.uncertainty import JointTest, Uncertainty
 from jaxmix.numerics.arrays import Floats
 from jaxmix.results.noted import NotedTable

@@ -11,7 +11,7 @@ where ξ = μ and N = rows − columns under REML, and ξ are the eigenvalues of
 import numpy as np
 from scipy import special
 
-from jaxmix.mixed.design import MixedDesign, effects_matrix
+from jaxmix.mixed.design.matrices import MixedDesign, effects_matrix
 from jaxmix.numerics.arrays import Floats, Ints
 from jaxmix.numerics.random import Seed, generator
 

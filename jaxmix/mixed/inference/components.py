@@ -7,15 +7,15 @@ import numpy as np
 import pandas as pd
 from scipy import special
 
+from jaxmix.mixed.covariance.parameters import user_covariances
 from jaxmix.mixed.inference.estimands import linear_estimands, mean_noise, random_variance
 from jaxmix.mixed.inference.intervals import Targets, interval_table
-from jaxmix.mixed.parameters import user_covariances
-from jaxmix.mixed.routes.strata import StrataRoute
+from jaxmix.mixed.solvers.strata import StrataRoute
 from jaxmix.numerics.arrays import Floats
 from jaxmix.results.noted import NotedTable
 
 if TYPE_CHECKING:
-    from jaxmix.mixed.fit import LMMFit
+    from jaxmix.mixed.linear.fit import LMMFit
 
 _STEP = 1e-4
 _AT_THE_EDGE = 1e-10

@@ -11,12 +11,12 @@ from typing import Any, Self
 import numpy as np
 
 from jaxmix.errors import check_choice
-from jaxmix.mixed.engine import Datasets, Engine, Estimates, Prepared
-from jaxmix.mixed.inference.curvature import Curvature, measure_curvature
+from jaxmix.mixed.base.simulation import varied_columns
+from jaxmix.mixed.design.nesting import Nesting
 from jaxmix.mixed.inference.operators import RowCovariance
-from jaxmix.mixed.nesting import Nesting
-from jaxmix.mixed.routes.strata import StrataRoute
-from jaxmix.mixed.simulation import varied_columns
+from jaxmix.mixed.linear.curvature import Curvature, measure_curvature
+from jaxmix.mixed.linear.engine import Datasets, Engine, Estimates, Prepared
+from jaxmix.mixed.solvers.strata import StrataRoute
 from jaxmix.numerics.arrays import Floats
 
 _VALUES_AT_ONCE = 1 << 16

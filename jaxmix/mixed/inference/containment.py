@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from jaxmix.errors import ModelError, listed
-from jaxmix.mixed.covariance import Pattern
-from jaxmix.mixed.design import MixedDesign
+from jaxmix.mixed.covariance.unstructured import Pattern
+from jaxmix.mixed.design.matrices import MixedDesign
 from jaxmix.mixed.inference.boundary import DRAWS, mixture_test, simulated_test
 from jaxmix.numerics.arrays import Floats, Ints
 from jaxmix.numerics.random import Seed, generator
@@ -18,7 +18,7 @@ from jaxmix.results.alignment import match_rows
 from jaxmix.results.comparison import NEEDS_BOOTSTRAP
 
 if TYPE_CHECKING:
-    from jaxmix.mixed.mixed_fit import MixedFit
+    from jaxmix.mixed.base.fit import MixedFit
 
 _OUTSIDE = 1e-6
 _ZERO = 1e-5

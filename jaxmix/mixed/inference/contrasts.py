@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from jaxmix.errors import ModelError, suggestion
-from jaxmix.mixed.design import MixedDesign
+from jaxmix.mixed.design.matrices import MixedDesign
 from jaxmix.mixed.inference.uncertainty import Uncertainty
 from jaxmix.numerics.arrays import Floats
 

@@ -6,8 +6,8 @@ from typing import Any, NoReturn
 import numpy as np
 
 from jaxmix.errors import ModelError, suggestion
-from jaxmix.mixed.design import MixedDesign
-from jaxmix.mixed.parameters import named_components
+from jaxmix.mixed.covariance.parameters import named_components
+from jaxmix.mixed.design.matrices import MixedDesign
 from jaxmix.numerics.arrays import Floats
 
 Function = Callable[[Mapping[str, Floats]], Any]

@@ -13,7 +13,7 @@ from jaxmix.numerics.arrays import Ints
 from jaxmix.results.noted import NotedTable
 
 if TYPE_CHECKING:
-    from jaxmix.mixed.fit import LMMFit
+    from jaxmix.mixed.linear.fit import LMMFit
 
 MOST_VALUES = 5e9
 

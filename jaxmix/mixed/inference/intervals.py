@@ -14,7 +14,7 @@ from jaxmix.results.noted import NotedTable
 from jaxmix.results.resampling import simulate_in_chunks
 
 if TYPE_CHECKING:
-    from jaxmix.mixed.mixed_fit import MixedFit
+    from jaxmix.mixed.base.fit import MixedFit
 
 Targets = Mapping[str, str | Function]
 

@@ -10,14 +10,14 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from jaxmix.errors import ModelError
-from jaxmix.mixed.inference.curvature import Chart, Curvature, inverse_root
 from jaxmix.mixed.inference.operators import RowCovariance
 from jaxmix.mixed.inference.uncertainty import Satterthwaite
+from jaxmix.mixed.linear.curvature import Chart, Curvature, inverse_root
 from jaxmix.numerics.arrays import Floats
 from jaxmix.numerics.precision import in_float64
 
 if TYPE_CHECKING:
-    from jaxmix.mixed.fit import LMMFit
+    from jaxmix.mixed.linear.fit import LMMFit
 
 _STEP = 1e-6
 

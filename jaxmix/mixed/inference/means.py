@@ -9,10 +9,10 @@ import numpy as np
 import pandas as pd
 
 from jaxmix.data.columns import factor, is_numeric, numeric
-from jaxmix.data.design import evaluate
-from jaxmix.data.terms import parse_terms
 from jaxmix.errors import ModelError, SizeLimitError, check_choice, listed, suggestion
-from jaxmix.mixed.design import MixedDesign
+from jaxmix.formula.design import evaluate
+from jaxmix.formula.terms import parse_terms
+from jaxmix.mixed.design.matrices import MixedDesign
 from jaxmix.mixed.inference import studentized_range
 from jaxmix.mixed.inference.new_rows import without_aliased
 from jaxmix.mixed.inference.uncertainty import Uncertainty
@@ -20,7 +20,7 @@ from jaxmix.numerics.arrays import Floats
 from jaxmix.results.summary import Summarized, Summary
 
 if TYPE_CHECKING:
-    from jaxmix.mixed.mixed_fit import MixedFit
+    from jaxmix.mixed.base.fit import MixedFit
 
 MOST_PAIRS = 200_000
 

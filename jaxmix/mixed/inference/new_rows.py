@@ -8,10 +8,10 @@ import pandas as pd
 from numpy.typing import ArrayLike
 
 from jaxmix.data.columns import combine, factor, numeric, positions
-from jaxmix.data.design import evaluate
 from jaxmix.data.frames import Data, as_frame, complete_rows, select
 from jaxmix.errors import DataError, ModelError, suggestion
-from jaxmix.mixed.design import Grouping, MixedDesign
+from jaxmix.formula.design import evaluate
+from jaxmix.mixed.design.matrices import Grouping, MixedDesign
 from jaxmix.numerics.arrays import Bools, Floats, Ints
 
 Random = bool | str | Sequence[str]

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import numpy as np
 from scipy import sparse
 
-from jaxmix.mixed.design import effects_matrix
-from jaxmix.mixed.equations import Solver
-from jaxmix.mixed.nesting import Nesting
+from jaxmix.mixed.design.matrices import effects_matrix
+from jaxmix.mixed.design.nesting import Nesting
+from jaxmix.mixed.solvers.equations import Solver
 from jaxmix.numerics.arrays import Floats, Ints
 
 

@@ -12,8 +12,8 @@ from jaxmix.results.lettering import add_legend
 from jaxmix.results.plots import COLOURS, GREY, Plot, draw_intervals, figure, label_ticks, panels
 
 if TYPE_CHECKING:
-    from jaxmix.mixed.fit import LMMFit
-    from jaxmix.mixed.mixed_fit import MixedFit
+    from jaxmix.mixed.base.fit import MixedFit
+    from jaxmix.mixed.linear.fit import LMMFit
 
 _MOST_LABELLED = 40
 _NAMED_GROUPS = 3

@@ -20,7 +20,7 @@ from jaxmix.numerics.precision import in_float64
 from jaxmix.results.noted import NotedTable
 
 if TYPE_CHECKING:
-    from jaxmix.mixed.fit import LMMFit
+    from jaxmix.mixed.linear.fit import LMMFit
 
 _STEP = 1e-6
 _LEAST_START = 0.02

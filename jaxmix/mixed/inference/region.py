@@ -15,7 +15,7 @@ from jaxmix.numerics.arrays import Floats
 from jaxmix.results.noted import NotedTable
 
 if TYPE_CHECKING:
-    from jaxmix.mixed.mixed_fit import MixedFit
+    from jaxmix.mixed.base.fit import MixedFit
 
 AT_THE_EDGE = 1e-6
 

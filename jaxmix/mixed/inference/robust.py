@@ -13,15 +13,15 @@ import numpy as np
 import pandas as pd
 
 from jaxmix.data.columns import combine, factor
-from jaxmix.data.design import MOST_CELLS
 from jaxmix.errors import DataError, ModelError, SizeLimitError, suggestion
+from jaxmix.formula.design import MOST_CELLS
 from jaxmix.mixed.inference.new_rows import find_grouping
 from jaxmix.mixed.inference.uncertainty import Uncertainty
 from jaxmix.numerics.arrays import Floats, Ints
 from jaxmix.numerics.blas import single_threaded_blas
 
 if TYPE_CHECKING:
-    from jaxmix.mixed.fit import LMMFit
+    from jaxmix.mixed.linear.fit import LMMFit
 
 MOST_EFFECTS_IN_A_CLUSTER = 3000
 

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 from scipy import special
 
-from jaxmix.mixed.inference.curvature import Curvature
+from jaxmix.mixed.linear.curvature import Curvature
 from jaxmix.numerics.arrays import Floats
 from jaxmix.results.wald import wald_table
 

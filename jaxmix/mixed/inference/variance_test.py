@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from jaxmix.arguments import whole_number
-from jaxmix.data.formula import RandomTerm
-from jaxmix.data.terms import parse_terms
-from jaxmix.data.tokens import quote
 from jaxmix.errors import ModelError, check_choice, listed
-from jaxmix.mixed.design import Grouping
+from jaxmix.formula.parser import RandomTerm
+from jaxmix.formula.terms import parse_terms
+from jaxmix.formula.tokens import quote
+from jaxmix.mixed.design.matrices import Grouping
 from jaxmix.mixed.inference.boundary import simulated_test
 from jaxmix.mixed.inference.new_rows import find_grouping
 from jaxmix.numerics.precision import in_float64
@@ -18,7 +18,7 @@ from jaxmix.numerics.random import Seed
 from jaxmix.results.comparison import LikelihoodRatioTest
 
 if TYPE_CHECKING:
-    from jaxmix.mixed.fit import LMMFit
+    from jaxmix.mixed.linear.fit import LMMFit
 
 
 @dataclass(frozen=True, repr=False)

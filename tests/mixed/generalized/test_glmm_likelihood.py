@@ -6,13 +6,12 @@ import pytest
 from scipy import special, stats
 
 import jaxmix as jm
-from jaxmix.mixed import pairs
-from jaxmix.mixed.engine import Datasets
 from jaxmix.mixed.generalized.families import FAMILIES, find_family
 from jaxmix.mixed.generalized.likelihood import Structure, deviance
 from jaxmix.mixed.generalized.modes import Response
 from jaxmix.mixed.generalized.quadrature import gauss_hermite_rule
-from jaxmix.mixed.routes import planning
+from jaxmix.mixed.linear.engine import Datasets
+from jaxmix.mixed.solvers import pairs, planning
 
 COUNTS = "y ~ x + arm + offset(log(exposure)) + (1 | g)"
 GRID = np.linspace(-9, 9, 721)

@@ -1,0 +1,1 @@
+"""Formulas to terms, and terms to model matrices."""

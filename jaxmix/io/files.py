@@ -1,0 +1,175 @@
+"""Reading and writing data files."""
+
+import codecs
+import csv
+import gzip
+import io
+import os
+import sys
+import zlib
+from collections.abc import Iterable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from jaxmix.data.spelling import tidy
+from jaxmix.errors import DataError, SizeLimitError, check_choice, import_extra
+from jaxmix.io.cells import RUNS_AS_FORMULA, Conventions, typed_frame, unescaped
+from jaxmix.io.delimited import split_table
+from jaxmix.io.layout import find_table
+from jaxmix.io.records import find_records
+from jaxmix.io.workbooks import read_sheet, workbook_bytes
+
+MOST_BYTES = 2_000_000_000
+_NAME_THE_ENCODING = (
+    "Name its encoding, such as cp949, cp932, cp1252 or utf-16, with --encoding (in Python, encoding=)."
+)
+
+
+def read_table(
+    source: str | os.PathLike[str],
+    *,
+    labels: Iterable[str] | None = None,
+    encoding: str = "utf-8-sig",
+    decimal: str | None = None,
+    sheet: str | None = None,
+    missing: Iterable[str] | None = None,
+    distinct: Iterable[str] = (),
+) -> pd.DataFrame:
+    """Read a CSV, TSV, Excel or Parquet file, gzipped or not, or standard input for "-".
+
+    The columns in `labels` name groups: they are kept as written, and may be absent. Those in `distinct` are labels
+    too, and become categorical, which lets them differ by case alone. `missing` replaces the usual spellings of a
+    missing value. The index holds each row's line in the file, so that a message about a row points to it.
+    """
+    if not isinstance(source, str | os.PathLike):
+        raise DataError(f"read_table takes a file's path, not a {type(source).__name__}.")
+    if decimal is not None:
+        check_choice("decimal mark", decimal, [".", ","])
+    declared = _words(distinct)
+    groups = None if labels is None and not declared else _words(() if labels is None else labels) | declared
+    rules = Conventions(groups, decimal, None if missing is None else _words(missing))
+    try:
+        content = _content(source)
+        if content.startswith(b"PAR1") and content.endswith(b"PAR1"):
+            frame = _read_parquet(content, rules)
+        elif content.startswith(b"PK\x03\x04"):
+            frame = typed_frame(find_table(read_sheet(content, sheet)), rules)
+        else:
+            content = _as_utf8(content, encoding)
+            records = find_records(content)
+            del content  # Each form of a long file is let go as soon as the next exists.
+            rules = replace(rules, separator=records.separator)
+            table = split_table(records, rules)
+            del records
+            frame = typed_frame(table._replace(names=[unescaped(name) for name in table.names]), rules)
+    except (DataError, csv.Error) as error:
+        advice = ". Look for a quotation mark that is never closed." if isinstance(error, csv.Error) else ""
+        name = "standard input" if source == "-" else f"'{source}'"
+        raise DataError(f"Cannot read {name}. {error}{advice}") from error.__cause__
+    return frame.astype(dict.fromkeys(declared & set(frame.columns), "category")) if declared else frame
+
+
+def _words(given: Iterable[str]) -> set[str]:
+    return set(tidy([given] if isinstance(given, str) else [str(word) for word in given]))
+
+
+def _content(source: str | os.PathLike[str]) -> bytes:
+    try:
+        if source == "-":
+            content = sys.stdin.buffer.read(MOST_BYTES + 1)
+        else:
+            with open(os.path.expanduser(source), "rb") as file:
+                content = file.read(MOST_BYTES + 1)
+        if content.startswith(b"\x1f\x8b"):
+            content = gzip.GzipFile(fileobj=io.BytesIO(content)).read(MOST_BYTES + 1)
+    except (OSError, EOFError, zlib.error) as error:
+        raise DataError(f"{getattr(error, 'strerror', None) or error}.") from error
+    if len(content) > MOST_BYTES:
+        raise SizeLimitError(f"'{source}' is past the limit of {MOST_BYTES:,} bytes. Keep only the columns in use.")
+    if content.startswith(b"\xd0\xcf\x11\xe0"):
+        raise DataError("It is an old or password-protected Excel file. Save it as a plain .xlsx or CSV file.")
+    return content
+
+
+def _as_utf8(content: bytes, encoding: str) -> bytes:
+    not_text = f"It is not {encoding.removesuffix('-sig')} text"
+    try:
+        text = content.decode(encoding)
+    except LookupError as error:
+        raise DataError(f"There is no encoding '{encoding}'. {_NAME_THE_ENCODING}") from error
+    except UnicodeError as error:
+        raise DataError(f"{not_text}. {_NAME_THE_ENCODING}") from error
+    if (zero := text.find("\0")) >= 0:
+        line = text.count("\n", 0, zero) + 1
+        raise DataError(f"{not_text}, or it is damaged: line {line} holds a zero byte. {_NAME_THE_ENCODING}")
+    content = content if encoding in ("utf-8", "utf-8-sig") else text.encode()
+    del text
+    content = content.removeprefix(codecs.BOM_UTF8).rstrip(b"\x1a")
+    if not content or content.isspace():
+        raise DataError("The file is empty.")
+    return content
+
+
+def _read_parquet(content: bytes, rules: Conventions) -> pd.DataFrame:
+    arrow, parquet = import_extra("pyarrow", "parquet"), import_extra("pyarrow.parquet", "parquet")
+    try:
+        table = parquet.ParquetFile(arrow.BufferReader(content)).read()
+    except (OSError, arrow.ArrowException) as error:
+        raise DataError(f"It is a damaged Parquet file: {error}") from error
+    # Without pandas' metadata a stored index is a column like any other. Long integers with gaps must not be floats.
+    frame = table.to_pandas(ignore_metadata=True, integer_object_nulls=True, date_as_object=False)
+    codes = [*(rules.missing or ()), *rules.missing_numbers]
+    for position, (_, column) in enumerate(frame.items() if codes else ()):
+        if column.dtype.kind in "iufO" and (absent := column.isin(codes)).any():
+            frame.isetitem(position, (column.convert_dtypes() if column.dtype.kind in "iu" else column).mask(absent))
+    return frame.set_axis(pd.RangeIndex(1, len(frame) + 1, name="file row"))
+
+
+def write_table(frame: pd.DataFrame, path: str | os.PathLike[str] | None = None) -> None:
+    """Write a frame without its index as CSV, TSV or Excel, by the suffix, or as CSV to standard output for None.
+
+    Text that a spreadsheet would run as a formula stays text. The file appears whole or not at all, and replaces any
+    file of that name, so the caller asks first.
+    """
+    if path is None:
+        sys.stdout.write(_delimited(frame, ","))
+        return
+    target = Path(path).expanduser().resolve()
+    suffix = target.suffix.lower()
+    if suffix in (".xls", ".ods", ".parquet", ".gz"):
+        raise DataError(f"Cannot write '{path}'. End its name in .csv, .tsv or .xlsx.")
+    if suffix == ".xlsx":
+        content = workbook_bytes(frame)
+    else:
+        text = _delimited(frame, "\t" if suffix == ".tsv" else ",")
+        content = text.encode("ascii" if text.isascii() else "utf-8-sig")  # Excel needs the mark to see UTF-8.
+    try:
+        _write_whole(content, target)
+    except OSError as error:
+        raise DataError(f"Cannot write '{path}'. {error.strerror}.") from error
+
+
+def _write_whole(content: bytes, target: Path) -> None:
+    if target.exists() and not target.is_file():  # A pipe or a device must be written to, not replaced.
+        target.write_bytes(content)
+        return
+    partial = target.with_name(f".{target.name}.{os.urandom(4).hex()}")
+    try:
+        partial.write_bytes(content)
+        partial.replace(target)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def _delimited(frame: pd.DataFrame, separator: str) -> str:
+    def escaped(cell: Any) -> Any:
+        return f"'{cell}" if isinstance(cell, str) and RUNS_AS_FORMULA.match(cell) else cell
+
+    safe = frame.rename(columns=escaped)
+    for position, (_, column) in enumerate(frame.items()):
+        if column.dtype.kind not in "biufMm":
+            safe.isetitem(position, pd.Series(map(escaped, column), frame.index, object))
+    return safe.to_csv(sep=separator, index=False, lineterminator="\n")

@@ -1,0 +1,1 @@
+"""What the models, fits and batches of linear and generalized mixed models share."""

@@ -1,0 +1,1 @@
+"""The covariances of the random effects and of the residuals."""

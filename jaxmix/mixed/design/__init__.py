@@ -1,0 +1,1 @@
+"""The groupings of a design, how they nest, and which variances they identify."""

@@ -1,0 +1,123 @@
+"""Variances of a linear mixed model that its design cannot determine, whatever the response."""
+
+import numpy as np
+
+from jaxmix.errors import DataError, DataWarning, listed, warn
+from jaxmix.mixed.design.matrices import Grouping, MixedDesign, effects_matrix
+from jaxmix.mixed.design.nesting import Nesting
+from jaxmix.numerics.arrays import Bools
+from jaxmix.numerics.random import generator
+
+_EQUAL = 1e-12
+_PROBES = 4
+
+_Block = tuple[int, slice]
+"""A grouping's index, and where a correlated block stands among its effects."""
+
+
+def check_identified(nesting: Nesting) -> tuple[Bools, list[str]]:
+    """Refuse a design that leaves no residual, and warn of variances that are aliased.
+
+    Return the effects, (K,), that add nothing to the model and are to be held at zero, and notes for the summary.
+    """
+    design = nesting.design
+    _check_residual(design)
+    notes, held = [], np.zeros(design.spans[-1].stop, bool)
+    for (index, block), other in _redundant_blocks(nesting):
+        grouping = design.groupings[index]
+        held[design.spans[index]][block] = True
+        cause = (
+            "the fixed effects already give each level its own"
+            if other is None
+            else f"'{design.groupings[other].name}' has the same groups and takes all of it"
+        )
+        notes.append(
+            f"The variance of {', '.join(grouping.effects[block])} for '{grouping.name}' cannot be estimated and is "
+            f"set to zero, because {cause}. Remove one of the two terms."
+        )
+    for index, (grouping, span) in enumerate(zip(design.groupings, design.spans, strict=True)):
+        absorbed = [name for k, name in enumerate(grouping.effects) if _is_absorbed(design, (index, slice(k, k + 1)))]
+        if absorbed and not held[span].any():
+            notes.append(
+                f"The fixed effects already give each level of '{grouping.name}' its own {listed(absorbed)}, so that "
+                "variance and the standard errors of those coefficients are arbitrary. Leave it out of the random term."
+            )
+    if _mimics_residual(design, held):
+        notes.append(
+            "The random effects can stand in for the residual, so the split of the variance between them is "
+            "arbitrary. Remove the random term whose groups have no repeated rows."
+        )
+    for note in notes:
+        warn(note, DataWarning)
+    return held, notes
+
+
+def _check_residual(design: MixedDesign) -> None:
+    rows = len(design.source.rows)
+    for grouping in design.groupings:
+        if grouping.count == rows and "Intercept" in grouping.effects:
+            raise DataError(
+                f"The grouping factor '{grouping.name}' has one row in every level, so its variance cannot be told "
+                f"from the residual variance. {design.advice_on_single_rows(grouping)}"
+            )
+        if max(grouping.blocks) > 1 and np.bincount(grouping.codes).max() <= max(grouping.blocks):
+            raise DataError(
+                f"No level of '{grouping.name}' has more rows than its {max(grouping.blocks)} correlated effects, so "
+                "their covariance cannot be told from the residual variance. Remove a random slope."
+            )
+    if rows <= len(design.names) + 1:
+        raise DataError(f"{rows} rows are too few to estimate {len(design.names)} coefficients and the variances.")
+
+
+def _blocks(grouping: Grouping) -> list[slice]:
+    return [slice(sum(grouping.blocks[:k]), sum(grouping.blocks[: k + 1])) for k in range(len(grouping.blocks))]
+
+
+def _redundant_blocks(nesting: Nesting) -> list[tuple[_Block, int | None]]:
+    """The blocks that X spans, each with None, and those that a block on the same groups spans, with its grouping."""
+    design, redundant = nesting.design, []
+    blocks = [(index, block) for index, grouping in enumerate(design.groupings) for block in _blocks(grouping)]
+    # Of two equal blocks the earlier one is kept, and otherwise the wider.
+    blocks.sort(key=lambda own: own[1].start - own[1].stop)
+    for position, own in enumerate(blocks):
+        covering = [other for other in blocks[:position] if _spans(nesting, other, own)]
+        if covering or _is_absorbed(design, own):
+            redundant.append((own, covering[0][0] if covering else None))
+    return redundant
+
+
+def _spans(nesting: Nesting, wider: _Block, own: _Block) -> bool:
+    design, pair = nesting.design, (wider[0], own[0])
+    if pair[0] != pair[1] and not (pair in nesting.parents and pair[::-1] in nesting.parents):
+        return False
+    one, other = (design.scaled_values(design.groupings[index])[block] for index, block in (wider, own))
+    rest = other - (other @ one.T / one.shape[1]) @ one
+    return bool(np.abs(rest).max() < _EQUAL)
+
+
+def _is_absorbed(design: MixedDesign, own: _Block) -> bool:
+    """Whether X spans the block's columns of Z, which is tested on a random combination of them."""
+    grouping = design.groupings[own[0]]
+    if grouping.count > len(design.names):
+        return False
+    values = design.scaled_values(grouping)[own[1]]
+    probe = (values * generator(0).standard_normal((len(values), grouping.count))[:, grouping.codes]).sum(0)
+    return bool(((probe @ design.basis.q) ** 2).sum() > (1 - _EQUAL) * (probe @ probe))
+
+
+def _mimics_residual(design: MixedDesign, held: Bools) -> bool:
+    """Whether I is a combination of the effects' ZZ' once X is removed, which is tested on random vectors."""
+    q = design.basis.q
+    if sum(grouping.size for grouping in design.groupings) < len(q) - q.shape[1]:
+        return False
+    probe = generator(0).standard_normal((len(q), _PROBES))
+    probe -= q @ (q.T @ probe)
+    images = []
+    for grouping, span in zip(design.groupings, design.spans, strict=True):
+        for values in design.scaled_values(grouping)[~held[span]]:
+            z = effects_matrix(grouping.codes, values[None], grouping.count)
+            image = z @ (z.T @ probe)
+            images.append((image - q @ (q.T @ image)).ravel())
+    columns = np.reshape(images, (len(images), probe.size)).T
+    rest = probe.ravel() - columns @ np.linalg.lstsq(columns, probe.ravel(), rcond=_EQUAL)[0]
+    return bool(rest @ rest < _EQUAL * probe.size)

@@ -1,0 +1,248 @@
+"""A formula and a frame to the conditioned arrays that linear and generalized mixed models share."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+from numpy.typing import ArrayLike
+from scipy import sparse
+
+from jaxmix.data.columns import combine, factor, group_labels, numeric, place
+from jaxmix.data.conditioning import orthonormalize, report_aliased
+from jaxmix.data.frames import Data, Rows, as_frame, complete_rows
+from jaxmix.data.spelling import tidy
+from jaxmix.errors import DataError, FormulaError, ModelError, SizeLimitError, listed
+from jaxmix.formula.design import Design, build_design, evaluate
+from jaxmix.formula.parser import Formula, RandomTerm, parse_formula
+from jaxmix.numerics.arrays import Floats, Ints
+from jaxmix.results.model import Immutable
+
+MOST_COVARIANCE_PARAMETERS = 500
+
+
+@dataclass(frozen=True)
+class Grouping:
+    """All the random effects of one grouping factor.
+
+    `values` has shape (effects, rows). Its rows are orthogonal within each correlated block, and have a weighted
+    mean square of one. Effects b on `values` are `to_user @ b` on the formula's own columns. `blocks` gives the
+    sizes of the correlated blocks.
+    """
+
+    columns: tuple[str, ...]
+    codes: Ints
+    count: int
+    effects: tuple[str, ...]
+    blocks: tuple[int, ...]
+    values: Floats
+    to_user: Floats
+    recipes: tuple[Design, ...]
+
+    @property
+    def name(self) -> str:
+        return ":".join(self.columns)
+
+    @property
+    def width(self) -> int:
+        return len(self.effects)
+
+    @property
+    def size(self) -> int:
+        return self.count * self.width
+
+    def values_for(self, frame: pd.DataFrame) -> Floats:
+        """The counterpart of `values` for other rows."""
+        return (np.hstack([recipe.matrix(frame) for recipe in self.recipes]) @ self.to_user).T
+
+
+def effects_matrix(codes: Ints, values: Floats, count: int) -> sparse.csr_array:
+    """Spread values of shape (effects, rows) into Z, whose column `effect * count + group` is one random effect."""
+    width, rows = values.shape
+    entries, columns = np.empty((rows, width)), np.empty((rows, width), np.int32)
+    for effect in range(width):
+        entries[:, effect], columns[:, effect] = values[effect], codes + count * effect
+    starts = np.arange(0, width * rows + 1, width, dtype=np.int32)
+    return sparse.csr_array((entries.ravel(), columns.ravel(), starts), shape=(rows, width * count))
+
+
+class Source(NamedTuple):
+    """The rows that a formula uses, with their weights and offset, which are None where there are none.
+
+    `columns` names the data's columns, to suggest one in place of a response that is absent.
+    """
+
+    formula: Formula
+    rows: Rows
+    weights: Floats | None
+    offset: Floats | None
+    zero_weights: int
+    columns: tuple[object, ...]
+
+    @property
+    def has_response(self) -> bool:
+        return all(name in self.rows.frame for name in self.formula.response_columns)
+
+
+def read_source(
+    formula: str, data: Data, weights: str | ArrayLike | None, offset: str | ArrayLike | None = None
+) -> Source:
+    """Take the complete rows with a positive weight. The response, or a part of it, may be absent."""
+    parsed = parse_formula(formula)
+    if not parsed.random:
+        raise FormulaError(f"'{formula}' has no random term. Add one such as '+ (1 | group)'.")
+    given = {"weights": weights, "offset": offset}
+    keys = {role: v if isinstance(v, str) else f"({role})" for role, v in given.items() if v is not None}
+    arrays = {key: given[role] for role, key in keys.items() if not isinstance(given[role], str)}
+    names = [*parsed.predictor_columns, *parsed.group_columns, *(key for key in keys.values() if key not in arrays)]
+    frame = as_frame(data, [*parsed.response_columns, *names])
+    names = [name for name in parsed.response_columns if _has_column(frame, name)] + names
+    for key, array in arrays.items():
+        _check_order(key, array, frame.index)
+    rows = complete_rows(frame, names, arrays)  # type: ignore[arg-type]
+    zeros = 0
+    if weights is not None:
+        values = numeric(rows.frame[keys["weights"]])
+        if (values < 0).any():
+            row = int((values < 0).argmax())
+            raise DataError(f"Weights cannot be negative, but {place(rows.frame.index, row)} has {values[row]:g}.")
+        zeros = int((values == 0).sum())
+        if zeros == len(rows):
+            raise DataError("No rows are left to fit, since every weight is zero.")
+        if zeros:
+            positive = np.ones(rows.total, bool)
+            positive[rows.kept[values == 0]] = False
+            rows = complete_rows(frame, names, arrays, keep=positive)  # type: ignore[arg-type]
+    columns = {role: numeric(rows.frame[key]) for role, key in keys.items()}
+    offsets = [evaluate(term, rows.frame) for term in parsed.offsets] + ([] if offset is None else [columns["offset"]])
+    total = np.sum(offsets, axis=0) if offsets else None
+    return Source(parsed, rows, columns.get("weights"), total, zeros, tuple(frame.columns))
+
+
+def _check_order(key: str, array: object, index: pd.Index) -> None:
+    """Refuse a Series that would give another result by label than by position."""
+    is_reordered = isinstance(array, pd.Series) and len(array) == len(index) and not array.index.equals(index)
+    if is_reordered and array.index.isin(index).all():  # type: ignore[attr-defined]
+        raise DataError(
+            f"The Series of {key.strip('()')} has the data's row labels in another order. Make it a column of the "
+            "data to match by label, or pass its to_numpy() to match by position."
+        )
+
+
+def _has_column(frame: pd.DataFrame, name: str) -> bool:
+    """Whether a column has this name, or one that prints the same."""
+    return name in frame.columns or tidy([name])[0] in tidy([str(label) for label in frame.columns])
+
+
+class MixedDesign(Immutable):
+    """The fixed columns as an orthonormal `basis`, and the random effects as `groupings` in the formula's order.
+
+    Both are conditioned under the row weights `scale`², and `basis.q` holds rows already multiplied by `scale`.
+    """
+
+    def __init__(self, source: Source, scale: Floats | None = None) -> None:
+        self.source, self.scale = source, scale
+        frame = source.rows.frame
+        self.fixed, matrix = build_design(source.formula.fixed, frame)
+        self.basis = orthonormalize(matrix if scale is None else matrix * scale[:, None])
+        self.names = tuple(self.fixed.names[index] for index in self.basis.kept)
+        self.aliased, aliased_notes = report_aliased(self.fixed.names, self.basis)
+        self.notes = [*_row_notes(source), *aliased_notes]
+        by_group: dict[frozenset[str], list[RandomTerm]] = {}
+        for term in source.formula.random:
+            terms = by_group.setdefault(frozenset(term.group), [])
+            terms += (
+                []
+                if any((term.effects, term.correlated) == (other.effects, other.correlated) for other in terms)
+                else [term]
+            )
+        self.groupings = tuple(_grouping(terms, frame, scale) for terms in by_group.values())
+        if len({grouping.name for grouping in self.groupings}) < len(self.groupings):
+            raise DataError("A grouping column has the name of an interaction of others. Rename it without ':'.")
+        count = sum(size * (size + 1) // 2 for grouping in self.groupings for size in grouping.blocks)
+        if count > MOST_COVARIANCE_PARAMETERS:
+            raise SizeLimitError(
+                f"The random terms have {count:,} variances and covariances, past the limit of "
+                f"{MOST_COVARIANCE_PARAMETERS}. For a factor f, '(1 | g) + (1 | g:f)' is a lean form of '(f | g)'."
+            )
+        self.covariance_parameters = count
+
+    @cached_property
+    def spans(self) -> tuple[slice, ...]:
+        """Where each grouping stands in the block-diagonal matrix of all their covariances."""
+        ends = accumulate(grouping.width for grouping in self.groupings)
+        return tuple(slice(end - grouping.width, end) for end, grouping in zip(ends, self.groupings, strict=True))
+
+    @cached_property
+    def to_coef(self) -> Floats:
+        """The matrix that turns coefficients on `basis.q` into those of `names`."""
+        return self.basis.r_inverse
+
+    @cached_property
+    def x(self) -> Floats:
+        """The model matrix without its aliased columns."""
+        return self.fixed.matrix(self.source.rows.frame)[:, self.basis.kept]
+
+    @cached_property
+    def labels(self) -> tuple[pd.Index, ...]:
+        """The labels of each grouping's levels."""
+        return tuple(group_labels(self.source.rows.frame, group.columns, group.codes) for group in self.groupings)
+
+    def advice_on_single_rows(self, grouping: Grouping) -> str:
+        """What to do where every level has one row. A sheet that labels only each group's first row ends so."""
+        rows = self.source.rows
+        if set(grouping.columns).isdisjoint(rows.incomplete_columns):
+            return "Remove the term."
+        return f"{rows.notes[0]} If a label stands only in its group's first row, write it in every row."
+
+    def scaled_values(self, grouping: Grouping) -> Floats:
+        return grouping.values if self.scale is None else grouping.values * self.scale
+
+
+def _row_notes(source: Source) -> list[str]:
+    if not source.zero_weights:
+        return source.rows.notes
+    rows = source.rows
+    missing = rows.total - len(rows) - source.zero_weights
+    also = f" and {missing} for missing values in {listed(rows.incomplete_columns)}" if missing else ""
+    cause = "having no trials or weight" if len(source.formula.response) == 2 else "a weight of zero"
+    return [f"{source.zero_weights} of {rows.total} rows were dropped for {cause}{also}."]
+
+
+def _grouping(terms: Sequence[RandomTerm], frame: pd.DataFrame, scale: Floats | None) -> Grouping:
+    columns = terms[0].group
+    name = ":".join(columns)
+    codes = combine([factor(frame[column]).codes for column in columns])
+    count = int(codes.max()) + 1
+    if count < 2:
+        raise DataError(f"The grouping factor '{name}' has a single level, so its variance cannot be estimated.")
+    recipes, matrices = zip(*(build_design(term.effects, frame) for term in terms), strict=True)
+    effects = tuple(effect for recipe in recipes for effect in recipe.names)
+    repeated = [effect for index, effect in enumerate(effects) if effect in effects[:index]]
+    if repeated:
+        raise ModelError(
+            f"The random terms give '{name}' the effect {listed(repeated)} twice. "
+            f"Leave it out of all terms but one, as in '(1 | {name}) + (0 + x | {name})'."
+        )
+    blocks = tuple(
+        size
+        for term, recipe in zip(terms, recipes, strict=True)
+        for size in ([len(recipe.names)] if term.correlated else [1] * len(recipe.names))
+    )
+    matrix = np.hstack(matrices)
+    to_user, values = np.zeros((len(effects), len(effects))), np.empty((len(effects), len(frame)))
+    for size, end in zip(blocks, accumulate(blocks), strict=True):
+        block = slice(end - size, end)
+        basis = orthonormalize(matrix[:, block] if scale is None else matrix[:, block] * scale[:, None])
+        if len(basis.kept) < size:
+            lost = [effect for index, effect in enumerate(effects[block]) if index not in basis.kept]
+            raise DataError(
+                f"The random effect {listed(lost)} of '{name}' is zero or a combination of the term's other effects, "
+                "so its variance cannot be estimated. Remove it from the term."
+            )
+        to_user[block, block] = basis.r_inverse * np.sqrt(len(frame))
+        values[block] = basis.q.T * (np.sqrt(len(frame)) if scale is None else np.sqrt(len(frame)) / scale)
+    return Grouping(columns, codes, count, effects, blocks, values, to_user, recipes)

@@ -1,0 +1,1 @@
+"""Maximizing a mixed model's likelihood: starts, descents and boundaries."""

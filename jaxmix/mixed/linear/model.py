@@ -1,0 +1,178 @@
+"""The linear mixed model: formula and frame in, labelled fit out."""
+
+import copy
+import math
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Self
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from jaxmix.data.frames import Data
+from jaxmix.data.params import Params, numbers
+from jaxmix.errors import ConvergenceWarning, DataError, FormulaError, ModelError, warn
+from jaxmix.formula.design import evaluate
+from jaxmix.mixed.base.model import MixedModel
+from jaxmix.mixed.base.simulation import draw_responses
+from jaxmix.mixed.design.identification import check_identified
+from jaxmix.mixed.design.matrices import MixedDesign, read_source
+from jaxmix.mixed.linear.batch import LMMBatch
+from jaxmix.mixed.linear.engine import Datasets, FixedEngine, Prepared
+from jaxmix.mixed.linear.fit import LMMFit
+from jaxmix.mixed.linear.varying import VaryingEngine
+from jaxmix.numerics.arrays import Floats
+from jaxmix.numerics.precision import in_float64
+from jaxmix.numerics.random import Seed
+from jaxmix.results.model import Covariates, Model
+
+
+class LMM(MixedModel):
+    """y = Xβ + Zb + e, with normal random effects b and independent errors of variance σ² / weight.
+
+    The formula is written as for lme4. The response column may be absent, for planning a study.
+    """
+
+    def __init__(self, formula: str, data: Data, reml: bool = True, weights: str | ArrayLike | None = None) -> None:
+        if not isinstance(reml, bool | np.bool_):
+            raise ModelError(f"reml must be True or False, not {reml!r}.")
+        source = read_source(formula, data, weights)
+        if len(source.formula.response) != 1:
+            raise FormulaError("A linear model has one response column. For cbind(successes, failures), use glmer.")
+        design = MixedDesign(source, None if source.weights is None else np.sqrt(source.weights))
+        super().__init__(formula, design)
+        self._held, notes = check_identified(self.nesting)
+        design.notes.extend(notes)
+        self.reml = bool(reml)
+
+    def __repr__(self) -> str:
+        return f"LMM({self.formula!r}, {self.nobs} rows, reml={self.reml})"
+
+    @property
+    def npar(self) -> int:
+        return len(self.names) + self.design.covariance_parameters + 1
+
+    @cached_property
+    @in_float64
+    def engine(self) -> FixedEngine:
+        return FixedEngine(self.nesting, self.reml, self._held, batch=False)
+
+    @cached_property
+    @in_float64
+    def batch_engine(self) -> FixedEngine:
+        return FixedEngine(self.nesting, self.reml, self._held, batch=True)
+
+    @cached_property
+    @in_float64
+    def varying_engine(self) -> VaryingEngine:
+        return VaryingEngine(self.nesting, self.reml, self._held)
+
+    @cached_property
+    def response(self) -> Floats:
+        """The data's own response."""
+        self._require_response()
+        return evaluate(self.design.source.formula.response[0], self.rows.frame)
+
+    @in_float64
+    def fit(self, y: ArrayLike | None = None) -> LMMFit:
+        response = self.response if y is None else self._one_response(y)
+        estimates, solution = self.engine.fit(self.prepare(response))
+        if not math.isfinite(estimates.loglik[0]):
+            raise DataError(self._why_unusable(response))
+        fit = LMMFit(self, response, estimates, self.engine.readout.spread(solution.spread)[0])
+        if not fit.converged:
+            warn(fit.notes[-1], ConvergenceWarning)
+        return fit
+
+    def prepare(self, response: Floats) -> Prepared:
+        """Reduce one response for `engine`, or say why it cannot be fitted."""
+        prepared = self.engine.prepare(Datasets(response[None]))
+        if not prepared.usable[0]:
+            raise DataError(self._why_unusable(response))
+        return prepared
+
+    def _why_unusable(self, response: Floats) -> str:
+        name = self.design.source.formula.response[0]
+        if response.min() == response.max():
+            return f"The response '{name}' is constant at {response[0]:g}, so there is nothing to fit."
+        if not 1e-140 < np.abs(response).max() < 1e140:
+            return f"The squares of the response '{name}' are outside double precision. Change its units."
+        return (
+            f"The model fits the response '{name}' exactly, up to rounding, so the residual variance is zero and the "
+            "likelihood has no maximum. If the response is constant within groups, keep one row per group and drop "
+            "that term."
+        )
+
+    def fit_many(
+        self, Y: ArrayLike, *, covariates: Covariates | None = None, observed: ArrayLike | None = None
+    ) -> LMMBatch:
+        return LMMBatch(self, self._datasets(Y, covariates, observed))
+
+    def _read(self, params: Params) -> tuple[Floats, Floats, float]:
+        """Return the coefficients, a square root of the conditioned covariances, and σ."""
+        coef, factor = self._read_effects(params, ["sigma"])
+        return coef, factor, float(numbers(params["sigma"], "params['sigma']", least=0))
+
+    def simulate(
+        self, params: Params, n: int = 1, seed: Seed = 0, *, start: int = 0, covariates: Covariates | None = None
+    ) -> Floats:
+        coef, factor, sigma = self._read(params)
+        noise = sigma if self.design.scale is None else sigma / self.design.scale
+        return draw_responses(self.design, coef, factor, noise, n, seed, start, self._variation(n, covariates)[0])
+
+    def true_values(self, params: Params) -> dict[str, float]:
+        coef, factor, sigma = self._read(params)
+        return {**self._named_effects(coef, factor), "sigma": sigma}
+
+    @in_float64
+    def loglik(self, params: Params) -> float:
+        """The log-likelihood at stated parameters. Under REML it is the restricted one, which ignores "coef"."""
+        coef, factor, sigma = self._read(params)
+        if sigma == 0:
+            raise ModelError("params['sigma'] must be above zero for the likelihood to exist.")
+        engine, prepared = self.engine, self.prepare(self.response)
+        identity = self.nesting.information.pattern.on_diagonal[None].astype(float)
+        at = engine.search.evaluate(prepared.statistics, np.zeros(1, int), factor[None] / sigma, identity)
+        ratio = (prepared.sigma(at.aux)[0] / sigma) ** 2
+        loglik = prepared.loglik(at.value)[0] - prepared.df[0] * (ratio - 1 - np.log(ratio)) / 2
+        if not self.reml:
+            gap = self.design.basis.r @ coef - engine.coordinates(prepared, at.aux)[:, 0]
+            loglik -= gap @ np.linalg.solve(engine.readout.spread(at.aux.spread)[0], gap) / (2 * sigma**2)
+        return float(loglik)
+
+    @cached_property
+    def by_ml(self) -> Self:
+        """This model, fitted by maximum likelihood."""
+        if not self.reml:
+            return self
+        twin = copy.copy(self)
+        twin.__dict__["reml"] = False
+        return twin
+
+    def comparable_with(self, models: Sequence[Model]) -> tuple[Model, str | None]:
+        super().comparable_with(models)
+        if not self.reml or all(isinstance(other, LMM) and other.reml and _same_fixed(self, other) for other in models):
+            return self, None
+        return self.by_ml, (
+            "REML fits were refitted by ML, because restricted likelihoods compare only REML fits with the same "
+            "fixed effects."
+        )
+
+
+def lmer(formula: str, data: Data, reml: bool = True, weights: str | ArrayLike | None = None) -> LMMFit:
+    """Fit a linear mixed model, as in `lmer("Reaction ~ Days + (Days | Subject)", data)`."""
+    return LMM(formula, data, reml, weights).fit()
+
+
+def _same_fixed(first: LMM, second: LMM) -> bool:
+    """Whether the model matrices span one space with the same volume, so that their REML constants agree."""
+    one, other = first.design, second.design
+    if one is other:
+        return True
+    if one.basis.q.shape != other.basis.q.shape or not np.array_equal(one.scale, other.scale):  # type: ignore[arg-type]
+        return False
+    overlap = one.basis.q.T @ other.basis.q
+    volumes = [np.log(np.diagonal(design.basis.r)).sum() for design in (one, other)]
+    same_space = np.allclose(overlap.T @ overlap, np.eye(len(overlap)), rtol=0, atol=1e-10)
+    same_offset = np.array_equal(one.source.offset, other.source.offset)  # type: ignore[arg-type]
+    return same_space and same_offset and abs(volumes[0] - volumes[1]) < 1e-8

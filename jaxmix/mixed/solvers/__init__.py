@@ -1,0 +1,1 @@
+"""Eliminating the random effects, in the way that a design's structure makes cheapest."""

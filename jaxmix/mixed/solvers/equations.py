@@ -1,0 +1,150 @@
+"""The mixed model equations at fixed covariances, for what is asked of a fit afterwards.
+
+With b = Λu, the conditional modes solve (A'WA + penalty) [u; γ] = A'Wy, where A = [ZΛ, X] and the penalty is the
+identity on u. They are solved on the host with sparse matrices, in the order of `elimination`, so that nothing is
+compiled for a shape that is used once.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from scipy import linalg, sparse
+
+from jaxmix.errors import SizeLimitError
+from jaxmix.mixed.design.matrices import effects_matrix
+from jaxmix.mixed.design.nesting import Nesting
+from jaxmix.mixed.solvers.planning import MOST_BYTES
+from jaxmix.numerics.arrays import Floats, Ints
+
+_VALUES_AT_ONCE = 1 << 22
+_BYTES_PER_DENSE_VALUE = 32
+_LONG_ROW = 24
+
+
+class _Step(NamedTuple):
+    """Eliminating a block-diagonal D from [[D, C], [C', ·]] keeps D⁻¹ and D⁻¹C."""
+
+    inverse: sparse.csr_array
+    reduced: sparse.csr_array
+
+
+class Solver:
+    """Factors A'A + penalty for a sparse `matrix` A whose first `effects` columns are penalized.
+
+    `blocks` gives the width and the count of each leading set of columns that is block diagonal once the earlier
+    ones are eliminated. The remainder is dense.
+    """
+
+    def __init__(self, matrix: sparse.csr_array, effects: int, blocks: Sequence[tuple[int, int]]) -> None:
+        self.matrix, self.effects = matrix, effects
+        rest = (
+            _gram(matrix, effects) + sparse.diags_array((np.arange(matrix.shape[1]) < effects).astype(float))
+        ).tocsr()
+        self._steps = []
+        for width, count in blocks:
+            size = width * count
+            inverse, coupling = _invert_blocks(rest[:size, :size], width, count), rest[:size, size:]
+            self._steps.append(_Step(inverse, inverse @ coupling))
+            rest = rest[size:, size:] - _product(coupling, self._steps[-1].reduced)
+        if (memory := _BYTES_PER_DENSE_VALUE * rest.shape[0] ** 2) > MOST_BYTES:
+            # Only a balanced design is fitted without this block.
+            raise SizeLimitError(
+                f"This needs the random effects, of which {rest.shape[0]:,} are crossed. They would take about "
+                f"{memory / 1e9:,.0f} GB of memory, past the limit of {MOST_BYTES / 1e9:.0f} GB."
+            )
+        self._dense = linalg.cholesky(rest.toarray(), lower=True, check_finite=False)
+
+    def solve(self, right: Floats) -> Floats:
+        """Return the inverse of the equations' matrix times a vector, or times each column of a matrix."""
+        heads = []
+        for inverse, reduced in self._steps:
+            head, right = right[: inverse.shape[0]], right[inverse.shape[0] :]
+            heads.append(inverse @ head)
+            right = right - reduced.T @ head
+        solution = linalg.cho_solve((self._dense, True), right, check_finite=False)
+        for head, (_, reduced) in zip(reversed(heads), reversed(self._steps), strict=True):
+            solution = np.concatenate([head - reduced @ solution, solution])
+        return solution
+
+    def variances(self, combinations: sparse.csr_array) -> Floats:
+        """Return a'(A'WA + penalty)⁻¹a for each row a: the variance over σ² of that combination of the unknowns."""
+        total = np.zeros(combinations.shape[0])
+        # With more rows than the dense block has, one inverse is less work than a solve for each, as rows are sparse.
+        identity = np.eye(len(self._dense)) if len(total) > 2 * len(self._dense) else None
+        root = None if identity is None else np.ascontiguousarray(self._lower_solve(identity).T)
+        step = max(1, _VALUES_AT_ONCE // max(len(self._dense), 1))
+        for first in range(0, len(total), step):
+            rest, own = combinations[first : first + step], total[first : first + step]
+            for inverse, reduced in self._steps:
+                head = rest[:, : inverse.shape[0]]
+                own += (head @ inverse).multiply(head).sum(axis=1)
+                rest = rest[:, inverse.shape[0] :] - head @ reduced
+            whitened = self._lower_solve(rest.toarray().T).T if root is None else rest @ root
+            own += np.einsum("ij,ij->i", whitened, whitened)
+        return total
+
+    def _lower_solve(self, right: Floats) -> Floats:
+        return linalg.solve_triangular(self._dense, right, lower=True, check_finite=False)
+
+
+class Equations(Solver):
+    """The factored equations. Their unknowns are the groupings' u, at `positions`, and then the columns of `fixed`.
+
+    `factor` is the K × K square root of the conditioned covariances, and `scale` the square roots of the rows'
+    weights. `matrix` is A with its rows scaled.
+    """
+
+    def __init__(self, nesting: Nesting, factor: Floats, scale: Floats | None, fixed: Floats | None = None) -> None:
+        design, order = nesting.design, nesting.order()
+        self._design, self._factor, self._sequence = design, factor, (*order.nested, *order.crossed)
+        ends = np.cumsum([design.groupings[index].size for index in self._sequence])
+        by_index = {i: slice(end - design.groupings[i].size, end) for i, end in zip(self._sequence, ends, strict=True)}
+        self.positions = [by_index[index] for index in range(len(by_index))]
+        values = [grouping.values if scale is None else grouping.values * scale for grouping in design.groupings]
+        matrix = self.rows([grouping.codes for grouping in design.groupings], values, fixed)
+        blocks = [(design.groupings[index].width, design.groupings[index].count) for index in order.nested]
+        super().__init__(matrix, int(ends[-1]), blocks)
+
+    def rows(self, codes: list[Ints], values: list[Floats], fixed: Floats | None = None) -> sparse.csr_array:
+        """Return [ZΛ, fixed] for any rows, given each grouping's codes and values of shape (effects, rows)."""
+        design, blocks = self._design, []
+        for index in self._sequence:
+            root = self._factor[design.spans[index], design.spans[index]]
+            blocks.append(effects_matrix(codes[index], root.T @ values[index], design.groupings[index].count))
+        return sparse.hstack([*blocks, *([] if fixed is None else [sparse.csr_array(fixed)])], format="csr")
+
+    def to_effects(self, index: int) -> sparse.csr_array:
+        """The combinations of the unknowns that are one grouping's effects in the user's units, by effect and group."""
+        grouping, span, position = self._design.groupings[index], self._design.spans[index], self.positions[index]
+        root = grouping.to_user @ self._factor[span, span]
+        own = sparse.kron(root, sparse.eye_array(grouping.count), format="csr")
+        return sparse.csr_array(
+            (own.data, own.indices + position.start, own.indptr), (grouping.size, self.matrix.shape[1])
+        )
+
+
+def _invert_blocks(matrix: sparse.csr_array, width: int, count: int) -> sparse.csr_array:
+    entries = matrix.tocoo()
+    blocks = np.zeros((count, width, width))
+    blocks[entries.row % count, entries.row // count, entries.col // count] = entries.data
+    group, row, column = np.indices(blocks.shape).reshape(3, -1)
+    return sparse.csr_array(
+        (np.linalg.inv(blocks).ravel(), (row * count + group, column * count + group)), matrix.shape
+    )
+
+
+def _gram(matrix: sparse.csr_array, effects: int) -> sparse.csr_array:
+    """matrix'matrix. Long rows come from a wide X, whose own products are left to dense arithmetic."""
+    if matrix.nnz < _LONG_ROW * matrix.shape[0] or effects == matrix.shape[1]:
+        return matrix.T @ matrix
+    random, fixed = matrix[:, :effects], matrix[:, effects:]
+    side = random.T @ fixed
+    return sparse.block_array([[random.T @ random, side], [side.T, _product(fixed, fixed)]], format="csr")
+
+
+def _product(left: sparse.csr_array, right: sparse.csr_array) -> sparse.csr_array:
+    """left'right, by dense arithmetic where the matrices are full enough for that to be less work."""
+    if 8 * left.nnz > left.shape[0] * left.shape[1]:
+        return sparse.csr_array(left.toarray().T @ right.toarray())
+    return left.T @ right

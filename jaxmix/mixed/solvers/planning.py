@@ -1,0 +1,115 @@
+"""Choosing the order of elimination for a design by the work and memory that each would need."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxmix.errors import SizeLimitError, listed
+from jaxmix.mixed.design.nesting import Nesting
+from jaxmix.mixed.solvers.elimination import Order
+from jaxmix.mixed.solvers.pairs import RUN
+from jaxmix.numerics.arrays import Floats, bucket
+
+MOST_BYTES = 12e9
+FLOPS_PER_PAIR = 60
+"""What a sparse multiply-add costs, in those of a dense matrix product."""
+
+_FEW_ROWS = 5000
+_FEW_EFFECTS = 32
+_FEW_BYTES = 2e8
+# Below this, listing pairs saves less than it adds to the compilation.
+_FEW_FLOPS = 2e7
+_BYTES_PER_VALUE = 64
+_BYTES_PER_PAIR = 48
+_COPIES_FROM_ROWS = 1.5
+
+
+class Plan(NamedTuple):
+    """In the chain's first `sparse_levels`, a group meets so few crossed effects that their pairs are listed."""
+
+    flops: float
+    memory: float
+    order: Order
+    sparse_levels: int
+
+
+def roomy_width(nesting: Nesting, columns: int) -> int:
+    """Leave room for further covariates. With few rows, idle columns cost a thousandth of a compilation."""
+    if len(nesting.design.basis.q) <= _FEW_ROWS and columns <= 16:
+        return bucket(columns, steps=1)
+    return bucket(columns, smallest=4)
+
+
+def plan_elimination(nesting: Nesting, fixed: int) -> Plan:
+    """Return the cheapest plan for a design with `fixed` columns of X, or refuse a design that is too large."""
+    chained, alone = nesting.order(), nesting.order(chained=False)
+    if nesting.crossed_effects(alone) <= _FEW_EFFECTS:
+        # Without a chain, groups of equal design can be pooled, which those with one effect nearly always are.
+        plan, is_scalar = _plan(nesting, alone, fixed, 0), nesting.design.groupings[alone.nested[0]].width == 1
+        if plan.memory <= (MOST_BYTES if is_scalar else _FEW_BYTES):
+            return plan
+    plans = _chained_plans(nesting, fixed)
+    return _cheapest(nesting, [*plans, _plan(nesting, alone, fixed, 1)] if chained.crossed else plans, fixed)
+
+
+def plan_from_rows(nesting: Nesting, fixed: int) -> Plan:
+    """The same for a model that forms its products from the rows in compiled code, as `products` does."""
+    plans = _chained_plans(nesting, fixed)
+    cheapest = _cheapest(nesting, [plan._replace(memory=_COPIES_FROM_ROWS * plan.memory) for plan in plans], fixed)
+    # The rows count towards what a fit needs, but not towards the limit, which is on what outgrows the data.
+    by_rows = _BYTES_PER_VALUE * len(nesting.design.source.rows) * nesting.design.spans[-1].stop
+    return cheapest._replace(memory=cheapest.memory + by_rows)
+
+
+def _chained_plans(nesting: Nesting, fixed: int) -> list[Plan]:
+    """The plan without pairs, and then those with pairs at more and more levels."""
+    order = nesting.order()
+    dense = _plan(nesting, order, fixed, 0)
+    most = len(order.nested) if order.crossed and dense.flops > _FEW_FLOPS else 0
+    return [dense, *(_plan(nesting, order, fixed, levels + 1) for levels in range(most))]
+
+
+def _cheapest(nesting: Nesting, plans: list[Plan], fixed: int) -> Plan:
+    if affordable := [plan for plan in plans if plan.memory <= MOST_BYTES]:
+        return min(affordable, key=lambda plan: plan.flops)
+    groupings, order = nesting.design.groupings, nesting.order()
+    leading = groupings[order.nested[0]]
+    if order.crossed:
+        names = listed(groupings[index].name for index in (order.nested[0], *order.crossed))
+        cause = f"Crossing {names} leaves a dense block of {nesting.crossed_effects(order):,} effects"
+    else:
+        cause = f"Each of the {leading.count:,} levels of '{leading.name}' has a block of about {fixed:,} columns"
+    raise SizeLimitError(
+        f"{cause}. The fit would need about {min(plan.memory for plan in plans) / 1e9:,.0f} GB of memory, past the "
+        f"limit of {MOST_BYTES / 1e9:.0f} GB. Fit a subset of the levels, or leave out "
+        f"{'a crossed term' if order.crossed else 'some fixed columns'}."
+    )
+
+
+def _plan(nesting: Nesting, order: Order, fixed: int, sparse_levels: int) -> Plan:
+    groupings, size = nesting.design.groupings, float(fixed + nesting.crossed_effects(order))
+    flops, values, listed_pairs = size**3, size**2, 0.0
+    nested = sum(groupings[index].width for index in order.nested)
+    for level, index in enumerate(order.nested):
+        grouping, columns = groupings[index], fixed if level < sparse_levels else size
+        flops += 6 * grouping.size * columns**2
+        values += nested * grouping.count * (nested + columns) / 2
+        if level < sparse_levels:
+            # An entry pairs with half of its group's runs. Each run also meets the columns of X and y, as one vector.
+            met = _effects_met(nesting, index, order)
+            runs = np.ceil(met / RUN)
+            pairs, by_run = float(met @ (runs + 1)) / 2, float(runs.sum()) * (RUN * nested + grouping.width * fixed)
+            flops += 3 * FLOPS_PER_PAIR * (RUN * grouping.width * pairs + by_run)
+            values, listed_pairs = values + by_run / 2, listed_pairs + pairs
+        nested -= grouping.width
+    return Plan(flops, _BYTES_PER_VALUE * values + _BYTES_PER_PAIR * listed_pairs, order, sparse_levels)
+
+
+def _effects_met(nesting: Nesting, index: int, order: Order) -> Floats:
+    """At most how many crossed effects each group of a grouping meets."""
+    groupings = nesting.design.groupings
+    rows, met = np.bincount(groupings[index].codes), np.zeros(groupings[index].count)
+    for other in order.crossed:
+        levels = 1 if (index, other) in nesting.parents else groupings[other].count
+        met += groupings[other].width * np.minimum(rows, levels)
+    return met
