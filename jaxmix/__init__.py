@@ -40,7 +40,7 @@ if TYPE_CHECKING:  # For editors and type checkers, which cannot follow __getatt
     from jaxmix.studies.runner import load_study as load_study
     from jaxmix.studies.runner import study as study
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 _NAMES_BY_MODULE = {
     "errors": [
