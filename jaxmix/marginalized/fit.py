@@ -12,13 +12,13 @@ from scipy import special
 from jaxmix.data.frames import Data
 from jaxmix.data.params import numbers
 from jaxmix.errors import ConvergenceWarning, ModelError, check_choice, warn
+from jaxmix.inference.wald import wald_table
 from jaxmix.marginalized import nesting, notes, prediction, rules, simulation
 from jaxmix.marginalized.refine import Boundary, Fitted
 from jaxmix.numerics.arrays import Floats, Ints
 from jaxmix.numerics.random import Seed
 from jaxmix.results.fit import Fit
 from jaxmix.results.summary import Summary
-from jaxmix.results.wald import wald_table
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

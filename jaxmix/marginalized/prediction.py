@@ -7,8 +7,8 @@ import pandas as pd
 from scipy import special
 
 from jaxmix.data.frames import Data, as_frame, complete_rows, select
+from jaxmix.inference.wald import check_level
 from jaxmix.numerics.arrays import Floats
-from jaxmix.results.wald import check_level
 
 if TYPE_CHECKING:
     from jaxmix.marginalized.model import MREM

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from jaxmix.inference.wald import Wald
 from jaxmix.mediation import kernels
 from jaxmix.mediation.checks import least_rows
 from jaxmix.mediation.estimands import Estimands, MultilevelEstimands
@@ -18,7 +19,6 @@ from jaxmix.mediation.resampling import Weigher, bootstrap_weights
 from jaxmix.numerics.arrays import Bools, Floats
 from jaxmix.numerics.batching import chunk_size, map_chunks, take_chunk
 from jaxmix.results.batch import BatchFit
-from jaxmix.results.wald import Wald
 
 _DATASETS_A_TASK = 4
 _MOST_KEPT_WEIGHTS = 1 << 24

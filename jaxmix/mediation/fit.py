@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 from jaxmix.data.columns import factor
 from jaxmix.data.frames import Data, as_frame, complete_rows
 from jaxmix.errors import DataError, ModelError, check_choice, import_extra, listed
+from jaxmix.inference.wald import wald, wald_table
 from jaxmix.mediation import report
 from jaxmix.mediation.design import Groups
 from jaxmix.mediation.estimate import Estimate, Status, is_singular
@@ -23,7 +24,6 @@ from jaxmix.numerics.arrays import Floats
 from jaxmix.numerics.precision import in_float64
 from jaxmix.results.fit import Fit
 from jaxmix.results.summary import Summary
-from jaxmix.results.wald import wald, wald_table
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -7,8 +7,8 @@ interval reads the curve forwards and a p-value reads it backwards, so p < 1 −
 import numpy as np
 from scipy import special
 
+from jaxmix.inference.wald import Wald, check_level, wald
 from jaxmix.numerics.arrays import Floats
-from jaxmix.results.wald import Wald, check_level, wald
 
 _TAIL = np.r_[0, 0.0005, 0.001, 0.0025, np.arange(0.005, 0.0999, 0.0025), np.arange(0.1, 0.499, 0.025)]
 GRID = np.r_[_TAIL, 0.5, 1 - _TAIL[::-1]]

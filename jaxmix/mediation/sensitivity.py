@@ -9,13 +9,13 @@ from numpy.typing import ArrayLike
 
 from jaxmix.data.params import numbers
 from jaxmix.errors import ModelError
+from jaxmix.inference.wald import check_level
 from jaxmix.mediation.estimate import Estimate
 from jaxmix.mediation.likelihood import Parameters
 from jaxmix.mediation.methods import Inference, Method, Problem, exact_posterior
 from jaxmix.mediation.roles import Roles
 from jaxmix.numerics.arrays import Floats
 from jaxmix.results.summary import Summarized, Summary
-from jaxmix.results.wald import check_level
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

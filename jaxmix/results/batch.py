@@ -7,10 +7,10 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike, NDArray
 
+from jaxmix.inference.wald import Wald, wald
 from jaxmix.numerics.arrays import Bools, Floats
 from jaxmix.results.criteria import information_criterion
 from jaxmix.results.summary import Summarized, Summary
-from jaxmix.results.wald import Wald, wald
 
 
 class BatchFit(Summarized):

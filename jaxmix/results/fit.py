@@ -10,12 +10,12 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from jaxmix.data.frames import Data
+from jaxmix.inference.wald import wald_table
 from jaxmix.numerics.arrays import Floats, Ints
 from jaxmix.numerics.random import Seed
 from jaxmix.results.criteria import information_criterion
 from jaxmix.results.model import Immutable, Model
 from jaxmix.results.summary import Summarized, Summary
-from jaxmix.results.wald import wald_table
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

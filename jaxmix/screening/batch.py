@@ -6,10 +6,10 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
+from jaxmix.inference.wald import Wald, wald
 from jaxmix.numerics.arrays import Bools, Floats, Ints
 from jaxmix.results.batch import BatchFit
 from jaxmix.results.summary import Summary
-from jaxmix.results.wald import Wald, wald
 from jaxmix.screening.terms import Terms
 
 _MOST_SHOWN = 30

@@ -10,10 +10,10 @@ import pandas as pd
 from jaxmix.data.frames import Data
 from jaxmix.data.params import numbers
 from jaxmix.errors import ModelError, check_choice, listed
+from jaxmix.inference.wald import wald, wald_table
 from jaxmix.numerics.arrays import Floats, Ints
 from jaxmix.results.fit import Fit
 from jaxmix.results.summary import Summary
-from jaxmix.results.wald import wald, wald_table
 from jaxmix.screening import paths, report
 from jaxmix.screening.factors import with_text_names
 from jaxmix.screening.optimum import BestSettings, Goal, best_settings

@@ -10,16 +10,16 @@ import pandas as pd
 from numpy.typing import ArrayLike
 
 from jaxmix.errors import ModelError, check_choice
+from jaxmix.inference.wald import check_level
+from jaxmix.mixed.base.new_rows import Random
 from jaxmix.mixed.covariance.parameters import named_components, user_covariances, write_covariances
 from jaxmix.mixed.design.matrices import MixedDesign
 from jaxmix.mixed.inference.estimands import Estimands, Parameters
-from jaxmix.mixed.inference.new_rows import Random
 from jaxmix.mixed.inference.uncertainty import Uncertainty
 from jaxmix.mixed.solvers.equations import Equations
 from jaxmix.numerics.arrays import Floats
 from jaxmix.numerics.random import Seed
 from jaxmix.results.fit import Fit
-from jaxmix.results.wald import check_level
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -235,7 +235,7 @@ class MixedFit(Fit):
 
     def plot(self, kind: str = "coefficients", group: str | None = None) -> "Figure":
         """Draw one of `plot_kinds`. `group` picks one grouping factor for the plots that show random effects."""
-        from jaxmix.mixed.inference import plots
+        from jaxmix.mixed.base import plots
 
         check_choice("kind", kind, self.plot_kinds)
         return super().plot() if kind == "coefficients" else getattr(plots, kind)(self, group)

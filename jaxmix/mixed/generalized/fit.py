@@ -26,8 +26,8 @@ from jaxmix.results.summary import Summary
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
+    from jaxmix.mixed.base.new_rows import Random
     from jaxmix.mixed.generalized.model import GLMM
-    from jaxmix.mixed.inference.new_rows import Random
 
 # Percentiles are interpolated, which infinities do not allow.
 _INFINITE_THETA = 1e300

@@ -9,12 +9,12 @@ from scipy import special
 
 from jaxmix.data.frames import Data
 from jaxmix.errors import DataError, ModelError, check_choice
+from jaxmix.inference.wald import check_level
+from jaxmix.mixed.base.new_rows import NewRows, Random, chosen_groupings, read_rows
 from jaxmix.mixed.generalized.families import Link
-from jaxmix.mixed.inference.new_rows import NewRows, Random, chosen_groupings, read_rows
-from jaxmix.mixed.inference.prediction import linear_prediction
 from jaxmix.mixed.inference.uncertainty import quadratic
+from jaxmix.mixed.linear.inference.prediction import linear_prediction
 from jaxmix.numerics.arrays import Floats
-from jaxmix.results.wald import check_level
 
 if TYPE_CHECKING:
     from jaxmix.mixed.generalized.fit import GLMMFit

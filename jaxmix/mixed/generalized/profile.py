@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING
 import numpy as np
 import pandas as pd
 
+from jaxmix.inference.wald import check_level
 from jaxmix.mixed.inference.estimands import Function
 from jaxmix.mixed.inference.intervals import Targets
 from jaxmix.mixed.inference.region import AT_THE_EDGE, region_intervals, search_end
 from jaxmix.numerics.arrays import Floats
 from jaxmix.numerics.precision import in_float64
-from jaxmix.results.wald import check_level
 
 if TYPE_CHECKING:
     from jaxmix.mixed.generalized.fit import GLMMFit

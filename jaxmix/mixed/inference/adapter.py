@@ -7,8 +7,8 @@ import pandas as pd
 
 from jaxmix.data.columns import factor, is_numeric, numeric
 from jaxmix.errors import ModelError, import_extra
-from jaxmix.mixed.inference.new_rows import Random, chosen_groupings, needed_columns, read_rows
-from jaxmix.mixed.inference.prediction import linear_prediction
+from jaxmix.mixed.base.new_rows import Random, chosen_groupings, needed_columns, read_rows
+from jaxmix.mixed.linear.inference.prediction import linear_prediction
 from jaxmix.numerics.arrays import Floats
 
 if TYPE_CHECKING:

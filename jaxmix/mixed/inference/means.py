@@ -12,9 +12,9 @@ from jaxmix.data.columns import factor, is_numeric, numeric
 from jaxmix.errors import ModelError, SizeLimitError, check_choice, listed, suggestion
 from jaxmix.formula.design import evaluate
 from jaxmix.formula.terms import parse_terms
+from jaxmix.inference import studentized_range
+from jaxmix.mixed.base.new_rows import without_aliased
 from jaxmix.mixed.design.matrices import MixedDesign
-from jaxmix.mixed.inference import studentized_range
-from jaxmix.mixed.inference.new_rows import without_aliased
 from jaxmix.mixed.inference.uncertainty import Uncertainty
 from jaxmix.numerics.arrays import Floats
 from jaxmix.results.summary import Summarized, Summary

@@ -7,9 +7,9 @@ import numpy as np
 import pandas as pd
 from scipy import special
 
+from jaxmix.inference.wald import wald_table
 from jaxmix.mixed.linear.curvature import Curvature
 from jaxmix.numerics.arrays import Floats
-from jaxmix.results.wald import wald_table
 
 
 class JointTest(NamedTuple):

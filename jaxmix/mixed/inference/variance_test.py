@@ -10,9 +10,9 @@ from jaxmix.errors import ModelError, check_choice, listed
 from jaxmix.formula.parser import RandomTerm
 from jaxmix.formula.terms import parse_terms
 from jaxmix.formula.tokens import quote
+from jaxmix.mixed.base.new_rows import find_grouping
 from jaxmix.mixed.design.matrices import Grouping
 from jaxmix.mixed.inference.boundary import simulated_test
-from jaxmix.mixed.inference.new_rows import find_grouping
 from jaxmix.numerics.precision import in_float64
 from jaxmix.numerics.random import Seed
 from jaxmix.results.comparison import LikelihoodRatioTest

@@ -45,7 +45,7 @@ class LMMBatch(MixedBatch):
     @cached_property
     def caic(self) -> Floats:
         """The conditional AIC of each dataset."""
-        from jaxmix.mixed.inference.conditional_aic import conditional_parts
+        from jaxmix.mixed.linear.inference.conditional_aic import conditional_parts
 
         cond_loglik, df, _ = self.revisit(partial(conditional_parts, self.model.nesting)).T
         return 2 * (df - cond_loglik)

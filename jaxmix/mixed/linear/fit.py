@@ -11,9 +11,10 @@ from numpy.typing import ArrayLike
 
 from jaxmix.data.frames import Data
 from jaxmix.errors import DataWarning, ModelError, check_choice
+from jaxmix.inference.wald import check_level
 from jaxmix.mixed.base.fit import Cluster, MixedFit
+from jaxmix.mixed.base.new_rows import Random
 from jaxmix.mixed.inference.estimands import Estimands, Parameters, linear_estimands
-from jaxmix.mixed.inference.new_rows import Random
 from jaxmix.mixed.inference.uncertainty import Satterthwaite, Uncertainty
 from jaxmix.mixed.linear.curvature import Curvature, measure_curvature
 from jaxmix.mixed.linear.engine import Datasets, Estimates
@@ -21,11 +22,10 @@ from jaxmix.mixed.solvers.equations import Equations
 from jaxmix.numerics.arrays import Floats, Ints
 from jaxmix.numerics.random import Seed
 from jaxmix.results.summary import Summary
-from jaxmix.results.wald import check_level
 
 if TYPE_CHECKING:
-    from jaxmix.mixed.inference.conditional_aic import ConditionalAIC
     from jaxmix.mixed.inference.variance_test import VarianceTest
+    from jaxmix.mixed.linear.inference.conditional_aic import ConditionalAIC
     from jaxmix.mixed.linear.model import LMM
 
 
@@ -92,7 +92,7 @@ class LMMFit(MixedFit):
         """
         check_choice("df", "satterthwaite" if df is None else df, ["satterthwaite", "kenward_roger", "asymptotic"])
         if cluster is not None:
-            from jaxmix.mixed.inference.robust import ClusterRobust
+            from jaxmix.mixed.linear.inference.robust import ClusterRobust
 
             if df not in (None, "satterthwaite"):
                 raise ModelError(f"Cluster-robust tests have their own degrees of freedom. Leave out df={df!r}.")
@@ -105,7 +105,7 @@ class LMMFit(MixedFit):
 
     @cached_property
     def _kenward_roger(self) -> Uncertainty:
-        from jaxmix.mixed.inference.kenward_roger import KenwardRoger
+        from jaxmix.mixed.linear.inference.kenward_roger import KenwardRoger
 
         return KenwardRoger(self)
 
@@ -133,18 +133,18 @@ class LMMFit(MixedFit):
         check_choice("method", method, ["profile", "wald", "bootstrap"])
         check_level(level)
         if method == "profile":
-            from jaxmix.mixed.inference.profile import profile_intervals
+            from jaxmix.mixed.linear.inference.profile import profile_intervals
 
             return profile_intervals(self, self.estimands.choose(parameters), level)
         if method == "wald":
-            from jaxmix.mixed.inference.components import wald_intervals
+            from jaxmix.mixed.linear.inference.components import wald_intervals
 
             return wald_intervals(self, self.estimands.choose(parameters), level)
         return super().confint(method, parameters, level=level, n=n, seed=seed)
 
     def variance_components(self) -> pd.DataFrame:
         """The variances and covariances with their standard errors and, in a balanced design, the ANOVA estimates."""
-        from jaxmix.mixed.inference.components import variance_components
+        from jaxmix.mixed.linear.inference.components import variance_components
 
         return variance_components(self)
 
@@ -158,7 +158,7 @@ class LMMFit(MixedFit):
 
     def r2(self) -> pd.Series:
         """The `marginal` and `conditional` R², and the intraclass correlations `icc_adjusted` and `icc_unadjusted`."""
-        from jaxmix.mixed.inference.components import r_squared
+        from jaxmix.mixed.linear.inference.components import r_squared
 
         return r_squared(self)
 
@@ -169,7 +169,7 @@ class LMMFit(MixedFit):
 
     def caic(self) -> "ConditionalAIC":
         """The conditional AIC: a float that also has `df`, `cond_loglik` and `hat_trace`."""
-        from jaxmix.mixed.inference.conditional_aic import ConditionalAIC, conditional_parts
+        from jaxmix.mixed.linear.inference.conditional_aic import ConditionalAIC, conditional_parts
 
         model, response = self.model, self.response
         data = model.prepare(response), self._estimates, Datasets(response[None])
@@ -184,7 +184,7 @@ class LMMFit(MixedFit):
 
         The columns are Cook's distance, each coefficient's change in standard errors, and the refit's variances.
         """
-        from jaxmix.mixed.inference.influence import influence
+        from jaxmix.mixed.linear.inference.influence import influence
 
         return influence(self, group, levels)
 
@@ -218,7 +218,7 @@ class LMMFit(MixedFit):
         group has an effect of zero. With `interval`, "confidence" for the mean or "prediction" for a new
         observation of the given `weights`, the Series becomes a table.
         """
-        from jaxmix.mixed.inference.prediction import predict
+        from jaxmix.mixed.linear.inference.prediction import predict
 
         return predict(self, newdata, random, interval, level, weights)
 

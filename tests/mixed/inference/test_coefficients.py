@@ -10,8 +10,8 @@ import pytest
 from scipy import linalg, stats
 
 import jaxmix as jm
-from jaxmix.mixed.inference import robust
 from jaxmix.mixed.likelihood import deviance
+from jaxmix.mixed.linear.inference import robust
 
 
 def test_hessian_by_differences_is_that_of_autodiff(fit, float64):

@@ -9,7 +9,7 @@ import pytest
 from scipy import stats
 
 import jaxmix as jm
-from jaxmix.mixed.inference import studentized_range
+from jaxmix.inference import studentized_range
 
 
 def gls_f(m, without, base):

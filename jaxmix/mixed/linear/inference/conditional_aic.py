@@ -13,9 +13,9 @@ import numpy as np
 from jaxmix.errors import check_choice
 from jaxmix.mixed.base.simulation import varied_columns
 from jaxmix.mixed.design.nesting import Nesting
-from jaxmix.mixed.inference.operators import RowCovariance
 from jaxmix.mixed.linear.curvature import Curvature, measure_curvature
 from jaxmix.mixed.linear.engine import Datasets, Engine, Estimates, Prepared
+from jaxmix.mixed.linear.inference.operators import RowCovariance
 from jaxmix.mixed.solvers.strata import StrataRoute
 from jaxmix.numerics.arrays import Floats
 

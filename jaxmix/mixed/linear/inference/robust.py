@@ -15,7 +15,7 @@ import pandas as pd
 from jaxmix.data.columns import combine, factor
 from jaxmix.errors import DataError, ModelError, SizeLimitError, suggestion
 from jaxmix.formula.design import MOST_CELLS
-from jaxmix.mixed.inference.new_rows import find_grouping
+from jaxmix.mixed.base.new_rows import find_grouping
 from jaxmix.mixed.inference.uncertainty import Uncertainty
 from jaxmix.numerics.arrays import Floats, Ints
 from jaxmix.numerics.blas import single_threaded_blas

@@ -8,7 +8,7 @@ import pandas as pd
 
 from jaxmix.data.columns import positions
 from jaxmix.errors import ModelError, SizeLimitError, listed
-from jaxmix.mixed.inference.new_rows import find_grouping
+from jaxmix.mixed.base.new_rows import find_grouping
 from jaxmix.numerics.arrays import Ints
 from jaxmix.results.noted import NotedTable
 

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 from scipy import special
 
-from jaxmix.mixed.inference.new_rows import chosen_groupings
+from jaxmix.mixed.base.new_rows import chosen_groupings
 from jaxmix.numerics.arrays import Floats
 from jaxmix.results.lettering import add_legend
 from jaxmix.results.plots import COLOURS, GREY, Plot, draw_intervals, figure, label_ticks, panels

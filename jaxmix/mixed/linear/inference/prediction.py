@@ -8,11 +8,11 @@ from numpy.typing import ArrayLike
 
 from jaxmix.data.frames import Data
 from jaxmix.errors import DataError, check_choice
-from jaxmix.mixed.inference.new_rows import NewRows, Random, chosen_groupings, read_rows
+from jaxmix.inference.wald import check_level, wald_table
+from jaxmix.mixed.base.new_rows import NewRows, Random, chosen_groupings, read_rows
 from jaxmix.mixed.inference.uncertainty import quadratic
 from jaxmix.mixed.solvers.equations import Equations
 from jaxmix.numerics.arrays import Floats
-from jaxmix.results.wald import check_level, wald_table
 
 if TYPE_CHECKING:
     from jaxmix.mixed.base.fit import MixedFit

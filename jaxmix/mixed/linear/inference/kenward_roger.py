@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from jaxmix.errors import ModelError
-from jaxmix.mixed.inference.operators import RowCovariance
 from jaxmix.mixed.inference.uncertainty import Satterthwaite
 from jaxmix.mixed.linear.curvature import Chart, Curvature, inverse_root
+from jaxmix.mixed.linear.inference.operators import RowCovariance
 from jaxmix.numerics.arrays import Floats
 from jaxmix.numerics.precision import in_float64
 

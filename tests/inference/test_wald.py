@@ -3,8 +3,8 @@ import pytest
 from scipy import stats
 
 import jaxmix as jm
+from jaxmix.inference.wald import wald_table
 from jaxmix.results.criteria import information_criterion
-from jaxmix.results.wald import wald_table
 
 
 @pytest.mark.parametrize(("df", "reference"), [(None, stats.norm), (np.inf, stats.norm), (4.5, stats.t(4.5))])

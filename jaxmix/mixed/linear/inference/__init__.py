@@ -1,0 +1,1 @@
+"""Inference that exists only for linear mixed models."""
