@@ -15,12 +15,17 @@ _VALUES_PER_BLOCK = 1 << 15
 _MOST_PER_BLOCK = 64
 
 
-def generator(seed: Seed, *stream: int) -> np.random.Generator:
-    """Return the generator of a seed. Each further number picks an independent stream of it."""
+def seed_sequence(seed: Seed, *stream: int) -> np.random.SeedSequence:
+    """Check a seed. Each further number picks an independent stream of it."""
     parts = list(seed) if isinstance(seed, Sequence) else [seed]
     if not parts or not all(isinstance(part, int | np.integer) and part >= 0 for part in parts):
         raise ModelError(f"The seed must be a whole number, zero or more, not {seed!r}.")
-    return np.random.Generator(np.random.SFC64(np.random.SeedSequence(parts[0], spawn_key=(*parts[1:], *stream))))
+    return np.random.SeedSequence(parts[0], spawn_key=(*parts[1:], *stream))
+
+
+def generator(seed: Seed, *stream: int) -> np.random.Generator:
+    """Return NumPy's generator for a stream of a seed."""
+    return np.random.Generator(np.random.SFC64(seed_sequence(seed, *stream)))
 
 
 def draw_replicates(

@@ -1,0 +1,98 @@
+"""Counter-based random numbers: value i of replicate r is a function of a key, i and r, and of nothing else.
+
+So a replicate is the same on every device, however the work is split. The bits are Threefry-2x32 (Salmon et al. 2011),
+written out here because JAX's own streams may change between its versions, and are several times slower on a CPU.
+
+Under `jit`, pass the key as an argument, and the draws are part of the kernel. With a NumPy key the same numbers come
+back as a NumPy array, from a kernel that serves every shape.
+"""
+
+import math
+from collections.abc import Callable
+from functools import reduce
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxmix.numerics.compilation import compiled
+from jaxmix.numerics.namespace import AnyArray, namespace
+from jaxmix.numerics.precision import in_float64
+from jaxmix.numerics.random import Seed, seed_sequence
+
+MOST_REPLICATES = 1 << 31
+
+_ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
+_PARITY = np.uint32(0x1BD11BDA)
+_VALUES_PER_CALL = 1 << 15
+_ARTANH = [1 / (2 * k + 1) for k in range(9)]
+_SINE = [(-1) ** k / math.factorial(2 * k + 1) for k in range(10)]
+
+Transform = Callable[[Array, Array], Array]
+
+
+def stream_key(seed: Seed, *stream: int) -> AnyArray:
+    """The key of a seed. Each further number picks an independent stream of it."""
+    return seed_sequence(seed, *stream).generate_state(2, np.uint32)
+
+
+def uniform(key: AnyArray, first: AnyArray, size: int, lanes: int, skip: AnyArray = 0) -> AnyArray:
+    """Values `skip` to `skip + size - 1` of replicates `first` to `first + lanes - 1`, in (0, 1): (size, lanes)."""
+    return _draw(_to_uniform, key, first, size, lanes, skip)
+
+
+def normal(key: AnyArray, first: AnyArray, size: int, lanes: int, skip: AnyArray = 0) -> AnyArray:
+    """The same as `uniform`, for standard normals. None is beyond 6.7, as one in 4 × 10¹⁰ would be."""
+    return _draw(_to_normal, key, first, size, lanes, skip)
+
+
+def threefry(key: Array, left: Array, right: Array) -> tuple[Array, Array]:
+    """Encrypt pairs of 32-bit counters in twenty rounds."""
+    keys = (key[0], key[1], key[0] ^ key[1] ^ _PARITY)
+    left, right = left + keys[0], right + keys[1]
+    for cycle in range(5):
+        for bits in _ROTATIONS[cycle % 2]:
+            left = left + right
+            right = ((right << bits) | (right >> (32 - bits))) ^ left
+        left, right = left + keys[(cycle + 1) % 3], right + keys[(cycle + 2) % 3] + (cycle + 1)
+    return left, right
+
+
+def _to_uniform(high: Array, low: Array) -> Array:
+    return high.astype(float) * 2.0**-32 + ((low >> 12).astype(float) + 0.5) * 2.0**-52
+
+
+def _to_normal(radial: Array, angular: Array) -> Array:
+    """Box and Muller's √(−2 log u) sin θ. XLA's CPU logarithm and sine are not vectorized, and these series are."""
+    zeros = jax.lax.clz(radial | 1)
+    mantissa = ((radial | 1) << zeros).astype(float) * 2.0**-31.5
+    z = (mantissa - 1) / (mantissa + 1)
+    log_u = 2 * z * _series(_ARTANH, z * z) - (zeros.astype(float) + 0.5) * math.log(2)
+    angle = (angular.astype(float) + (0.5 - 2.0**31)) * (math.pi * 2.0**-32)
+    return jnp.sqrt(-2 * log_u) * angle * _series(_SINE, angle * angle)
+
+
+def _series(coefficients: list[float], x: Array) -> AnyArray:
+    return reduce(lambda total, coefficient: total * x + coefficient, reversed(coefficients))
+
+
+def _block(transform: Transform, size: int, lanes: int, key: Array, first: Array, skip: Array) -> Array:
+    value, replicate = (jax.lax.broadcasted_iota(np.uint32, (size, lanes), axis) for axis in (0, 1))
+    return transform(*threefry(key, value + jnp.uint32(skip), replicate + jnp.uint32(first)))
+
+
+_compiled_block = in_float64(compiled(_block, static=["transform", "size", "lanes"], many_small=True))
+
+
+def _draw(transform: Transform, key: AnyArray, first: AnyArray, size: int, lanes: int, skip: AnyArray) -> AnyArray:
+    if namespace(key) is not np:
+        return _block(transform, size, lanes, key, first, skip)
+    width = 1 if lanes < 16 and size > 256 else 256 if lanes > 128 else 32
+    depth, values = _VALUES_PER_CALL // width, np.empty((size, lanes))
+    for row in range(0, size, depth):
+        for lane in range(0, lanes, width):
+            part = values[row : row + depth, lane : lane + width]
+            block = _compiled_block(transform, depth, width, key, np.uint32(first + lane), np.uint32(skip + row))
+            part[:] = np.asarray(block)[: len(part), : part.shape[1]]
+    return values
