@@ -9,6 +9,7 @@ import pandas as pd
 
 from jaxmix.data.columns import Factor, positions
 from jaxmix.errors import listed
+from jaxmix.formula.syntax import Node
 from jaxmix.numerics.arrays import Floats
 
 CONTRASTS = {name: name.lower() for name in ["Treatment", "Sum", "Helmert", "Diff", "Poly"]}
@@ -58,14 +59,14 @@ def position(level: Any, levels: pd.Index) -> int:
 
 
 def full_rank_parts(
-    numbers: Sequence[str], factors: Sequence[str], spanned: set[frozenset[str]]
-) -> list[dict[str, bool]]:
+    numbers: Sequence[Node], factors: Sequence[Node], spanned: set[frozenset[Node]]
+) -> list[dict[Node, bool]]:
     """Split a term into parts that add to the `spanned` ones without repeating them, and add them there.
 
     A part says of each factor in it whether it is coded in full or by contrasts. With contrasts a⁻, a:b spans 1, a⁻, b⁻
     and a⁻:b⁻. Those that no earlier term spans are merged by the rule x + x:a⁻ = x:a, as patsy and formulaic do.
     """
-    parts: list[dict[str, bool]] = []
+    parts: list[dict[Node, bool]] = []
     for size in range(len(factors) + 1):
         for subset in combinations(factors, size):
             if (key := frozenset([*numbers, *subset])) not in spanned:
@@ -74,7 +75,7 @@ def full_rank_parts(
     return parts
 
 
-def _merge(parts: list[dict[str, bool]], part: dict[str, bool]) -> None:
+def _merge(parts: list[dict[Node, bool]], part: dict[Node, bool]) -> None:
     for other in parts:
         if len(other) == len(part) - 1 and other.items() < part.items():
             (extra,) = part.keys() - other.keys()

@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import product
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -17,12 +17,14 @@ from jaxmix.formula.evaluation import Evaluator
 from jaxmix.formula.parser import Expression
 from jaxmix.formula.syntax import Node
 from jaxmix.formula.terms import parse_terms
-from jaxmix.numerics.arrays import Floats
+from jaxmix.numerics.arrays import Floats, namespace
 
 MOST_COLUMNS = 5000
 MOST_CELLS = 500_000_000
 
 _Value = Floats | Basis | Coded
+Block = tuple[tuple[Node, bool], ...]
+"""Factors whose columns are multiplied, each with whether it is coded in full and not by contrasts."""
 
 
 class Term(NamedTuple):
@@ -38,7 +40,7 @@ class Design:
     """The recipe for a model matrix.
 
     `levels` has the levels of each variable that is used as a factor, and `states` what else the formula learned
-    from the fitted data, such as a spline's knots.
+    from the fitted data, such as a spline's knots. The matrix is its `blocks` side by side.
     """
 
     expression: Expression
@@ -46,6 +48,7 @@ class Design:
     terms: tuple[Term, ...]
     levels: Mapping[str, pd.Index]
     states: Mapping[str, State]
+    blocks: tuple[Block, ...]
 
     @property
     def variables(self) -> tuple[str, ...]:
@@ -70,35 +73,37 @@ def evaluate(expression: Expression, frame: pd.DataFrame) -> Floats:
 
 def _build(expression: Expression, evaluator: Evaluator) -> tuple[Design, Floats]:
     rows = len(evaluator.frame)
-    values: dict[str, _Value] = {}
-    labels: dict[str, str] = {}
-    spanned: set[frozenset[str]] = set()
+    values: dict[Node, _Value] = {}
+    spanned: set[frozenset[Node]] = set()
     terms, blocks, width = [], [], 0
     for nodes in parse_terms(expression.text):
-        keys, least = [str(node) for node in nodes], 1
-        for key, node in zip(keys, nodes, strict=True):
-            if key not in values:
-                values[key], labels[key] = evaluator.term_factor(node), _label(node)
-                _check_levels(labels[key], values[key])
-            least *= _width(values[key])
+        least = 1
+        for node in nodes:
+            if node not in values:
+                values[node] = evaluator.term_factor(node)
+                _check_levels(node, values[node])
+            least *= _width(values[node])
             _check_size(expression, least, rows)
-        factors = [key for key in keys if isinstance(values[key], Coded)]
-        numbers = [key for key in keys if key not in factors]
+        factors = [node for node in nodes if isinstance(values[node], Coded)]
+        numbers = [node for node in nodes if node not in factors]
         _check_size(expression, 2 ** len(factors), rows)  # Each subset of the factors takes a column somewhere.
         start = width
         for part in full_rank_parts(numbers, factors, spanned):
-            blocks.append([(key, part.get(key, False)) for key in keys if key in part or key in numbers])
-            width += math.prod(_width(values[key]) + full for key, full in blocks[-1])
+            blocks.append(tuple((node, part.get(node, False)) for node in nodes if node in part or node in numbers))
+            width += math.prod(_width(values[node]) + full for node, full in blocks[-1])
         _check_size(expression, width, rows)
-        named = tuple(labels[key] for key in keys)
+        named = tuple(map(_label, nodes))
         terms.append(Term(":".join(named) or "Intercept", named, tuple(range(start, width))))
 
     names: list[str] = []
     matrix = np.empty((width, rows))
     for block in blocks:
-        names += _fill(matrix[len(names) :], [_columns(labels[key], values[key], full) for key, full in block])
+        crossed = [factor_columns(node, values[node], full) for node, full in block]
+        own = [":".join(parts[::-1]) or "Intercept" for parts in product(*(labels for labels, _ in crossed[::-1]))]
+        matrix[len(names) : len(names) + len(own)] = interaction([columns for _, columns in crossed])
+        names += own
     _check_result(names, matrix, evaluator.frame.index)
-    return Design(expression, tuple(names), tuple(terms), evaluator.levels, evaluator.states), matrix.T
+    return Design(expression, tuple(names), tuple(terms), evaluator.levels, evaluator.states, tuple(blocks)), matrix.T
 
 
 def _label(node: Node) -> str:
@@ -109,32 +114,34 @@ def _label(node: Node) -> str:
 def _width(value: _Value) -> int:
     if isinstance(value, Coded):
         return len(value.factor.levels) - 1
-    return value.columns.shape[1] if isinstance(value, Basis) else 1
+    return len(value.columns) if isinstance(value, Basis) else 1
 
 
-def _columns(label: str, value: _Value, full: bool) -> tuple[list[str], Floats]:
+def factor_columns(node: Node, value: _Value, full: bool) -> tuple[list[str], Floats]:
     """Return one factor's names and columns, of shape (columns, rows)."""
+    label = _label(node)
     if isinstance(value, Coded):
         names, by_level = value.columns(label, full)
-        return names, by_level.take(value.factor.codes, axis=1)
+        return names, namespace(value.factor.codes).take(by_level, value.factor.codes, axis=1)
     if isinstance(value, Basis):
-        return [f"{label}[{index + 1}]" for index in range(_width(value))], value.columns.T
+        return [f"{label}[{index + 1}]" for index in range(_width(value))], value.columns
     return [label], value[None]
 
 
-def _fill(out: Floats, factors: Sequence[tuple[list[str], Floats]]) -> list[str]:
-    """Write all products of one column from each factor to the first rows of `out`, the first factor fastest."""
-    block = factors[0][1] if factors else np.ones((1, 1))
+def interaction(factors: Sequence[Floats]) -> Any:
+    """Return all products of one column from each factor, the first factor fastest. Of no factors, that is 1."""
+    block = factors[0] if factors else np.ones(())
     with np.errstate(all="ignore"):
-        for _, columns in factors[1:]:
-            block = (columns[:, None] * block).reshape(-1, out.shape[1])
-    out[: len(block)] = block
-    return [":".join(parts[::-1]) or "Intercept" for parts in product(*(names for names, _ in factors[::-1]))]
+        for columns in factors[1:]:
+            products = columns[:, None] * block[None]
+            block = products.reshape(-1, *products.shape[2:])
+    return block
 
 
-def _check_levels(label: str, value: _Value) -> None:
+def _check_levels(node: Node, value: _Value) -> None:
     if isinstance(value, Coded) and len(value.factor.levels) < 2:
-        raise DataError(f"'{label}' has the single level {listed(value.factor.levels)}, so it can explain nothing.")
+        level = listed(value.factor.levels)
+        raise DataError(f"'{_label(node)}' has the single level {level}, so it can explain nothing.")
 
 
 def _check_size(expression: Expression, width: int, rows: int) -> None:

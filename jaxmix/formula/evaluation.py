@@ -12,17 +12,16 @@ from jaxmix.data.frames import select
 from jaxmix.errors import DataError, FormulaError, JaxmixError, listed
 from jaxmix.formula.bases import Basis, State
 from jaxmix.formula.coding import Coded, Contrast, position
-from jaxmix.formula.functions import ELEMENTWISE, FACTORS, LEARNING, OTHERS, split_arguments
+from jaxmix.formula.functions import ELEMENTWISE, FACTORS, LEARNING, OTHERS, of_one, of_two, split_arguments
 from jaxmix.formula.syntax import Node
 from jaxmix.formula.tokens import CONSTANTS
-from jaxmix.numerics.arrays import Bools, Floats
+from jaxmix.numerics.arrays import Bools, Floats, namespace
 
-_SIGNS: dict[str, np.ufunc] = {"+": np.add, "-": np.subtract, "*": np.multiply, "/": np.divide}
-_SIGNS |= {"^": np.power, "**": np.power, "%%": np.mod, "%/%": np.floor_divide}
-_SIGNS |= {"<": np.less, ">": np.greater, "<=": np.less_equal, ">=": np.greater_equal}
-_SIGNS |= {"==": np.equal, "!=": np.not_equal, "&": np.logical_and, "|": np.logical_or}
-_PREFIXES: dict[str, np.ufunc] = {"+": np.positive, "-": np.negative, "!": np.logical_not}
-_TRUTHS = pd.Index([False, True])
+_SIGNS = {"+": "add", "-": "subtract", "*": "multiply", "/": "divide", "^": "power", "**": "power"}
+_SIGNS |= {"%%": "mod", "%/%": "floor_divide", "<": "less", ">": "greater", "<=": "less_equal", ">=": "greater_equal"}
+_SIGNS |= {"==": "equal", "!=": "not_equal", "&": "logical_and", "|": "logical_or"}
+_PREFIXES = {"+": "positive", "-": "negative", "!": "logical_not"}
+TRUTHS = pd.Index([False, True])
 
 
 class Evaluator:
@@ -45,11 +44,14 @@ class Evaluator:
             values = self.per_row(value, node)
             if state["use"] == "numbers":
                 return values
-            if not np.all((values == 0) | (values == 1)):
-                raise DataError(f"'{node}' must be true or false in every row, as it is in the fitted data.")
-            if node.kind == "column":
-                self.levels.setdefault(node.text, _TRUTHS)
-            return Coded(Factor(values.astype(int), _TRUTHS), logical=True)
+            return Coded(self.truths(values, node), logical=True)
+
+    def truths(self, values: Floats, node: Node) -> Factor:
+        if not np.all((values == 0) | (values == 1)):
+            raise DataError(f"'{node}' must be true or false in every row, as it is in the fitted data.")
+        if node.kind == "column":
+            self.levels.setdefault(node.text, TRUTHS)
+        return Factor(values.astype(int), TRUTHS)
 
     def numbers(self, node: Node) -> Floats:
         """Compute one finite number for each row."""
@@ -57,10 +59,19 @@ class Evaluator:
             return self.per_row(self.value(node), node)
 
     def per_row(self, value: Any, node: Node) -> Floats:
-        values = _numbers(value)
+        values = self.floats(value)
         if isinstance(value, pd.Series):
             return values
         return finite(values if values.ndim else np.full(len(self.frame), values), f"'{node}'", self.frame.index)
+
+    def floats(self, value: Any) -> Any:
+        """Everything is computed in floating point, so no power can take long."""
+        if isinstance(value, pd.Series):
+            return numeric(value)
+        if not isinstance(value, float | bool) and not hasattr(value, "dtype"):
+            kinds = {str: f"the text '{value}'", list: "a list", Basis: "several columns", Coded: "a factor"}
+            raise ValueError(f"one number for each row is needed, not {kinds.get(type(value), 'a contrast')}")
+        return namespace(value).asarray(value, float)[()]
 
     def value(self, node: Node) -> Any:
         """A column stays a Series until something needs it as numbers or as labels."""
@@ -76,7 +87,7 @@ class Evaluator:
             case "list":
                 return [_scalar(self.value(part)) for part in node.parts]
             case "prefix":
-                return _PREFIXES[node.text](_numbers(self.value(node.parts[0])))
+                return of_one(_PREFIXES[node.text])(self.floats(self.value(node.parts[0])))
             case "call":
                 return self.call(node)
         value = self.value(node.parts[0])
@@ -91,13 +102,13 @@ class Evaluator:
             left, right = (right, left) if isinstance(left, str | float) else (left, right)
             if isinstance(right, str) or (isinstance(right, float) and _has_labels(left)):
                 return self.among(left, [right]) == (sign == "==")
-        return _SIGNS[sign](_numbers(left), _numbers(right))
+        return of_two(_SIGNS[sign])(self.floats(left), self.floats(right))
 
     def among(self, value: Any, options: list[Any]) -> Bools:
         if not _has_labels(value):
-            return np.isin(_numbers(value), [_numbers(option) for option in options])
+            return namespace(value).isin(self.floats(value), np.array([self.floats(option) for option in options]))
         codes, levels = value.factor if isinstance(value, Coded) else self.column_factor(value)
-        return np.isin(codes, [position(option, levels) for option in options])
+        return namespace(codes).isin(codes, np.array([position(option, levels) for option in options]))
 
     def call(self, node: Node) -> Any:
         positional, named = split_arguments(node)
@@ -105,7 +116,7 @@ class Evaluator:
         if node.text == "as.numeric" and any(map(_has_labels, [*values, *options.values()])):
             raise ValueError("labels could stand for their values or for their ranks. Convert the column beforehand")
         if node.text in ELEMENTWISE:
-            return ELEMENTWISE[node.text](*map(_numbers, values), **{k: _numbers(v) for k, v in options.items()})
+            return ELEMENTWISE[node.text](*map(self.floats, values), **{k: self.floats(v) for k, v in options.items()})
         if node.text in FACTORS:
             return self.coded(node, *FACTORS[node.text](*values, **options))
         if node.text in LEARNING:
@@ -158,16 +169,6 @@ def _use(value: Any) -> str:
         check_not_numbers(value, f"write C({value.name}) or declare the column categorical")
         return "labels"
     return "logical" if getattr(value, "dtype", np.dtype(float)).kind == "b" else "numbers"
-
-
-def _numbers(value: Any) -> Any:
-    """Everything is computed in floating point, so no power can take long."""
-    if isinstance(value, pd.Series):
-        return numeric(value)
-    if not isinstance(value, np.ndarray | np.generic | float | bool):
-        kinds = {str: f"the text '{value}'", list: "a list", Basis: "several columns", Coded: "a factor"}
-        raise ValueError(f"one number for each row is needed, not {kinds.get(type(value), 'a contrast')}")
-    return np.asarray(value, float)[()]
 
 
 def _scalar(value: Any) -> Any:

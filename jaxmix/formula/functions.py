@@ -12,27 +12,28 @@ from jaxmix.formula import bases
 from jaxmix.formula.coding import CONTRASTS, Contrast
 from jaxmix.formula.syntax import COMPARISONS, Node
 from jaxmix.formula.tokens import fail
+from jaxmix.numerics.arrays import namespace
 
 Function = Callable[..., Any]
 
 
-def _of_one(function: Function) -> Function:
-    """Hide NumPy's further arguments, such as `out`, which would write into a column."""
-    return lambda x: function(x)
+def of_one(name: str) -> Function:
+    """NumPy's or JAX's function, without further arguments such as `out`, which would write into a column."""
+    return lambda x: getattr(namespace(x), name)(x)
 
 
-def _of_two(function: Function) -> Function:
-    return lambda x, y: function(x, y)
+def of_two(name: str) -> Function:
+    return lambda x, y: getattr(namespace(x, y), name)(x, y)
 
 
 _ONE = "log2 log10 log1p exp expm1 sqrt square abs sign sin cos tan arcsin arccos arctan tanh floor ceil"
 _FROM_NUMPY: dict[str, Function] = {
-    **{name: _of_one(getattr(np, name)) for name in _ONE.split()},
-    **{name: _of_two(getattr(np, name)) for name in ["power", "minimum", "maximum"]},
-    "log": lambda x, base=np.e: np.log(x) / np.log(base),
-    "round": lambda x, digits=0: np.round(x, int(np.clip(digits, -300, 300))),
-    "clip": lambda x, low, high: np.clip(x, low, high),
-    "where": lambda test, yes, no: np.where(test != 0, yes, no),
+    **{name: of_one(name) for name in _ONE.split()},
+    **{name: of_two(name) for name in ["power", "minimum", "maximum"]},
+    "log": lambda x, base=np.e: namespace(x).log(x) / namespace(base).log(base),
+    "round": lambda x, digits=0: namespace(x).round(x, int(np.clip(digits, -300, 300))),
+    "clip": lambda x, low, high: namespace(x, low, high).clip(x, low, high),
+    "where": lambda test, yes, no: namespace(test, yes, no).where(test != 0, yes, no),
 }
 _R_NAMES = {"asin": "arcsin", "acos": "arccos", "atan": "arctan", "ceiling": "ceil", "ifelse": "where"}
 _R_NAMES |= {"pmin": "minimum", "pmax": "maximum"}
@@ -45,9 +46,12 @@ ELEMENTWISE: dict[str, Function] = {
 }
 """Functions of numbers, row by row."""
 
+HOST_ONLY = ("cr", "cc")
+"""Functions that JAX cannot trace."""
+
 LEARNING: dict[str, Function] = {
     **{name: getattr(bases, name) for name in ["center", "scale", "poly", "bs", "ns"]},
-    **{name: bases.regression_spline(name) for name in ["cr", "cc"]},
+    **{name: bases.regression_spline(name) for name in HOST_ONLY},
     **{name: bases.summary(getattr(np, name)) for name in ["mean", "median", "min", "max"]},
     "sd": bases.summary(lambda x: np.sqrt(np.sum((x - x.mean()) ** 2) / (len(x) - 1))),
 }

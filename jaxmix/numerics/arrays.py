@@ -10,6 +10,12 @@ Ints = NDArray[np.integer[Any]]
 Bools = NDArray[np.bool_]
 
 
+def namespace(*values: Any) -> Any:
+    """Return `jax.numpy` if any of the values is a JAX array or a tracer, and otherwise NumPy."""
+    spaces = (value.__array_namespace__() for value in values if hasattr(value, "__array_namespace__"))
+    return next((space for space in spaces if space is not np), np)
+
+
 def bucket(size: int, smallest: int = 8, steps: int = 2) -> int:
     """Round a size up to one of `steps` sizes per doubling: 8, 12, 16, 24, 32, 48, ... by default."""
     if size <= smallest:

@@ -115,7 +115,7 @@ def _terms(design: MixedDesign) -> list[_Term]:
             if isinstance(value, Coded):
                 own: Floats = np.eye(len(value.factor.levels))[value.factor.codes]
             else:
-                own = value.columns if isinstance(value, Basis) else value[:, None]
+                own = value.columns.T if isinstance(value, Basis) else value[:, None]
                 covariates.add(str(node))
             columns = (columns[:, :, None] * own[:, None]).reshape(len(frame), -1)
         lost = sum(fixed.names[column] in design.aliased for column in term.columns)
