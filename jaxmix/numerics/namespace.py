@@ -10,6 +10,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxmix.numerics.batching import on_accelerator
+
 T = TypeVar("T")
 
 AnyArray = Any
@@ -44,3 +46,14 @@ def map_first_axis(function: Callable[[AnyArray], T], values: AnyArray) -> T:
     if namespace(values) is np:
         return jax.tree.map(lambda *leaves: np.stack(leaves), *map(function, values))
     return jax.lax.map(function, values)
+
+
+def unfused(arrays: T) -> T:
+    """Have XLA store the arrays, where on a CPU it would compute them again inside every loop that reads them.
+
+    It ignores `optimization_barrier` there, but cannot fuse across a branch, here one that adds a zero.
+    """
+    corner = jax.tree.leaves(arrays)[0].ravel()[0]
+    if namespace(corner) is np or on_accelerator():
+        return arrays
+    return jax.lax.cond(corner == 0, lambda: jax.tree.map(lambda array: array + corner, arrays), lambda: arrays)

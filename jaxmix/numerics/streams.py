@@ -17,7 +17,7 @@ import numpy as np
 from jax import Array
 
 from jaxmix.numerics.compilation import compiled
-from jaxmix.numerics.namespace import AnyArray, namespace
+from jaxmix.numerics.namespace import AnyArray, namespace, unfused
 from jaxmix.numerics.precision import in_float64
 from jaxmix.numerics.random import Seed, seed_sequence
 
@@ -25,7 +25,7 @@ MOST_REPLICATES = 1 << 31
 
 _ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
 _PARITY = np.uint32(0x1BD11BDA)
-_VALUES_PER_CALL = 1 << 15
+_PAIRS_PER_CALL = 1 << 14
 _ARTANH = [1 / (2 * k + 1) for k in range(9)]
 _SINE = [(-1) ** k / math.factorial(2 * k + 1) for k in range(10)]
 
@@ -37,14 +37,14 @@ def stream_key(seed: Seed, *stream: int) -> AnyArray:
     return seed_sequence(seed, *stream).generate_state(2, np.uint32)
 
 
-def uniform(key: AnyArray, first: AnyArray, size: int, lanes: int, skip: AnyArray = 0) -> AnyArray:
-    """Values `skip` to `skip + size - 1` of replicates `first` to `first + lanes - 1`, in (0, 1): (size, lanes)."""
-    return _draw(_to_uniform, key, first, size, lanes, skip)
+def uniform(key: AnyArray, first: AnyArray, size: int, lanes: int) -> AnyArray:
+    """The first `size` values of replicates `first` to `first + lanes - 1`, uniform in (0, 1): (size, lanes)."""
+    return _draw(_uniform_pair, key, first, size, lanes)
 
 
-def normal(key: AnyArray, first: AnyArray, size: int, lanes: int, skip: AnyArray = 0) -> AnyArray:
+def normal(key: AnyArray, first: AnyArray, size: int, lanes: int) -> AnyArray:
     """The same as `uniform`, for standard normals. None is beyond 6.7, as one in 4 × 10¹⁰ would be."""
-    return _draw(_to_normal, key, first, size, lanes, skip)
+    return _draw(_normal_pair, key, first, size, lanes)
 
 
 def threefry(key: Array, left: Array, right: Array) -> tuple[Array, Array]:
@@ -59,40 +59,42 @@ def threefry(key: Array, left: Array, right: Array) -> tuple[Array, Array]:
     return left, right
 
 
-def _to_uniform(high: Array, low: Array) -> Array:
-    return high.astype(float) * 2.0**-32 + ((low >> 12).astype(float) + 0.5) * 2.0**-52
+def _uniform_pair(left: Array, right: Array) -> Array:
+    return (jnp.where(np.array([[True], [False]]), left, right).astype(float) + 0.5) * 2.0**-32
 
 
-def _to_normal(radial: Array, angular: Array) -> Array:
-    """Box and Muller's √(−2 log u) sin θ. XLA's CPU logarithm and sine are not vectorized, and these series are."""
+def _normal_pair(radial: Array, angular: Array) -> Array:
+    """Box and Muller's √(−2 log u) (cos θ, −sin θ). XLA's CPU logarithm and sine are not vectorized; series are."""
     zeros = jax.lax.clz(radial | 1)
     mantissa = ((radial | 1) << zeros).astype(float) * 2.0**-31.5
     z = (mantissa - 1) / (mantissa + 1)
     log_u = 2 * z * _series(_ARTANH, z * z) - (zeros.astype(float) + 0.5) * math.log(2)
-    angle = (angular.astype(float) + (0.5 - 2.0**31)) * (math.pi * 2.0**-32)
-    return jnp.sqrt(-2 * log_u) * angle * _series(_SINE, angle * angle)
+    turned = (angular + np.array([[0], [1 << 30]], np.uint32)).astype(np.int32).astype(float) + 0.5
+    angle = (2.0**30 - jnp.abs(turned)) * (math.pi * 2.0**-31)
+    return jnp.sqrt(-2 * log_u) * (angle * _series(_SINE, angle * angle))
 
 
 def _series(coefficients: list[float], x: Array) -> AnyArray:
     return reduce(lambda total, coefficient: total * x + coefficient, reversed(coefficients))
 
 
-def _block(transform: Transform, size: int, lanes: int, key: Array, first: Array, skip: Array) -> Array:
-    value, replicate = (jax.lax.broadcasted_iota(np.uint32, (size, lanes), axis) for axis in (0, 1))
-    return transform(*threefry(key, value + jnp.uint32(skip), replicate + jnp.uint32(first)))
+def _block(transform: Transform, pairs: int, lanes: int, key: Array, first: Array, skipped: AnyArray) -> Array:
+    pair, replicate = (jax.lax.broadcasted_iota(np.uint32, (pairs, 1, lanes), axis) for axis in (0, 2))
+    bits = threefry(key, pair + jnp.uint32(skipped), replicate + jnp.uint32(first))
+    return transform(*unfused(bits)).reshape(2 * pairs, lanes)
 
 
-_compiled_block = in_float64(compiled(_block, static=["transform", "size", "lanes"], many_small=True))
+_compiled_block = in_float64(compiled(_block, static=["transform", "pairs", "lanes"], many_small=True))
 
 
-def _draw(transform: Transform, key: AnyArray, first: AnyArray, size: int, lanes: int, skip: AnyArray) -> AnyArray:
+def _draw(transform: Transform, key: AnyArray, first: AnyArray, size: int, lanes: int) -> AnyArray:
     if namespace(key) is not np:
-        return _block(transform, size, lanes, key, first, skip)
+        return _block(transform, -(-size // 2), lanes, key, first, 0)[:size]
     width = 1 if lanes < 16 and size > 256 else 256 if lanes > 128 else 32
-    depth, values = _VALUES_PER_CALL // width, np.empty((size, lanes))
-    for row in range(0, size, depth):
+    pairs, values = _PAIRS_PER_CALL // width, np.empty((size, lanes))
+    for row in range(0, size, 2 * pairs):
         for lane in range(0, lanes, width):
-            part = values[row : row + depth, lane : lane + width]
-            block = _compiled_block(transform, depth, width, key, np.uint32(first + lane), np.uint32(skip + row))
+            part = values[row : row + 2 * pairs, lane : lane + width]
+            block = _compiled_block(transform, pairs, width, key, np.uint32(first + lane), np.uint32(row // 2))
             part[:] = np.asarray(block)[: len(part), : part.shape[1]]
     return values

@@ -19,8 +19,8 @@ def test_the_bits_are_the_known_answer_of_threefry():
 def test_normals_are_box_and_mullers(float64):
     counters = jnp.arange(5000, dtype="uint32"), jnp.full(5000, 7, "uint32")
     radial, angular = map(np.asarray, streams.threefry(jnp.asarray(KEY), *counters))
-    expected = np.sqrt(-2 * np.log((radial | 1) / 2**32)) * np.sin(np.pi * ((angular + 0.5) / 2**32 - 0.5))
-    np.testing.assert_allclose(streams.normal(KEY, 7, 5000, 1)[:, 0], expected, rtol=0, atol=1e-12)
+    expected = np.sqrt(-2 * np.log((radial | 1) / 2**32)) * np.exp(-2j * np.pi * (angular + 0.5) / 2**32)
+    np.testing.assert_allclose(streams.normal(KEY, 7, 10_000, 1)[:, 0], expected.view(float), rtol=0, atol=1e-12)
 
 
 @pytest.mark.parametrize(("draw", "law"), [(streams.normal, stats.norm), (streams.uniform, stats.uniform)])
@@ -34,6 +34,6 @@ def test_draws_are_independent_and_follow_their_law(draw, law):
 def test_a_value_is_the_same_in_every_block_and_inside_a_kernel(float64):
     whole = streams.normal(KEY, 0, 300, 600)
     np.testing.assert_array_equal(streams.normal(KEY, 250, 300, 3), whole[:, 250:253])
-    np.testing.assert_array_equal(streams.normal(KEY, 17, 100, 40, skip=200), whole[200:, 17:57])
+    np.testing.assert_array_equal(streams.normal(KEY, 17, 101, 40), whole[:101, 17:57])
     inside = jax.jit(lambda key: streams.normal(key, 64, 300, 8))(KEY)
     np.testing.assert_allclose(inside, whole[:, 64:72], rtol=0, atol=1e-13)
