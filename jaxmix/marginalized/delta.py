@@ -12,6 +12,7 @@ import numpy as np
 from jax import Array
 
 from jaxmix.numerics.linalg import solve
+from jaxmix.numerics.precision import broadcasting
 from jaxmix.numerics.roots import newton
 
 # expit(x) is close to Φ(x √0.346), so averaging over N(0, σ²) shrinks a logit by about √(1 + 0.346 σ²).
@@ -45,6 +46,7 @@ def conditional_probability(event: Array, intercept: Array, sd: Array, nodes: Ar
 
 
 @conditional_probability.defjvp
+@broadcasting
 def _conditional_probability_jvp(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Array, Array]:
     event, _, _, nodes = primals
     p = conditional_probability(*primals)
@@ -69,6 +71,7 @@ def _logistic_system(delta: Array, arguments: tuple[Array, ...]) -> Linearized:
 
 
 @logistic_delta.defjvp
+@broadcasting
 def _logistic_delta_jvp(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Array, Array]:
     """E[p(1 − p)] dΔ = μ(1 − μ) d logit − E[p(1 − p) Z] d sd. Written out, it keeps no array over the nodes."""
     logit, sd, nodes, weights = primals

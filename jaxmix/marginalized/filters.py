@@ -12,6 +12,7 @@ from jax import Array
 
 from jaxmix.marginalized.delta import outer
 from jaxmix.marginalized.rules import Rule
+from jaxmix.numerics.precision import broadcasting
 
 _LEAST_TAIL = 1e-13
 _LOG_ZERO = -100.0
@@ -88,6 +89,7 @@ def _decay(log_size: Array, sign: Array, rates: Array, odd: Array) -> Array:
 
 
 @_decay.defjvp
+@broadcasting
 def _decay_jvp(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Array, Array]:
     decay = _decay(*primals)
     return decay, decay * outer(tangents[0], primals[2])

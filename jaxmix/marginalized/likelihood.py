@@ -31,7 +31,7 @@ from jaxmix.marginalized.delta import (
 )
 from jaxmix.marginalized.rules import Rule, Rung, make_rule
 from jaxmix.marginalized.structure import Structure, Visits
-from jaxmix.numerics.precision import require_float64
+from jaxmix.numerics.precision import pure
 
 __all__ = ["Rung", "Structure", "Visits", "delta_and_sd", "loglik", "make_rule", "visit_logliks"]
 
@@ -47,9 +47,9 @@ def loglik(structure: Structure, predictors: Predictors, visits: Visits, rule: R
     return jnp.sum(visit_logliks(structure, predictors, visits, rule)[0])
 
 
+@pure
 def visit_logliks(structure: Structure, predictors: Predictors, visits: Visits, rule: Rule) -> tuple[Array, Array]:
     """Return log P(y_t | the subject's earlier responses) and the largest sd of b_t, each of shape (visits, lanes)."""
-    require_float64()
     rule = jax.tree.map(jnp.asarray, rule)
     observed = visits.response >= 0
     if structure.family == "nominal":
@@ -80,9 +80,9 @@ def visit_logliks(structure: Structure, predictors: Predictors, visits: Visits, 
     return jnp.log(probability), sd
 
 
+@pure
 def delta_and_sd(structure: Structure, predictors: Predictors, visits: Visits, rule: Rule) -> tuple[Array, Array]:
     """Return Δ, of shape (visits, lanes, categories − 1), and sd(b_t), of shape (visits, lanes, axes)."""
-    require_float64()
     if structure.family == "nominal":
         odds, sd = _nominal_effect(structure, predictors, rule)
         return multinomial_delta(predictors["mean"], odds, rule.weights), sd

@@ -14,7 +14,7 @@ from jaxmix.mediation.equations import Equation, System
 from jaxmix.mediation.likelihood import Parameters, Sample, log_cdf, loglik
 from jaxmix.numerics import optimize
 from jaxmix.numerics.linalg import cholesky, inverse_and_logdet, solve, sweep
-from jaxmix.numerics.precision import require_float64
+from jaxmix.numerics.precision import pure
 
 LEAST_SHARE = 1e-10
 """A column counts as explained by others when less than this share of its variance is left."""
@@ -52,13 +52,13 @@ class _Regression(NamedTuple):
     status: Array
 
 
+@pure
 def estimate(system: System, sample: Sample, resampled_from: Array | None = None) -> Estimate:
     """Fit each equation to standardized columns. Residual variances divide by n − p, as in least squares.
 
     For a resample, `resampled_from` gives the whole sample's coefficients. They are the starting point, and the
     covariates' own coefficients then need not be identified: a resample may well lack a rare level.
     """
-    require_float64()
     fits = []
     for equation, own in system.spans():
         lenient = np.isin(equation.predictors, system.covariates) & (resampled_from is not None)

@@ -10,7 +10,7 @@ from jax import Array
 from jaxmix.mediation.equations import System, runs
 from jaxmix.numerics import lanes
 from jaxmix.numerics.linalg import inverse_and_logdet, matmul, transpose
-from jaxmix.numerics.precision import require_float64
+from jaxmix.numerics.precision import pure
 
 # The normal distribution function underflows beyond this.
 _FARTHEST_PROBIT = 37.0
@@ -44,13 +44,13 @@ class Sample(NamedTuple):
     by_group: Any = None
 
 
+@pure
 def loglik(system: System, parameters: Parameters, sample: Sample) -> Array:
     """Return log p(mediators, outcome | exposure, moderator, covariates), with any group effects integrated out.
 
     A Gaussian equation with residuals E and their covariance Σ gives −(n log det 2πΣ + tr Σ⁻¹E'E) / 2, whose cost
     does not depend on n. A binary one gives the sum of log F(±η).
     """
-    require_float64()
     coef = coefficient_matrix(system, parameters.coef)
     residual = np.eye(system.width)[list(system.responses)] - coef
     scaled = residual / parameters.sigma[:, None]

@@ -20,7 +20,7 @@ from jaxmix.mixed.solvers.elimination import Order, Products, eliminate_effects,
 from jaxmix.mixed.solvers.pairs import Pairs, SparseCoupling
 from jaxmix.numerics.entrywise import invert, symmetric, times, total
 from jaxmix.numerics.lanes import Swept, across, extended, matmul, sweep, transpose
-from jaxmix.numerics.precision import require_float64
+from jaxmix.numerics.precision import pure
 
 
 class Solution(NamedTuple):
@@ -191,12 +191,12 @@ class Varying(NamedTuple):
 Structure = Strata | Pooled | Entrywise | Grouped | Paired | Varying
 
 
+@pure
 def deviance(factors: Sequence[Array], structure: Structure, statistics: Any) -> tuple[Array, Solution]:
     """Return the profiled −2 log L of each lane, and its solution.
 
     `factors` has one square root Λ of each grouping's covariance relative to σ², of shape (k, k, lanes).
     """
-    require_float64()
     logdet, df, solution = structure.solve(factors, statistics)
     return logdet + df * (1 + jnp.log(2 * np.pi * solution.rss / df)), solution
 

@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jaxmix.numerics.blas import single_threaded_blas
+from jaxmix.numerics.precision import in_float64, own_settings
 
 T = TypeVar("T")
 
@@ -22,9 +23,14 @@ _ACCELERATOR_CHUNK_MOST = 1 << 14
 _worker = threading.local()
 
 
+def chosen_device() -> Any:
+    """The device or platform that `jax.default_device` names in this thread, or None."""
+    return jax.default_device.value
+
+
 def current_device() -> Any:
     """The device that this thread's kernels run on."""
-    chosen = jax.default_device.value
+    chosen = chosen_device()
     return _first_device(chosen) if chosen is None or isinstance(chosen, str) else chosen
 
 
@@ -88,17 +94,22 @@ def map_lanes(function: Callable[[Any], T], batch: Any, lanes: int) -> T:
 
 
 @contextmanager
-def as_worker(index: int = 0) -> Iterator[None]:
-    """Set up this thread as one of several workers: double precision, its own device, and no further threads."""
+def as_worker(index: int = 0, device: Any = None) -> Iterator[None]:
+    """Set up this thread as one of several workers: our settings, its own device, and no further threads.
+
+    `device` is the `chosen_device` of the thread that hands out the work. Without one, workers share out all devices.
+    """
     devices = jax.local_devices()
+    device = device or chosen_device() or (devices[index % len(devices)] if len(devices) > 1 else None)
     outer, _worker.active = getattr(_worker, "active", False), True
     try:
-        with jax.enable_x64(True), jax.default_device(devices[index % len(devices)] if len(devices) > 1 else None):
+        with own_settings(), jax.default_device(device), single_threaded_blas():
             yield
     finally:
         _worker.active = outer
 
 
+@in_float64
 def map_chunks(work: Callable[[slice], T], total: int, size: int) -> T:
     """Call `work` on slices of `range(total)`, in double precision, and join its results as NumPy arrays.
 
@@ -107,7 +118,7 @@ def map_chunks(work: Callable[[slice], T], total: int, size: int) -> T:
     slices = [slice(first, min(first + size, total)) for first in range(0, total, size)]
     joined: list[NDArray[Any]] = []
     structure: list[Any] = []
-    lock = threading.Lock()
+    lock, device = threading.Lock(), chosen_device()
 
     def run(rows: slice) -> None:
         leaves, tree = jax.tree.flatten(work(rows))
@@ -120,13 +131,12 @@ def map_chunks(work: Callable[[slice], T], total: int, size: int) -> T:
             whole[rows] = leaf[: rows.stop - rows.start]
 
     def run_as_worker(index: int) -> None:
-        with as_worker(index):
+        with as_worker(index, device):
             run(slices[index])
 
     if len(slices) == 1 or getattr(_worker, "active", False):
-        with jax.enable_x64(True):
-            for rows in slices:
-                run(rows)
+        for rows in slices:
+            run(rows)
     else:
         with single_threaded_blas(), ThreadPoolExecutor(worker_count()) as pool:
             list(pool.map(run_as_worker, range(len(slices))))

@@ -3,7 +3,10 @@
 import os
 import sys
 import threading
+import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
+from contextvars import ContextVar
 from functools import wraps
 from pathlib import Path
 from typing import Any
@@ -12,15 +15,18 @@ import jax
 
 from jaxmix.errors import JaxmixError
 from jaxmix.numerics.batching import current_device, on_accelerator
+from jaxmix.numerics.precision import in_float64
 
 _MOST_SHAPES = 64
+_CLOCK_SLACK = 2.0
 _device_locks: dict[Any, threading.RLock] = {}
+_tracing = ContextVar("tracing", default=False)
 
 
 def compiled(function: Callable[..., Any], static: Sequence[str] = (), many_small: bool = False) -> Callable[..., Any]:
     """Compile a kernel that host code calls, with the named arguments fixed at compile time.
 
-    `many_small` suits a kernel made of many small elementwise steps. It cannot be called from another kernel.
+    `many_small` suits a kernel made of many small elementwise steps. Called from another kernel, it is part of that.
     Each shape's code takes megabytes, so after some dozens of shapes all are dropped and memory stays bounded.
     """
     shapes = 0
@@ -29,35 +35,41 @@ def compiled(function: Callable[..., Any], static: Sequence[str] = (), many_smal
     def counted(*args: Any, **kwargs: Any) -> Any:
         nonlocal shapes
         shapes += 1
-        return function(*args, **kwargs)
+        token = _tracing.set(True)
+        try:
+            return function(*args, **kwargs)
+        finally:
+            _tracing.reset(token)
 
-    jitted: Any = jax.jit(
-        counted, static_argnames=tuple(static), compiler_options=_small_options() if many_small else None
-    )
+    jitted: Any = jax.jit(counted, static_argnames=tuple(static), compiler_options=_options(many_small))
 
+    @in_float64
     @wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
         nonlocal shapes
+        if _tracing.get():
+            return function(*args, **kwargs)
         if shapes > _MOST_SHAPES:
             shapes = 0
             jitted.clear_cache()
         if not on_accelerator():
             return jitted(*args, **kwargs)
-        # XLA replays a GPU kernel from a recorded CUDA graph, and calls from several threads at once were seen to
-        # spoil each other's results. A device runs one kernel at a time anyway.
+        # Calls of one GPU kernel from several threads at once were seen to spoil each other's results
+        # (docs/architecture.md). A device runs one kernel at a time anyway.
         with _device_locks.setdefault(current_device(), threading.RLock()):
             return jax.block_until_ready(jitted(*args, **kwargs))
 
     return call
 
 
-def _small_options() -> dict[str, Any]:
+def _options(many_small: bool) -> dict[str, Any]:
     """XLA refuses options that it does not know, so each is given only to the versions that have it."""
     options: dict[str, Any] = {}
     if jax.__version_info__ < (0, 13):
-        # YNNPACK is kept for matrix products alone. It runs short sums several times slower than a fused loop.
+        # YNNPACK is kept for lone matrix products. Fused with a sum they can be wrong
+        # (github.com/jax-ml/jax/issues/39103), and its short sums are several times slower than a fused loop.
         options["xla_cpu_experimental_ynn_fusion_type"] = "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"
-    if jax.__version_info__ < (0, 11):
+    if many_small and jax.__version_info__ < (0, 11):
         # The older code generator compiles in half the time.
         options["xla_cpu_use_fusion_emitters"] = False
     return options
@@ -75,6 +87,27 @@ def enable_cache(folder: str | os.PathLike[str] | None = None) -> Path:
     status = path.stat()
     if sys.platform != "win32" and (status.st_uid != os.getuid() or status.st_mode & 0o022):
         raise JaxmixError(f"Other users can write to the cache folder '{path}'. Choose a folder of your own.")
+    with suppress(ImportError, OSError):  # A cache that cannot be checked is still of use.
+        _drop_damaged_entries(path)
     jax.config.update("jax_compilation_cache_dir", str(path))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.0)
     return path
+
+
+def _drop_damaged_entries(folder: Path) -> None:
+    """Check the entries that changed since the last check.
+
+    JAX writes an entry in place and never overwrites one, so one that a kill or a full disk cut short would stay.
+    """
+    from jax._src.compilation_cache import decompress_executable
+
+    mark, began = folder / "checked", time.time() - _CLOCK_SLACK
+    checked = mark.stat().st_mtime if mark.exists() else 0.0
+    for entry in folder.glob("*-cache"):
+        try:
+            if entry.stat().st_ctime >= checked:
+                decompress_executable(entry.read_bytes())
+        except Exception:  # Each compression library has its own.
+            entry.unlink(missing_ok=True)
+    mark.touch()
+    os.utime(mark, (began, began))

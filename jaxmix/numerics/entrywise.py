@@ -12,6 +12,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxmix.numerics.precision import broadcasting
+
 LARGEST_ENTRYWISE = 3
 LOGARITHM_SHARING = 4
 
@@ -60,6 +62,7 @@ def _sweep(matrix: Entries, k: int) -> Entries:
 
 
 @invert.defjvp
+@broadcasting
 def _invert_jvp(
     primals: tuple[Entries], tangents: tuple[Entries]
 ) -> tuple[tuple[Entries, Array], tuple[Entries, Array]]:

@@ -15,6 +15,7 @@ from jax import Array
 from jax.custom_batching import sequential_vmap
 
 from jaxmix.numerics.batching import on_accelerator
+from jaxmix.numerics.precision import broadcasting
 
 LARGEST_SMALL = 24
 LARGEST_UNROLLED = 4
@@ -75,6 +76,7 @@ def sweep(matrix: Array, count: int) -> Swept:
 
 
 @sweep.defjvp
+@broadcasting
 def _sweep_jvp(count: int, primals: tuple[Array], tangents: tuple[Array]) -> tuple[Swept, Swept]:
     """Each part has its own rule, so the gradient of `schur` and `logdet` needs no product of matrices of A's size.
 

@@ -11,6 +11,7 @@ from jax import Array
 
 from jaxmix.numerics import lanes
 from jaxmix.numerics.lanes import LARGEST_UNROLLED
+from jaxmix.numerics.precision import broadcasting
 
 
 def transpose(matrix: Array) -> Array:
@@ -65,6 +66,7 @@ def cholesky(matrix: Array) -> Array:
 
 
 @cholesky.defjvp
+@broadcasting
 def _cholesky_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
     """dL = L Φ(L⁻¹ dA L⁻ᵀ), where Φ keeps the lower triangle and halves the diagonal."""
     factor = cholesky(primals[0])

@@ -8,6 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxmix.numerics.precision import broadcasting
+
 System = Callable[[Array, Any], tuple[Array, Callable[[Array], Array]]]
 
 # The step that ends the loop is still taken, and leaves an error of about its square.
@@ -35,6 +37,7 @@ def newton(system: System, start: Array, arguments: Any) -> Array:
     return jnp.where(jnp.abs(step) > _LAST_STEP, jnp.nan, root)
 
 
+@broadcasting
 def _newton_jvp(system: System, primals: tuple[Array, Any], tangents: tuple[Array, Any]) -> tuple[Array, Array]:
     """dx = −(∂F/∂x)⁻¹ dF. The rule calls `newton` again, so it can be differentiated in its turn."""
     root = newton(system, *primals)

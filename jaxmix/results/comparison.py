@@ -8,6 +8,7 @@ import pandas as pd
 from scipy import special
 
 from jaxmix.errors import ConvergenceWarning, ModelError, check_choice, warn
+from jaxmix.numerics.precision import in_float64
 from jaxmix.numerics.random import Seed
 from jaxmix.results.alignment import match_rows
 from jaxmix.results.fit import Fit
@@ -53,6 +54,7 @@ class LikelihoodRatioTest(Summarized):
         return Summary.of("Likelihood-ratio test", facts, {"Result": table}, self.notes)
 
 
+@in_float64
 def compare(
     *fits: Fit, names: Sequence[str] | None = None, criteria: Sequence[str] = ("AIC", "AICc", "BIC")
 ) -> Comparison:
@@ -81,6 +83,7 @@ def compare(
     return table
 
 
+@in_float64
 def lrt(smaller: Fit, larger: Fit, *, method: str = "auto", n: int = 2000, seed: Seed = 0) -> LikelihoodRatioTest:
     """Test a model against a larger one that contains it.
 

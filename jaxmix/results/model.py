@@ -12,6 +12,7 @@ from jaxmix.data.frames import Rows
 from jaxmix.data.params import Params
 from jaxmix.errors import DataError, ModelError, suggestion
 from jaxmix.numerics.arrays import Bools
+from jaxmix.numerics.precision import InFloat64
 from jaxmix.numerics.random import Seed
 
 if TYPE_CHECKING:
@@ -21,7 +22,7 @@ if TYPE_CHECKING:
 Covariates = Mapping[str, ArrayLike]
 
 
-class Immutable:
+class Immutable(InFloat64):
     """Attributes are set once. What `cached_property` computed is left out of a pickle and computed again."""
 
     def __setattr__(self, name: str, value: Any) -> None:

@@ -9,6 +9,8 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 
+from jaxmix.numerics.precision import InFloat64
+
 _WIDTH = 100
 
 
@@ -59,7 +61,7 @@ def _whole_labels() -> Any:
     return pd.option_context("display.unicode.east_asian_width", True, "display.max_colwidth", None)
 
 
-class Summarized:
+class Summarized(InFloat64):
     """Prints as its `summary`, in a terminal and in a notebook."""
 
     def summary(self) -> Summary:

@@ -13,6 +13,8 @@ from jax import Array
 from jax.scipy.special import betainc
 
 from jaxmix.numerics.linalg import cholesky
+from jaxmix.numerics.precision import pure
+from jaxmix.screening.likelihood import squared_length
 from jaxmix.screening.split import Split
 
 _DEPENDENT = 1e-9
@@ -47,6 +49,7 @@ class _Search(NamedTuple):
     running: Array
 
 
+@pure
 def forward(
     columns: Array, y: Array, floor: Array, penalty: Array, parents: Array, needed: Array, forced: int
 ) -> Forward:
@@ -66,7 +69,7 @@ def forward(
         gain = jnp.where(allowed, (columns @ state.residual) ** 2 / state.free, -1.0)
         term = jnp.argmax(gain >= jnp.max(gain) * (1 - _TIED) - floor)
         direction = columns[term] - (state.basis @ columns[term]) @ state.basis
-        direction /= jnp.linalg.norm(direction)
+        direction /= jnp.sqrt(squared_length(direction))
         residual = state.residual - direction * (direction @ state.residual)
         criterion = runs * jnp.log(jnp.maximum(residual @ residual, floor)) + penalty[size]
         possible = allowed[term] & ((size < forced) | jnp.isfinite(criterion))
@@ -87,6 +90,7 @@ def forward(
     return jax.lax.while_loop(lambda state: state.running, step, start).found
 
 
+@pure
 def main_effects(
     split: Split, y: Array, floor: Array, critical_f: Array, by_rank: bool, orthogonal: bool
 ) -> MainEffects:
@@ -97,7 +101,7 @@ def main_effects(
     active. `by_rank` says whether that can happen, and `orthogonal` whether X'X is diagonal.
     """
     estimate, even = jnp.dot(split.slopes, y), jnp.dot(split.even, y)
-    error_ss = jnp.sum((split.error @ y) ** 2)
+    error_ss = squared_length(split.error @ y)
     size = estimate**2 / jnp.sum(split.slopes**2, axis=1)
     active = size * split.error_df > critical_f * jnp.maximum(error_ss, floor)
     # Single precision makes equal effects equal, so that their order does not turn on rounding.
@@ -107,7 +111,7 @@ def main_effects(
     sequential_ss = size
     if not orthogonal:
         order = jnp.argsort(rank)
-        sequential_ss = ((estimate[order] @ cholesky(split.information[order][:, order])) ** 2)[rank]
+        sequential_ss = ((estimate[order] @ cholesky(jnp.asarray(split.information)[order][:, order])) ** 2)[rank]
     ranked_p = jnp.full(len(size), jnp.nan)
     if by_rank:
         smaller_df, smaller_ss = len(size) - 1 - rank, jnp.maximum(sequential_ss @ follows, floor)

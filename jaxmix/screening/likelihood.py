@@ -5,11 +5,12 @@
 
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
 from jaxmix.numerics.linalg import inverse_and_logdet
-from jaxmix.numerics.precision import require_float64
+from jaxmix.numerics.precision import pure
 
 
 class LeastSquares(NamedTuple):
@@ -20,22 +21,27 @@ class LeastSquares(NamedTuple):
     rss: Array
 
 
+def squared_length(vector: Array) -> Array:
+    """Rounding to the same precision changes nothing, but stops YNNPACK from miscompiling a product with this sum."""
+    return jnp.sum(jax.lax.reduce_precision(vector, exponent_bits=11, mantissa_bits=52) ** 2)
+
+
+@pure
 def loglik(coef: Array, sigma: Array, columns: Array, y: Array) -> Array:
     """Return −n/2 log(2πσ²) − |y − Xβ|² / 2σ², for shapes (terms,), (), (terms, n) and (n,)."""
-    require_float64()
-    return -len(y) / 2 * jnp.log(2 * jnp.pi * sigma**2) - jnp.sum((y - coef @ columns) ** 2) / (2 * sigma**2)
+    return -len(y) / 2 * jnp.log(2 * jnp.pi * sigma**2) - squared_length(y - coef @ columns) / (2 * sigma**2)
 
 
+@pure
 def least_squares(columns: Array, y: Array, used: Array) -> LeastSquares:
     """Return β = (X'X)⁻¹X'y for the terms where `used` is true, and zero for the others.
 
     The shapes are (terms, n), (n,) and (terms,).
     """
-    require_float64()
     columns = jnp.where(used[:, None], columns, 0.0)
     information = columns @ columns.T + jnp.diag(jnp.where(used, 0.0, 1.0))
     inverse, _ = inverse_and_logdet(information)
     inflation = jnp.diagonal(inverse) * jnp.diagonal(information)
     inverse = jnp.where(jnp.max(inflation) < 1e11, inverse, jnp.nan)
     coef = inverse @ (columns @ y)
-    return LeastSquares(coef, inverse, jnp.sum((y - coef @ columns) ** 2))
+    return LeastSquares(coef, inverse, squared_length(y - coef @ columns))

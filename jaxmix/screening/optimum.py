@@ -11,6 +11,7 @@ import pandas as pd
 from jaxmix.data.params import check_keys, numbers
 from jaxmix.errors import ModelError, listed
 from jaxmix.numerics.arrays import Bools
+from jaxmix.numerics.precision import in_float64
 from jaxmix.results.summary import Summarized, Summary, format_value
 from jaxmix.screening.desirability import Wish, extreme, maximize, ramp
 from jaxmix.screening.factors import Coding
@@ -59,6 +60,7 @@ class BestSettings(Summarized):
         }
 
 
+@in_float64
 def best_settings(
     fits: "ScreeningFit | Sequence[ScreeningFit] | Mapping[str, ScreeningFit]",
     goals: Goal | Sequence[Goal] | Mapping[str, Goal] = "maximum",

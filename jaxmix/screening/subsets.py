@@ -13,6 +13,8 @@ import numpy as np
 from jax import Array
 from scipy.special import comb
 
+from jaxmix.numerics.precision import pure
+
 _DEPENDENT = 1e-9
 _EXACT = 1e-13
 _TIE_BREAK = 1e-11
@@ -38,6 +40,7 @@ class _Lanes(NamedTuple):
     score: Array
 
 
+@pure
 def best_subsets(
     candidates: Array, count: Array, y: Array, enough: Array, limit: Array, most: Array, go_on: Array, lanes: int
 ) -> Subsets:

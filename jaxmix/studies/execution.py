@@ -4,13 +4,13 @@ import threading
 from collections import OrderedDict, defaultdict
 from collections.abc import Generator, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, Executor, Future, ThreadPoolExecutor, wait
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from itertools import chain, count, islice
 from pickle import PicklingError
 from typing import Any, NamedTuple
 
 from jaxmix.errors import JaxmixError, ModelError, import_extra
-from jaxmix.numerics.batching import as_worker, chunk_size, on_accelerator, worker_count
+from jaxmix.numerics.batching import as_worker, chosen_device, chunk_size, on_accelerator, worker_count
 from jaxmix.numerics.blas import single_threaded_blas
 from jaxmix.studies.analysis import Chunk
 from jaxmix.studies.scenario import Scenario, Setup
@@ -52,14 +52,14 @@ class Task(NamedTuple):
 
     span: Span
     drawn: int
+    device: Any = None
 
 
 def run_task(run: str, scenario: Scenario, task: Task) -> Chunk:
     """Simulate and fit one chunk. Each thread keeps to one device."""
     if not hasattr(_thread, "number"):
         _thread.number = next(_thread_numbers)
-    in_own_process = threading.current_thread() is threading.main_thread()
-    with as_worker(_thread.number), single_threaded_blas() if in_own_process else nullcontext():
+    with as_worker(_thread.number, task.device):
         setup = setup_for(run, scenario)
         chunk = setup.fit(scenario, setup.draw(scenario, task.span.start, task.drawn))
     return chunk._replace(values=chunk.values[:, : task.span.stop - task.span.start])
@@ -148,6 +148,8 @@ def compute(
 ) -> Generator[tuple[Span, Chunk], None, None]:
     """Yield the gaps' chunks as they finish. Only a few per worker are under way at once, so memory stays flat."""
     waiting, scenarios = _tasks(study, rows, gaps, workers.size, chunk), study.scenarios
+    if isinstance(workers.executor, ThreadPoolExecutor):  # Threads do not inherit `with jax.default_device(...)`.
+        waiting = (task._replace(device=chosen_device()) for task in waiting)
     running: dict[Future[Chunk], Span] = {}
     try:
         while True:

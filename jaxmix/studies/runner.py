@@ -16,6 +16,7 @@ from tqdm import tqdm
 from jaxmix import __version__
 from jaxmix.errors import DataError, JaxmixError
 from jaxmix.io.files import write_table
+from jaxmix.numerics.precision import in_float64
 from jaxmix.studies import execution, keys, recipes, storage
 from jaxmix.studies.analysis import Chunk
 from jaxmix.studies.fingerprint import describe
@@ -29,6 +30,7 @@ from jaxmix.studies.tally import Tallies
 PathLike = str | os.PathLike[str]
 
 
+@in_float64
 def study(
     source: PathLike | Mapping[str, Any] | None = None,
     /,

@@ -18,7 +18,7 @@ from jaxmix.mixed.generalized.families import Family
 from jaxmix.mixed.generalized.modes import Groups, Response, conditional_modes, load
 from jaxmix.mixed.generalized.quadrature import Rule, correction, lower_triangular
 from jaxmix.mixed.solvers.elimination import identities
-from jaxmix.numerics.precision import require_float64
+from jaxmix.numerics.precision import pure
 
 
 class Columns(NamedTuple):
@@ -57,6 +57,7 @@ class Observations(NamedTuple):
     columns: Columns | None
 
 
+@pure
 def deviance(
     factors: Sequence[Array], coef: Array, dispersion: Array | None, structure: Structure, data: Observations
 ) -> tuple[Array, Array]:
@@ -66,7 +67,6 @@ def deviance(
     (columns, lanes). `dispersion` is the negative binomial's 1/θ, (lanes,), or None. The result can be
     differentiated in these three to any order.
     """
-    require_float64()
     family, groups, shared, rule = structure
     columns, response = shared or data.columns, Response(family, data.y, data.weight, dispersion)
     assert columns is not None

@@ -16,6 +16,7 @@ from jaxmix.mixed.generalized.families import Family
 from jaxmix.mixed.solvers.elimination import Order, Products, eliminate_effects, inverse_form
 from jaxmix.mixed.solvers.products import Cells, sum_rows, tiled_products, to_rows
 from jaxmix.numerics.lanes import extended, matmul, transpose
+from jaxmix.numerics.precision import broadcasting
 
 Effects = list[Array]
 
@@ -139,6 +140,7 @@ def conditional_modes(groups: Groups, response: Response, fixed: Array, loadings
 
 
 @conditional_modes.defjvp
+@broadcasting
 def _conditional_modes_jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Effects, Effects]:
     """du = H⁻¹ d(A's), with u held fixed on the right."""
     groups, response, fixed, loadings, _ = primals

@@ -21,6 +21,7 @@ from jaxmix.mixed.generalized.modes import Groups, Response
 from jaxmix.mixed.solvers.products import sum_rows, to_rows
 from jaxmix.numerics.arrays import pad
 from jaxmix.numerics.lanes import matmul, transpose
+from jaxmix.numerics.precision import broadcasting
 
 LADDERS = {1: (9, 15, 25, 41, 67, 109, 177, 287), 2: (5, 9, 15, 25, 41, 67)}
 """By the number of effects, the nodes per effect of the rules that are tried in turn."""
@@ -110,6 +111,7 @@ def _log_sums(rule: Rule, groups: Groups, response: Response, rows: _ByRow, by_g
 
 
 @_log_sums.defjvp
+@broadcasting
 def _log_sums_jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Array, Array]:
     """Every entry of the arguments bears on one group, so its derivative is summed over the nodes beside the total."""
     rule, groups, response, rows, by_group = primals
