@@ -13,7 +13,7 @@ from jaxmix.data.frames import Data
 from jaxmix.data.params import numbers
 from jaxmix.errors import ConvergenceWarning, ModelError, check_choice, warn
 from jaxmix.inference.wald import wald_table
-from jaxmix.marginalized import nesting, notes, prediction, rules, simulation
+from jaxmix.marginalized import notes, prediction, rules, simulation
 from jaxmix.marginalized.refine import Boundary, Fitted
 from jaxmix.numerics.arrays import Floats, Ints
 from jaxmix.numerics.random import Seed
@@ -255,12 +255,3 @@ class MREMFit(Fit):
             **{name: getattr(self, name).to_dict() for name in ["robust_se", *ordinal]},
             **{name: getattr(self, name) for name in plain},
         }
-
-    def check_contains(self, smaller: Fit) -> None:
-        if not isinstance(smaller, MREMFit):
-            raise ModelError("Only another marginalized model can be nested in one. Use jaxmix.compare.")
-        nesting.check_contains(self, smaller)
-
-    def boundary_test(self, smaller: Fit, statistic: float, seed: Seed) -> tuple[float, str] | None:
-        assert isinstance(smaller, MREMFit)
-        return nesting.boundary_test(self, smaller, statistic)

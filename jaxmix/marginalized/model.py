@@ -15,7 +15,8 @@ from jaxmix.data.params import Params
 from jaxmix.errors import DataError, ModelError, check_choice, suggestion
 from jaxmix.formula.design import evaluate
 from jaxmix.formula.parser import Formula, parse_formula
-from jaxmix.marginalized import refine, response, simulation
+from jaxmix.inference.likelihood_ratio import NullDistribution
+from jaxmix.marginalized import nesting, refine, response, simulation
 from jaxmix.marginalized.batch import MREMBatch, fit_batch
 from jaxmix.marginalized.dependence import Cholesky, Dependence, as_dependence
 from jaxmix.marginalized.engine import Engine
@@ -28,6 +29,7 @@ from jaxmix.marginalized.terms import Columns, Terms, dependence_columns
 from jaxmix.numerics.arrays import Floats, Ints
 from jaxmix.numerics.random import Seed
 from jaxmix.results.model import Covariates, Model
+from jaxmix.results.response import Pairing, ResponseForm
 
 # A second rule costs one small fit far more in compiling than a finer first rule costs in computing.
 _SMALL, _CAUTION = 5000, 1.6
@@ -178,6 +180,20 @@ class MREM(Model):
     def true_values(self, params: Params) -> dict[str, float]:
         parameters = self._with_categories(params=params).parameters
         return dict(zip(parameters.names, parameters.flatten(params).tolist(), strict=True))
+
+    @property
+    def response_form(self) -> ResponseForm:
+        if self.family == "binary" or self.categories is None:
+            return ResponseForm(trials=np.ones(self.nobs) if self.family == "binary" else None)
+        return ResponseForm(categories=dict(zip(self.categories.labels, self.categories.numbers, strict=True)))
+
+    def check_contains(self, smaller: Model, pairing: Pairing) -> None:
+        if not isinstance(smaller, MREM):
+            raise ModelError("Only another marginalized model can be nested in one. Use jaxmix.compare.")
+        nesting.check_contains(self, smaller, pairing)
+
+    def null_distribution(self, smaller: "MREM", pairing: Pairing, df: int, seed: Seed) -> NullDistribution | None:
+        return nesting.null_distribution(self, smaller, df)
 
     def loglik(self, params: Params) -> float:
         """The log-likelihood of the data's response at `params`."""

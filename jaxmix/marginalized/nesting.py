@@ -1,39 +1,50 @@
 """When one marginalized model is a special case of another, and the test where it lies on a boundary."""
 
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 import numpy as np
-from scipy import special
 
 from jaxmix.data.columns import combine
 from jaxmix.errors import ModelError
+from jaxmix.inference.likelihood_ratio import NullDistribution, chi_square, chi_square_mixture
+from jaxmix.marginalized.dependence import Dependence
 from jaxmix.marginalized.notes import short_name
-from jaxmix.numerics.arrays import Floats, Ints
-from jaxmix.results.alignment import match_rows
-from jaxmix.results.comparison import NEEDS_BOOTSTRAP
-
-if TYPE_CHECKING:
-    from jaxmix.marginalized.fit import MREMFit
-    from jaxmix.marginalized.model import MREM
+from jaxmix.marginalized.panel import Panel
+from jaxmix.marginalized.parameters import Parameters
+from jaxmix.marginalized.terms import Terms
+from jaxmix.numerics.arrays import Floats
+from jaxmix.results.response import Pairing
 
 # Pairs (smaller, larger) of different kinds. A Cholesky model can spell out the others with terms in time.
 _ON_BOUNDARY = {("intercept", "ar1"), ("transition", "transition_intercept"), ("intercept", "cholesky")}
 _INSIDE = {("intercept", "transition_intercept"), ("ar1", "cholesky")}
 
 
-def check_contains(larger: "MREMFit", smaller: "MREMFit") -> None:
+class Marginalized(Protocol):
+    """What nesting depends on."""
+
+    family: str
+    dependence: Dependence
+    panel: Panel
+    terms: Terms
+
+    @property
+    def parameters(self) -> Parameters: ...
+
+
+def check_contains(larger: Marginalized, smaller: Marginalized, pairing: Pairing) -> None:
     """Raise `ModelError` where `smaller` is known not to be a special case of `larger`."""
-    steps = larger.model.panel.step_of_row, smaller.model.panel.step_of_row[match_rows(larger, smaller)]
-    reason = _other_kind(larger.model, smaller.model) or _other_design(larger.model, smaller.model, *steps)
+    reason = _other_kind(larger, smaller, pairing) or _other_design(larger, smaller, pairing)
     if reason:
         raise ModelError(f"The first model is not a special case of the second: {reason}. Use jaxmix.compare.")
 
 
-def _other_kind(larger: "MREM", smaller: "MREM") -> str | None:
+def _other_kind(larger: Marginalized, smaller: Marginalized, pairing: Pairing) -> str | None:
     kinds = (smaller.dependence.kind, larger.dependence.kind)
     if smaller.family != larger.family and len(larger.parameters.categories) > 2:
         return "their families differ"
-    if smaller.family == "ordinal" and smaller.parameters.categories.labels != larger.parameters.categories.labels:
+    own, wanted = (model.parameters.categories.numbers for model in (smaller, larger))
+    if smaller.family == "ordinal" and len(own) > 2 and list(pairing.recode(own)) != list(wanted[:: pairing.sign]):
         return "they order the categories differently"
     spells_out = kinds[0] == kinds[1] or kinds[1] != "cholesky" or _sets_first_visit_apart(larger)
     if (kinds[0] != kinds[1] and kinds not in _ON_BOUNDARY | _INSIDE) or not spells_out:
@@ -41,8 +52,9 @@ def _other_kind(larger: "MREM", smaller: "MREM") -> str | None:
     return "its order is higher" if smaller.terms.order > larger.terms.order else None
 
 
-def _other_design(larger: "MREM", smaller: "MREM", outer: Ints, inner: Ints) -> str | None:
-    """`outer` and `inner` are the steps at which the two models hold the same rows."""
+def _other_design(larger: Marginalized, smaller: Marginalized, pairing: Pairing) -> str | None:
+    # The steps at which the two models hold the same rows.
+    outer, inner = larger.panel.step_of_row, smaller.panel.step_of_row[pairing.order]
     pairs = combine([larger.panel.subject[outer], smaller.panel.subject[inner]]).max() + 1
     if not pairs == len(larger.panel.labels) == len(smaller.panel.labels):
         return "they group the rows differently"
@@ -54,7 +66,7 @@ def _other_design(larger: "MREM", smaller: "MREM", outer: Ints, inner: Ints) -> 
         is_shared = slot in needs.by_slot and has.by_slot[slot].ndim == needs.by_slot[slot].ndim == 3
         if is_shared and not _spans(has.by_slot[slot][0, outer], needs.by_slot[slot][0, inner]):
             return f"it has {'marginal' if slot == 'mean' else slot} terms that the second lacks"
-    if not _spans(has.by_slot["mean"][0, outer], needs.offset[0, inner] - has.offset[0, outer]):
+    if not _spans(has.by_slot["mean"][0, outer], pairing.sign * needs.offset[0, inner] - has.offset[0, outer]):
         return "their offsets differ by a term that the second lacks"
     return None
 
@@ -63,19 +75,17 @@ def _spans(outer: Floats, inner: Floats) -> bool:
     return bool(np.abs(inner - outer @ np.linalg.lstsq(outer, inner)[0]).max() < 1e-5)
 
 
-def _sets_first_visit_apart(model: "MREM") -> bool:
+def _sets_first_visit_apart(model: Marginalized) -> bool:
     """A stationary effect needs a larger innovation at the first visit than at later ones."""
     return _spans(model.terms.columns.by_slot["log_innovation_variance"][0], 1.0 * (model.panel.position == 0))
 
 
-def boundary_test(larger: "MREMFit", smaller: "MREMFit", statistic: float) -> tuple[float, str] | None:
+def null_distribution(larger: Marginalized, smaller: Marginalized, df: int) -> NullDistribution | None:
     """With one parameter on a boundary, ρ = 1 or σ = 0, the statistic is an equal mixture of two chi-squares."""
-    kinds = (smaller.model.dependence.kind, larger.model.dependence.kind)
+    kinds = (smaller.dependence.kind, larger.dependence.kind)
     if kinds not in _ON_BOUNDARY:
+        return chi_square(df)
+    if kinds[1] == "cholesky" or (kinds[0] == "transition" and len(larger.parameters.labels["log_sd"]) > 1):
         return None
-    if kinds[1] == "cholesky" or (kinds[0] == "transition" and len(larger.model.parameters.labels["log_sd"]) > 1):
-        return NEEDS_BOOTSTRAP
-    df = larger.npar - smaller.npar
-    fewer = special.chdtrc(df - 1, statistic) if df > 1 else float(statistic < 1e-4)
-    p = float(fewer + special.chdtrc(df, statistic)) / 2
-    return p, f"equal mixture of chi-squares with {df - 1} and {df} degrees of freedom, for a parameter on a boundary"
+    # The two likelihoods are integrated by different rules, so they agree less closely on the boundary.
+    return chi_square_mixture(df, "a parameter is on a boundary", zero=1e-4)

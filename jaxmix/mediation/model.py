@@ -11,7 +11,8 @@ from jaxmix.data.columns import check_not_numbers, is_numeric
 from jaxmix.data.frames import Data, as_frame, complete_rows
 from jaxmix.data.params import Params
 from jaxmix.errors import ConvergenceWarning, DataError, DataWarning, ModelError, listed, suggestion, warn
-from jaxmix.mediation import checks, kernels, report
+from jaxmix.inference.likelihood_ratio import NullDistribution, chi_square
+from jaxmix.mediation import checks, kernels, nesting, report
 from jaxmix.mediation.batch import MediationBatch, fit_batch
 from jaxmix.mediation.design import DEFAULT_X_VALUES, Design
 from jaxmix.mediation.estimands import Estimands, MultilevelEstimands
@@ -26,6 +27,7 @@ from jaxmix.numerics.arrays import Floats
 from jaxmix.numerics.precision import in_float64
 from jaxmix.numerics.random import Seed
 from jaxmix.results.model import Covariates, Model
+from jaxmix.results.response import Pairing, ResponseForm
 
 Names = str | Iterable[str] | None
 
@@ -140,6 +142,26 @@ class Mediation(Model):
         problem, _ = self._pose(self._own_responses())
         parameters = problem.scaling.to_standard(problem.system, read_params(self.design, params))
         return float(problem.in_units(float(kernels.log_likelihood(problem.system, parameters, problem.sample))))
+
+    @property
+    def response_form(self) -> ResponseForm:
+        return ResponseForm(columns=tuple(self.roles.responses))
+
+    def check_same_measure(self, other: Model) -> None:
+        super().check_same_measure(other)
+        if isinstance(other, Mediation) and len(other.design.system.gaussian) != len(self.design.system.gaussian):
+            raise ModelError(
+                "The models have different responses, or one takes as normal what the other takes as binary. A "
+                "density cannot be compared with a probability."
+            )
+
+    def check_contains(self, smaller: Model, pairing: Pairing) -> None:
+        if not isinstance(smaller, Mediation):
+            raise ModelError("The models are of different kinds, so they are not nested. Use jaxmix.compare.")
+        nesting.check_contains(self.design, smaller.design, pairing)
+
+    def null_distribution(self, smaller: "Mediation", pairing: Pairing, df: int, seed: Seed) -> NullDistribution | None:
+        return None if self.roles.group and not smaller.roles.group else chi_square(df)
 
     def __repr__(self) -> str:
         return f"Mediation({'; '.join(report.formulas(self.design))}; {self.nobs} rows; method='{self.method.name}')"

@@ -64,6 +64,10 @@ class BatchFit(Summarized):
     def bic(self) -> Floats:
         return self.criterion("BIC")
 
+    def contains(self, smaller: "BatchFit") -> Any:
+        """Where this batch's model contains that of `smaller`, for models that choose their terms by the data."""
+        return True
+
     def tests(self, level: float = 0.95) -> Wald:
         """The statistic, p-value and interval of every coefficient, each of the shape of `coef`."""
         return wald(self.coef, self.se, self.df, level)

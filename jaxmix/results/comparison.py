@@ -8,17 +8,22 @@ import pandas as pd
 from scipy import special
 
 from jaxmix.errors import ConvergenceWarning, ModelError, check_choice, warn
+from jaxmix.inference.likelihood_ratio import (
+    BOOTSTRAP_DATASETS,
+    NullDistribution,
+    bootstrap_distribution,
+    chi_square,
+    likelihood_ratio,
+)
+from jaxmix.numerics.arrays import Floats
 from jaxmix.numerics.precision import in_float64
 from jaxmix.numerics.random import Seed
-from jaxmix.results.alignment import match_rows
+from jaxmix.results.alignment import pair_data
+from jaxmix.results.batch import BatchFit
 from jaxmix.results.fit import Fit
 from jaxmix.results.resampling import simulate_in_chunks
+from jaxmix.results.response import Pairing
 from jaxmix.results.summary import Summarized, Summary
-
-NEEDS_BOOTSTRAP = (float("nan"), "bootstrap")
-"""What `Fit.boundary_test` returns where the null distribution has no known form."""
-
-_ROUNDING = 1e-3
 
 
 class Comparison(Summarized, pd.DataFrame):
@@ -27,6 +32,8 @@ class Comparison(Summarized, pd.DataFrame):
     def summary(self) -> Summary:
         legend = {str(number): label for number, label in enumerate(self.index, 1)}
         table = pd.DataFrame(self).set_axis(list(legend))
+        for number in table.index[table.pop("singular")] if "singular" in table else ():
+            legend[number] = f"{legend[number]} (singular)"
         criteria = [name for name in table if f"delta_{name}" in table and f"weight_{name}" in table]
         standing = pd.DataFrame(index=table.index)
         for name in criteria:
@@ -58,7 +65,7 @@ class LikelihoodRatioTest(Summarized):
 def compare(
     *fits: Fit, names: Sequence[str] | None = None, criteria: Sequence[str] = ("AIC", "AICc", "BIC")
 ) -> Comparison:
-    """Tabulate fits to the same rows, in the order given.
+    """Tabulate fits to the same data, in the order given, and mark those that are `singular`.
 
     The criteria are AIC, AICc, BIC, GIC (whose penalty is √n a parameter) and, for linear mixed models, the
     conditional cAIC. Each comes with `delta_`, its distance from the best, and `weight_`, the share
@@ -74,7 +81,10 @@ def compare(
         deltas = {f"delta_{name}": value - value.min() for name, value in values.items()}
     weights = {key.replace("delta", "weight"): special.softmax(-delta / 2) for key, delta in deltas.items()}
     labels = pd.Index([fit.label for fit in fits] if names is None else names, name="model")
-    table = Comparison({**columns, **values, **deltas, **weights}, index=labels)
+    singular = [fit.singular for fit in aligned]
+    if any(singular):
+        notes.append("A singular fit lies on a boundary, and the criteria still count all its parameters.")
+    table = Comparison({**columns, **values, **deltas, **weights, "singular": singular}, index=labels)
     n = aligned[0].sample_size
     table.attrs["notes"] = [
         *notes,
@@ -84,7 +94,9 @@ def compare(
 
 
 @in_float64
-def lrt(smaller: Fit, larger: Fit, *, method: str = "auto", n: int = 2000, seed: Seed = 0) -> LikelihoodRatioTest:
+def lrt(
+    smaller: Fit, larger: Fit, *, method: str = "auto", n: int = BOOTSTRAP_DATASETS, seed: Seed = 0
+) -> LikelihoodRatioTest:
     """Test a model against a larger one that contains it.
 
     `auto` takes the chi-square, except where the smaller model lies on a boundary of the larger, as when a variance
@@ -99,40 +111,50 @@ def lrt(smaller: Fit, larger: Fit, *, method: str = "auto", n: int = 2000, seed:
             f"The second model must have more parameters than the first, but has {larger.npar} against "
             f"{smaller.npar}. Give the smaller model first, or use jaxmix.compare for models that are not nested."
         )
-    larger.check_contains(smaller)
-    statistic = 2 * (larger.loglik - smaller.loglik)
-    if statistic < -_ROUNDING:
+    pairing = pair_data(larger, smaller)
+    larger.check_contains(smaller, pairing)
+    statistic = float(likelihood_ratio(smaller.loglik, larger.loglik))
+    if np.isnan(statistic):
         raise ModelError("The larger model fits worse, so it does not contain the smaller one. Use jaxmix.compare.")
-    statistic = max(statistic, 0.0)
-    on_boundary = larger.boundary_test(smaller, statistic, seed) if method == "auto" else None
-    if method == "bootstrap" or on_boundary is NEEDS_BOOTSTRAP:
-        p, description = bootstrap_test(smaller, larger, statistic, n, seed)
-    else:
-        p, description = on_boundary or (float(special.chdtrc(df, statistic)), "chi-square")
-    return LikelihoodRatioTest(statistic, df, p, description, smaller.label, larger.label, tuple(notes))
+    null = chi_square(df) if method == "chi2" else None
+    if method == "auto":
+        null = larger.model.null_distribution(smaller.model, pairing, df, seed)
+    null = null or _bootstrap(smaller, larger, pairing, n, seed)
+    p = float(null.p(statistic))
+    return LikelihoodRatioTest(statistic, df, p, null.method, smaller.label, larger.label, tuple(notes))
 
 
-def bootstrap_test(smaller: Fit, larger: Fit, statistic: float, n: int, seed: Seed) -> tuple[float, str]:
-    """Return the share of `n` datasets from the smaller fit whose statistic is as large, and a description."""
-    order = match_rows(larger, smaller)
-    exceeding = converged = 0
+def batch_likelihood_ratio(smaller: BatchFit, larger: BatchFit) -> Floats:
+    """Each dataset's statistic, or NaN where a fit failed or `lrt` would refuse the pair."""
+    usable = smaller.converged & larger.converged & (np.asarray(larger.npar) > smaller.npar) & larger.contains(smaller)
+    return np.where(usable, likelihood_ratio(smaller.loglik, larger.loglik), np.nan)
+
+
+def null_statistics(smaller: BatchFit, larger: BatchFit) -> Floats:
+    """The statistics of a bootstrap's datasets. One whose larger model fits worse counts, as it does not reject."""
+    return np.where(smaller.converged & larger.converged, 2 * (larger.loglik - smaller.loglik), np.nan)
+
+
+def _bootstrap(smaller: Fit, larger: Fit, pairing: Pairing, n: int, seed: Seed) -> NullDistribution:
+    statistics = []
     for responses in simulate_in_chunks(smaller, n, seed):
-        null, full = smaller.model.fit_many(responses), larger.model.fit_many(responses.take(order, axis=1))
-        simulated = 2 * (full.loglik - null.loglik)[null.converged & full.converged]
-        exceeding, converged = exceeding + int((simulated >= statistic - 1e-6).sum()), converged + len(simulated)
-    return (exceeding + 1) / (converged + 1), f"parametric bootstrap of {n:,} datasets, of which {n - converged} failed"
+        counts = pairing.recode(smaller.model.response_form.to_counts(responses)).take(pairing.order, axis=1)
+        full = larger.model.fit_many(larger.model.response_form.from_counts(counts))
+        statistics.append(null_statistics(smaller.model.fit_many(responses), full))
+    return bootstrap_distribution(np.concatenate(statistics))
 
 
 def _on_equal_terms(fits: Sequence[Fit]) -> tuple[list[Fit], list[str]]:
     if not fits or not all(isinstance(fit, Fit) for fit in fits):
         raise ModelError("Give the fits as separate arguments, as in compare(fit1, fit2).")
-    models = [fits[0].model, *(fit.model_in_order(match_rows(fits[0], fit)) for fit in fits[1:])]
+    orders = [np.arange(fits[0].nobs), *(pair_data(fits[0], fit).order for fit in fits[1:])]
+    models = [fit.model_in_order(order) for fit, order in zip(fits, orders, strict=True)]
     aligned, notes = list(fits), []
     for index, fit in enumerate(fits):
         model, note = models[index].comparable_with(models)
         if model is not models[index]:
             in_order = models[index] is fit.model
-            aligned[index] = model.fit(fit.response if in_order else fit.response[match_rows(fits[0], fit)])
+            aligned[index] = model.fit(fit.response if in_order else fit.response[orders[index]])
         if note and note not in notes:
             notes.append(note)
     for fit in aligned:

@@ -15,6 +15,7 @@ from jaxmix.numerics.arrays import Floats, Ints
 from jaxmix.numerics.random import Seed
 from jaxmix.results.criteria import information_criterion
 from jaxmix.results.model import Immutable, Model
+from jaxmix.results.response import Pairing
 from jaxmix.results.summary import Summarized, Summary
 
 if TYPE_CHECKING:
@@ -132,10 +133,6 @@ class Fit(Immutable, Summarized, ABC):
         """A model with its rows in `order`, where `Model.comparable_with` needs that, and otherwise this fit's own."""
         return self.model
 
-    def check_contains(self, smaller: "Fit") -> None:
-        """Raise `ModelError` where `smaller` is known not to be a special case of this model."""
-        return
-
-    def boundary_test(self, smaller: "Fit", statistic: float, seed: Seed) -> tuple[float, str] | None:
-        """Return the p-value and the method's name where `smaller` lies on a boundary of this model."""
-        return None
+    def check_contains(self, smaller: "Fit", pairing: Pairing) -> None:
+        """Raise `ModelError` where `smaller` is known not to be a special case of this fit's model."""
+        self.model.check_contains(smaller.model, pairing)

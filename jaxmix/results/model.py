@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -11,13 +11,12 @@ from numpy.typing import ArrayLike, NDArray
 from jaxmix.data.frames import Rows
 from jaxmix.data.params import Params
 from jaxmix.errors import DataError, ModelError, suggestion
+from jaxmix.inference.likelihood_ratio import NullDistribution, chi_square
 from jaxmix.numerics.arrays import Bools
 from jaxmix.numerics.precision import InFloat64
 from jaxmix.numerics.random import Seed
-
-if TYPE_CHECKING:
-    from jaxmix.results.batch import BatchFit
-    from jaxmix.results.fit import Fit
+from jaxmix.results.batch import BatchFit
+from jaxmix.results.response import Pairing, ResponseForm
 
 Covariates = Mapping[str, ArrayLike]
 
@@ -48,13 +47,13 @@ class Model(Immutable, ABC):
         return len(self.rows)
 
     @abstractmethod
-    def fit(self, y: ArrayLike | None = None) -> "Fit":
-        """Fit the data's response, or a new one."""
+    def fit(self, y: ArrayLike | None = None) -> Any:
+        """Fit the data's response, or a new one, and return a `Fit`."""
 
     @abstractmethod
     def fit_many(
         self, Y: ArrayLike, *, covariates: Covariates | None = None, observed: ArrayLike | None = None
-    ) -> "BatchFit":
+    ) -> BatchFit:
         """Fit every row of `Y`, of shape (datasets, rows). A bad dataset is flagged and spoils no other.
 
         `covariates` gives predictor columns that differ between datasets, and `observed` the rows that each
@@ -71,14 +70,32 @@ class Model(Immutable, ABC):
     def true_values(self, params: Params) -> dict[str, float]:
         """What a batch fit estimates when `params` generate the data, under the batch fit's names."""
 
-    def comparable_with(self, models: Sequence["Model"]) -> tuple["Model", str | None]:
-        """Return a model whose likelihood can be set beside those of `models`, and a note if it is another one."""
-        if any(model.discrete != self.discrete for model in models):
+    @property
+    def response_form(self) -> ResponseForm:
+        """The trials, weights and coding of the response."""
+        return ResponseForm()
+
+    def check_same_measure(self, other: "Model") -> None:
+        """Refuse to set a density beside a probability."""
+        if other.discrete != self.discrete:
             raise ModelError(
                 "A linear model's likelihood is a density, and that of a model for counts or categories is a "
                 "probability, so they cannot be compared. Judge each by its residuals."
             )
+
+    def comparable_with(self, models: Sequence["Model"]) -> tuple["Model", str | None]:
+        """Return a model whose likelihood can be set beside those of `models`, and a note if it is another one."""
+        for model in models:
+            self.check_same_measure(model)
         return self, None
+
+    def check_contains(self, smaller: "Model", pairing: Pairing) -> None:
+        """Raise `ModelError` where `smaller` is known not to be a special case of this model."""
+        return
+
+    def null_distribution(self, smaller: Any, pairing: Pairing, df: int, seed: Seed) -> NullDistribution | None:
+        """That of the likelihood ratio against a model that this one contains, or None if it needs a bootstrap."""
+        return chi_square(df)
 
     def _variation(
         self, datasets: int, covariates: Covariates | None, observed: ArrayLike | None = None

@@ -66,6 +66,11 @@ class ScreeningBatch(BatchFit):
         wanted = np.isin(np.arange(len(self.names)), self._terms.positions(terms))
         return np.asarray((self.selected == wanted if exactly else self.selected[:, wanted]).all(axis=1))
 
+    def contains(self, smaller: BatchFit) -> Bools:
+        assert isinstance(smaller, ScreeningBatch)
+        places = pd.Index(self.names).get_indexer(smaller.names)
+        return np.asarray(((self.selected[:, places] & (places >= 0)) >= smaller.selected).all(axis=1))
+
     def tests(self, level: float = 0.95) -> Wald:
         """The tests of the chosen terms. A term left out is not rejected."""
         assert self.df is not None

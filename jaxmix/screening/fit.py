@@ -13,6 +13,7 @@ from jaxmix.errors import ModelError, check_choice, listed
 from jaxmix.inference.wald import wald, wald_table
 from jaxmix.numerics.arrays import Floats, Ints
 from jaxmix.results.fit import Fit
+from jaxmix.results.response import Pairing
 from jaxmix.results.summary import Summary
 from jaxmix.screening import paths, report
 from jaxmix.screening.factors import with_text_names
@@ -209,9 +210,9 @@ class ScreeningFit(Fit):
             "rivals": self.rivals()["terms"].tolist(),
         }
 
-    def check_contains(self, smaller: Fit) -> None:
-        lacking = [name for name in smaller.coef.index if name not in self.coef.index]
-        if isinstance(smaller, ScreeningFit) and lacking:
+    def check_contains(self, smaller: Fit, pairing: Pairing) -> None:
+        super().check_contains(smaller, pairing)
+        if lacking := [name for name in smaller.coef.index if name not in self.coef.index]:
             raise ModelError(f"The larger model lacks {listed(lacking)}, so they are not nested. Use jaxmix.compare.")
 
 

@@ -11,10 +11,11 @@ from numpy.typing import ArrayLike, NDArray
 
 from jaxmix.data.frames import Data, finite
 from jaxmix.data.params import Params, check_keys, numbers
-from jaxmix.errors import DataError, ModelError, SizeLimitError
+from jaxmix.errors import DataError, ModelError, SizeLimitError, listed
 from jaxmix.numerics.arrays import Bools, Floats, Ints
 from jaxmix.numerics.random import Seed, draw_replicates
 from jaxmix.results.model import Covariates, Model
+from jaxmix.results.response import Pairing
 from jaxmix.screening import planning
 from jaxmix.screening.batch import Estimates, ScreeningBatch
 from jaxmix.screening.fit import ScreeningFit
@@ -258,6 +259,14 @@ class Screening(Model):
         if not sigma:
             raise ModelError("params['sigma'] must be above zero for a log-likelihood.")
         return loglik(coef, sigma, self.runs.columns, self._response(None))
+
+    def check_contains(self, smaller: Model, pairing: Pairing) -> None:
+        if not isinstance(smaller, Screening):
+            raise ModelError("The models are of different kinds, so they are not nested. Use jaxmix.compare.")
+        if self.given is not None and smaller.given is not None:
+            has, needs = ([model.runs.terms.names[i] for i in model.given] for model in (self, smaller))  # type: ignore[union-attr]
+            if lacking := [name for name in needs if name not in has]:
+                raise ModelError(f"The larger model lacks {listed(lacking)}, so they are not nested.")
 
     def power(self, effect: float = 1.0, sigma: float = 1.0, alpha: float = 0.05) -> pd.DataFrame:
         """The power to detect each term whose coded coefficient is `effect`, where the noise has the sd `sigma`."""

@@ -4,15 +4,13 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy import special
 
 from jaxmix.errors import ModelError
 from jaxmix.numerics.arrays import Floats
 from jaxmix.results.batch import BatchFit
 from jaxmix.results.criteria import PENALTIES
 from jaxmix.studies import keys
-
-_ROUNDING = 1e-3
+from jaxmix.studies.nested import Nested
 
 
 class Column(NamedTuple):
@@ -31,23 +29,6 @@ class Chunk(NamedTuple):
     true: Floats
 
 
-class Nested(NamedTuple):
-    """Two candidates for a likelihood-ratio test. `boundary` is None where their parameters' names are to tell."""
-
-    smaller: str
-    larger: str
-    boundary: bool | None = None
-
-    @property
-    def term(self) -> str:
-        return f"LRT against {self.smaller}"
-
-    def check(self, smaller: Any, larger: Any) -> None:
-        """Refuse two models, or their batch fits, of which the larger has no more parameters or fewer terms."""
-        if np.all(np.asarray(larger.npar) <= smaller.npar) or len(larger.names) < len(smaller.names):
-            raise ModelError(f"lrt: '{self.larger}' must contain '{self.smaller}' and have more parameters.")
-
-
 class Analysis(NamedTuple):
     """`tests` is true for every coefficient, or lists some."""
 
@@ -55,10 +36,6 @@ class Analysis(NamedTuple):
     tests: bool | tuple[str, ...]
     alpha: float
     lrt: tuple[Nested, ...]
-
-    @property
-    def compares(self) -> bool:
-        return bool(self.criteria or self.lrt)
 
     def check_tests(self, terms: Iterable[str]) -> None:
         known = dict.fromkeys(terms)
@@ -88,9 +65,10 @@ def analyse(
     analysis: Analysis,
     batches: Mapping[str, BatchFit],
     comparable: Mapping[str, BatchFit],
+    p_values: Mapping[Nested, Floats],
     true_values: Callable[[str, BatchFit], Mapping[str, float]],
 ) -> Chunk:
-    """Gather a chunk from each candidate's fits. Criteria and likelihood ratios come from the `comparable` ones."""
+    """Gather a chunk from each candidate's fits. Criteria come from the `comparable` ones."""
     analysis.check_tests(name for batch in batches.values() for name in batch.names)
     found: dict[Column, Any] = {}
     for name, batch in batches.items():
@@ -99,8 +77,7 @@ def analyse(
             with keys.at_key("criteria"):
                 values = comparable[name].criterion(criterion)
             found[Column(name, "criterion", criterion)] = np.where(comparable[name].converged, values, np.nan)
-    for pair in analysis.lrt:
-        found[Column(pair.larger, "p", pair.term)] = _likelihood_ratio(pair, comparable)
+    found |= {Column(pair.larger, "p", pair.term): p for pair, p in p_values.items()}
 
     values = np.empty((len(found), len(next(iter(batches.values())))))
     for row, column in zip(values, found.values(), strict=True):
@@ -123,24 +100,3 @@ def _estimates(batch: BatchFit, analysis: Analysis) -> Iterator[tuple[str, str, 
     for name, values in batch.parameters.items():
         if name not in batch.names and np.ndim(values) == 1 and values.dtype.kind in "biuf":
             yield "estimate", name, values
-
-
-def _likelihood_ratio(pair: Nested, batches: Mapping[str, BatchFit]) -> Floats:
-    """The p-value from χ²(df), or from the even mixture of χ²(df − 1) and χ²(df) where a variance is tested at zero."""
-    smaller, larger = batches[pair.smaller], batches[pair.larger]
-    df = np.asarray(larger.npar) - np.asarray(smaller.npar)
-    pair.check(smaller, larger)
-
-    def deviations(batch: BatchFit) -> int:
-        return sum(name.startswith("sd[") for name in batch.parameters)
-
-    boundary = deviations(larger) > deviations(smaller) if pair.boundary is None else pair.boundary
-    with np.errstate(invalid="ignore"):
-        gain = 2 * (larger.loglik - smaller.loglik)
-    # A larger model that fits worse has missed its maximum or does not contain the other. That is no non-rejection.
-    usable = smaller.converged & larger.converged & (df >= 1) & (gain > -_ROUNDING)
-    statistic = np.where(usable, np.maximum(gain, 0), np.nan)
-    p = special.chdtrc(np.maximum(df, 1), statistic)
-    if boundary:
-        p = (p + np.where(df > 1, special.chdtrc(np.maximum(df - 1, 1), statistic), statistic < 1e-6)) / 2
-    return p

@@ -1,8 +1,10 @@
 """One scenario: drawing its replicates and fitting the candidates to them."""
 
+import copy
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from itertools import chain
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import chain, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,18 +12,23 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from jaxmix.errors import DataError, ModelError
+from jaxmix.inference.likelihood_ratio import BOOTSTRAP_DATASETS, NullDistribution, bootstrap_distribution
 from jaxmix.numerics.arrays import Bools
 from jaxmix.numerics.random import generator
 from jaxmix.results.batch import BatchFit
+from jaxmix.results.comparison import null_statistics
 from jaxmix.results.model import Model
 from jaxmix.studies import keys, recipes
 from jaxmix.studies.analysis import Analysis, Chunk, analyse
 from jaxmix.studies.fingerprint import digest
 from jaxmix.studies.grid import Point, label
+from jaxmix.studies.nested import NestedTest, comparable
 from jaxmix.studies.recipes import Recipe
 from jaxmix.studies.variation import Covariate, Loss
 
-_RESPONSE, _COVARIATES, _LOSS = range(3)
+_RESPONSE, _COVARIATES, _LOSS, _TYPICAL, _BOOTSTRAP = range(5)
+_TYPICAL_AMONG = 64
+_BOOTSTRAP_VALUES_AT_ONCE = 1 << 21
 
 
 @dataclass(frozen=True)
@@ -30,7 +37,7 @@ class Scenario:
 
     number: int
     point: Point
-    seed: tuple[int, int]
+    seed: tuple[int, ...]
     setup_key: str
     analysis: Analysis
     design: Recipe
@@ -83,12 +90,15 @@ class Setup:
             for name, candidate in self.candidates.items()
             if scenario.model is not None and self.model is not None
         }
-        rivals = list(self.candidates.values())
-        compared = self.candidates if scenario.analysis.compares else {}
+        compared = self.candidates if scenario.analysis.criteria else {}
         with keys.at_key("candidates"):
-            pairs = {name: model.comparable_with(rivals) for name, model in compared.items()}
-        self.comparable = {name: model for name, (model, _) in pairs.items()}
-        self.notes = list(dict.fromkeys(note for _, note in pairs.values() if note))
+            models, notes = comparable(compared.values())
+        self.comparable = dict(zip(compared, models, strict=True))
+        self.tests = {
+            pair: NestedTest(pair, self.candidates[pair.smaller], self.candidates[pair.larger])
+            for pair in scenario.analysis.lrt
+        }
+        self.notes = list(dict.fromkeys(chain(notes, *(test.notes for test in self.tests.values()))))
 
     def _build(self, recipe: Recipe, key: str) -> Model:
         if (name := digest(recipe)) not in self._built:
@@ -116,6 +126,14 @@ class Setup:
                     f"{key} transforms its response otherwise than {stated[0][0]}. Every model is fitted to the "
                     "simulated values as they are, so give them all the same left side."
                 )
+        ones = np.ones(len(self.design))
+        counts = {key: model.response_form.to_counts(ones) for key, (model, _) in self._by_key.items()}
+        for key, other in pairwise(counts):
+            if not np.array_equal(counts[key], counts[other]):
+                raise ModelError(
+                    f"{key} and {other} do not take their response as proportions of the same trials. Every model is "
+                    "fitted to the simulated values as they are, so give them all the same left side and weights."
+                )
 
     def check(self, scenario: Scenario) -> None:
         """Refuse unusable parameters and true values, and such tests as are plainly wrong without a fit."""
@@ -125,10 +143,6 @@ class Setup:
         terms = [getattr(model, "names", values if model is self.model else ()) for model in self.candidates.values()]
         if all(terms):
             scenario.analysis.check_tests(chain(*terms))
-        for pair in scenario.analysis.lrt:
-            models = [self.comparable[pair.smaller], self.comparable[pair.larger]]
-            if all(hasattr(model, "npar") and hasattr(model, "names") for model in models):
-                pair.check(*models)
 
     def sure_terms(self, scenario: Scenario) -> set[str]:
         """The terms that the fits are known to have. Only a fit tells whether there are others."""
@@ -195,6 +209,11 @@ class Setup:
 
         batches = {name: fit_once(name, model) for name, model in self.candidates.items()}
         comparable = {name: fit_once(name, model) for name, model in self.comparable.items()}
+        p_values = {}
+        for pair in scenario.analysis.lrt:
+            test = self.tests[pair]
+            both = fit_once(pair.smaller, test.smaller), fit_once(pair.larger, test.larger)
+            p_values[pair] = test.p(*both, scenario.number, partial(self._bootstrap, scenario, test))
         from_model = self._model_values(scenario)
         terms = {term: None for batch in batches.values() for term in [*batch.names, *batch.parameters]}
 
@@ -209,7 +228,32 @@ class Setup:
             contains = len(coefficients) and set(coefficients.keys()) <= set(batch.names)
             return {**dict.fromkeys(batch.names if contains else (), 0.0), **from_model, **stated}
 
-        return analyse(scenario.analysis, batches, comparable, true_values)
+        return analyse(scenario.analysis, batches, comparable, p_values, true_values)
+
+    def _bootstrap(self, scenario: Scenario, test: NestedTest) -> NullDistribution:
+        """Draw from a typical fit of the smaller model, with the scenario's fresh covariates and lost rows."""
+        params, step = self._typical_params(scenario, test.smaller), _BOOTSTRAP_VALUES_AT_ONCE // len(self.design) + 1
+        own, statistics = replace(scenario, seed=(*scenario.seed, _BOOTSTRAP)), []
+        for start in range(0, BOOTSTRAP_DATASETS, step):
+            count = min(step, BOOTSTRAP_DATASETS - start)
+            _, covariates, observed = self.draw(own, start, count)
+            used = partial(_used_by, covariates=covariates)
+            responses = test.smaller.simulate(params, count, own.seed, start=start, covariates=used(test.smaller))
+            both = (m.fit_many(responses, covariates=used(m), observed=observed) for m in (test.smaller, test.larger))
+            statistics.append(null_statistics(*both))
+        return bootstrap_distribution(np.concatenate(statistics))
+
+    def _typical_params(self, scenario: Scenario, model: Model) -> Any:
+        """The model's estimates for that one of a few datasets whose estimates rank nearest to the middle."""
+        # A single fit has the design's own covariates.
+        fixed = copy.copy(self)
+        fixed.covariates = {}
+        responses = fixed.draw(replace(scenario, seed=(*scenario.seed, _TYPICAL)), 0, _TYPICAL_AMONG).responses
+        batch = model.fit_many(responses)
+        ranks = pd.DataFrame(np.column_stack([batch.coef, *batch.parameters.values()]))[batch.converged].rank()
+        if ranks.empty:
+            raise ModelError(f"lrt: The smaller model fits none of {_TYPICAL_AMONG} datasets, so it has no bootstrap.")
+        return model.fit(responses[((ranks - ranks.median()) ** 2).sum(axis=1).idxmin()]).params
 
     def frame(self, scenario: Scenario, replicate: int) -> pd.DataFrame:
         """One replicate as data: the design with its covariates and response, less the rows that it lost."""

@@ -3,9 +3,10 @@ import pickle
 import numpy as np
 import pandas as pd
 import pytest
+from scipy import special
 
 import jaxmix as jm
-from jaxmix.results.alignment import match_rows
+from jaxmix.results.alignment import pair_data
 
 SMALL, LARGE = "y ~ x + (1 | g)", "y ~ x + z + (1 | g)"
 
@@ -50,7 +51,7 @@ def test_compare_tabulates_the_criteria(data):
 def test_the_same_rows_are_matched_however_the_frame_was_handled(data, change):
     data = data.assign(x=data.x.mask(data.index == 7))
     smaller, plain, changed = ml(SMALL, data), ml(LARGE, data), ml(LARGE, change(data))
-    order = match_rows(smaller, changed)
+    order = pair_data(smaller, changed).order
     np.testing.assert_array_equal(changed.model.rows.frame["z"].iloc[order], data.dropna()["z"])
     tests = [jm.lrt(smaller, larger, method="bootstrap", n=200) for larger in (plain, changed)]
     assert 0.02 < tests[0].p == tests[1].p < 0.98
@@ -103,3 +104,65 @@ def test_a_density_is_not_compared_with_a_probability():
         for model in (linear, other):
             with pytest.raises(jm.ModelError, match="density"):
                 model.comparable_with([linear, other])
+
+
+@pytest.fixture(scope="module")
+def herds():
+    rng = np.random.default_rng(2)
+    g, x, n = np.repeat(np.arange(8), 6), rng.normal(size=48), rng.integers(2, 9, 48)
+    k = rng.binomial(n, special.expit(0.2 * x + rng.normal(size=8)[g]))
+    return pd.DataFrame({"g": g, "x": x, "n": n, "k": k, "p": (k / n).round(4), "w": rng.integers(1, 3, 48)})
+
+
+@pytest.mark.parametrize(("left", "weights"), [("p", "n"), ("cbind(n - k, k)", None), ("I(1 - k / n)", "n")])
+def test_binomial_data_are_the_same_however_they_are_written(herds, left, weights):
+    smaller, larger = (jm.glmer(f"cbind(k, n - k) ~ {fixed} + (1 | g)", herds) for fixed in "1x")
+    other = jm.glmer(f"{left} ~ x + (1 | g)", herds.sort_values("x").reset_index(drop=True), weights=weights)
+    for options in [{}, {"method": "bootstrap", "n": 40}]:
+        assert jm.lrt(smaller, other, **options).p == pytest.approx(jm.lrt(smaller, larger, **options).p, rel=1e-4)
+
+
+def test_other_trials_or_weights_are_refused(herds):
+    plain = jm.glmer("cbind(k, n - k) ~ x + (1 | g)", herds)
+    with pytest.raises(jm.ModelError, match="different trials"):
+        jm.compare(plain, jm.glmer("cbind(k, n) ~ x + (1 | g)", herds))
+    with pytest.raises(jm.ModelError, match="different weights"):
+        jm.compare(plain, jm.glmer(plain.formula, herds, weights="w"))
+
+
+def test_weights_of_a_linear_model_count_up_to_a_factor(data):
+    weights = np.exp(data.z.to_numpy() / 3)
+    weighted = jm.lmer(SMALL, data, weights=weights)
+    table = jm.compare(weighted, jm.lmer(SMALL, data.assign(y=data.y * (1 + 1e-15)), weights=3 * weights))
+    np.testing.assert_allclose(table["loglik"], weighted.loglik)
+    for other in [None, weights[::-1]]:
+        with pytest.raises(jm.ModelError, match="different"):
+            jm.compare(weighted, jm.lmer(SMALL, data, weights=other))
+
+
+def test_a_singular_fit_is_marked(data):
+    centred = data.assign(y=data.y - data.groupby("g").y.transform("mean"), h=data.y.rank(method="first") // 8)
+    table = jm.compare(ml("y ~ 1 + (1 | g)", centred), ml("y ~ 1 + (1 | h)", centred), names=["flat", "steep"])
+    assert table["singular"].tolist() == [True, False]
+    assert "flat (singular)" in repr(table) and "steep (singular)" not in repr(table)
+
+
+def test_mediation_models_are_nested_by_their_equations():
+    rng = np.random.default_rng(4)
+    frame = pd.DataFrame(rng.normal(size=(80, 7)), columns=["x", "m1", "m2", "y", "u", "v", "w"])
+
+    def fit(m, covariates):
+        return jm.mediate(frame, "x", m, "y", covariates, method="sobel")
+
+    smaller = fit(["m1", "m2"], ["u"])
+    same, swapped = (jm.lrt(smaller, fit(m, ["v", "u"])) for m in (["m1", "m2"], ["m2", "m1"]))
+    assert same.df == 3 and swapped.p == pytest.approx(same.p)
+    with pytest.raises(jm.ModelError, match="lacks 'u'"):
+        jm.lrt(smaller, fit(["m1", "m2"], ["v", "w"]))
+
+
+def test_categories_are_the_same_in_another_order():
+    rng = np.random.default_rng(5)
+    frame = pd.DataFrame({"g": np.repeat(np.arange(30), 3), "y": rng.choice(["a", "b", "c"], 90)})
+    one, other = (jm.mrem("y ~ 1", frame, "g", family="ordinal", categories=list(c)) for c in ("abc", "bac"))
+    assert jm.compare(one, other)["loglik"].tolist() == [one.loglik, other.loglik]

@@ -163,13 +163,13 @@ def test_reml_candidates_with_different_fixed_effects_are_compared_by_ml():
     assert result.power.query("term == 'treated'")["kind"].item() == "type I error"
 
 
-def test_a_variance_at_zero_is_tested_against_the_mixture():
+def test_a_stated_boundary_is_tested_against_the_mixture():
     result = jm.study(
         design=jm.layouts.crossed({"a": 8, "b": 8}, repeats=5),
         model="y ~ 1 + (1 | a)",
         params={"coef": {"Intercept": 0}, "sd": {"a": 1.0}, "sigma": 1.0},
         candidates={"a": {}, "both": "y ~ 1 + (1 | a) + (1 | b)"},
-        lrt={"smaller": "a", "larger": "both"},
+        lrt={"smaller": "a", "larger": "both", "boundary": True},
         tests=False,
         replicates=4000,
     )

@@ -223,16 +223,6 @@ class MixedFit(Fit):
         uncertainty = self.uncertainty(df, cluster)
         return MarginalEffectsModel(self, random, uncertainty.to_coef @ uncertainty.vcov @ uncertainty.to_coef.T)
 
-    def check_contains(self, smaller: Fit) -> None:
-        from jaxmix.mixed.inference.containment import check_contains
-
-        check_contains(self, smaller)
-
-    def boundary_test(self, smaller: Any, statistic: float, seed: Seed) -> tuple[float, str] | None:
-        from jaxmix.mixed.inference.containment import boundary_test
-
-        return boundary_test(self, smaller, statistic, seed)
-
     def plot(self, kind: str = "coefficients", group: str | None = None) -> "Figure":
         """Draw one of `plot_kinds`. `group` picks one grouping factor for the plots that show random effects."""
         from jaxmix.mixed.base import plots

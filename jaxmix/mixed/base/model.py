@@ -8,13 +8,15 @@ from numpy.typing import ArrayLike, NDArray
 
 from jaxmix.data.columns import finite
 from jaxmix.data.params import Params, check_keys, named_values
-from jaxmix.errors import DataError, suggestion
+from jaxmix.errors import DataError, ModelError, suggestion
 from jaxmix.mixed.covariance.parameters import named_components, read_factor
 from jaxmix.mixed.design.matrices import MixedDesign
 from jaxmix.mixed.design.nesting import Nesting
+from jaxmix.mixed.inference import containment
 from jaxmix.mixed.linear.engine import Datasets
 from jaxmix.numerics.arrays import Bools, Floats
 from jaxmix.results.model import Covariates, Model
+from jaxmix.results.response import Pairing
 
 
 class MixedModel(Model):
@@ -27,6 +29,11 @@ class MixedModel(Model):
     @property
     def names(self) -> tuple[str, ...]:
         return self.design.names
+
+    def check_contains(self, smaller: Model, pairing: Pairing) -> None:
+        if not isinstance(smaller, MixedModel):
+            raise ModelError("The models are of different kinds, so they are not nested. Use jaxmix.compare.")
+        containment.check_contains(self.design, smaller.design, pairing)
 
     def _require_response(self) -> None:
         source = self.design.source

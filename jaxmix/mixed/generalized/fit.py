@@ -19,8 +19,6 @@ from jaxmix.mixed.solvers.equations import Equations
 from jaxmix.numerics.arrays import Floats
 from jaxmix.numerics.precision import in_float64
 from jaxmix.numerics.random import Seed
-from jaxmix.results.comparison import NEEDS_BOOTSTRAP
-from jaxmix.results.fit import Fit
 from jaxmix.results.summary import Summary
 
 if TYPE_CHECKING:
@@ -217,28 +215,6 @@ class GLMMFit(MixedFit):
         from jaxmix.mixed.generalized.plots import residuals
 
         return residuals(self) if kind == "residuals" else super().plot(kind, group)
-
-    def check_contains(self, smaller: Fit) -> None:
-        if isinstance(smaller, GLMMFit):
-            ours, theirs = self.family, smaller.family
-            # A family with a dispersion contains the one without it that has the same link.
-            if ours.link is not theirs.link or (theirs.dispersion and ours is not theirs):
-                raise ModelError(
-                    f"A {theirs.name} model with the {theirs.link.name} link is not a special case of a {ours.name} "
-                    f"model with the {ours.link.name} link, so the models are not nested. Use jaxmix.compare."
-                )
-        super().check_contains(smaller)
-
-    def boundary_test(self, smaller: Any, statistic: float, seed: Seed) -> tuple[float, str] | None:
-        from jaxmix.mixed.inference.boundary import mixture_test
-
-        variances = super().boundary_test(smaller, statistic, seed)
-        if smaller.family is self.family:
-            return variances
-        if variances is not None:
-            return NEEDS_BOOTSTRAP
-        p, method = mixture_test(statistic, self.npar - smaller.npar)
-        return p, method.replace("a variance", "the overdispersion")
 
     def ratios(self, *, level: float = 0.95) -> pd.DataFrame:
         """exp(coefficient) with its interval: odds ratios for logit, rate ratios for log, hazard ratios for cloglog."""

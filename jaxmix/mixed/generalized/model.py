@@ -13,6 +13,7 @@ from jaxmix.data.frames import Data
 from jaxmix.data.params import Params, numbers
 from jaxmix.data.separation import refuse_separation
 from jaxmix.errors import ConvergenceWarning, DataError, DataWarning, ModelError, warn
+from jaxmix.inference.likelihood_ratio import NullDistribution, chi_square_mixture
 from jaxmix.mixed.base.model import MixedModel
 from jaxmix.mixed.base.simulation import add_predictor
 from jaxmix.mixed.covariance.parameters import named_components
@@ -24,12 +25,14 @@ from jaxmix.mixed.generalized.fit import GLMMFit
 from jaxmix.mixed.generalized.preparation import Flaw
 from jaxmix.mixed.generalized.quadrature import LADDERS
 from jaxmix.mixed.generalized.response import read_outcome
+from jaxmix.mixed.inference import containment
 from jaxmix.mixed.linear.engine import Datasets
 from jaxmix.numerics.arrays import Floats
 from jaxmix.numerics.blas import blas_for
 from jaxmix.numerics.precision import in_float64
 from jaxmix.numerics.random import Seed, draw_replicates, generator
 from jaxmix.results.model import Covariates, Model
+from jaxmix.results.response import Pairing, ResponseForm
 
 
 class GLMM(MixedModel):
@@ -197,6 +200,34 @@ class GLMM(MixedModel):
         twin = copy.copy(self)
         twin.__dict__["ladder"] = ladder
         return twin
+
+    @property
+    def response_form(self) -> ResponseForm:
+        outcome = self.outcome
+        return ResponseForm(outcome.trials if self.family.bounded else None, outcome.prior, outcome.is_proportion)
+
+    def check_contains(self, smaller: Model, pairing: Pairing) -> None:
+        if isinstance(smaller, GLMM):
+            ours, theirs = self.family, smaller.family
+            # A family with a dispersion contains the one without it that has the same link.
+            if ours.link is not theirs.link or (theirs.dispersion and ours is not theirs):
+                raise ModelError(
+                    f"A {theirs.name} model with the {theirs.link.name} link is not a special case of a {ours.name} "
+                    f"model with the {ours.link.name} link, so the models are not nested. Use jaxmix.compare."
+                )
+            if pairing.sign < 0 and ours.link.name not in ("logit", "probit"):
+                raise ModelError(
+                    f"One model's successes are the other's failures, and the {ours.link.name} link is not "
+                    "symmetric, so the models are not nested. Use jaxmix.compare."
+                )
+        super().check_contains(smaller, pairing)
+
+    def null_distribution(self, smaller: "GLMM", pairing: Pairing, df: int, seed: Seed) -> NullDistribution | None:
+        if smaller.family is self.family:
+            return containment.null_distribution(self.design, smaller.design, pairing.order, df, seed)
+        if containment.lost_directions(self.design, smaller.design, pairing.order):
+            return None
+        return chi_square_mixture(df, "the overdispersion is zero")
 
     def comparable_with(self, models: Sequence[Model]) -> tuple[Model, str | None]:
         """Bring all to converged quadrature if they allow it, and else to Laplace. Other families count as exact."""

@@ -8,60 +8,61 @@ chi-squares w, one for each residual dimension and with μ = 0 outside Z, the st
 where ξ = μ and N = rows − columns under REML, and ξ are the eigenvalues of Z'Z and N = rows under ML.
 """
 
-import numpy as np
-from scipy import special
+from functools import cache
+from typing import Any
 
+import numpy as np
+
+from jaxmix.inference.likelihood_ratio import ROUNDING, NullDistribution, chi_square_mixture, simulated_p
 from jaxmix.mixed.design.matrices import MixedDesign, effects_matrix
 from jaxmix.numerics.arrays import Floats, Ints
 from jaxmix.numerics.random import Seed, generator
 
 DRAWS = 100_000
 
-_NO_GAIN = 1e-7
 _MOST_EIGENVALUES = 3000
 _POOLED_WITHIN = 0.01
 _LOG_RATIO_STEP = 0.1
 _DRAWS_AT_ONCE = 2000
 
 
-def mixture_test(statistic: float, df: int) -> tuple[float, str]:
-    """The large-sample test of `df` restrictions, of which one puts a variance on its boundary."""
-    fewer = special.chdtrc(df - 1, statistic) if df > 1 else float(statistic < _NO_GAIN)
-    p = float(fewer + special.chdtrc(df, statistic)) / 2
-    return p, f"equal mixture of chi-squares with {df - 1} and {df} df, since a variance is zero"
-
-
-def simulated_test(
-    design: MixedDesign, effect: int, reml: bool, statistic: float, n: int, seed: Seed
-) -> tuple[float, str, bool]:
-    """Test the variance of one of the K effects on `n` draws. Return the p-value, the method, and whether it is exact.
+def variance_null(design: MixedDesign, effect: int, reml: bool, n: int, seed: Seed) -> tuple[NullDistribution, bool]:
+    """The null distribution for the variance of one of the K effects, from `n` draws, and whether it is exact.
 
     With other variances in the model, the distribution is that of the model without them, as an approximation.
     """
     spectrum = _spectrum(design, effect)
     if spectrum is None:
-        return (*mixture_test(statistic, 1), False)
+        return chi_square_mixture(1), False
     exact = design.covariance_parameters == 1
     method = (
         f"{'exact' if exact else 'approximate'} null distribution of the {'restricted ' * reml}likelihood ratio "
         f"(Crainiceanu and Ruppert), {n:,} draws"
     )
-    (mu, counts), rows = _pooled(spectrum[0]), len(design.source.rows)
-    if statistic < _NO_GAIN or not len(mu):
-        return 1.0, method, exact
-    xi, xi_counts = (mu, counts) if reml else _pooled(spectrum[1])
+    draws = cache(lambda: _draw(*spectrum, len(design.source.rows), len(design.names), reml, n, seed))
+
+    def p(statistic: Any) -> Floats:
+        if np.all(statistic < ROUNDING) or not len(spectrum[0]):
+            return np.where(np.isnan(statistic), np.nan, 1.0)
+        return simulated_p(draws(), statistic)
+
+    return NullDistribution(p, method), exact
+
+
+def _draw(mu: Floats, xi: Floats, rows: int, columns: int, reml: bool, n: int, seed: Seed) -> Floats:
+    """`n` sorted draws of the statistic."""
+    mu, counts = _pooled(mu)
+    xi, xi_counts = (mu, counts) if reml else _pooled(xi)
     ratios = np.exp(np.arange(np.log(1e-3 / (mu.max() * counts.sum() ** 0.5)), np.log(1e6 / mu.min()), _LOG_RATIO_STEP))
-    residual = rows - len(design.names)
-    penalty = xi_counts @ np.log1p(np.outer(xi, ratios))
-    # Whether the statistic is reached at a given λ is a linear inequality in w.
-    needed = np.exp(np.minimum((statistic + penalty) / (residual if reml else rows), 300))
-    margin = 1 - needed / (1 + np.outer([*mu, 0.0], ratios))
-    margin, shapes = margin[:, margin.max(0) > 0], np.array([*counts, residual - counts.sum()]) / 2
-    random, reached = generator(seed), 0
+    size = rows - columns * reml
+    # With the penalty inside the logarithm, the best λ is that with the least of some linear forms in w.
+    forms = np.exp(xi_counts @ np.log1p(np.outer(xi, ratios)) / size) / (1 + np.outer([*mu, 0.0], ratios))
+    forms, shapes = forms[:, forms.min(0) < 1].T, np.array([*counts, rows - columns - counts.sum()]) / 2
+    random, gains = generator(seed), []
     for first in range(0, n, _DRAWS_AT_ONCE):
         w = random.standard_gamma(shapes, (min(_DRAWS_AT_ONCE, n - first), len(shapes)))
-        reached += int((w @ margin > 0).any(1).sum())
-    return (reached + 1) / (n + 1), method, exact
+        gains.append(w.sum(1) / (forms @ w.T).min(0, initial=np.inf))
+    return np.sort(size * np.log(np.maximum(np.concatenate(gains), 1)))
 
 
 def _spectrum(design: MixedDesign, effect: int) -> tuple[Floats, Floats] | None:

@@ -4,21 +4,16 @@ Covariances are compared by what they do to random vectors, so labels and coding
 `(1 | g) + (1 | g:f)` is found inside `(0 + f | g)`.
 """
 
-from typing import TYPE_CHECKING, Any
-
 import numpy as np
 
 from jaxmix.errors import ModelError, listed
+from jaxmix.inference.likelihood_ratio import NullDistribution, chi_square, chi_square_mixture
 from jaxmix.mixed.covariance.unstructured import Pattern
 from jaxmix.mixed.design.matrices import MixedDesign
-from jaxmix.mixed.inference.boundary import DRAWS, mixture_test, simulated_test
+from jaxmix.mixed.inference.boundary import DRAWS, variance_null
 from jaxmix.numerics.arrays import Floats, Ints
 from jaxmix.numerics.random import Seed, generator
-from jaxmix.results.alignment import match_rows
-from jaxmix.results.comparison import NEEDS_BOOTSTRAP
-
-if TYPE_CHECKING:
-    from jaxmix.mixed.base.fit import MixedFit
+from jaxmix.results.response import Pairing
 
 _OUTSIDE = 1e-6
 _ZERO = 1e-5
@@ -26,15 +21,11 @@ _PROBES = 2
 _NOT_NESTED = "so the models are not nested. Use jaxmix.compare."
 
 
-def check_contains(larger: "MixedFit", smaller: Any) -> None:
+def check_contains(big: MixedDesign, small: MixedDesign, pairing: Pairing) -> None:
     """Raise `ModelError` unless some values of the larger model's parameters give the smaller model."""
-    if type(smaller) is not type(larger):
-        raise ModelError(f"The fits are of different kinds, {_NOT_NESTED}")
-    order, big, small = match_rows(larger, smaller), larger.design, smaller.design
-    ratio = _column(small.source.weights, 1.0, len(order))[order] / _column(big.source.weights, 1.0, len(order))
-    if np.ptp(ratio) > 1e-10 * ratio[0]:
-        raise ModelError(f"The fits have different weights, {_NOT_NESTED}")
-    shift = _column(small.source.offset, 0.0, len(order))[order] - _column(big.source.offset, 0.0, len(order))
+    order = pairing.order
+    shift = pairing.sign * _column(small.source.offset, 0.0, len(order))[order]
+    shift -= _column(big.source.offset, 0.0, len(order))
     columns = np.column_stack([(small.basis.q / _column(small.scale, 1.0, len(order))[:, None])[order], shift])
     columns *= _column(big.scale, 1.0, len(order))[:, None]
     left = np.linalg.norm(columns - big.basis.q @ (big.basis.q.T @ columns), axis=0)
@@ -42,36 +33,35 @@ def check_contains(larger: "MixedFit", smaller: Any) -> None:
     if len(outside):
         what = f"the column {listed([small.names[outside[0]]])}" if outside[0] < len(small.names) else "the offset"
         raise ModelError(f"The larger model lacks {what} of the smaller one, {_NOT_NESTED}")
-    _lost_directions(larger, smaller, order)
+    lost_directions(big, small, order)
 
 
-def boundary_test(
-    larger: "MixedFit", smaller: "MixedFit", statistic: float, seed: Seed, reml: bool | None = None
-) -> tuple[float, str] | None:
-    """The p-value and its method where the smaller model sets a variance to zero. `reml` is given by linear models."""
-    lost = _lost_directions(larger, smaller, match_rows(larger, smaller))
+def null_distribution(
+    larger: MixedDesign, smaller: MixedDesign, order: Ints, df: int, seed: Seed, reml: bool | None = None
+) -> NullDistribution | None:
+    """By the number of variances that the smaller model sets to zero. `reml` is given by linear models."""
+    lost = lost_directions(larger, smaller, order)
     if len(lost) != 1:
-        return NEEDS_BOOTSTRAP if lost else None
-    df = larger.npar - smaller.npar
+        return None if lost else chi_square(df)
     if reml is not None and df == 1 and lost[0].stop - lost[0].start == 1:
-        return simulated_test(larger.design, lost[0].start, reml, statistic, DRAWS, seed)[:2]
-    return mixture_test(statistic, df)
+        return variance_null(larger, lost[0].start, reml, DRAWS, seed)[0]
+    return chi_square_mixture(df)
 
 
 def _column(values: Floats | None, default: float, rows: int) -> Floats:
     return np.full(rows, default) if values is None else values
 
 
-def _lost_directions(larger: "MixedFit", smaller: "MixedFit", order: Ints) -> list[slice]:
+def lost_directions(larger: MixedDesign, smaller: MixedDesign, order: Ints) -> list[slice]:
     """Write a typical covariance of the smaller model in the larger one's terms, and return the block of each
     direction in which it has no variance."""
     random = generator(0)
     probes = random.standard_normal((_PROBES, len(order)))
-    pattern, own = (Pattern(tuple(group.blocks for group in fit.design.groupings)) for fit in (larger, smaller))
+    pattern, own = (Pattern(tuple(group.blocks for group in design.groupings)) for design in (larger, smaller))
     typical = np.where(own.on_diagonal, random.uniform(1, 2, len(own.on_diagonal)), 0.0)
     typical += random.uniform(0.1, 0.5, len(typical)) / own.spans[-1].stop
-    target = _images(smaller.design, own.entries, probes, order) @ typical
-    images = _images(larger.design, pattern.entries, probes, np.arange(len(order)))
+    target = _images(smaller, own.entries, probes, order) @ typical
+    images = _images(larger, pattern.entries, probes, np.arange(len(order)))
     length = np.linalg.norm(images, axis=0)
     length[length == 0] = 1.0
     weights = np.linalg.lstsq(images / length, target)[0] / length

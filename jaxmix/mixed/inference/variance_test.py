@@ -12,7 +12,7 @@ from jaxmix.formula.terms import parse_terms
 from jaxmix.formula.tokens import quote
 from jaxmix.mixed.base.new_rows import find_grouping
 from jaxmix.mixed.design.matrices import Grouping
-from jaxmix.mixed.inference.boundary import simulated_test
+from jaxmix.mixed.inference.boundary import variance_null
 from jaxmix.numerics.precision import in_float64
 from jaxmix.numerics.random import Seed
 from jaxmix.results.comparison import LikelihoodRatioTest
@@ -65,8 +65,9 @@ def restricted_test(fit: "LMMFit", group: str | None, effect: str | None, n: int
         if smaller.npar != fit.npar - 1:
             raise ModelError(f"'{effect}' cannot be left out of its term alone. Fit both models, and use jaxmix.lrt.")
     statistic = max(2 * (full.loglik - (smaller.loglik if random else _without_random_effects(full))), 0.0)
-    p, method, exact = simulated_test(design, design.spans[index].start + position, True, statistic, n, seed)
-    return VarianceTest(statistic, 1, p, method, null, fit.formula, notes, n, exact)
+    distribution, exact = variance_null(design, design.spans[index].start + position, True, n, seed)
+    p = float(distribution.p(statistic))
+    return VarianceTest(statistic, 1, p, distribution.method, null, fit.formula, notes, n, exact)
 
 
 def _without(term: RandomTerm, grouping: Grouping, effect: str) -> str:

@@ -198,11 +198,6 @@ class LMMFit(MixedFit):
     def model_in_order(self, order: Ints) -> "LMM":
         return self.reml_model(self.formula, order) if self.reml and (np.diff(order) < 0).any() else self.model
 
-    def boundary_test(self, smaller: Any, statistic: float, seed: Seed) -> tuple[float, str] | None:
-        from jaxmix.mixed.inference.containment import boundary_test
-
-        return boundary_test(self, smaller, statistic, seed, self.reml)
-
     def predict(
         self,
         newdata: Data | None = None,

@@ -13,10 +13,12 @@ from jaxmix.data.frames import Data
 from jaxmix.data.params import Params, numbers
 from jaxmix.errors import ConvergenceWarning, DataError, FormulaError, ModelError, warn
 from jaxmix.formula.design import evaluate
+from jaxmix.inference.likelihood_ratio import NullDistribution
 from jaxmix.mixed.base.model import MixedModel
 from jaxmix.mixed.base.simulation import draw_responses
 from jaxmix.mixed.design.identification import check_identified
 from jaxmix.mixed.design.matrices import MixedDesign, read_source
+from jaxmix.mixed.inference import containment
 from jaxmix.mixed.linear.batch import LMMBatch
 from jaxmix.mixed.linear.engine import Datasets, FixedEngine, Prepared
 from jaxmix.mixed.linear.fit import LMMFit
@@ -25,6 +27,7 @@ from jaxmix.numerics.arrays import Floats
 from jaxmix.numerics.precision import in_float64
 from jaxmix.numerics.random import Seed
 from jaxmix.results.model import Covariates, Model
+from jaxmix.results.response import Pairing, ResponseForm
 
 
 class LMM(MixedModel):
@@ -149,6 +152,15 @@ class LMM(MixedModel):
         twin.__dict__["reml"] = False
         return twin
 
+    @property
+    def response_form(self) -> ResponseForm:
+        # σ takes up a factor that all the weights share.
+        weights = self.design.source.weights
+        return ResponseForm(weights=None if weights is None else weights / weights.max())
+
+    def null_distribution(self, smaller: "LMM", pairing: Pairing, df: int, seed: Seed) -> NullDistribution | None:
+        return containment.null_distribution(self.design, smaller.design, pairing.order, df, seed, self.reml)
+
     def comparable_with(self, models: Sequence[Model]) -> tuple[Model, str | None]:
         super().comparable_with(models)
         if not self.reml or all(isinstance(other, LMM) and other.reml and _same_fixed(self, other) for other in models):
@@ -169,10 +181,10 @@ def _same_fixed(first: LMM, second: LMM) -> bool:
     one, other = first.design, second.design
     if one is other:
         return True
-    if one.basis.q.shape != other.basis.q.shape or not np.array_equal(one.scale, other.scale):  # type: ignore[arg-type]
+    if one.basis.q.shape != other.basis.q.shape:
         return False
     overlap = one.basis.q.T @ other.basis.q
-    volumes = [np.log(np.diagonal(design.basis.r)).sum() for design in (one, other)]
+    volumes = [np.log(np.diagonal(d.basis.r) / (1 if d.scale is None else d.scale.max())).sum() for d in (one, other)]
     same_space = np.allclose(overlap.T @ overlap, np.eye(len(overlap)), rtol=0, atol=1e-10)
     same_offset = np.array_equal(one.source.offset, other.source.offset)  # type: ignore[arg-type]
     return same_space and same_offset and abs(volumes[0] - volumes[1]) < 1e-8

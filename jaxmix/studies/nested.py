@@ -1,0 +1,76 @@
+"""A study's likelihood-ratio tests, which are those of `jaxmix.lrt`."""
+
+import threading
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxmix.errors import ModelError
+from jaxmix.inference.likelihood_ratio import NullDistribution, chi_square, chi_square_mixture
+from jaxmix.numerics.arrays import Floats
+from jaxmix.results.alignment import check_same_sizes
+from jaxmix.results.batch import BatchFit
+from jaxmix.results.comparison import batch_likelihood_ratio
+from jaxmix.results.model import Model
+from jaxmix.results.response import Pairing
+from jaxmix.studies import keys
+
+
+class Nested(NamedTuple):
+    """Two candidates for a likelihood-ratio test. `boundary` is None where the models are to tell."""
+
+    smaller: str
+    larger: str
+    boundary: bool | None = None
+
+    @property
+    def term(self) -> str:
+        return f"LRT against {self.smaller}"
+
+
+def comparable(models: Iterable[Model]) -> tuple[list[Model], list[str]]:
+    """Bring models of one design to likelihoods that can be compared, with notes on what that took."""
+    rivals = list(models)
+    pairs = [model.comparable_with(rivals) for model in rivals]
+    for index, model in enumerate(rivals):
+        for other in rivals[:index]:
+            check_same_sizes(model.response_form, other.response_form, model.nobs)
+    return [model for model, _ in pairs], [note for _, note in pairs if note]
+
+
+class NestedTest:
+    """One pair's test on one design. Each null distribution is made once, whichever chunk asks first."""
+
+    def __init__(self, pair: Nested, smaller: Model, larger: Model) -> None:
+        self._pair, self._pairing = pair, Pairing(np.arange(larger.nobs))
+        self._refusal = f"lrt: '{pair.larger}' must contain '{pair.smaller}'"
+        with keys.at_key(self._refusal):
+            (self.smaller, self.larger), self.notes = comparable([smaller, larger])
+            self.larger.check_contains(self.smaller, self._pairing)
+        if getattr(larger, "npar", np.inf) <= getattr(smaller, "npar", 0):
+            raise ModelError(f"{self._refusal} and have more parameters.")
+        self._by_df: dict[int, NullDistribution | None] = {}
+        self._by_scenario: dict[int, NullDistribution] = {}
+        self._lock = threading.Lock()
+
+    def p(self, smaller: BatchFit, larger: BatchFit, scenario: int, bootstrap: Callable[[], NullDistribution]) -> Any:
+        """The p-value of each replicate. One whose larger model fits worse has none: that is no non-rejection."""
+        statistic = batch_likelihood_ratio(smaller, larger)
+        if np.ndim(larger.npar) == np.ndim(smaller.npar) == 0 and larger.npar <= smaller.npar:
+            raise ModelError(f"{self._refusal} and have more parameters.")
+        p: Floats = np.full(len(statistic), np.nan)
+        dfs = np.where(np.isnan(statistic), 0, np.subtract(larger.npar, smaller.npar))
+        for df in np.unique(dfs[dfs > 0]).tolist():
+            with self._lock:
+                if df not in self._by_df:
+                    self._by_df[df] = self._null_distribution(df)
+                if self._by_df[df] is None and scenario not in self._by_scenario:
+                    self._by_scenario[scenario] = bootstrap()
+                p[dfs == df] = (self._by_df[df] or self._by_scenario[scenario]).p(statistic[dfs == df])
+        return p
+
+    def _null_distribution(self, df: int) -> NullDistribution | None:
+        if self._pair.boundary is None:
+            return self.larger.null_distribution(self.smaller, self._pairing, df, seed=0)
+        return chi_square_mixture(df) if self._pair.boundary else chi_square(df)
