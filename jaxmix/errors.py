@@ -81,11 +81,11 @@ def import_extra(module: str, extra: str) -> ModuleType:
         return importlib.import_module(module)
     except ImportError as error:
         raise MissingExtraError(
-            f"This needs jaxmix's '{extra}' extra ({error}). Install it with: {_install_command(module, extra)}"
+            f"This needs jaxmix's '{extra}' extra ({error}). Install it with: {install_command(module, extra)}"
         ) from error
 
 
-def _install_command(module: str, extra: str) -> str:
+def install_command(module: str, extra: str) -> str:
     """Name the extra's own packages, which works wherever jaxmix came from, and this very Python."""
     from importlib import metadata, util
 

@@ -45,6 +45,32 @@ def separating_terms(signed: Floats, labels: Sequence[str]) -> tuple[str, ...]:
     return tuple(label for label in needed if label != "Intercept") or ("Intercept",)
 
 
+def separating_directions(signed: Floats) -> Floats:
+    """Return directions, one to a row, from the middle and from near the edges of the cone of those that separate.
+
+    Each has a largest A d of one. There are none if the data overlap.
+    """
+    from scipy import linalg, optimize, sparse
+
+    if not is_separated(signed):
+        return np.empty((0, signed.shape[1]))
+    basis = orthonormalize(signed)
+    q, (rows, width) = basis.q * np.sqrt(len(signed)), basis.q.shape
+    # Maximizing Σt subject to A d ≥ t and 0 ≤ t ≤ 1 finds all the rows that any direction separates.
+    cost, bounds = np.repeat([0.0, -1.0], [width, rows]), [(None, None)] * width + [(0, 1)] * rows
+    solution = optimize.linprog(cost, sparse.hstack([-q, sparse.eye_array(rows)]), np.zeros(rows), bounds=bounds).x
+    if solution is None or not (separated := solution[width:] > 0.5).any():
+        return np.empty((0, signed.shape[1]))
+    axes = linalg.null_space(np.linalg.qr(q[~separated], mode="r"), 1e-9)
+    middle, sideways = axes @ (axes.T @ solution[:width]), np.vstack([axes.T, -axes.T])
+    closing = (-sideways @ q[separated].T / (q[separated] @ middle)).max(1)
+    found = np.vstack([middle, middle + 0.99 * sideways / np.maximum(closing, 1e-3)[:, None]])
+    directions = np.zeros((len(found), signed.shape[1]))
+    directions[:, basis.kept] = found @ basis.r_inverse.T
+    directions /= (directions @ signed.T).max(1, keepdims=True)
+    return np.where(np.abs(directions) * np.abs(signed).max(0) > 1e-9, directions, 0.0)
+
+
 def refuse_separation(signed: Floats, labels: Sequence[str], response: str) -> None:
     """Raise a `DataError` that names the separating terms, if there are any."""
     terms = separating_terms(signed, labels)

@@ -2,6 +2,7 @@
 
 import html
 import textwrap
+from typing import Self
 
 import pandas as pd
 
@@ -10,6 +11,12 @@ from jaxmix.results.summary import without_math
 
 class NotedTable(pd.DataFrame):
     """A DataFrame that prints the sentences in `attrs["notes"]` below itself. What is derived from it is plain."""
+
+    @classmethod
+    def of(cls, table: pd.DataFrame) -> Self:
+        noted = cls(table)
+        noted.attrs = table.attrs
+        return noted
 
     def __repr__(self) -> str:
         return "\n\n".join([super().__repr__(), *(textwrap.fill(note, 100) for note in self.attrs.get("notes", ()))])

@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
@@ -10,21 +10,24 @@ import pandas as pd
 from numpy.typing import ArrayLike
 
 from jaxmix.errors import ModelError, check_choice
+from jaxmix.inference.estimands import Estimands, Parameters, Targets
+from jaxmix.inference.uncertainty import Uncertainty
 from jaxmix.inference.wald import check_level
-from jaxmix.mixed.base.new_rows import Random
+from jaxmix.mixed.base.new_rows import NewRows, Random, chosen_groupings, fixed_effects, needed_columns, read_rows
 from jaxmix.mixed.covariance.parameters import named_components, user_covariances, write_covariances
 from jaxmix.mixed.design.matrices import MixedDesign
-from jaxmix.mixed.inference.estimands import Estimands, Parameters
-from jaxmix.mixed.inference.uncertainty import Uncertainty
 from jaxmix.mixed.solvers.equations import Equations
 from jaxmix.numerics.arrays import Floats
 from jaxmix.numerics.random import Seed
 from jaxmix.results.fit import Fit
+from jaxmix.results.noted import NotedTable
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-    from jaxmix.mixed.inference.means import MarginalMeans
+    from jaxmix.inference.back_transform import Inverse
+    from jaxmix.inference.bootstrap import Refits
+    from jaxmix.results.means import MarginalMeans
 
 Cluster = str | ArrayLike | None
 
@@ -36,6 +39,7 @@ class MixedFit(Fit):
     `uncertainty`, and states its link by overriding `inverse_link`.
     """
 
+    model: Any
     plot_kinds: ClassVar[tuple[str, ...]] = ("coefficients", "caterpillar")
 
     def __init__(
@@ -133,6 +137,13 @@ class MixedFit(Fit):
         rows = self.equations.rows([group.codes for group in groupings], [group.values for group in groupings])
         return self.fixed_part + rows @ self.modes
 
+    def linear_prediction(self, rows: NewRows) -> Floats:
+        """Xβ + offset + Zb for the kept rows, where a group that is new or left out has b = 0."""
+        mean = rows.x @ self._coef + rows.offset
+        if any(seen.any() for seen in rows.seen):
+            mean += self.equations.rows(rows.codes, rows.seen_values) @ self.modes
+        return mean
+
     def uncertainty(self, df: str | None = None, cluster: Cluster = None) -> Uncertainty:
         """What the tests rest on. Every method that tests takes these two arguments and passes them here."""
         check_choice("df", "asymptotic" if df is None else df, ["asymptotic"])
@@ -155,23 +166,23 @@ class MixedFit(Fit):
 
         A contrast is a dict from names to weights, or a row of numbers. Give several as a list or a dict by label.
         """
-        from jaxmix.mixed.inference.contrasts import each_contrast
+        from jaxmix.inference.contrasts import each_contrast
 
-        return each_contrast(self.uncertainty(df, cluster), self.design, weights, value, level)
+        return each_contrast(self.uncertainty(df, cluster), fixed_effects(self.design), weights, value, level)
 
     def joint_test(
         self, weights: Any, value: Any = 0.0, *, df: str | None = None, cluster: Cluster = None
     ) -> pd.Series:
         """The F test that several contrasts, or coefficients by name, all equal `value`."""
-        from jaxmix.mixed.inference.contrasts import all_contrasts
+        from jaxmix.inference.contrasts import all_contrasts
 
-        return all_contrasts(self.uncertainty(df, cluster), self.design, weights, value)
+        return all_contrasts(self.uncertainty(df, cluster), fixed_effects(self.design), weights, value)
 
     def anova(self, type: int | str = 3, *, df: str | None = None, cluster: Cluster = None) -> pd.DataFrame:
         """A type II or III F test of each fixed term, whatever the coding of its factors."""
-        from jaxmix.mixed.inference.anova import anova
+        from jaxmix.inference.anova import anova
 
-        return anova(self.design, self.uncertainty(df, cluster), type)
+        return NotedTable.of(anova(fixed_effects(self.design), self.uncertainty(df, cluster).joint, type))
 
     def emmeans(
         self,
@@ -179,6 +190,7 @@ class MixedFit(Fit):
         *,
         by: str | Sequence[str] = (),
         at: Mapping[str, Any] | None = None,
+        offset: float | None = None,
         scale: str = "link",
         df: str | None = None,
         cluster: Cluster = None,
@@ -187,11 +199,27 @@ class MixedFit(Fit):
         """The mean at each level of `factor`, with equal weights on the other factors and covariates at their means.
 
         `.pairs` of the result compares the levels, within each level of `by`. `at` sets the values of any variable.
-        `scale="response"` carries the means back through the link, or through a response's log or square root.
+        `offset` replaces the mean of the model's own. `scale="response"` carries the means back through the link, or
+        through the transformation of the response.
         """
-        from jaxmix.mixed.inference.means import marginal_means
+        from jaxmix.inference.means import marginal_means
+        from jaxmix.inference.reference_grid import ReferenceGrid
+        from jaxmix.results.means import MarginalMeans
 
-        return marginal_means(self, self.uncertainty(df, cluster), factor, by, at or {}, scale, level)
+        check_choice("scale", scale, ["link", "response"])
+        fixed, (inverse, said) = fixed_effects(self.design), self._scale_of_means(scale)
+        grid = ReferenceGrid(fixed, self.design.source.formula.offsets, self._offset_column, factor, by, at or {})
+        means, notes = marginal_means(fixed, self.uncertainty(df, cluster), grid, offset, level)
+        return MarginalMeans.of(means, inverse if scale == "response" else None, [*notes, *said])
+
+    @property
+    def _offset_column(self) -> str | None:
+        """The column of the model's rows that holds an offset given beside the formula."""
+        return None
+
+    def _scale_of_means(self, scale: str) -> tuple["Inverse", list[str]]:
+        """What carries the linear predictor to the response, and a note on the scales if they differ."""
+        return self.inverse_link, [f"The means are on the {scale} scale, and the differences are on the link scale."]
 
     @cached_property
     def estimands(self) -> Estimands:
@@ -199,36 +227,74 @@ class MixedFit(Fit):
         components = named_components(self.design, self.dispersion * self.factor[None])
         return Estimands(self._names, self._coef[None], components)
 
-    def estimands_of(self, batch: Any) -> Estimands:
-        """The counterparts of `estimands` in a batch of this model's fits."""
-        return Estimands(self._names, batch.coef, batch.parameters)
+    @abstractmethod
+    def _refit(self, responses: Floats) -> "Refits":
+        """The counterparts of `estimands` in some simulated datasets."""
+
+    @abstractmethod
+    def _profile_intervals(self, targets: Targets, level: float) -> pd.DataFrame: ...
+
+    def _wald_intervals(self, parameters: Parameters, level: float) -> pd.DataFrame:
+        from jaxmix.inference.intervals import coefficient_intervals
+
+        targets = self.estimands.choose(self.estimands.coefficients if parameters is None else parameters)
+        return coefficient_intervals(self.estimands, targets, self.table(level=level))
 
     def confint(
         self, method: str = "wald", parameters: Parameters = None, *, level: float = 0.95, n: int = 2000, seed: Seed = 0
     ) -> pd.DataFrame:
-        """Wald intervals for the coefficients, or parametric bootstrap ones from `n` refits for any `parameters`."""
-        from jaxmix.mixed.inference.intervals import bootstrap_intervals, coefficient_intervals
+        """Intervals by "wald", by "profile" likelihood, or by a parametric "bootstrap" of `n` refits.
 
-        check_choice("method", method, ["wald", "bootstrap"])
+        They cover the coefficients, standard deviations and correlations, or else `parameters`: any of their names,
+        or a dict from labels to functions of a dict of all of them.
+        """
+        from jaxmix.inference.bootstrap import bootstrap_intervals
+        from jaxmix.results.resampling import simulate_in_chunks
+
+        check_choice("method", method, ["wald", "profile", "bootstrap"])
         check_level(level)
-        if method == "bootstrap":
-            return bootstrap_intervals(self, self.estimands.choose(parameters), level, n, seed)
-        names = self.estimands.coefficients if parameters is None else parameters
-        return coefficient_intervals(self, self.estimands.choose(names), level)
+        if method == "wald":
+            return NotedTable.of(self._wald_intervals(parameters, level))
+        targets = self.estimands.choose(parameters)
+        if method == "profile":
+            return NotedTable.of(self._profile_intervals(targets, level))
+        refits = map(self._refit, simulate_in_chunks(self, n, seed))
+        return NotedTable.of(bootstrap_intervals(self.estimands, targets, refits, level))
 
     def to_marginaleffects(self, *, random: Random = False, df: str | None = None, cluster: Cluster = None) -> Any:
         """Wrap the fit for the marginaleffects package. `random` names the fitted effects that its predictions add."""
-        from jaxmix.mixed.inference.adapter import MarginalEffectsModel
+        from jaxmix.inference.marginaleffects import MarginalEffectsModel
 
-        uncertainty = self.uncertainty(df, cluster)
-        return MarginalEffectsModel(self, random, uncertainty.to_coef @ uncertainty.vcov @ uncertainty.to_coef.T)
+        design, uncertainty = self.design, self.uncertainty(df, cluster)
+        used, response = chosen_groupings(design, random), design.source.formula.response[0]
+        groupings = [design.groupings[index] for index in used]
+        recipes = [design.fixed, *(recipe for grouping in groupings for recipe in grouping.recipes)]
+        labels = {name for own in [*(g.columns for g in groupings), *(r.levels for r in recipes)] for name in own}
+        data = design.source.rows.frame[list(dict.fromkeys(needed_columns(design, used, used)))].copy()
+        data.insert(0, response.variables[0] if response.is_column else str(response), self.response)
+        vcov = uncertainty.to_coef @ uncertainty.vcov @ uncertainty.to_coef.T
+        return MarginalEffectsModel(data, labels, self.coef, vcov, partial(self._rows_of_x, used), self.inverse_link)
+
+    def _rows_of_x(self, used: list[int], newdata: pd.DataFrame) -> Floats:
+        """X, with a last column for the offset and the effects of the groupings `used`."""
+        rows = read_rows(self.design, newdata, used)
+        matrix = np.full((len(rows.index), rows.x.shape[1] + 1), np.nan)
+        matrix[rows.kept] = np.column_stack([rows.x, self.linear_prediction(rows._replace(x=0 * rows.x))])
+        return matrix
 
     def plot(self, kind: str = "coefficients", group: str | None = None) -> "Figure":
         """Draw one of `plot_kinds`. `group` picks one grouping factor for the plots that show random effects."""
-        from jaxmix.mixed.base import plots
-
         check_choice("kind", kind, self.plot_kinds)
-        return super().plot() if kind == "coefficients" else getattr(plots, kind)(self, group)
+        return super().plot() if kind == "coefficients" else self._plot(kind, group)
+
+    def _plot(self, kind: str, group: str | None) -> "Figure":
+        from jaxmix.mixed.base.plots import caterpillar
+
+        return caterpillar(self._modes_of(group), self.ranef_sd)
+
+    def _modes_of(self, group: str | None) -> dict[str, pd.DataFrame]:
+        chosen = chosen_groupings(self.design, True if group is None else group)
+        return {name: modes for index, (name, modes) in enumerate(self.ranef.items()) if index in chosen}
 
     def to_dict(self) -> dict[str, Any]:
         varcorr = {name: cov.to_dict() for name, cov in self.varcorr.items()}

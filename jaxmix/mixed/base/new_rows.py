@@ -8,16 +8,16 @@ import pandas as pd
 from numpy.typing import ArrayLike
 
 from jaxmix.data.columns import combine, factor, numeric, positions
-from jaxmix.data.frames import Data, as_frame, complete_rows, select
+from jaxmix.data.frames import Data, as_frame, select
 from jaxmix.errors import DataError, ModelError, suggestion
 from jaxmix.formula.design import evaluate
+from jaxmix.inference.fixed_effects import FixedEffects
+from jaxmix.inference.prediction import rows_to_predict
 from jaxmix.mixed.design.matrices import Grouping, MixedDesign
 from jaxmix.numerics.arrays import Bools, Floats, Ints
 
 Random = bool | str | Sequence[str]
 """The groupings whose effects a prediction includes: all, none, or those named."""
-
-_ESTIMABLE = 1e-6
 
 
 class NewRows(NamedTuple):
@@ -110,17 +110,13 @@ def read_rows(design: MixedDesign, newdata: Data | None, used: Sequence[int], va
 
     needed = {*used, *varying}
     names = needed_columns(design, used, needed)
-    whole = as_frame(newdata, names or None)
-    complete = np.ones(len(whole), bool)
-    for column in select(whole, names).values():
-        complete &= column.notna().to_numpy()
-    if not complete.any():
+    index, rows = rows_to_predict(newdata, names)
+    if rows is None:
         none = read_rows(design, None, used)
         empty: Any = ([part[..., :0] for part in parts] for parts in none[4:])
-        return NewRows(whole.index, none.kept[:0], none.x[:0], none.offset[:0], *empty)
+        return NewRows(index, none.kept[:0], none.x[:0], none.offset[:0], *empty)
 
-    rows = complete_rows(whole, names)
-    x, estimable = without_aliased(design, design.fixed.matrix(rows.frame))
+    x, estimable = fixed_effects(design).estimable(design.fixed.matrix(rows.frame))
     offset = sum((evaluate(term, rows.frame) for term in formula.offsets), np.zeros(len(rows)))
     codes, values = [], []
     for position, group in enumerate(groupings):
@@ -129,21 +125,11 @@ def read_rows(design: MixedDesign, newdata: Data | None, used: Sequence[int], va
         codes.append(own[estimable])
         values.append(effects[:, estimable])
     known = ([np.maximum(own, 0) for own in codes], values, [own >= 0 for own in codes])
-    return NewRows(whole.index, rows.kept[estimable], x[estimable], offset[estimable], *known)
+    return NewRows(index, rows.kept[estimable], x[estimable], offset[estimable], *known)
 
 
-def without_aliased(design: MixedDesign, matrix: Floats) -> tuple[Floats, Bools]:
-    """Drop the aliased columns of new rows, and say which rows keep the relation that made them aliased.
-
-    The mean of any other row, such as an empty cell of an interaction, depends on which columns were dropped.
-    """
-    kept = matrix[:, design.basis.kept]
-    if not design.aliased:
-        return kept, np.ones(len(matrix), bool)
-    fitted = np.delete(design.fixed.matrix(design.source.rows.frame), design.basis.kept, axis=1)
-    scaled = fitted if design.scale is None else fitted * design.scale[:, None]
-    gap = np.delete(matrix, design.basis.kept, axis=1) - (kept @ design.to_coef) @ (design.basis.q.T @ scaled)
-    return kept, (np.abs(gap) <= _ESTIMABLE * np.abs(fitted).max(0)).all(1)
+def fixed_effects(design: MixedDesign) -> FixedEffects:
+    return FixedEffects(design.fixed, design.source.rows.frame, design.basis, design.scale)
 
 
 def _group_codes(design: MixedDesign, grouping: Grouping, frame: pd.DataFrame) -> Ints:

@@ -1,31 +1,26 @@
 """Diagnostic plots of a mixed model."""
 
-from typing import TYPE_CHECKING, Any
+from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 import pandas as pd
 from scipy import special
 
-from jaxmix.mixed.base.new_rows import chosen_groupings
 from jaxmix.numerics.arrays import Floats
 from jaxmix.results.lettering import add_legend
 from jaxmix.results.plots import COLOURS, GREY, Plot, draw_intervals, figure, label_ticks, panels
-
-if TYPE_CHECKING:
-    from jaxmix.mixed.base.fit import MixedFit
-    from jaxmix.mixed.linear.fit import LMMFit
 
 _MOST_LABELLED = 40
 _NAMED_GROUPS = 3
 _TREND_BINS = 12
 
 
-def caterpillar(fit: "MixedFit", group: str | None) -> Plot:
+def caterpillar(ranef: Mapping[str, pd.DataFrame], sd: Mapping[str, pd.DataFrame]) -> Plot:
     """Each group's conditional mode with its 95% interval, one panel per effect, sorted by the first effect."""
     tables = []
-    for index in chosen_groupings(fit.design, True if group is None else group):
-        name = fit.design.groupings[index].name
-        modes, reach = fit.ranef[name], special.ndtri(0.975) * fit.ranef_sd[name]
+    for name, modes in ranef.items():
+        reach = special.ndtri(0.975) * sd[name]
         for position, effect in enumerate(modes):
             # Panels share one order only where the labels show it.
             order = np.argsort(
@@ -49,9 +44,8 @@ def caterpillar(fit: "MixedFit", group: str | None) -> Plot:
     return plot
 
 
-def residuals(fit: "LMMFit", group: str | None) -> Plot:
+def residuals(fitted: Floats, scaled: Floats) -> Plot:
     """The scaled residuals and their size against the fitted values, each with its means in bins."""
-    fitted, scaled = fit.fitted.to_numpy(), _scaled_residuals(fit)
     bins = np.array_split(np.argsort(fitted), max(2, min(_TREND_BINS, len(fitted) // 20)))
     shown = {"Residual / σ": scaled, "√|Residual / σ|": np.sqrt(np.abs(scaled))}
     with figure(1, 2, size=(8.0, 3.4)) as (plot, grid):
@@ -65,12 +59,10 @@ def residuals(fit: "LMMFit", group: str | None) -> Plot:
     return plot
 
 
-def qq(fit: "LMMFit", group: str | None) -> Plot:
+def qq(scaled: Floats, ranef: Mapping[str, pd.DataFrame]) -> Plot:
     """Normal quantile plots of the residuals and of each effect's conditional modes."""
-    samples = {"Residual / σ": _scaled_residuals(fit)}
-    for index in chosen_groupings(fit.design, True if group is None else group):
-        name = fit.design.groupings[index].name
-        samples |= {f"{effect} | {name}": modes.to_numpy() for effect, modes in fit.ranef[name].items()}
+    samples = {"Residual / σ": scaled}
+    samples |= {f"{effect} | {name}": modes.to_numpy() for name in ranef for effect, modes in ranef[name].items()}
     with panels(len(samples), (3.1, 2.9)) as (plot, grid):
         for axes, (title, values) in zip(grid, samples.items(), strict=True):
             normal = special.ndtri((np.arange(len(values)) + 0.5) / len(values))
@@ -82,9 +74,9 @@ def qq(fit: "LMMFit", group: str | None) -> Plot:
     return plot
 
 
-def influence(fit: "LMMFit", group: str | None) -> Plot:
+def influence(distances: pd.Series) -> Plot:
     """Cook's distance of each group, largest first. Of many groups only the largest are named."""
-    distances = fit.influence(group)["cooks_distance"].sort_values(ascending=False)
+    distances = distances.sort_values(ascending=False)
     is_labelled, ranks = len(distances) <= _MOST_LABELLED, np.arange(len(distances))
     with figure(size=(5.0, 1.1 + 0.17 * len(distances) if is_labelled else 3.4)) as (plot, grid):
         axes = grid[0, 0]
@@ -100,10 +92,6 @@ def influence(fit: "LMMFit", group: str | None) -> Plot:
         axes.set(xlabel="Cook's distance", title=f"Influence of each {distances.index.name}", xlim=(0, None))
         axes.invert_yaxis()
     return plot
-
-
-def _scaled_residuals(fit: "LMMFit") -> Floats:
-    return fit.residuals.to_numpy() * (1.0 if fit.design.scale is None else fit.design.scale) / fit.sigma
 
 
 def _scatter(axes: Any, x: Floats, y: Floats) -> None:

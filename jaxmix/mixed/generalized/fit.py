@@ -8,13 +8,14 @@ import pandas as pd
 from numpy.typing import ArrayLike
 
 from jaxmix.data.frames import Data
-from jaxmix.errors import ModelError, check_choice
+from jaxmix.errors import ModelError
+from jaxmix.inference.estimands import Estimands, Targets
+from jaxmix.inference.uncertainty import Uncertainty
 from jaxmix.mixed.base.fit import Cluster, MixedFit
+from jaxmix.mixed.base.variances import r_squared
 from jaxmix.mixed.generalized.engine import LARGEST_INTEGRATION_ERROR, Details, Estimates
 from jaxmix.mixed.generalized.families import LEAST_DISPERSION
 from jaxmix.mixed.generalized.modes import Response
-from jaxmix.mixed.inference.estimands import Estimands, Parameters, random_variance
-from jaxmix.mixed.inference.uncertainty import Uncertainty
 from jaxmix.mixed.solvers.equations import Equations
 from jaxmix.numerics.arrays import Floats
 from jaxmix.numerics.precision import in_float64
@@ -24,11 +25,8 @@ from jaxmix.results.summary import Summary
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
+    from jaxmix.inference.bootstrap import Refits
     from jaxmix.mixed.base.new_rows import Random
-    from jaxmix.mixed.generalized.model import GLMM
-
-# Percentiles are interpolated, which infinities do not allow.
-_INFINITE_THETA = 1e300
 
 
 class GLMMFit(MixedFit):
@@ -38,10 +36,9 @@ class GLMMFit(MixedFit):
     rule changed the log-likelihood, or None if the rule was not refined.
     """
 
-    model: "GLMM"
     plot_kinds = (*MixedFit.plot_kinds, "residuals")
 
-    def __init__(self, model: "GLMM", response: Floats, estimates: Estimates, details: Details) -> None:
+    def __init__(self, model: Any, response: Floats, estimates: Estimates, details: Details) -> None:
         self.family, self.nagq = model.family, int(estimates.nodes[0])
         self.integration_error = float(estimates.integration_error[0]) if len(model.ladder) > 1 else None
         self.alpha, self.local, self.predictor = float(estimates.dispersion[0]), details.local, details.predictor[0]
@@ -159,11 +156,27 @@ class GLMMFit(MixedFit):
         without `average`, and none with it. `interval="confidence"` makes the Series a table. `offset` is needed
         where the model's was given as an array.
         """
-        from jaxmix.mixed.generalized.prediction import predict
+        from jaxmix.mixed.generalized.prediction import Predictor, predict
 
-        return predict(
-            self, newdata, not average if random is None else random, average, scale, interval, level, offset
+        engine, local = self.model.engine, self.local
+        predictor = Predictor(
+            design=self.design,
+            link=self.family.link,
+            offset_column=self._offset_column,
+            linear=self.linear_prediction,
+            conditional=lambda: (self.equations, self.working[1]),
+            x=local.x[0],
+            vcov=local.spread[0],
+            coef_span=engine.coef_span,
+            to_coef=engine.preparation.to_coef,
+            factors=lambda x: engine.parameters(local.basis, x)[1],
         )
+        random = not average if random is None else random
+        return predict(predictor, newdata, random, average, scale, interval, level, offset)
+
+    @property
+    def _offset_column(self) -> str | None:
+        return self.model.offset_column or ("(offset)" if self.model.has_offset else None)
 
     @cached_property
     def estimands(self) -> Estimands:
@@ -174,24 +187,24 @@ class GLMMFit(MixedFit):
         coef, factor, alpha = self.model.engine.parameters(self.local.basis, x)
         return Estimands(self._names, coef, self.model.named_parameters(factor, alpha))
 
-    def estimands_of(self, batch: Any) -> Estimands:
-        estimands = super().estimands_of(batch)
-        if self.family.dispersion:
-            estimands["theta"] = np.minimum(batch.theta, _INFINITE_THETA)
-        return estimands
+    def _refit(self, responses: Floats) -> "Refits":
+        from jaxmix.inference.bootstrap import Refits
+        from jaxmix.mixed.generalized.divergence import divergent
 
-    def confint(
-        self, method: str = "wald", parameters: Parameters = None, *, level: float = 0.95, n: int = 2000, seed: Seed = 0
-    ) -> pd.DataFrame:
-        """Wald intervals for the coefficients, or for any `parameters` by "profile" likelihood or by "bootstrap"."""
-        check_choice("method", method, ["wald", "profile", "bootstrap"])
-        if method != "profile":
-            table = super().confint(method, parameters, level=level, n=n, seed=seed)
-            table[table > _INFINITE_THETA**0.5] = np.inf
-            return table
-        from jaxmix.mixed.generalized.profile import profile_intervals
+        batch = self.model.fit_many(responses)
+        failed = self.model.outcome.to_y(responses)[~batch.converged]
+        separated = list(divergent(self.design, self.estimands, failed, self.family.bounded)) if len(failed) else []
+        return Refits(Estimands(self._names, batch.coef, batch.parameters), batch.converged, separated)
 
-        return profile_intervals(self, self.estimands.choose(parameters), level)
+    @in_float64
+    def _profile_intervals(self, targets: Targets, level: float) -> pd.DataFrame:
+        from jaxmix.inference.profile import profile_intervals
+        from jaxmix.mixed.generalized.profile import GeneralizedRegion
+
+        local = self.local
+        deviance = self.model.engine.objective(self.response, self.predictor, local.basis, self.nagq)
+        region = GeneralizedRegion(local.x[0], local.spread[0], local.scale[0], deviance, self.estimands_at)
+        return profile_intervals(self.estimands, targets, region, level)
 
     def simulated_residuals(self, n: int = 250, seed: Seed = 0) -> pd.Series:
         """Each response's rank among `n` simulated ones, as a share. Under the model they are independent uniforms."""
@@ -211,10 +224,14 @@ class GLMMFit(MixedFit):
 
         return check_overdispersion(self, n, seed)
 
-    def plot(self, kind: str = "coefficients", group: str | None = None) -> "Figure":
+    def _plot(self, kind: str, group: str | None) -> "Figure":
+        from jaxmix.mixed.generalized.checks import bins_along
         from jaxmix.mixed.generalized.plots import residuals
 
-        return residuals(self) if kind == "residuals" else super().plot(kind, group)
+        if kind != "residuals":
+            return super()._plot(kind, group)
+        shares, fixed = self.simulated_residuals().to_numpy(), self.fixed_part
+        return residuals(shares, fixed, bins_along(fixed), self.family.link.name)
 
     def ratios(self, *, level: float = 0.95) -> pd.DataFrame:
         """exp(coefficient) with its interval: odds ratios for logit, rate ratios for log, hazard ratios for cloglog."""
@@ -227,12 +244,8 @@ class GLMMFit(MixedFit):
 
     def r2(self) -> pd.Series:
         """The `marginal` and `conditional` R², and `icc_adjusted` and `icc_unadjusted`, on the scale of the link."""
-        fixed = (self.design.x @ self._coef).var(ddof=1)
-        random = float(random_variance(self.design, self.factor))
         residual = self.family.link.latent_variance(self.response.mean(), self.alpha)
-        total = fixed + random + residual
-        shares = [fixed / total, (fixed + random) / total, random / (random + residual), random / total]
-        return pd.Series(shares, index=["marginal", "conditional", "icc_adjusted", "icc_unadjusted"], name="r2")
+        return r_squared(self.design, self._coef, self.factor, residual)
 
     def to_marginaleffects(self, **options: Any) -> Any:
         if self.model.has_offset:

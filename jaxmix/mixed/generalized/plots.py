@@ -1,23 +1,17 @@
 """The diagnostic plot of a generalized mixed model."""
 
-from typing import TYPE_CHECKING
-
 import numpy as np
 from scipy import special
 
-from jaxmix.mixed.generalized.checks import bins_along
+from jaxmix.numerics.arrays import Floats, Ints
 from jaxmix.results.plots import COLOURS, GREY, Plot, figure
-
-if TYPE_CHECKING:
-    from jaxmix.mixed.generalized.fit import GLMMFit
 
 _MANY = 1000
 
 
-def residuals(fit: "GLMMFit") -> Plot:
+def residuals(shares: Floats, fixed: Floats, bins: Ints, link: str) -> Plot:
     """The simulated residuals against uniform quantiles, and against the fixed part with their means in bins."""
-    shares, fixed = fit.simulated_residuals().to_numpy(), fit.fixed_part
-    many, bins = len(shares) > _MANY, bins_along(fixed)
+    many = len(shares) > _MANY
     dots = {"markersize": 2 if many else 3.5, "alpha": 0.35 if many else 0.7, "markeredgewidth": 0, "rasterized": many}
     counts, band = np.bincount(bins), special.kolmogi(0.05) / np.sqrt(len(shares))
     with figure(1, 2, size=(8.0, 3.8)) as (plot, grid):
@@ -32,7 +26,7 @@ def residuals(fit: "GLMMFit") -> Plot:
         right.errorbar(
             centres, means, reach, fmt="o-", markersize=4, color=COLOURS[1], label="Binned mean, 95% interval"
         )
-        right.set(title="Trend", xlabel=f"Fixed part of the prediction, {fit.family.link.name} scale")
+        right.set(title="Trend", xlabel=f"Fixed part of the prediction, {link} scale")
         for axes in grid[0]:
             axes.set_ylim(-0.02, 1.02)
         plot.legend(loc="outside upper right", ncols=2)

@@ -1,6 +1,7 @@
 """Predictions of a generalized mixed model: for a group, at an effect of zero, or averaged over the population."""
 
-from typing import TYPE_CHECKING
+from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -9,23 +10,41 @@ from scipy import special
 
 from jaxmix.data.frames import Data
 from jaxmix.errors import DataError, ModelError, check_choice
+from jaxmix.inference.prediction import COLUMNS, through_link
+from jaxmix.inference.uncertainty import quadratic
 from jaxmix.inference.wald import check_level
 from jaxmix.mixed.base.new_rows import NewRows, Random, chosen_groupings, read_rows
+from jaxmix.mixed.design.matrices import MixedDesign
 from jaxmix.mixed.generalized.families import Link
-from jaxmix.mixed.inference.uncertainty import quadratic
-from jaxmix.mixed.linear.inference.prediction import linear_prediction
+from jaxmix.mixed.solvers.equations import Equations
 from jaxmix.numerics.arrays import Floats
-
-if TYPE_CHECKING:
-    from jaxmix.mixed.generalized.fit import GLMMFit
 
 _STEP = 1e-5
 _SPACING = 0.4
 _REACH = 8.0
 
 
+class Predictor(NamedTuple):
+    """A fit as predictions need it. `linear` gives η, and `conditional` the effects' equations and their weights W.
+
+    The parameters `x` have the covariance `vcov`. Those in `coef_span` are the coefficients before `to_coef`, and
+    `factors` maps rows of parameters to square roots of the effects' covariances.
+    """
+
+    design: MixedDesign
+    link: Link
+    offset_column: str | None
+    linear: Callable[[NewRows], Floats]
+    conditional: Callable[[], tuple[Equations, Floats]]
+    x: Floats
+    vcov: Floats
+    coef_span: slice
+    to_coef: Floats
+    factors: Callable[[Floats], Floats]
+
+
 def predict(
-    fit: "GLMMFit",
+    fit: Predictor,
     newdata: Data | None,
     random: Random,
     average: bool,
@@ -38,40 +57,39 @@ def predict(
     check_choice("scale", scale, ["response", "link"])
     check_choice("interval", interval, [None, "confidence"])
     check_level(level)
-    design, link = fit.design, fit.family.link
+    design, link, factor = fit.design, fit.link, fit.factors(fit.x[None])[0]
     used = chosen_groupings(design, random)
     varying = chosen_groupings(design, True) if average else used
     rows = read_rows(design, newdata, used, varying)
-    conditional = linear_prediction(fit, rows) + _offset(fit, newdata, rows, offset)
+    conditional = fit.linear(rows) + _offset(fit, newdata, rows, offset)
 
     def on_link_scale(shift: float, factor: Floats) -> Floats:
         if not average:
             return conditional + shift
         return averaged(link, conditional + shift, rows.unseen_variance(design, factor, varying))
 
-    linear = on_link_scale(0.0, fit.factor)
+    linear = on_link_scale(0.0, factor)
     estimate = linear if scale == "link" else link.mean(linear)
     if interval is None:
         return pd.Series(rows.expand(estimate), index=rows.index, name="estimate")
 
-    local, engine = fit.local, fit.model.engine
-    slope = (on_link_scale(_STEP, fit.factor) - linear) / _STEP
+    slope = (on_link_scale(_STEP, factor) - linear) / _STEP
     fixed, variance = _error_parts(fit, rows)
-    gradient = np.zeros((len(linear), local.x.shape[1]))
-    gradient[:, engine.coef_span] = slope[:, None] * fixed
+    gradient = np.zeros((len(linear), len(fit.x)))
+    gradient[:, fit.coef_span] = slope[:, None] * fixed
     if average:
-        moved = local.x + _STEP * np.eye(local.x.shape[1])[: design.covariance_parameters]
-        for index, factor in enumerate(engine.parameters(local.basis, moved)[1]):
-            gradient[:, index] = (on_link_scale(0.0, factor) - linear) / _STEP
+        moved = fit.x + _STEP * np.eye(len(fit.x))[: design.covariance_parameters]
+        for index, other in enumerate(fit.factors(moved)):
+            gradient[:, index] = (on_link_scale(0.0, other) - linear) / _STEP
     else:
         # The mean of a new group is uncertain by the whole variance of its effects.
-        variance = variance + rows.unseen_variance(design, fit.factor, used)
-    se = np.sqrt(quadratic(gradient, local.spread[0]) + slope**2 * variance)
-    lower, upper = (linear + sign * special.ndtri((1 + level) / 2) * se for sign in (-1, 1))
-    if scale == "response":
-        se, lower, upper = se * link.slope(linear), link.mean(lower), link.mean(upper)
-    columns = {"estimate": estimate, "se": se, "lower": lower, "upper": upper}
-    return pd.DataFrame({name: rows.expand(values) for name, values in columns.items()}, index=rows.index)
+        variance = variance + rows.unseen_variance(design, factor, used)
+    se = np.sqrt(quadratic(gradient, fit.vcov) + slope**2 * variance)
+    inverse = (
+        (lambda eta: (eta, np.ones_like(eta))) if scale == "link" else lambda eta: (link.mean(eta), link.slope(eta))
+    )
+    columns = zip(COLUMNS, through_link(linear, se, level, inverse).T, strict=True)
+    return pd.DataFrame({name: rows.expand(values) for name, values in columns}, index=rows.index)
 
 
 def averaged(link: Link, linear: Floats, variance: Floats) -> Floats:
@@ -86,28 +104,28 @@ def averaged(link: Link, linear: Floats, variance: Floats) -> Floats:
     return link.apply(np.clip(mean, 1e-300, 1 - 1e-16))
 
 
-def _error_parts(fit: "GLMMFit", rows: NewRows) -> tuple[Floats, Floats]:
+def _error_parts(fit: Predictor, rows: NewRows) -> tuple[Floats, Floats]:
     """The derivative of η in the conditioned coefficients, and the variance of the fitted effects given those.
 
     The modes give way when the coefficients move, so the two errors partly cancel.
     """
-    to_coef, fixed = fit.model.engine.preparation.to_coef, rows.x
+    to_coef, fixed = fit.to_coef, rows.x
     if not any(seen.any() for seen in rows.seen):
         return fixed @ to_coef, np.zeros(len(fixed))
-    equations = fit.equations
+    equations, weights = fit.conditional()
     loadings = equations.rows(rows.codes, rows.seen_values)
-    weighted = np.sqrt(fit.working[1])[:, None] * (fit.design.x @ to_coef)
+    weighted = np.sqrt(weights)[:, None] * (fit.design.x @ to_coef)
     return fixed @ to_coef - loadings @ equations.solve(equations.matrix.T @ weighted), equations.variances(loadings)
 
 
-def _offset(fit: "GLMMFit", newdata: Data | None, rows: NewRows, offset: str | ArrayLike | None) -> Floats | float:
+def _offset(fit: Predictor, newdata: Data | None, rows: NewRows, offset: str | ArrayLike | None) -> Floats | float:
     """The part of the offset that was an argument of the model, and so is not in the formula."""
     if newdata is None:
         if offset is not None:
             raise ModelError("The fitted rows keep their own offset. To predict at another, pass them as newdata.")
         return 0.0
-    offset = fit.model.offset_column if offset is None else offset
-    if offset is None and fit.model.has_offset:
+    offset = fit.offset_column if offset is None and fit.offset_column != "(offset)" else offset
+    if offset is None and fit.offset_column:
         raise DataError(
             "The model has an offset. Give offset= for the new rows, as a column name, an array or a number."
         )

@@ -11,22 +11,36 @@ from numpy.typing import ArrayLike
 
 from jaxmix.data.frames import Data
 from jaxmix.errors import DataWarning, ModelError, check_choice
-from jaxmix.inference.wald import check_level
+from jaxmix.inference.estimands import Estimands, Parameters, Targets
+from jaxmix.inference.uncertainty import Uncertainty
 from jaxmix.mixed.base.fit import Cluster, MixedFit
 from jaxmix.mixed.base.new_rows import Random
-from jaxmix.mixed.inference.estimands import Estimands, Parameters, linear_estimands
-from jaxmix.mixed.inference.uncertainty import Satterthwaite, Uncertainty
+from jaxmix.mixed.base.variances import r_squared
 from jaxmix.mixed.linear.curvature import Curvature, measure_curvature
 from jaxmix.mixed.linear.engine import Datasets, Estimates
+from jaxmix.mixed.linear.inference.estimates import (
+    Criterion,
+    LinearEstimates,
+    Profiled,
+    Strata,
+    linear_estimands,
+    mean_noise,
+)
+from jaxmix.mixed.linear.inference.satterthwaite import Satterthwaite
 from jaxmix.mixed.solvers.equations import Equations
+from jaxmix.mixed.solvers.strata import StrataRoute
 from jaxmix.numerics.arrays import Floats, Ints
+from jaxmix.numerics.precision import in_float64
 from jaxmix.numerics.random import Seed
 from jaxmix.results.summary import Summary
 
 if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+    from jaxmix.inference.back_transform import Inverse
+    from jaxmix.inference.bootstrap import Refits
     from jaxmix.mixed.inference.variance_test import VarianceTest
     from jaxmix.mixed.linear.inference.conditional_aic import ConditionalAIC
-    from jaxmix.mixed.linear.model import LMM
 
 
 class LMMFit(MixedFit):
@@ -35,10 +49,9 @@ class LMMFit(MixedFit):
     `spread` is the covariance over σ² of the coefficients on the design's orthonormal basis.
     """
 
-    model: "LMM"
     plot_kinds = (*MixedFit.plot_kinds, "residuals", "qq", "influence")
 
-    def __init__(self, model: "LMM", response: Floats, estimates: Estimates, spread: Floats) -> None:
+    def __init__(self, model: Any, response: Floats, estimates: Estimates, spread: Floats) -> None:
         self.sigma, self.spread, self._estimates = float(estimates.sigma[0]), spread, estimates
         super().__init__(
             model,
@@ -54,7 +67,7 @@ class LMMFit(MixedFit):
 
     @property
     def reml(self) -> bool:
-        return self.model.reml
+        return bool(self.model.reml)
 
     @property
     def params(self) -> dict[str, Any]:
@@ -66,9 +79,7 @@ class LMMFit(MixedFit):
 
     @cached_property
     def modes(self) -> Floats:
-        residuals = self.response - self.fixed_part
-        scaled = residuals if self.design.scale is None else residuals * self.design.scale
-        return self.equations.solve(self.equations.matrix.T @ scaled)
+        return self.equations.solve(self.equations.matrix.T @ self._record.marginal_residuals)
 
     @cached_property
     def fitted(self) -> pd.Series:
@@ -78,6 +89,29 @@ class LMMFit(MixedFit):
     @cached_property
     def residuals(self) -> pd.Series:
         return pd.Series(self.response - self.linear_predictor, index=self.model.rows.frame.index, name="residuals")
+
+    @property
+    def _record(self) -> LinearEstimates:
+        return LinearEstimates(self.model.nesting, self.response, self._coef, self.spread, self.factor, self.sigma)
+
+    def _criterion(self) -> Criterion:
+        engine, prepared = self.model.engine, self.model.prepare(self.response)
+
+        @in_float64
+        def evaluate(bases: Floats, x: Floats) -> Profiled:
+            at = engine.search.evaluate(prepared.statistics, np.zeros(len(x), int), bases, x)
+            gamma, vcov = engine.coordinates(prepared, at.aux).T, engine.readout.spread(at.aux.spread)
+            return Profiled(prepared.loglik(at.value), np.transpose(at.gradient), prepared.sigma(at.aux), gamma, vcov)
+
+        return evaluate
+
+    def _strata(self) -> Strata | None:
+        if not isinstance(route := self.model.engine.readout, StrataRoute):
+            return None
+        prepared = self.model.prepare(self.response)
+        return Strata(
+            prepared.unit[0] ** 2 * prepared.statistics.matrix[: len(route.df), 0], route.df, route.replication
+        )
 
     @cached_property
     def curvature(self) -> Curvature:
@@ -96,7 +130,7 @@ class LMMFit(MixedFit):
 
             if df not in (None, "satterthwaite"):
                 raise ModelError(f"Cluster-robust tests have their own degrees of freedom. Leave out df={df!r}.")
-            return ClusterRobust(self, cluster)
+            return ClusterRobust(self._record, self.equations.matrix, cluster)
         if df == "asymptotic":
             return Uncertainty(self._coef, self.sigma**2 * self.spread, self.design.to_coef)
         if df == "kenward_roger":
@@ -107,14 +141,47 @@ class LMMFit(MixedFit):
     def _kenward_roger(self) -> Uncertainty:
         from jaxmix.mixed.linear.inference.kenward_roger import KenwardRoger
 
-        return KenwardRoger(self)
+        if not self.reml:
+            raise ModelError("Kenward and Roger's method needs REML estimates. Fit the model with reml=True.")
+        return KenwardRoger(self._record, self._criterion())
+
+    def _scale_of_means(self, scale: str) -> tuple["Inverse", list[str]]:
+        from jaxmix.inference.back_transform import back_transform
+
+        response = self.design.source.formula.response[0]
+        if response.is_column:
+            return self.inverse_link, []
+        if scale == "link":
+            return self.inverse_link, [f"The means and the differences are those of {response}."]
+        inverse = back_transform(response.tree, self.model.rows.frame)
+        carried = f"The means are carried back to {inverse.response}, where they are medians."
+        return inverse, [f"{carried} The differences are of {response}."]
 
     @cached_property
     def estimands(self) -> Estimands:
         return linear_estimands(self.design, self._coef[None], self.factor[None], np.array([self.sigma]))
 
-    def estimands_of(self, batch: Any) -> Estimands:
-        return linear_estimands(self.design, batch.coef, batch.estimates.factor, batch.sigma)
+    def _refit(self, responses: Floats) -> "Refits":
+        from jaxmix.inference.bootstrap import Refits
+
+        batch = self.model.fit_many(responses)
+        return Refits(linear_estimands(self.design, batch.coef, batch.estimates.factor, batch.sigma), batch.converged)
+
+    def _profile_intervals(self, targets: Targets, level: float) -> pd.DataFrame:
+        from jaxmix.inference.profile import profile_intervals
+        from jaxmix.mixed.linear.inference.profile import LinearRegion
+
+        # The restricted likelihood has no coefficients.
+        fit = self.model.by_ml.fit(self.response) if self.reml else self
+        notes = ["The model was refitted by ML for the profiles, and these are its ML estimates."] * self.reml
+        region = LinearRegion(fit._record, fit.loglik, fit._criterion())
+        return profile_intervals(fit.estimands, targets, region, level, notes)
+
+    def _wald_intervals(self, parameters: Parameters, level: float) -> pd.DataFrame:
+        from jaxmix.mixed.linear.inference.components import wald_intervals
+
+        targets, tests = self.estimands.choose(parameters), self.table(level=level)
+        return wald_intervals(self._record, self.curvature, self.estimands, targets, tests, level)
 
     def confint(
         self,
@@ -125,28 +192,14 @@ class LMMFit(MixedFit):
         n: int = 2000,
         seed: Seed = 0,
     ) -> pd.DataFrame:
-        """Intervals by "profile", "wald" or "bootstrap", the last from `n` refits.
-
-        They cover the coefficients, standard deviations and correlations, or else `parameters`: any of their names,
-        "icc", or a dict from labels to functions of a dict of all of those.
-        """
-        check_choice("method", method, ["profile", "wald", "bootstrap"])
-        check_level(level)
-        if method == "profile":
-            from jaxmix.mixed.linear.inference.profile import profile_intervals
-
-            return profile_intervals(self, self.estimands.choose(parameters), level)
-        if method == "wald":
-            from jaxmix.mixed.linear.inference.components import wald_intervals
-
-            return wald_intervals(self, self.estimands.choose(parameters), level)
+        """As `MixedFit.confint`, by default from the profile. `parameters` may also name "icc"."""
         return super().confint(method, parameters, level=level, n=n, seed=seed)
 
     def variance_components(self) -> pd.DataFrame:
         """The variances and covariances with their standard errors and, in a balanced design, the ANOVA estimates."""
         from jaxmix.mixed.linear.inference.components import variance_components
 
-        return variance_components(self)
+        return variance_components(self._record, self.curvature, self._strata())
 
     def rlrt(
         self, group: str | None = None, effect: str | None = None, *, n: int = 100_000, seed: Seed = 0
@@ -158,14 +211,12 @@ class LMMFit(MixedFit):
 
     def r2(self) -> pd.Series:
         """The `marginal` and `conditional` R², and the intraclass correlations `icc_adjusted` and `icc_unadjusted`."""
-        from jaxmix.mixed.linear.inference.components import r_squared
-
-        return r_squared(self)
+        return r_squared(self.design, self._coef, self.sigma * self.factor, self.sigma**2 * mean_noise(self.design))
 
     @property
     def icc(self) -> float:
         """The random effects' share of the variance that the fixed effects leave."""
-        return float(self.estimands["icc"][0])
+        return float(self.r2()["icc_adjusted"])
 
     def caic(self) -> "ConditionalAIC":
         """The conditional AIC: a float that also has `df`, `cond_loglik` and `hat_trace`."""
@@ -186,16 +237,26 @@ class LMMFit(MixedFit):
         """
         from jaxmix.mixed.linear.inference.influence import influence
 
-        return influence(self, group, levels)
+        return influence(self._record, self.model.fit_many, group, levels)
 
-    def reml_model(self, formula: str, order: Ints | slice = slice(None)) -> "LMM":
+    def _plot(self, kind: str, group: str | None) -> "Figure":
+        from jaxmix.mixed.base import plots
+
+        if kind == "influence":
+            return plots.influence(self.influence(group)["cooks_distance"])
+        scaled = self.residuals.to_numpy() * (1.0 if self.design.scale is None else self.design.scale) / self.sigma
+        if kind == "residuals":
+            return plots.residuals(self.linear_predictor, scaled)
+        return plots.qq(scaled, self._modes_of(group)) if kind == "qq" else super()._plot(kind, group)
+
+    def reml_model(self, formula: str, order: Ints | slice = slice(None)) -> Any:
         """Another REML model on this fit's rows, in `order`, and with their weights."""
         frame, weights = self.model.rows.frame.iloc[order], self.design.source.weights
         # The user has been told of any aliased columns once.
         with warnings.catch_warnings(action="ignore", category=DataWarning):
             return type(self.model)(formula, frame, True, None if weights is None else weights[order])
 
-    def model_in_order(self, order: Ints) -> "LMM":
+    def model_in_order(self, order: Ints) -> Any:
         return self.reml_model(self.formula, order) if self.reml and (np.diff(order) < 0).any() else self.model
 
     def predict(
@@ -215,7 +276,9 @@ class LMMFit(MixedFit):
         """
         from jaxmix.mixed.linear.inference.prediction import predict
 
-        return predict(self, newdata, random, interval, level, weights)
+        return predict(
+            self._record, self.linear_prediction, lambda: self.curvature, newdata, random, interval, level, weights
+        )
 
     def summary(self) -> Summary:
         facts = {

@@ -1,7 +1,7 @@
 """How much each group moves the estimates, by refitting without it."""
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -9,20 +9,21 @@ import pandas as pd
 from jaxmix.data.columns import positions
 from jaxmix.errors import ModelError, SizeLimitError, listed
 from jaxmix.mixed.base.new_rows import find_grouping
+from jaxmix.mixed.linear.inference.estimates import LinearEstimates
 from jaxmix.numerics.arrays import Ints
+from jaxmix.results.batch import BatchFit
 from jaxmix.results.noted import NotedTable
-
-if TYPE_CHECKING:
-    from jaxmix.mixed.linear.fit import LMMFit
 
 MOST_VALUES = 5e9
 
 _VALUES_AT_ONCE = 1 << 24
 
 
-def influence(fit: "LMMFit", group: str | None, levels: Sequence[Any] | None) -> NotedTable:
+def influence(
+    fit: LinearEstimates, fit_many: Callable[..., BatchFit], group: str | None, levels: Sequence[Any] | None
+) -> NotedTable:
     """See `LMMFit.influence`."""
-    design, order = fit.design, fit.model.nesting.order()
+    design, order = fit.design, fit.nesting.order()
     index = int(np.argmin(order.counts)) if group is None else find_grouping(design, group)
     grouping, labels = design.groupings[index], design.labels[index]
     chosen: Ints = np.arange(grouping.count)
@@ -32,17 +33,20 @@ def influence(fit: "LMMFit", group: str | None, levels: Sequence[Any] | None) ->
         if (chosen < 0).any() or not len(chosen):
             raise ModelError(f"'{grouping.name}' has no level {listed(asked[chosen < 0])}. It has {listed(labels)}.")
     dense = len(design.names) + sum(design.groupings[other].size for other in order.crossed)
-    if len(chosen) * (each := fit.nobs + (design.groupings[order.nested[0]].size + dense) * dense) > MOST_VALUES:
+    if (
+        len(chosen) * (each := len(fit.response) + (design.groupings[order.nested[0]].size + dense) * dense)
+        > MOST_VALUES
+    ):
         raise SizeLimitError(
             f"Refitting this model without each of {len(chosen):,} levels of '{grouping.name}' is past the limit of "
             f"{int(MOST_VALUES // each):,} refits at its size. Name those of interest with levels=, guided by ranef."
         )
-    whiten = np.linalg.solve(np.linalg.cholesky(fit.spread), design.basis.r) / fit.sigma
-    step, parts = max(1, _VALUES_AT_ONCE // fit.nobs), []
+    whiten = np.linalg.solve(np.linalg.cholesky(fit.unscaled_vcov), design.basis.r) / fit.sigma
+    step, parts = max(1, _VALUES_AT_ONCE // len(fit.response)), []
     for left_out in np.split(chosen, range(step, len(chosen), step)):
         observed = grouping.codes != left_out[:, None]
-        batch = fit.model.fit_many(np.broadcast_to(fit.response, observed.shape), observed=observed)
-        change = fit.coef.to_numpy() - batch.coef
+        batch = fit_many(np.broadcast_to(fit.response, observed.shape), observed=observed)
+        change = fit.coef - batch.coef
         distance = ((change @ whiten.T) ** 2).sum(1) / max(len(whiten), 1)
         dfbetas = {f"dfbetas[{name}]": column for name, column in zip(design.names, (change / batch.se).T, strict=True)}
         measures = pd.DataFrame({"cooks_distance": distance, **dfbetas, **batch.parameters})

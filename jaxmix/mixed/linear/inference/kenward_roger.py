@@ -5,19 +5,13 @@ from one independent error of the variances under their expected information. Th
 is what remains of the deviance's Hessian in the variances themselves once the terms in y are taken away.
 """
 
-from typing import TYPE_CHECKING
-
 import numpy as np
 
-from jaxmix.errors import ModelError
-from jaxmix.mixed.inference.uncertainty import Satterthwaite
 from jaxmix.mixed.linear.curvature import Chart, Curvature, inverse_root
+from jaxmix.mixed.linear.inference.estimates import Criterion, LinearEstimates
 from jaxmix.mixed.linear.inference.operators import RowCovariance
+from jaxmix.mixed.linear.inference.satterthwaite import Satterthwaite
 from jaxmix.numerics.arrays import Floats
-from jaxmix.numerics.precision import in_float64
-
-if TYPE_CHECKING:
-    from jaxmix.mixed.linear.fit import LMMFit
 
 _STEP = 1e-6
 
@@ -25,12 +19,10 @@ _STEP = 1e-6
 class KenwardRoger(Satterthwaite):
     """A single contrast has Satterthwaite's degrees of freedom under the expected information."""
 
-    def __init__(self, fit: "LMMFit") -> None:
-        if not fit.reml:
-            raise ModelError("Kenward and Roger's method needs REML estimates. Fit the model with reml=True.")
-        design, spread, chart = fit.design, fit.spread, Chart.around(fit.model.nesting.information, fit.factor[None])
+    def __init__(self, fit: LinearEstimates, criterion: Criterion) -> None:
+        design, spread, chart = fit.design, fit.unscaled_vcov, Chart.around(fit.nesting.information, fit.factor[None])
         values = [design.scaled_values(grouping)[:, :, None] for grouping in design.groupings]
-        covariance = RowCovariance(fit.model.nesting, fit.factor[None], values)
+        covariance = RowCovariance(fit.nesting, fit.factor[None], values)
         weighted = covariance.whiten(design.basis.q[:, None])[:, 0]
 
         def project(vectors: Floats) -> Floats:
@@ -39,10 +31,10 @@ class KenwardRoger(Satterthwaite):
         entries = chart.pattern.triangle(np.eye(chart.x.shape[1]))
         entries = np.maximum(entries, entries.mT)
         directions = chart.basis @ entries @ chart.basis.mT
-        gradient, hessian = _linear_derivatives(fit, chart, entries)
-        residuals = project((fit.response - fit.fixed_part) * (1.0 if design.scale is None else design.scale))
+        gradient, hessian = _linear_derivatives(criterion, chart, entries)
+        residuals = project(fit.marginal_residuals)
         changed = np.array([covariance.derivative(direction[None], residuals / fit.sigma) for direction in directions])
-        squares, df = changed @ residuals / fit.sigma, fit.nobs - len(spread)
+        squares, df = changed @ residuals / fit.sigma, len(fit.response) - len(spread)
         products, traces = (
             2 * changed @ project(changed.T) - np.outer(squares, squares) / df - hessian,
             gradient + squares,
@@ -55,7 +47,7 @@ class KenwardRoger(Satterthwaite):
             slopes.append((spread @ (weighted.T @ moved)).ravel())
             inflation += moved.T @ project(moved)
         curvature = Curvature(chart, errors[None], -traces[None] @ errors / df, np.array([slopes]), np.array([df]))
-        super().__init__(fit.coef.to_numpy(), spread, fit.sigma, design.to_coef, curvature)
+        super().__init__(fit.coef, spread, fit.sigma, design.to_coef, curvature)
         self.vcov = self.vcov + fit.sigma**2 * (inflation + inflation.T)
 
     def _denominator(self, rows: Floats) -> tuple[float, float]:
@@ -77,20 +69,17 @@ class KenwardRoger(Satterthwaite):
         return (df, scale) if scale > 0 else (np.nan, np.nan)
 
 
-@in_float64
-def _linear_derivatives(fit: "LMMFit", chart: Chart, entries: Floats) -> tuple[Floats, Floats]:
+def _linear_derivatives(criterion: Criterion, chart: Chart, entries: Floats) -> tuple[Floats, Floats]:
     """The deviance's gradient and Hessian in S, where Ψ = basis S basis' and `entries` are the changes in S.
 
     At Ψ = (basis L) TT' (basis L)' with T = I, the gradient in T is the lower triangle of 2 L'(∂/∂S)L.
     """
-    pattern, search, statistics = chart.pattern, fit.model.engine.search, fit.model.prepare(fit.response).statistics
+    pattern = chart.pattern
     centre = np.diag(np.maximum(chart.x[0, pattern.on_diagonal] ** 2, 2 * _STEP))
     identity, gradients = np.tile(pattern.on_diagonal.astype(float), (2, 1)), []
     for entry in entries:
         roots = np.linalg.cholesky([centre + _STEP * entry, centre - _STEP * entry])
-        lower = pattern.triangle(
-            np.transpose(search.evaluate(statistics, np.zeros(2, int), chart.basis @ roots, identity).gradient)
-        )
+        lower = pattern.triangle(criterion(chart.basis @ roots, identity).gradient)
         inverse = np.linalg.inv(roots)
         gradients.append(
             np.tensordot(entries, inverse.mT @ (lower + np.tril(lower, -1).mT) @ inverse / 2, ([1, 2], [1, 2]))

@@ -1,6 +1,6 @@
 """Predictions of a linear mixed model, with confidence and prediction intervals."""
 
-from typing import TYPE_CHECKING
+from collections.abc import Callable
 
 import numpy as np
 import pandas as pd
@@ -8,29 +8,21 @@ from numpy.typing import ArrayLike
 
 from jaxmix.data.frames import Data
 from jaxmix.errors import DataError, check_choice
+from jaxmix.inference.uncertainty import quadratic
 from jaxmix.inference.wald import check_level, wald_table
 from jaxmix.mixed.base.new_rows import NewRows, Random, chosen_groupings, read_rows
-from jaxmix.mixed.inference.uncertainty import quadratic
+from jaxmix.mixed.linear.curvature import Curvature
+from jaxmix.mixed.linear.inference.estimates import LinearEstimates
 from jaxmix.mixed.solvers.equations import Equations
 from jaxmix.numerics.arrays import Floats
-
-if TYPE_CHECKING:
-    from jaxmix.mixed.base.fit import MixedFit
-    from jaxmix.mixed.linear.fit import LMMFit
 
 _STEP = 1e-4
 
 
-def linear_prediction(fit: "MixedFit", rows: NewRows) -> Floats:
-    """Xβ + offset + Zb for the kept rows, where a group that is new or left out has b = 0."""
-    mean = rows.x @ fit.coef.to_numpy() + rows.offset
-    if any(seen.any() for seen in rows.seen):
-        mean += fit.equations.rows(rows.codes, rows.seen_values) @ fit.modes
-    return mean
-
-
 def predict(
-    fit: "LMMFit",
+    fit: LinearEstimates,
+    linear_prediction: Callable[[NewRows], Floats],
+    curvature: Callable[[], Curvature],
     newdata: Data | None,
     random: Random,
     interval: str | None,
@@ -45,31 +37,35 @@ def predict(
     used = chosen_groupings(design, random)
     varying = chosen_groupings(design, True) if interval == "prediction" else used
     rows = read_rows(design, newdata, used, varying)
-    mean = rows.expand(linear_prediction(fit, rows))
+    mean = rows.expand(linear_prediction(rows))
     if interval is None:
         return pd.Series(mean, index=rows.index, name="estimate")
     noise = 1 / _weights(fit, newdata, rows, weights) if interval == "prediction" else 0.0
-    variance, df = _error(fit, rows, varying, noise)
+    variance, df = _error(fit, curvature(), rows, varying, noise)
     table = wald_table(rows.index, mean, rows.expand(fit.sigma * np.sqrt(variance)), rows.expand(df), level)
     return table.drop(columns=["statistic", "p"])
 
 
-def _error(fit: "LMMFit", rows: NewRows, varying: list[int], noise: Floats | float) -> tuple[Floats, Floats]:
+def _error(
+    fit: LinearEstimates, curvature: Curvature, rows: NewRows, varying: list[int], noise: Floats | float
+) -> tuple[Floats, Floats]:
     """The variance over σ² of each prediction's error, with Satterthwaite's degrees of freedom.
 
     It counts the errors of the coefficients and of the fitted groups' effects jointly, since they partly cancel.
     """
-    design, curvature = fit.design, fit.curvature
+    design = fit.design
     fixed, values = rows.x @ design.to_coef, rows.seen_values
     conditional = np.any(rows.seen, axis=0)
 
     def variance(step: Floats) -> Floats:
         factor = curvature.chart.factor(curvature.chart.x + curvature.errors @ step)[0]
         if conditional.any():
-            equations = Equations(fit.model.nesting, factor, design.scale, design.basis.q)
+            equations = Equations(fit.nesting, factor, design.scale, design.basis.q)
             estimated = equations.variances(equations.rows(rows.codes, values, fixed))
         else:
-            estimated = quadratic(fixed, fit.spread + (step @ curvature.tracked[0]).reshape(fit.spread.shape))
+            estimated = quadratic(
+                fixed, fit.unscaled_vcov + (step @ curvature.tracked[0]).reshape(fit.unscaled_vcov.shape)
+            )
         return estimated + rows.unseen_variance(design, factor, varying) + noise
 
     steps = _STEP * np.eye(curvature.errors.shape[2])
@@ -77,10 +73,10 @@ def _error(fit: "LMMFit", rows: NewRows, varying: list[int], noise: Floats | flo
     slopes = np.array([[variance(step) - central for step in steps]]) / (_STEP * np.where(central > 0, central, np.inf))
     df = curvature.satterthwaite(slopes)[0]
     # Near a variance of zero the match of moments breaks down, and would give fewer df than any term has.
-    return central, np.where(conditional, np.maximum(df, fit.model.nesting.information.groups.min()), df)
+    return central, np.where(conditional, np.maximum(df, fit.nesting.information.groups.min()), df)
 
 
-def _weights(fit: "LMMFit", newdata: Data | None, rows: NewRows, weights: str | ArrayLike | None) -> Floats:
+def _weights(fit: LinearEstimates, newdata: Data | None, rows: NewRows, weights: str | ArrayLike | None) -> Floats:
     fitted = fit.design.source.weights
     if weights is None and fitted is None:
         return np.ones(len(rows.kept))
@@ -91,7 +87,7 @@ def _weights(fit: "LMMFit", newdata: Data | None, rows: NewRows, weights: str | 
             "The model has weights, so the spread of a new row depends on its weight. "
             "Give weights= as a column name, an array or one number."
         )
-    values = rows.numbers(fit.model.rows.frame if newdata is None else newdata, weights, "weights")
+    values = rows.numbers(fit.design.source.rows.frame if newdata is None else newdata, weights, "weights")
     if (bad := np.flatnonzero(values <= 0)).size:
         raise DataError(f"Weights must be above zero, but row {rows.index[rows.kept[bad[0]]]} has {values[bad[0]]:g}.")
     return values

@@ -7,21 +7,20 @@ QR decomposition first reduces each cluster to that span.
 """
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pandas as pd
+from scipy import sparse
 
 from jaxmix.data.columns import combine, factor
 from jaxmix.errors import DataError, ModelError, SizeLimitError, suggestion
 from jaxmix.formula.design import MOST_CELLS
+from jaxmix.inference.uncertainty import Uncertainty
 from jaxmix.mixed.base.new_rows import find_grouping
-from jaxmix.mixed.inference.uncertainty import Uncertainty
+from jaxmix.mixed.linear.inference.estimates import LinearEstimates
 from jaxmix.numerics.arrays import Floats, Ints
 from jaxmix.numerics.blas import single_threaded_blas
-
-if TYPE_CHECKING:
-    from jaxmix.mixed.linear.fit import LMMFit
 
 MOST_EFFECTS_IN_A_CLUSTER = 3000
 
@@ -30,16 +29,19 @@ _VALUES_AT_ONCE = 1 << 22
 
 
 class ClusterRobust(Uncertainty):
-    """Tests use Satterthwaite's degrees of freedom and, for several contrasts, Tipton and Pustejovsky's T² test."""
+    """Tests use Satterthwaite's degrees of freedom and, for several contrasts, Tipton and Pustejovsky's T² test.
 
-    def __init__(self, fit: "LMMFit", cluster: Any) -> None:
-        self._root = np.linalg.cholesky(fit.spread)
+    `effects` is ZΛ, with the rows scaled by their weights' roots.
+    """
+
+    def __init__(self, fit: LinearEstimates, effects: sparse.csr_array, cluster: Any) -> None:
+        self._root = np.linalg.cholesky(fit.unscaled_vcov)
         # Threads only wait for each other on so many small decompositions, and on a busy machine they wait long.
         with single_threaded_blas():
-            parts = [_adjust(reduced, self._root) for reduced in _reduce(fit, _cluster_codes(fit, cluster))]
+            parts = [_adjust(reduced, self._root) for reduced in _reduce(fit, effects, _cluster_codes(fit, cluster))]
         self._blocks = [(x, adjusted) for x, adjusted, _ in parts]
         score = np.vstack([(adjusted * residuals).sum(1) for _, adjusted, residuals in parts]) @ self._root.T
-        super().__init__(fit.coef.to_numpy(), score.T @ score, fit.design.to_coef)
+        super().__init__(fit.coef, score.T @ score, fit.design.to_coef)
 
     def _df(self, rows: Floats) -> Floats:
         return np.array([self._wishart_df(row[None]) for row in rows])
@@ -95,10 +97,10 @@ def _inverse_root(x: Floats, variance: Floats) -> Floats:
     return (left / np.where(present[:, ::-1], sizes, np.inf)[:, None]) @ left.mT
 
 
-def _cluster_codes(fit: "LMMFit", cluster: Any) -> Ints:
-    design, frame = fit.design, fit.model.rows.frame
+def _cluster_codes(fit: LinearEstimates, cluster: Any) -> Ints:
+    design, frame = fit.design, fit.design.source.rows.frame
     if not isinstance(cluster, str):
-        labels = fit.model.rows.align(cluster, "cluster", dtype=object)
+        labels = design.source.rows.align(cluster, "cluster", dtype=object)
         if labels.ndim != 1:
             raise DataError(f"cluster must hold one label for each row, not an array of shape {labels.shape}.")
         codes = factor(pd.Series(labels, index=frame.index, name="cluster")).codes
@@ -107,7 +109,7 @@ def _cluster_codes(fit: "LMMFit", cluster: Any) -> Ints:
     elif ":" in cluster:
         codes = design.groupings[find_grouping(design, cluster)].codes
     else:
-        known = suggestion(cluster, fit.ngroups)
+        known = suggestion(cluster, [grouping.name for grouping in design.groupings])
         raise ModelError(f"The model uses no column '{cluster}'. {known} For another column, pass its values.")
     if codes.max() == 0:
         raise DataError("All rows are in one cluster, so there is no variation between clusters to measure.")
@@ -120,11 +122,9 @@ def _cluster_codes(fit: "LMMFit", cluster: Any) -> Ints:
     return codes
 
 
-def _reduce(fit: "LMMFit", codes: Ints) -> Iterator[Floats]:
+def _reduce(fit: LinearEstimates, effects: sparse.csr_array, codes: Ints) -> Iterator[Floats]:
     """Yield the R of each cluster's [ZΛ, X, y − Xβ], stacked for the clusters of one shape."""
-    design, effects = fit.design, fit.equations.matrix
-    residuals = (fit.response - fit.fixed_part) * (1.0 if design.scale is None else design.scale)
-    border = np.column_stack([design.basis.q, residuals])
+    border = np.column_stack([fit.design.basis.q, fit.marginal_residuals])
     columns, values = (array.reshape(len(codes), -1) for array in (effects.indices, effects.data))
     owner = np.empty(effects.shape[1], int)
     owner[columns] = codes[:, None]

@@ -7,22 +7,22 @@ import numpy as np
 import pandas as pd
 
 from jaxmix.errors import ModelError, suggestion
-from jaxmix.mixed.design.matrices import MixedDesign
-from jaxmix.mixed.inference.uncertainty import Uncertainty
+from jaxmix.inference.fixed_effects import FixedEffects
+from jaxmix.inference.uncertainty import Uncertainty
 from jaxmix.numerics.arrays import Floats
 
 
 def each_contrast(
-    uncertainty: Uncertainty, design: MixedDesign, weights: Any, value: Any, level: float
+    uncertainty: Uncertainty, fixed: FixedEffects, weights: Any, value: Any, level: float
 ) -> pd.DataFrame:
     """Estimate each contrast minus its `value`, and test that against zero."""
-    labels, rows = _read(design, weights)
+    labels, rows = _read(fixed, weights)
     return uncertainty.table(labels, rows, level, -_values(value, len(rows)))
 
 
-def all_contrasts(uncertainty: Uncertainty, design: MixedDesign, weights: Any, value: Any) -> pd.Series:
+def all_contrasts(uncertainty: Uncertainty, fixed: FixedEffects, weights: Any, value: Any) -> pd.Series:
     """Test that every contrast equals its `value`. Contrasts that follow from the others add nothing."""
-    rows = _read(design, weights)[1]
+    rows = _read(fixed, weights)[1]
     length = np.linalg.norm(rows, axis=1)
     rows, values = rows / length[:, None], _values(value, len(rows)) / length
     axes, sizes, _ = np.linalg.svd(rows, full_matrices=False)
@@ -36,7 +36,7 @@ def all_contrasts(uncertainty: Uncertainty, design: MixedDesign, weights: Any, v
     return pd.Series(uncertainty.joint(rows, -values)._asdict())
 
 
-def _read(design: MixedDesign, weights: Any) -> tuple[list[Any], Floats]:
+def _read(fixed: FixedEffects, weights: Any) -> tuple[list[Any], Floats]:
     """Return labels and rows of weights from a coefficient's name, a dict from names to weights or a row of numbers,
     or from several of them in a list, a dict by label or a DataFrame."""
     if isinstance(weights, pd.DataFrame):
@@ -45,9 +45,9 @@ def _read(design: MixedDesign, weights: Any) -> tuple[list[Any], Floats]:
         labelled = [(None, weights)]
     else:
         labelled = list(weights.items()) if isinstance(weights, Mapping) else [(None, row) for row in weights]
-    rows = [_row(design, row) for _, row in labelled]
+    rows = [_row(fixed, row) for _, row in labelled]
     pairs = zip(labelled, rows, strict=True)
-    return [_label(design.names, row) if label is None else label for (label, _), row in pairs], np.array(rows)
+    return [_label(fixed.names, row) if label is None else label for (label, _), row in pairs], np.array(rows)
 
 
 def _is_single(weights: Any) -> bool:
@@ -57,14 +57,14 @@ def _is_single(weights: Any) -> bool:
     return not any(np.iterable(entry) for entry in entries)
 
 
-def _row(design: MixedDesign, weights: Any) -> Floats:
-    names = design.names
+def _row(fixed: FixedEffects, weights: Any) -> Floats:
+    names, aliased = fixed.names, fixed.aliased
     if isinstance(weights, str):
         weights = {weights: 1.0}
     if isinstance(weights, Mapping | pd.Series):
         weights = dict(weights)
         for name in weights:
-            if name in design.aliased:
+            if name in aliased:
                 raise ModelError(f"'{name}' was dropped as aliased with earlier columns, so it has no estimate.")
             if name not in names:
                 raise ModelError(f"The model has no coefficient '{name}'. {suggestion(name, names)}")

@@ -8,8 +8,9 @@ import pandas as pd
 from scipy import special
 
 from jaxmix.inference.wald import wald_table
-from jaxmix.mixed.linear.curvature import Curvature
 from jaxmix.numerics.arrays import Floats
+
+_SINGULAR = 1e-14
 
 
 class JointTest(NamedTuple):
@@ -47,11 +48,11 @@ class Uncertainty:
         """Test that linearly independent contrasts, plus `shift`, are all zero."""
         rows, count = contrasts @ self.to_coef, len(contrasts)
         den_df, scale = self._denominator(rows)
-        if not den_df > 0:
-            return JointTest(count, np.nan, np.nan, np.nan)
         q, r = np.linalg.qr(rows.T)
-        estimates = np.linalg.solve(r.T, contrasts @ self.coef + shift)
-        f = scale * estimates @ np.linalg.solve(q.T @ self.vcov @ q, estimates) / count
+        estimates, vcov = np.linalg.solve(r.T, contrasts @ self.coef + shift), q.T @ self.vcov @ q
+        if not (den_df > 0 and _is_positive_definite(vcov)):
+            return JointTest(count, np.nan, np.nan, np.nan)
+        f = scale * estimates @ np.linalg.solve(vcov, estimates) / count
         p = special.chdtrc(count, count * f) if np.isinf(den_df) else special.fdtrc(count, den_df, f)
         return JointTest(count, float(den_df), float(f), float(p))
 
@@ -63,27 +64,12 @@ class Uncertainty:
         return np.inf, 1.0
 
 
-class Satterthwaite(Uncertainty):
-    """Each estimated variance is taken for a multiple of the chi-square that has its sampling variance.
-
-    `curvature` tracks `spread`, the covariance of γ over σ².
-    """
-
-    def __init__(self, coef: Floats, spread: Floats, sigma: float, to_coef: Floats, curvature: Curvature) -> None:
-        super().__init__(coef, sigma**2 * spread, to_coef)
-        self._spread, self._curvature = spread, curvature
-
-    def _df(self, rows: Floats) -> Floats:
-        slopes = [quadratic(rows, slope.reshape(self._spread.shape)) for slope in self._curvature.tracked[0]]
-        return self._curvature.satterthwaite(np.array([slopes]) / quadratic(rows, self._spread))[0]
-
-    def _denominator(self, rows: Floats) -> tuple[float, float]:
-        """Match the mean of F to that of the squared t statistics of uncorrelated contrasts (Fai and Cornelius)."""
-        axes = np.linalg.svd(rows @ np.linalg.cholesky(self._spread), full_matrices=False)[0]
-        each = self._df(axes.T @ rows)
-        if each.min() <= 2:
-            return min(each.max(), 2.0), 1.0
-        return 2 + 1 / np.mean(1 / (each - 2)), 1.0
+def _is_positive_definite(vcov: Floats) -> bool:
+    """A sandwich over fewer clusters than there are contrasts is not."""
+    if not (np.isfinite(vcov).all() and np.diagonal(vcov).min() > 0):
+        return False
+    scale = np.diagonal(vcov) ** -0.5
+    return bool(np.linalg.eigvalsh(vcov * np.outer(scale, scale))[0] > _SINGULAR)
 
 
 def quadratic(rows: Floats, matrix: Floats) -> Floats:

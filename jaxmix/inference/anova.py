@@ -5,7 +5,7 @@ hypothesis is free of the terms that do not contain it, and orthogonal to the hy
 space of the data for type II, and in that of the cell parameters for type III.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import permutations
 from typing import NamedTuple
 
@@ -17,10 +17,9 @@ from jaxmix.formula.bases import Basis
 from jaxmix.formula.coding import Coded
 from jaxmix.formula.evaluation import Evaluator
 from jaxmix.formula.terms import parse_terms
-from jaxmix.mixed.design.matrices import MixedDesign
-from jaxmix.mixed.inference.uncertainty import JointTest, Uncertainty
+from jaxmix.inference.fixed_effects import FixedEffects
+from jaxmix.inference.uncertainty import JointTest
 from jaxmix.numerics.arrays import Floats
-from jaxmix.results.noted import NotedTable
 
 _RANK = 1e-9
 _CENTRED = ("center(", "scale(", "poly(")
@@ -40,15 +39,17 @@ class _Term(NamedTuple):
     lost: int
 
 
-def anova(design: MixedDesign, uncertainty: Uncertainty, kind: int | str) -> NotedTable:
-    """One F test per term. A term that the data cannot tell from the others has `num_df` 0."""
+def anova(fixed: FixedEffects, test: Callable[[Floats], JointTest], kind: int | str) -> pd.DataFrame:
+    """Apply `test` to each term's contrasts of the coefficients. A term that the others explain has `num_df` 0."""
     check_choice("type", kind, [2, 3, "II", "III"])
-    terms, third = _terms(design), kind in (3, "III")
+    terms, third = _terms(fixed), kind in (3, "III")
     tests = {term.name: JointTest(0, np.nan, np.nan, np.nan) for term in terms if term.factors}
     # A term that lost all its columns is not in the fitted model, so it takes nothing from the others' tests.
     terms = [term for term in terms if term.kept]
-    tests |= {name: uncertainty.joint(rows @ design.basis.r) for name, rows in _hypotheses(terms, third) if len(rows)}
-    table = NotedTable(list(tests.values()), index=pd.Index(list(tests), name="term"), columns=list(JointTest._fields))
+    tests |= {name: test(rows @ fixed.basis.r) for name, rows in _hypotheses(terms, third) if len(rows)}
+    table = pd.DataFrame(
+        list(tests.values()), index=pd.Index(list(tests), name="term"), columns=list(JointTest._fields)
+    )
     table.attrs["notes"] = _notes(tests, terms if third else [])
     return table
 
@@ -105,11 +106,13 @@ def _free_of(blocks: list[Floats], size: int) -> Floats:
     return axes[:, sizes < _RANK]
 
 
-def _terms(design: MixedDesign) -> list[_Term]:
-    fixed, frame = design.fixed, design.source.rows.frame
-    evaluator, terms = Evaluator(frame, dict(fixed.levels), dict(fixed.states)), []
-    for term, nodes in zip(fixed.terms, parse_terms(fixed.expression.text), strict=True):
-        columns, covariates = np.ones((len(frame), 1)) if design.scale is None else design.scale[:, None], set()
+def _terms(fixed: FixedEffects) -> list[_Term]:
+    design, frame, aliased = fixed.design, fixed.frame, fixed.aliased
+    evaluator = Evaluator(frame, dict(design.levels), dict(design.states))
+    constant = np.ones((len(frame), 1)) if fixed.scale is None else fixed.scale[:, None]
+    terms = [_Term("Intercept", frozenset(), frozenset(), fixed.basis.q.T @ constant, 1, 0)] * fixed.adds_intercept
+    for term, nodes in zip(design.terms, parse_terms(design.expression.text), strict=True):
+        columns, covariates = constant, set()
         for node in nodes:
             value = evaluator.term_factor(node)
             if isinstance(value, Coded):
@@ -118,7 +121,7 @@ def _terms(design: MixedDesign) -> list[_Term]:
                 own = value.columns.T if isinstance(value, Basis) else value[:, None]
                 covariates.add(str(node))
             columns = (columns[:, :, None] * own[:, None]).reshape(len(frame), -1)
-        lost = sum(fixed.names[column] in design.aliased for column in term.columns)
+        lost = sum(design.names[column] in aliased for column in term.columns)
         variables = frozenset(map(str, nodes)), frozenset(covariates)
-        terms.append(_Term(term.name, *variables, design.basis.q.T @ columns, len(term.columns) - lost, lost))
+        terms.append(_Term(term.name, *variables, fixed.basis.q.T @ columns, len(term.columns) - lost, lost))
     return terms

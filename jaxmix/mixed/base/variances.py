@@ -1,0 +1,25 @@
+"""Shares of the variance of a mixed model."""
+
+import numpy as np
+import pandas as pd
+
+from jaxmix.mixed.design.matrices import MixedDesign
+from jaxmix.numerics.arrays import Floats
+
+
+def random_variance(design: MixedDesign, root: Floats) -> Floats:
+    """The variance of Zb, averaged over the rows, for square roots of the covariances of shape (..., K, K)."""
+    total = np.zeros(root.shape[:-2])
+    for grouping, span in zip(design.groupings, design.spans, strict=True):
+        moments = grouping.values @ grouping.values.T / len(grouping.codes)
+        total += (moments @ root[..., span, span] * root[..., span, span]).sum((-2, -1))
+    return total
+
+
+def r_squared(design: MixedDesign, coef: Floats, root: Floats, residual: float) -> pd.Series:
+    """Nakagawa and Schielzeth's shares of the variance, with Johnson's mean over the rows for random slopes."""
+    explained = design.x @ coef
+    fixed, random = (explained - explained[0]).var(ddof=1), float(random_variance(design, root))
+    total = fixed + random + residual
+    shares = [fixed / total, (fixed + random) / total, random / (random + residual), random / total]
+    return pd.Series(shares, index=["marginal", "conditional", "icc_adjusted", "icc_unadjusted"], name="r2")

@@ -1,0 +1,75 @@
+"""What inference needs of a linear mixed model: its estimates, and its criterion away from them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxmix.inference.estimands import Estimands
+from jaxmix.mixed.base.variances import random_variance
+from jaxmix.mixed.covariance.parameters import named_components
+from jaxmix.mixed.design.matrices import MixedDesign
+from jaxmix.mixed.design.nesting import Nesting
+from jaxmix.numerics.arrays import Floats
+
+
+@dataclass(frozen=True)
+class LinearEstimates:
+    """`factor` is a square root of the conditioned covariances over σ², and `unscaled_vcov` is the covariance over σ²
+    of the coefficients on the design's orthonormal basis."""
+
+    nesting: Nesting
+    response: Floats
+    coef: Floats
+    unscaled_vcov: Floats
+    factor: Floats
+    sigma: float
+
+    @property
+    def design(self) -> MixedDesign:
+        return self.nesting.design
+
+    @property
+    def marginal_residuals(self) -> Floats:
+        """y − Xβ − offset, times the roots of the weights."""
+        design, offset = self.design, self.design.source.offset
+        residuals = self.response - design.x @ self.coef - (0.0 if offset is None else offset)
+        return residuals if design.scale is None else residuals * design.scale
+
+
+class Profiled(NamedTuple):
+    """The criterion at some covariances, with β and σ at their best, one row for each point.
+
+    `gradient` is that of −2 log L, and `gamma` holds the coefficients on the design's orthonormal basis.
+    """
+
+    loglik: Floats
+    gradient: Floats
+    sigma: Floats
+    gamma: Floats
+    unscaled_vcov: Floats
+
+
+class Strata(NamedTuple):
+    """The error strata of a balanced design: their sums of squares, df, and multiples of each variance."""
+
+    squares: Floats
+    df: Floats
+    replication: Floats
+
+
+Criterion = Callable[[Floats, Floats], Profiled]
+"""Evaluates the covariances with the square roots basis × T(x), for bases (points, K, K) and x (points, n)."""
+
+
+def linear_estimands(design: MixedDesign, coef: Floats, factor: Floats, sigma: Floats) -> Estimands:
+    """The parameters of a linear model and its intraclass correlation, from arrays with one row per point."""
+    random = random_variance(design, factor)
+    others = {"sigma": sigma, "icc": random / (random + mean_noise(design))}
+    return Estimands(design.names, coef, {**named_components(design, factor * sigma[:, None, None]), **others})
+
+
+def mean_noise(design: MixedDesign) -> float:
+    """The residual variance over σ², averaged over the rows, so that the units of the weights do not matter."""
+    return 1.0 if design.source.weights is None else float(np.mean(1 / design.source.weights))
