@@ -4,21 +4,25 @@ Everything here works on a *signed* matrix A, with one row a for each inequality
 x for a success and −x for a failure. The data are separated when some d has A d ≥ 0 and A d ≠ 0.
 """
 
+import re
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike
+import pandas as pd
+from numpy.typing import ArrayLike, NDArray
 from scipy import special
 
 from jaxmix.data.conditioning import orthonormalize
 from jaxmix.errors import DataError, listed
-from jaxmix.numerics.arrays import Floats
+from jaxmix.numerics.arrays import Bools, Floats
 
 _NEWTON_STEPS = 20
 _LEAST_MARGIN = 1e-6
+_MOST_CELLS = 8
 
 
-def signed_rows(matrix: Floats, successes: ArrayLike, failures: ArrayLike) -> Floats:
+def signed_rows(matrix: NDArray[Any], successes: ArrayLike, failures: ArrayLike) -> NDArray[Any]:
     """Return the signed matrix of a binomial regression. A row with both outcomes stands twice."""
     return np.concatenate([matrix[np.asarray(successes) > 0], -matrix[np.asarray(failures) > 0]])
 
@@ -26,7 +30,7 @@ def signed_rows(matrix: Floats, successes: ArrayLike, failures: ArrayLike) -> Fl
 def is_separated(signed: Floats) -> bool:
     """Whether the likelihood has no finite maximum. The answer does not depend on the units of the columns."""
     basis = orthonormalize(signed).q * np.sqrt(len(signed))
-    return bool(basis.size) and not _proves_overlap(basis) and _has_direction(basis)
+    return bool(basis.size and not _proves_overlap(basis) and _raised(basis).any())
 
 
 def separating_terms(signed: Floats, labels: Sequence[str]) -> tuple[str, ...]:
@@ -71,24 +75,50 @@ def separating_directions(signed: Floats) -> Floats:
     return np.where(np.abs(directions) * np.abs(signed).max(0) > 1e-9, directions, 0.0)
 
 
-def refuse_separation(signed: Floats, labels: Sequence[str], response: str) -> None:
-    """Raise a `DataError` that names the separating terms, if there are any."""
+def refuse_separation(signed: Floats, labels: Sequence[str], response: str, rows: pd.DataFrame) -> None:
+    """Raise a `DataError` that names the separating terms and where they do so. `rows` has each signed row's data."""
     terms = separating_terms(signed, labels)
     if terms == ("Intercept",):
         raise DataError(f"The response '{response}' takes one value only, so there is nothing to estimate.")
     if terms:
         subject = f"the term {listed(terms)} predicts" if len(terms) == 1 else f"the terms {listed(terms)} predict"
+        place = _place(rows, _predicted(signed[:, np.isin(labels, ["Intercept", *terms])]), terms)
         raise DataError(
-            f"The data are separated: {subject} '{response}' without error in some or all rows, so the likelihood "
-            "has no finite maximum. Leave out the term, merge its levels, or drop those rows."
+            f"The data are separated: {subject} '{response}' without error {place}, so "
+            "the likelihood has no finite maximum. Leave out the term, merge its levels, or drop those rows."
         )
 
 
 def check_separation(
-    matrix: Floats, labels: Sequence[str], successes: ArrayLike, failures: ArrayLike, response: str
+    matrix: Floats, labels: Sequence[str], successes: ArrayLike, failures: ArrayLike, response: str, rows: pd.DataFrame
 ) -> None:
     """Refuse a binary or binomial regression that is separated. For a 0/1 response, give `y` and `1 - y`."""
-    refuse_separation(signed_rows(matrix, successes, failures), labels, response)
+    signed = rows.iloc[np.abs(signed_rows(np.arange(len(rows)), successes, failures))]
+    refuse_separation(signed_rows(matrix, successes, failures), labels, response, signed)
+
+
+def _predicted(signed: Floats) -> Bools:
+    """The rows that some separating direction raises. Those found stop binding, as that direction can outgrow any."""
+    found = np.zeros(len(signed), bool)
+    while not found.all() and is_separated(signed[~found]):
+        found[~found] = _raised(orthonormalize(signed[~found]).q * np.sqrt((~found).sum()))
+    return found
+
+
+def _place(rows: pd.DataFrame, predicted: Bools, terms: Sequence[str]) -> str:
+    """Name the levels or cells that hold the predicted rows, or else the rows themselves."""
+    labels, total = rows.index[predicted].unique(), rows.index.nunique()
+    named = [name for name in rows if re.search(rf"(?<![\w.]){re.escape(str(name))}(?![\w.])", " ".join(terms))]
+    factors = [name for name in named if rows[name].dtype.kind not in "iuf" or 2 * rows[name].nunique() <= total]
+    cells = rows.loc[predicted, factors].drop_duplicates()
+    if factors and (len(cells) < len(rows[factors].drop_duplicates()) or len(cells) <= _MOST_CELLS):
+        described = [
+            " and ".join(f"{name} is '{value}'" for name, value in zip(factors, cell, strict=True))
+            for cell in cells.head(_MOST_CELLS).itertuples(index=False)
+        ]
+        more = f", and in {len(cells) - _MOST_CELLS} more cells" if len(cells) > _MOST_CELLS else ""
+        return f"where {', and where '.join(described)}{more}"
+    return "in every row" if len(labels) == total else f"in the rows {listed(labels)}"
 
 
 def _proves_overlap(signed: Floats) -> bool:
@@ -114,9 +144,9 @@ def _spans_all(signed: Floats) -> bool:
     return len(orthonormalize(signed).kept) == signed.shape[1]
 
 
-def _has_direction(signed: Floats) -> bool:
-    """Maximize the sum of A d subject to A d ≥ 0 and |d| ≤ 1."""
+def _raised(signed: Floats) -> Bools:
+    """Maximize the sum of A d subject to A d ≥ 0 and |d| ≤ 1, and mark the rows that end above zero."""
     from scipy.optimize import linprog
 
     result = linprog(-signed.mean(axis=0), A_ub=-signed, b_ub=np.zeros(len(signed)), bounds=(-1, 1))
-    return result.x is not None and (signed @ result.x).max() > _LEAST_MARGIN
+    return np.zeros(len(signed), bool) if result.x is None else signed @ result.x > _LEAST_MARGIN

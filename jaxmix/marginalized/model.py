@@ -153,7 +153,7 @@ class MREM(Model):
             codes = model.parameters.categories.checked_code(values, self.rows.frame.index)
         engine, steps = model.engine, model.by_step(codes)
         model.parameters.categories.refuse_empty(codes)
-        refuse_separated(model.parameters, steps)
+        refuse_separated(model.parameters, steps, self.rows.frame)
         caution = _CAUTION if self.nobs < _SMALL and engine.structure.axes <= 2 else 1.0
         fitted = refine.fit_datasets(engine, self.terms.columns, steps[None], caution)
         return MREMFit(model, codes, refine.Fitted._make(each[0] for each in fitted))

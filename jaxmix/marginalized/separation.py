@@ -1,29 +1,33 @@
 """Separation in the marginal regression of each family."""
 
 import numpy as np
+import pandas as pd
 
 from jaxmix.data.separation import refuse_separation, signed_rows
 from jaxmix.marginalized.parameters import Parameters
 from jaxmix.numerics.arrays import Ints
 
 
-def refuse_separated(parameters: Parameters, codes: Ints) -> None:
+def refuse_separated(parameters: Parameters, codes: Ints, frame: pd.DataFrame) -> None:
     """Name the terms along which every response, of those in `codes` by step, can only become more likely."""
     x, y = parameters.terms.columns.by_slot["mean"][0, codes >= 0], codes[codes >= 0]
     regression, last = parameters.terms.regressions["mean"], len(parameters.categories) - 1
     # The culprits are named among the user's own columns, not the orthogonal ones.
     x, labels = np.linalg.solve(regression.transform.T, x.T).T, list(regression.term_of)
+    rows = parameters.terms.panel.row[codes >= 0]
     if parameters.structure.family == "binary":
-        signed = signed_rows(x, y, 1 - y)
+        signed, rows = signed_rows(x, y, 1 - y), np.abs(signed_rows(rows, y, 1 - y))
     elif parameters.structure.family == "ordinal":
         # The cut-point above a response may rise, and the one below it may fall.
         above, below = (
             np.column_stack([np.eye(last)[k[kept]], x[kept, 1:]]) for k, kept in [(y, y < last), (y - 1, y > 0)]
         )
         signed, labels = np.concatenate([above, -below]), ["Intercept"] * last + labels[1:]
+        rows = np.concatenate([rows[y < last], rows[y > 0]])
     else:
         # A response's logit may rise against that of each other category.
         logit = np.eye(last + 1, last)
         rivals = [(logit[y] - logit[(y + shift) % (last + 1)])[:, :, None] * x[:, None] for shift in range(1, last + 1)]
         signed, labels = np.concatenate(rivals).reshape(len(x) * last, -1), labels * last
-    refuse_separation(signed, labels, parameters.categories.response)
+        rows = np.tile(rows, last)
+    refuse_separation(signed, labels, parameters.categories.response, frame.iloc[rows])

@@ -90,14 +90,14 @@ def check_scales(design: Design, scaling: Scaling) -> None:
         _refuse_constant(design.names[index])
 
 
-def explain_failure(design: Design, columns: Floats) -> NoReturn:
+def explain_failure(design: Design, columns: Floats, frame: pd.DataFrame) -> NoReturn:
     """Name the cause of a failed estimation: collinearity, a perfect fit or separation."""
     for equation in design.system.equations:
         _check_collinearity(design, equation, columns)
         if equation.binary:
             (response,), predictors = equation.responses, list(equation.predictors)
             labels, y = [design.names[column] for column in predictors], columns[response]
-            check_separation(columns[predictors].T, labels, y, 1 - y, design.names[response])
+            check_separation(columns[predictors].T, labels, y, 1 - y, design.names[response], frame)
     raise DataError(
         "The equations could not be fitted, because their terms are nearly collinear or nearly separate a binary "
         "response. Leave out a term."

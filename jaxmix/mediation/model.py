@@ -103,7 +103,8 @@ class Mediation(Model):
         problem, columns = self._pose(responses)
         fitted = fit_equations(problem)
         if fitted.status != Status.CONVERGED and not (self.roles.group and fitted.status == Status.NOT_CONVERGED):
-            checks.explain_failure(self.design, columns)
+            fitted_to = dict(zip(self.roles.responses, responses.T, strict=True))
+            checks.explain_failure(self.design, columns, self.rows.frame.assign(**fitted_to))
         inference = infer(self.method, problem, columns, fitted, self.method.seed)
         concerns = report.concerns(self, fitted, inference)
         for concern in concerns:

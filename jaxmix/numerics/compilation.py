@@ -23,10 +23,13 @@ _device_locks: dict[Any, threading.RLock] = {}
 _tracing = ContextVar("tracing", default=False)
 
 
-def compiled(function: Callable[..., Any], static: Sequence[str] = (), many_small: bool = False) -> Callable[..., Any]:
+def compiled(
+    function: Callable[..., Any], static: Sequence[str] = (), many_small: bool = False, one_thread: bool = False
+) -> Callable[..., Any]:
     """Compile a kernel that host code calls, with the named arguments fixed at compile time.
 
     `many_small` suits a kernel made of many small elementwise steps. Called from another kernel, it is part of that.
+    `one_thread` suits one that runs on every core at once, a chunk to each, so that sharing out its steps is waste.
     Each shape's code takes megabytes, so after some dozens of shapes all are dropped and memory stays bounded.
     """
     shapes = 0
@@ -41,7 +44,7 @@ def compiled(function: Callable[..., Any], static: Sequence[str] = (), many_smal
         finally:
             _tracing.reset(token)
 
-    jitted: Any = jax.jit(counted, static_argnames=tuple(static), compiler_options=_options(many_small))
+    jitted: Any = jax.jit(counted, static_argnames=tuple(static), compiler_options=_options(many_small, one_thread))
 
     @in_float64
     @wraps(function)
@@ -62,9 +65,11 @@ def compiled(function: Callable[..., Any], static: Sequence[str] = (), many_smal
     return call
 
 
-def _options(many_small: bool) -> dict[str, Any]:
+def _options(many_small: bool, one_thread: bool) -> dict[str, Any]:
     """XLA refuses options that it does not know, so each is given only to the versions that have it."""
-    options: dict[str, Any] = {}
+    options: dict[str, Any] = {"xla_cpu_prefer_vector_width": 512} if many_small else {}
+    if one_thread:
+        options |= {"xla_disable_hlo_passes": "cpu-parallel-task-assigner", "xla_cpu_multi_thread_eigen": False}
     if jax.__version_info__ < (0, 13):
         # YNNPACK is kept for lone matrix products. Fused with a sum they can be wrong
         # (github.com/jax-ml/jax/issues/39103), and its short sums are several times slower than a fused loop.

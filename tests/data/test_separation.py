@@ -1,4 +1,5 @@
 import numpy as np
+import pandas as pd
 import pytest
 
 from jaxmix.data.separation import check_separation, is_separated, separating_terms, signed_rows
@@ -41,6 +42,7 @@ def test_one_row_decides():
 
 def test_binomial_counts():
     matrix = np.array([[1.0, 0], [1, 0], [1, 1], [1, 1]])
-    check_separation(matrix, ["Intercept", "dose"], [1, 2, 3, 4], [3, 2, 1, 0], "sick")
-    with pytest.raises(DataError, match="the term 'dose' predicts 'sick'"):
-        check_separation(matrix, ["Intercept", "dose"], [1, 2, 3, 4], [3, 2, 0, 0], "sick")
+    frame = pd.DataFrame({"dose": ["low", "low", "high", "high"]})
+    check_separation(matrix, ["Intercept", "dose"], [1, 2, 3, 4], [3, 2, 1, 0], "sick", frame)
+    with pytest.raises(DataError, match="the term 'dose' predicts 'sick' without error where dose is 'high', so"):
+        check_separation(matrix, ["Intercept", "dose"], [1, 2, 3, 4], [3, 2, 0, 0], "sick", frame)

@@ -1,4 +1,6 @@
-"""Variances of a linear mixed model that its design cannot determine, whatever the response."""
+"""Variances of a mixed model that its design cannot determine, whatever the response."""
+
+from typing import Literal
 
 import numpy as np
 
@@ -11,17 +13,25 @@ from jaxmix.numerics.random import generator
 _EQUAL = 1e-12
 _PROBES = 4
 
+Rows = Literal["normal", "binary", "counts"]
+
 _Block = tuple[int, slice]
 """A grouping's index, and where a correlated block stands among its effects."""
 
 
-def check_identified(nesting: Nesting) -> tuple[Bools, list[str]]:
+def check_identified(nesting: Nesting, rows: Rows = "normal") -> tuple[Bools, list[str]]:
     """Refuse a design that leaves no residual, and warn of variances that are aliased.
+
+    Binary `rows` have a latent residual, which only sets the scale and so must be told from the effects as a normal
+    one must. Counts have a variance that follows from their mean, and so can show an effect for each row.
 
     Return the effects, (K,), that add nothing to the model and are to be held at zero, and notes for the summary.
     """
     design = nesting.design
-    _check_residual(design)
+    if rows != "counts":
+        _check_residual(design, rows == "binary")
+    if (count := len(design.source.rows)) <= len(design.names) + (rows == "normal"):
+        raise DataError(f"{count} rows are too few to estimate {len(design.names)} coefficients and the variances.")
     notes, held = [], np.zeros(design.spans[-1].stop, bool)
     for (index, block), other in _redundant_blocks(nesting):
         grouping = design.groupings[index]
@@ -42,7 +52,7 @@ def check_identified(nesting: Nesting) -> tuple[Bools, list[str]]:
                 f"The fixed effects already give each level of '{grouping.name}' its own {listed(absorbed)}, so that "
                 "variance and the standard errors of those coefficients are arbitrary. Leave it out of the random term."
             )
-    if _mimics_residual(design, held):
+    if rows != "counts" and _mimics_residual(design, held):
         notes.append(
             "The random effects can stand in for the residual, so the split of the variance between them is "
             "arbitrary. Remove the random term whose groups have no repeated rows."
@@ -52,21 +62,19 @@ def check_identified(nesting: Nesting) -> tuple[Bools, list[str]]:
     return held, notes
 
 
-def _check_residual(design: MixedDesign) -> None:
-    rows = len(design.source.rows)
+def _check_residual(design: MixedDesign, is_binary: bool) -> None:
+    row, residual = ("binary response", "latent residual") if is_binary else ("row", "residual")
     for grouping in design.groupings:
-        if grouping.count == rows and "Intercept" in grouping.effects:
+        if grouping.count == len(grouping.codes) and "Intercept" in grouping.effects:
             raise DataError(
-                f"The grouping factor '{grouping.name}' has one row in every level, so its variance cannot be told "
-                f"from the residual variance. {design.advice_on_single_rows(grouping)}"
+                f"The grouping factor '{grouping.name}' has one {row} in every level, so its variance cannot be told "
+                f"from the {residual} variance. {design.advice_on_single_rows(grouping)}"
             )
         if max(grouping.blocks) > 1 and np.bincount(grouping.codes).max() <= max(grouping.blocks):
             raise DataError(
-                f"No level of '{grouping.name}' has more rows than its {max(grouping.blocks)} correlated effects, so "
-                "their covariance cannot be told from the residual variance. Remove a random slope."
+                f"No level of '{grouping.name}' has more {row}s than its {max(grouping.blocks)} correlated effects, so "
+                f"their covariance cannot be told from the {residual} variance. Remove a random slope."
             )
-    if rows <= len(design.names) + 1:
-        raise DataError(f"{rows} rows are too few to estimate {len(design.names)} coefficients and the variances.")
 
 
 def _blocks(grouping: Grouping) -> list[slice]:

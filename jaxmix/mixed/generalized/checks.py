@@ -35,11 +35,12 @@ def simulated_residuals(fit: "GLMMFit", n: int, seed: Seed) -> pd.Series:
     noise = equations.matrix.T @ rng.standard_normal(fit.nobs) + rng.standard_normal(equations.effects)
     groupings = fit.design.groupings
     loadings = equations.rows([group.codes for group in groupings], [group.values for group in groupings])
-    mean = family.link.mean(fit.linear_predictor + loadings @ equations.solve(noise))
+    predictor, others = fit.linear_predictor + loadings @ equations.solve(noise), family.others(fit.alpha)
     y, below, ties = outcome.to_y(fit.response), np.zeros(fit.nobs), np.zeros(fit.nobs)
     step = max(1, _VALUES_AT_ONCE // fit.nobs)
     for first in range(0, n, step):
-        draws = family.draw(rng, np.broadcast_to(mean, (min(step, n - first), fit.nobs)), outcome.trials, fit.alpha)
+        repeated = np.broadcast_to(predictor, (min(step, n - first), fit.nobs))
+        draws = family.draw(rng, outcome.trials, mean=repeated, **others)
         below, ties = below + (draws < y).sum(0), ties + (draws == y).sum(0)
     shares = (below + rng.random(fit.nobs) * (ties + 1)) / (n + 1)
     return pd.Series(shares, index=fit.model.rows.frame.index, name="simulated_residuals")

@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxmix.mixed.design.nesting import Nesting
 from jaxmix.mixed.fitting.search import Free
-from jaxmix.mixed.generalized.estimate import Guess, Statistics, criterion, first_guess
+from jaxmix.mixed.generalized.estimate import Guess, Statistics, criterion, first_guess, kernel
 from jaxmix.mixed.generalized.likelihood import Observations, Structure
 from jaxmix.mixed.generalized.preparation import Flaw, Preparation
 from jaxmix.mixed.generalized.quadrature import gauss_hermite_rule
@@ -19,7 +19,6 @@ from jaxmix.mixed.generalized.tiling import Tiling
 from jaxmix.mixed.linear.engine import Datasets
 from jaxmix.numerics.arrays import Bools, Floats, Ints, pad
 from jaxmix.numerics.batching import on_accelerator
-from jaxmix.numerics.compilation import compiled
 from jaxmix.numerics.packing import Packed, pack
 
 LARGEST_INTEGRATION_ERROR = 0.01
@@ -27,10 +26,9 @@ LARGEST_INTEGRATION_ERROR = 0.01
 _TOLERANCE = 1e-7
 # Local optima grow rare as the groups grow many.
 _MANY_GROUPS = 30
+_FEW_ROWS = 4
 _VALUES_PER_CALL = 1 << 14
 _ACCELERATOR_WIDENING = 64
-
-_first_guess = compiled(first_guess, many_small=True)
 
 
 class Estimates(NamedTuple):
@@ -61,11 +59,12 @@ class Details(NamedTuple):
 class Engine:
     """A design with its searches, one for each number of nodes in `ladder`, where one node is Laplace.
 
-    It is sized for one dataset at a time or, with `batch`, for `lanes` of them.
+    It is sized for one dataset at a time or, with `batch`, for `lanes` of them. `held` effects stay zero.
     """
 
-    def __init__(self, nesting: Nesting, outcome: Outcome, ladder: tuple[int, ...], batch: bool) -> None:
+    def __init__(self, nesting: Nesting, outcome: Outcome, ladder: tuple[int, ...], held: Bools, batch: bool) -> None:
         self._nesting, self._family, self._ladder = nesting, outcome.family, ladder
+        self._held = held if held.any() else None
         self.tiling = Tiling(nesting, roomy=not batch)
         self.preparation = Preparation(nesting.design, outcome, self.tiling)
         lanes = 1 << min(7, max(0, (_VALUES_PER_CALL // self.tiling.values).bit_length() - 1))
@@ -79,12 +78,18 @@ class Engine:
         )
 
     @cached_property
+    def _rivals(self) -> Bools:
+        """The effects of groupings with so few rows to an effect that they can stand in for a dispersion."""
+        groupings = self._nesting.design.groupings
+        return np.array([len(g.codes) <= _FEW_ROWS * g.size for g in groupings for _ in g.effects])
+
+    @cached_property
     def _shared(self) -> dict[int, ProbingSearch]:
-        return self._searches(Structure(self._family, self.tiling.groups, self.preparation.columns, None))
+        return self._searches(self.preparation.structure)
 
     @cached_property
     def _varying(self) -> dict[int, ProbingSearch]:
-        return self._searches(Structure(self._family, self.tiling.groups, None, None))
+        return self._searches(self.preparation.structure._replace(columns=None))
 
     def _searches(self, structure: Structure) -> dict[int, ProbingSearch]:
         structure, effects = jax.device_put(structure), self._nesting.design.groupings[0].width
@@ -92,7 +97,7 @@ class Engine:
         information, size = self._nesting.information, self.coef_span.start + len(self._active)
         settings = (information, self.lanes, _TOLERANCE, bool(information.groups.min() < _MANY_GROUPS))
         return {
-            nodes: ProbingSearch(criterion, structure._replace(rule=rule), *settings, size=size)
+            nodes: ProbingSearch(criterion, structure._replace(rule=rule), *settings, held=self._held, size=size)
             for nodes, rule in rules.items()
         }
 
@@ -177,7 +182,8 @@ class Engine:
         structure = (self._shared if data.columns is None else self._varying)[self._ladder[0]].structure
         packed, count = pack(data), data.y.shape[-1]
         tiles = [np.arange(first, first + self.lanes) % count for first in range(0, count, self.lanes)]
-        parts = [_first_guess(structure._replace(rule=None), packed.take(tile)) for tile in tiles]
+        run = kernel(first_guess, self.lanes > 1)
+        parts = [run(structure._replace(rule=None), packed.take(tile)) for tile in tiles]
         return Packed(np.hstack([np.asarray(part.matrix) for part in parts])[:, :count], parts[0].layout).unpack()
 
     def _start(
@@ -203,6 +209,8 @@ class Engine:
             free[~usable], inverse[~usable], deviations[~usable] = 0.0, np.eye(free.shape[1]), 1.0
             data = data._replace(y=np.where(usable | (not fitting), data.y, np.nan))
         searches = self._shared if data.columns is None else self._varying
-        surface = Surface(searches, pack(Statistics(data, unit)), Free(free, inverse), self._active, least)
+        surface = Surface(
+            searches, pack(Statistics(data, unit)), Free(free, inverse), self._active, least, self._rivals
+        )
         factor = deviations[:, :, None] * np.eye(deviations.shape[1])
-        return surface, Point(factor, free.copy(), np.zeros(len(free), bool)), unit
+        return surface, Point(factor, free.copy(), np.zeros(len(free), bool), np.zeros(len(free))), unit

@@ -1,5 +1,7 @@
 """Fitting a generalized model in every lane at once, in pure JAX: a first guess, the criterion, and its minimum."""
 
+from collections.abc import Callable
+from functools import cache
 from typing import Any, NamedTuple
 
 import jax
@@ -9,10 +11,10 @@ from jax import Array
 
 from jaxmix.mixed.covariance.unstructured import Pattern
 from jaxmix.mixed.fitting import estimate as shared
-from jaxmix.mixed.generalized.families import LEAST_DISPERSION
-from jaxmix.mixed.generalized.likelihood import Observations, Structure, deviance
+from jaxmix.mixed.generalized.likelihood import Columns, Observations, Structure, deviance_at
 from jaxmix.mixed.generalized.modes import Response, approach
 from jaxmix.mixed.solvers.elimination import identities
+from jaxmix.numerics.compilation import compiled
 from jaxmix.numerics.lanes import sweep
 from jaxmix.numerics.packing import Packed, pack
 
@@ -22,11 +24,28 @@ _CLOSE_ENOUGH = 0.1
 _MOST_STEPS = 20
 
 
+@cache
+def kernel(function: Callable[..., Any], lanes: bool) -> Callable[..., Any]:
+    """The compiled form of `estimate` or `first_guess`, for one dataset or for `lanes` of them."""
+    return compiled(function, many_small=True, one_thread=lanes)
+
+
 class Statistics(NamedTuple):
     """The search sees Λ in units of `unit`, the error of one row's working response, as a linear model's is in σ."""
 
     data: Observations
     unit: Any
+
+
+@jax.custom_vjp
+def _fixed_part(columns: Columns, coef: Array) -> Array:
+    """For columns that all lanes share. Autodiff would form the gradient as r'X, and XLA transpose all of r for it."""
+    return columns.fixed_part(coef)
+
+
+_fixed_part.defvjp(
+    lambda columns, coef: (columns.fixed_part(coef), columns.x[..., 0]), lambda x, r: (None, jnp.tensordot(x, r, 2))
+)
 
 
 class _Criterion:
@@ -39,10 +58,10 @@ class _Criterion:
         self, factors: list[Array], free: Array, structure: Structure, statistics: Statistics, aux: Array | None = None
     ) -> tuple[Array, Array]:
         data = statistics.data if aux is None else statistics.data._replace(start=aux)
-        coef, dispersion = (
-            (free[:-1], free[-1] ** 2 + LEAST_DISPERSION) if structure.family.dispersion else (free, None)
-        )
-        return deviance([statistics.unit * factor for factor in factors], coef, dispersion, structure, data)
+        others = structure.family.others(free[-1] ** 2)
+        coef = free[: len(free) - len(others)]
+        fixed = _fixed_part(structure.columns, coef) if data.columns is None else data.columns.fixed_part(coef)
+        return deviance_at([statistics.unit * factor for factor in factors], fixed, others, structure, data)
 
     def first_aux(self, statistics: Statistics) -> Array:
         return statistics.data.start
@@ -112,7 +131,8 @@ def first_guess(structure: Structure, packed: Packed) -> Packed:
         old, moving, count = state
         deviations = jnp.split(jnp.sqrt(old.variances), ends[:-1])
         loadings = [sd[:, None, None] * values for sd, values in zip(deviations, columns.values, strict=True)]
-        score, curvature = Response(family, data.y, data.weight, old.dispersion).derivatives(old.predictor)
+        response = Response(family, data.y, structure.trials, data.weight, family.others(old.dispersion))
+        score, curvature = response.derivatives(old.predictor)
         working = curvature * (old.predictor - columns.offset) + score
         products = groups.products(loadings, curvature, columns.x)
 

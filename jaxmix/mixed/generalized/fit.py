@@ -14,8 +14,6 @@ from jaxmix.inference.uncertainty import Uncertainty
 from jaxmix.mixed.base.fit import Cluster, MixedFit
 from jaxmix.mixed.base.variances import r_squared
 from jaxmix.mixed.generalized.engine import LARGEST_INTEGRATION_ERROR, Details, Estimates
-from jaxmix.mixed.generalized.families import LEAST_DISPERSION
-from jaxmix.mixed.generalized.modes import Response
 from jaxmix.mixed.solvers.equations import Equations
 from jaxmix.numerics.arrays import Floats
 from jaxmix.numerics.precision import in_float64
@@ -105,8 +103,7 @@ class GLMMFit(MixedFit):
     @in_float64
     def working(self) -> tuple[Floats, Floats]:
         """Each row's score and curvature W at the conditional modes."""
-        outcome, alpha = self.model.outcome, np.float64(self.alpha + LEAST_DISPERSION)
-        rows = Response(self.family, outcome.to_y(self.response), outcome.weight, alpha)  # type: ignore[arg-type]
+        rows = self.model.outcome.rows(self.response, self.alpha)
         score, curvature = map(np.asarray, rows.derivatives(self.predictor))
         return score, np.maximum(curvature, 0.0)
 

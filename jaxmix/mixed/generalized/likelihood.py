@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxmix.mixed.generalized.families import Family
-from jaxmix.mixed.generalized.modes import Groups, Response, conditional_modes, load
+from jaxmix.mixed.generalized.modes import Groups, Response, conditional_modes, load, sum_lanes
 from jaxmix.mixed.generalized.quadrature import Rule, correction, lower_triangular
 from jaxmix.mixed.solvers.elimination import identities
 from jaxmix.numerics.precision import pure
@@ -39,16 +39,20 @@ class Columns(NamedTuple):
 
 
 class Structure(NamedTuple):
-    """What all datasets share. `columns` is None where each has its own, and `rule` is None for Laplace."""
+    """What all datasets share. `columns` is None where each has its own, and `rule` is None for Laplace.
+
+    `trials` has the shape (depth, tiles, 1), or is one number.
+    """
 
     family: Family
     groups: Groups
     columns: Columns | None
     rule: Rule | None
+    trials: Any = 1.0
 
 
 class Observations(NamedTuple):
-    """Each row's response, weight and constant of the log-likelihood, and a guess at η̂. Padding has weight zero."""
+    """Each row's response, prior weight and constant of the log density, and a guess at η̂. Padding has no weight."""
 
     y: Any
     weight: Any
@@ -67,10 +71,18 @@ def deviance(
     (columns, lanes). `dispersion` is the negative binomial's 1/θ, (lanes,), or None. The result can be
     differentiated in these three to any order.
     """
-    family, groups, shared, rule = structure
-    columns, response = shared or data.columns, Response(family, data.y, data.weight, dispersion)
+    columns = structure.columns or data.columns
     assert columns is not None
-    fixed = columns.fixed_part(coef)
+    return deviance_at(factors, columns.fixed_part(coef), structure.family.others(dispersion), structure, data)
+
+
+def deviance_at(
+    factors: Sequence[Array], fixed: Array, others: dict[str, Array], structure: Structure, data: Observations
+) -> tuple[Array, Array]:
+    """`deviance` at the fixed part of η, (depth, tiles, lanes), and the family's other predictors by name."""
+    family, groups, shared, rule, trials = structure
+    columns, response = shared or data.columns, Response(family, data.y, trials, data.weight, others)
+    assert columns is not None
     loadings = load(factors if rule is None else [lower_triangular(*factors)], columns.values)
     modes = conditional_modes(groups, response, fixed, loadings, data.start)
     predictor = fixed + groups.spread(loadings, modes)
@@ -78,9 +90,8 @@ def deviance(
     products = groups.products(loadings, response.derivatives(predictor)[1])
     rows = response.loglik(predictor) + data.constant
     if family.dispersion is not None:
-        assert dispersion is not None
-        rows = rows + data.weight * family.dispersion.term(data.y, dispersion)
-    total = groups.eliminate(identities(loadings), products)[1] - 2 * jnp.sum(rows, axis=(0, 1))
+        rows = rows + data.weight * family.dispersion.term(data.y, **others)
+    total = groups.eliminate(identities(loadings), products)[1] - 2 * sum_lanes(rows)
     total = total + sum(jnp.sum(u * u, axis=(0, 1)) for u in modes)
     if rule is not None:
         total = total - 2 * correction(rule, groups, response, predictor, loadings[0], modes[0], products.chain)

@@ -1,9 +1,8 @@
 """The generalized linear mixed model: formula and frame in, labelled fit out."""
 
 import copy
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import cached_property
-from itertools import combinations
 from typing import Self
 
 import numpy as np
@@ -12,15 +11,16 @@ from numpy.typing import ArrayLike
 from jaxmix.data.frames import Data
 from jaxmix.data.params import Params, numbers
 from jaxmix.data.separation import refuse_separation
-from jaxmix.errors import ConvergenceWarning, DataError, DataWarning, ModelError, warn
+from jaxmix.errors import ConvergenceWarning, DataError, ModelError, warn
 from jaxmix.inference.likelihood_ratio import NullDistribution, chi_square_mixture
 from jaxmix.mixed.base.model import MixedModel
 from jaxmix.mixed.base.simulation import add_predictor
 from jaxmix.mixed.covariance.parameters import named_components
+from jaxmix.mixed.design.identification import check_identified
 from jaxmix.mixed.design.matrices import MixedDesign
 from jaxmix.mixed.generalized.batch import GLMMBatch
 from jaxmix.mixed.generalized.engine import Engine
-from jaxmix.mixed.generalized.families import find_family
+from jaxmix.mixed.generalized.families import LARGEST_COUNT, find_family
 from jaxmix.mixed.generalized.fit import GLMMFit
 from jaxmix.mixed.generalized.preparation import Flaw
 from jaxmix.mixed.generalized.quadrature import LADDERS
@@ -39,7 +39,7 @@ class GLMM(MixedModel):
     """link(E y) = offset + Xβ + Zb, with normal random effects b, and binomial or count responses given b.
 
     The formula is written as for lme4. The response may be absent, for planning a study. `nagq` is the number of
-    quadrature nodes per effect: 1 is Laplace, and None refines the rule until it stands where the model allows it.
+    quadrature nodes per effect: 1 is Laplace, and None refines the rule until it converges, where the model allows it.
     """
 
     discrete = True
@@ -59,25 +59,8 @@ class GLMM(MixedModel):
         super().__init__(formula, MixedDesign(source))
         self.offset_column, self.has_offset = offset if isinstance(offset, str) else None, offset is not None
         self.ladder = _ladder(self.design, nagq)
-        if self.nobs <= len(self.names):
-            raise DataError(f"{self.nobs} rows are too few to estimate {len(self.names)} coefficients and a variance.")
-        for grouping in self.design.groupings:
-            if self.outcome.is_bernoulli and grouping.count == self.nobs:
-                raise DataError(
-                    f"The grouping factor '{grouping.name}' has one binary response in every level, which says "
-                    f"nothing about its variance. {self.design.advice_on_single_rows(grouping)}"
-                )
-        self.notes = tuple(self._shared_variances())
-        for note in self.notes:
-            warn(note, DataWarning)
-
-    def _shared_variances(self) -> Iterator[str]:
-        for (i, one), (j, other) in combinations(enumerate(self.design.groupings), 2):
-            if one.count == other.count and (i, j) in self.nesting.parents and set(one.effects) & set(other.effects):
-                yield (
-                    f"'{one.name}' and '{other.name}' have the same groups, so the split of the variance between them "
-                    "is arbitrary. Remove one of the two terms."
-                )
+        self._held, notes = check_identified(self.nesting, "binary" if self.outcome.is_bernoulli else "counts")
+        self.notes = tuple(notes)
 
     def __repr__(self) -> str:
         return f"GLMM({self.formula!r}, {self.nobs} rows, family={self.family.name!r}, link={self.family.link.name!r})"
@@ -88,11 +71,11 @@ class GLMM(MixedModel):
 
     @cached_property
     def engine(self) -> Engine:
-        return Engine(self.nesting, self.outcome, self.ladder, batch=False)
+        return Engine(self.nesting, self.outcome, self.ladder, self._held, batch=False)
 
     @cached_property
     def batch_engine(self) -> Engine:
-        return Engine(self.nesting, self.outcome, self.ladder, batch=True)
+        return Engine(self.nesting, self.outcome, self.ladder, self._held, batch=True)
 
     @cached_property
     def response(self) -> Floats:
@@ -133,7 +116,9 @@ class GLMM(MixedModel):
             )
         terms = {column: term.name for term in design.fixed.terms for column in term.columns}
         labels = [terms[column] for column in design.basis.kept]
-        refuse_separation(self.engine.preparation.signed(design.x, y), labels, outcome.name)
+        signed = self.engine.preparation.signed
+        rows = np.abs(signed(np.arange(self.nobs), y))
+        refuse_separation(signed(design.x, y), labels, outcome.name, self.rows.frame.iloc[rows])
         if flaw >= Flaw.UNMIXED:
             name = design.groupings[flaw - Flaw.UNMIXED].name
             raise DataError(
@@ -166,6 +151,7 @@ class GLMM(MixedModel):
                 "or bootstrapped. Use Wald or profile intervals, or repeat each row as often as its weight says."
             )
         coef, factor, dispersion = self._read(params)
+        self._check_scale(coef)
         varied, family = self._variation(n, covariates)[0], self.family
         effects = sum(grouping.size for grouping in self.design.groupings)
         normals = draw_replicates(lambda rng, count: rng.standard_normal((count, effects)), n, seed, start, effects)
@@ -173,8 +159,15 @@ class GLMM(MixedModel):
         add_predictor(responses, self.design, coef, factor, normals, varied)
         # These samplers use as many random numbers as their means ask for, so each dataset has a stream of its own.
         for index, row in enumerate(responses, start):
-            row[:] = family.draw(generator(seed, index, 1), family.link.mean(row), self.outcome.trials, dispersion)
+            row[:] = family.draw(generator(seed, index, 1), self.outcome.trials, mean=row, **family.others(dispersion))
         return self.outcome.from_y(responses)
+
+    def _check_scale(self, coef: Floats) -> None:
+        """Random effects may take a few draws past any count. Coefficients that do so alone are a slip."""
+        offset = self.design.source.offset
+        largest = self.family.link.mean(self.design.x @ coef + (0.0 if offset is None else offset)).max()
+        if largest > LARGEST_COUNT:
+            raise ModelError(f"The coefficients give a mean count of {largest:.3g}. They belong on the log scale.")
 
     def named_parameters(self, factor: Floats, dispersion: Floats) -> dict[str, Floats]:
         """The standard deviations, correlations and θ of many fits, under the names of `true_values`."""

@@ -20,8 +20,9 @@ from jaxmix.numerics.precision import broadcasting
 
 Effects = list[Array]
 
-# The step that ends the search is still taken, and leaves an error of about its square.
-_LAST_STEP = 1e-4
+# The step δ that ends the search is still taken. It leaves an error of δ²/2 in η, and so of Wδ⁴/4 in the deviance.
+_LAST_STEP = 4e-4
+_LAST_ERROR = 1e-10
 _MOST_STEPS = 80
 
 
@@ -70,16 +71,17 @@ class Groups(NamedTuple):
 
 
 class Response(NamedTuple):
-    """A family with the rows' responses and weights, and its dispersion α, which is None where it has none."""
+    """A family with the rows' responses, trials and prior weights, and its predictors besides the mean's."""
 
     family: Family
-    y: Array
-    weight: Array
-    dispersion: Array | None
+    y: Any
+    trials: Any
+    weight: Any
+    others: dict[str, Any]
 
     def loglik(self, predictor: Array) -> Array:
         """The part of each row's log-likelihood that depends on η."""
-        return self.weight * self.family.kernel(predictor, self.y, self.dispersion)
+        return self.weight * self.family.log_density(self.y, self.trials, mean=predictor, **self.others)
 
     def score(self, predictor: Array) -> Array:
         """∂ loglik / ∂η"""
@@ -89,6 +91,11 @@ class Response(NamedTuple):
     def derivatives(self, predictor: Array) -> tuple[Array, Array]:
         """The score and the observed curvature W = −∂² loglik / ∂η²."""
         return jax.jvp(self.score, (predictor,), (-jnp.ones_like(predictor),))
+
+
+def sum_lanes(rows: Array) -> Array:
+    """Each lane's sum over the rows. XLA fuses a sum down the tiles with its terms, but not one over two axes."""
+    return jnp.ones(rows.shape[1], rows.dtype) @ jnp.sum(rows, axis=0)
 
 
 def load(factors: Sequence[Array], values: Sequence[Array]) -> list[Array]:
@@ -126,7 +133,8 @@ def conditional_modes(groups: Groups, response: Response, fixed: Array, loadings
         # A lane that has settled stays as it is, so that no dataset's result depends on its neighbours.
         effects = [jnp.where(moving, new, old) for new, old in zip(effects, previous, strict=True)]
         target = fixed + groups.spread(loadings, effects)
-        moving &= jnp.sum(jnp.where(response.weight > 0, target - predictor, 0.0) ** 2, axis=(0, 1)) > _LAST_STEP**2
+        squares = jnp.where(response.weight > 0, target - predictor, 0.0) ** 2
+        moving &= sum_lanes(squares * (_LAST_STEP**-2 + curvature * squares / _LAST_ERROR)) > 1
         # A reach that shrinks in the end breaks any cycle.
         return approach(predictor, target, jnp.minimum(1.0, 20 / (count + 1))), effects, moving, count + 1
 
@@ -146,14 +154,14 @@ def _conditional_modes_jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) 
     groups, response, fixed, loadings, _ = primals
     effects = conditional_modes(*primals)
 
-    def pull(dispersion: Array | None, fixed: Array, loadings: list[Array]) -> Effects:
-        score = response._replace(dispersion=dispersion).score(fixed + groups.spread(loadings, effects))
+    def pull(others: dict[str, Array], fixed: Array, loadings: list[Array]) -> Effects:
+        score = response._replace(others=others).score(fixed + groups.spread(loadings, effects))
         return groups.collect(loadings, score)
 
     def multiply(u: Effects) -> Effects:
         return jax.tree.map(jnp.add, u, groups.collect(loadings, curvature * groups.spread(loadings, u)))
 
-    _, change = jax.jvp(pull, (response.dispersion, fixed, loadings), (tangents[1].dispersion, *tangents[2:4]))
+    _, change = jax.jvp(pull, (response.others, fixed, loadings), (tangents[1].others, *tangents[2:4]))
     _, curvature = response.derivatives(fixed + groups.spread(loadings, effects))
     products = groups.products(loadings, curvature)
     return effects, jax.lax.custom_linear_solve(

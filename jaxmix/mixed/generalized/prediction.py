@@ -15,7 +15,7 @@ from jaxmix.inference.uncertainty import quadratic
 from jaxmix.inference.wald import check_level
 from jaxmix.mixed.base.new_rows import NewRows, Random, chosen_groupings, read_rows
 from jaxmix.mixed.design.matrices import MixedDesign
-from jaxmix.mixed.generalized.families import Link
+from jaxmix.mixed.generalized.links import Link
 from jaxmix.mixed.solvers.equations import Equations
 from jaxmix.numerics.arrays import Floats
 

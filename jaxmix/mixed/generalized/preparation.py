@@ -8,7 +8,7 @@ import numpy as np
 from jaxmix.data.separation import is_separated, signed_rows
 from jaxmix.mixed.base.simulation import varied_columns
 from jaxmix.mixed.design.matrices import MixedDesign, effects_matrix
-from jaxmix.mixed.generalized.likelihood import Observations
+from jaxmix.mixed.generalized.likelihood import Observations, Structure
 from jaxmix.mixed.generalized.response import Outcome
 from jaxmix.mixed.generalized.tiling import Tiling
 from jaxmix.mixed.linear.engine import Datasets
@@ -18,7 +18,10 @@ _ALIASED = 1e-10
 
 
 class Flaw(IntEnum):
-    """Why a dataset cannot be fitted. `UNMIXED` plus i means that no group of grouping i has both outcomes."""
+    """Why a dataset cannot be fitted. A `CONSTANT` response is at one end of its range in every row.
+
+    `UNMIXED` plus i means that no group of grouping i has both outcomes.
+    """
 
     NONE = 0
     INVALID = 1
@@ -49,6 +52,8 @@ class Preparation:
         self.columns = tiling.columns(
             self._x.transpose(2, 0, 1), values, np.zeros((1, rows)) if offset is None else offset[None]
         )
+        trials = 1.0 if (outcome.trials == 1).all() else tiling.arrange(outcome.trials[None])
+        self.structure = Structure(outcome.density, tiling.groups, self.columns, None, trials)
         self._members = {
             index: effects_matrix(grouping.codes, np.ones((1, rows)), grouping.count).T.tocsr()
             for index, grouping in enumerate(design.groupings)
@@ -72,12 +77,13 @@ class Preparation:
         if (datasets.covariates or datasets.observed is not None) and x.size:
             eigenvalues = np.linalg.eigvalsh((x * present[:, :, None]).mT @ x)
             flaws[eigenvalues[:, 0] <= _ALIASED * eigenvalues[:, -1]] = Flaw.ALIASED
-        flaws[y.max(1) <= np.where(present, y, np.inf).min(1)] = Flaw.CONSTANT
+        # Any other constant has a maximum, which offsets and trials can even make an informative one.
+        flaws[(y == 0).all(1) | (outcome.family.bounded & ((y == 1) | ~present).all(1))] = Flaw.CONSTANT
         flaws[(invalid & present).any(1)] = Flaw.INVALID
 
         # Half a success and half a failure keep the start finite.
         mean = (y * outcome.trials + 0.5) / (outcome.trials + outcome.family.bounded)
-        rows = np.stack([y, present * outcome.weight, present * outcome.constant(y), outcome.family.link.apply(mean)])
+        rows = np.stack([y, present * outcome.prior, present * outcome.constant(y), outcome.family.link.apply(mean)])
         y_tiled, weight, constant, start = tiling.arrange(rows)
         data = Observations(y_tiled, weight * tiling.real, constant * tiling.real, start, columns)
         return Arranged(data, y, present, x, flaws)

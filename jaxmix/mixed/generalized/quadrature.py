@@ -48,7 +48,7 @@ def gauss_hermite_rule(nodes: int, effects: int) -> Rule:
 class _ByRow(NamedTuple):
     predictor: Array
     slopes: Array
-    dispersion: Array | None
+    others: dict[str, Array]
 
 
 class _ByGroup(NamedTuple):
@@ -77,8 +77,8 @@ def correction(
     root = _inverse_root(gram)
     slopes = matmul(transpose(to_rows(root, codes)), loadings[:, None])[:, 0]
     peak = sum_rows(response.loglik(predictor), codes, count) - jnp.sum(modes**2, axis=0) / 2
-    dispersion = None if response.dispersion is None else jnp.broadcast_to(response.dispersion, predictor.shape[1:])
-    return _log_sums(rule, groups, response, _ByRow(predictor, slopes, dispersion), _ByGroup(modes, root, peak))
+    others = {name: jnp.broadcast_to(values, predictor.shape) for name, values in response.others.items()}
+    return _log_sums(rule, groups, response, _ByRow(predictor, slopes, others), _ByGroup(modes, root, peak))
 
 
 def _inverse_root(gram: Array) -> Array:
@@ -96,9 +96,7 @@ def _term(rule: Rule, groups: Groups, response: Response, index: Array, rows: _B
     node = rule.nodes[index]
     predictor = rows.predictor + sum(z * slope for z, slope in zip(node, rows.slopes, strict=True))
     effects = by_group.modes + sum(z * by_group.root[:, j] for j, z in enumerate(node))
-    loglik = sum_rows(
-        response._replace(dispersion=rows.dispersion).loglik(predictor), groups.codes[0], len(by_group.peak)
-    )
+    loglik = sum_rows(response._replace(others=rows.others).loglik(predictor), groups.codes[0], len(by_group.peak))
     return jnp.exp(loglik - jnp.sum(effects**2, axis=0) / 2 - by_group.peak + rule.log_weights[index])
 
 

@@ -13,9 +13,11 @@ from jaxmix.errors import DataError, FormulaError, listed, suggestion
 from jaxmix.formula.design import evaluate
 from jaxmix.mixed.design.matrices import Source, read_source
 from jaxmix.mixed.generalized.families import Family
+from jaxmix.mixed.generalized.modes import Response
 from jaxmix.numerics.arrays import Bools, Floats
 
 _WHOLE = 1e-8
+_VAST_TRIALS = 1e4
 
 
 @dataclass(frozen=True)
@@ -34,8 +36,9 @@ class Outcome:
     levels: tuple[Any, ...] | None
 
     @property
-    def weight(self) -> Floats:
-        return self.trials * self.prior
+    def density(self) -> Family:
+        """The form of the family in which to compute."""
+        return self.family.precise if self.family.precise and self.trials.max() > _VAST_TRIALS else self.family
 
     @property
     def is_proportion(self) -> bool:
@@ -56,21 +59,28 @@ class Outcome:
 
     def constant(self, y: Floats) -> Floats:
         """Each row's constant in the log-likelihood."""
-        return np.zeros_like(y) if self.is_bernoulli else self.prior * self.family.constant(y, self.trials)
+        return np.zeros_like(y) if self.is_bernoulli else self.prior * self.density.constant(y, self.trials)
+
+    def rows(self, response: Floats, dispersion: float) -> Response:
+        """One response's log-likelihood as a function of η."""
+        return Response(self.density, self.to_y(response), self.trials, self.prior, self.family.others(dispersion))
 
     def pearson(self, response: Floats, predictor: Floats, dispersion: Any) -> Floats:
         """The residuals from the means at η, over their standard deviations."""
-        mean = self.family.link.mean(predictor)
-        variance = np.maximum(self.family.variance(mean, dispersion), 1e-300)
-        return (self.to_y(response) - mean) * np.sqrt(self.weight / variance)
+        predictors = {"mean": predictor, **self.family.others(dispersion)}
+        variance = np.maximum(self.family.variance(**predictors), 1e-300)
+        return (self.to_y(response) - self.family.mean(**predictors)) * np.sqrt(self.trials * self.prior / variance)
+
+    def _faults(self, response: Floats) -> dict[str, Bools]:
+        """The family's check, made after rounding, since a proportion may have been written to a few decimals."""
+        counts = self.counts(response)
+        slack = np.minimum(0.005 * self.trials * (self.trials > 1), 0.1) if self.is_proportion else 0.0
+        whole = np.rint(counts)
+        return self.family.check(np.where(np.abs(counts - whole) <= slack + _WHOLE, whole, counts), self.trials)
 
     def invalid(self, response: Floats) -> Bools:
-        """Which entries are impossible. A proportion may have been rounded to a few decimals."""
-        counts = self.counts(response)
-        whole = np.rint(counts)
-        slack = np.minimum(0.005 * self.trials * (self.trials > 1), 0.1) if self.is_proportion else 0.0
-        largest = self.trials if self.family.bounded else 1e15
-        return ~((np.abs(counts - whole) <= slack + _WHOLE) & (whole >= 0) & (whole <= largest))
+        """Which entries are impossible."""
+        return np.logical_or.reduce(list(self._faults(response).values()))
 
     def check(self, response: Floats, index: pd.Index) -> None:
         """Name the first impossible entry, and what to do about it."""
@@ -79,27 +89,19 @@ class Outcome:
             return
         row = int(invalid.argmax())
         value, trials = response[row], self.trials[row]
-        found = f"The response '{self.name}' is {value:g} in row {index[row]}"
+        cause = next(cause for cause, entries in self._faults(response).items() if entries[row])
+        advice = "Correct it or drop the row."
         if self.is_proportion and self.is_bernoulli:
-            advice = (
-                "Give the numbers of trials as weights." if 0 < value < 1 else "Recode it, or use cbind for counts."
-            )
-            raise DataError(f"{found}, but a binary response is 0 or 1. {advice}")
-        if value < 0:
-            raise DataError(f"{found}, but a count or a proportion cannot be negative. Correct it or drop the row.")
-        if self.is_proportion and value > 1:
-            raise DataError(
-                f"{found}, which is more successes than trials: with weights as trials, the response is a "
-                "proportion. Divide it by the trials, or use cbind(successes, failures)."
-            )
-        if self.is_proportion:
-            raise DataError(f"{found}, which is {value * trials:g} of its {trials:g} trials and not a whole number.")
-        if self.is_cbind and value > trials:
-            raise DataError(f"{found}, which is more successes than its {trials:g} trials. Correct it or drop the row.")
-        if value > 1e15:
-            raise DataError(f"{found}, past the largest count that can be fitted, 1e15.")
-        advice = "" if self.is_cbind else " For a rate, fit the count with the logarithm of the exposure as offset."
-        raise DataError(f"{found}, but a count must be a whole number.{advice}")
+            cause = "not 0 or 1"
+            advice = "Give the numbers of trials as weights." if 0 < value < 1 else "Recode it, or use cbind."
+        elif self.is_proportion and value > 1:
+            cause = "more successes than trials, since with weights as trials the response is a proportion"
+            advice = "Divide it by the trials, or use cbind(successes, failures)."
+        elif self.is_proportion and value > 0:
+            cause = f"{value * trials:g} of its {trials:g} trials and {cause}"
+        elif not self.family.bounded and value > 0 and value % 1:
+            advice = "For a rate, fit the count with the logarithm of the exposure as offset."
+        raise DataError(f"The response '{self.name}' is {value:g} in row {index[row]}, which is {cause}. {advice}")
 
     def read(self, source: Source) -> Floats:
         """The data's own response."""

@@ -8,9 +8,8 @@ import numpy as np
 
 from jaxmix.mixed.fitting.estimate import Start
 from jaxmix.mixed.fitting.search import Found, Free, Search
-from jaxmix.mixed.generalized.estimate import estimate
+from jaxmix.mixed.generalized.estimate import estimate, kernel
 from jaxmix.numerics.arrays import Bools, Floats, Ints
-from jaxmix.numerics.compilation import compiled
 from jaxmix.numerics.packing import Packed, pack
 
 INTEGRATION_TOLERANCE = 1e-4
@@ -19,13 +18,17 @@ INTEGRATION_TOLERANCE = 1e-4
 _STEP = 3e-5
 # The derivative in a dispersion is a difference of terms as large as the counts, and needs a longer one.
 _DISPERSION_STEP = 3e-3
+_LONGEST_STEP = 0.3
 _ZERO = 1e-6
 _ROUNDING = 1e-15
+_ROUNDING_OF_RULES = 30.0
 _FLAT = 1e-7
 _SADDLE = -1e-2
 _NEAR_MINIMUM = 1e-3
-
-_estimate = compiled(estimate, many_small=True)
+# A √α this many times the least that counts is about three standard errors from zero in α.
+_WEAK_DISPERSION = 45.0
+_LARGEST_START = 10.0
+_INVOLVED = 0.05
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,7 +55,8 @@ class ProbingSearch(Search):
 
     def _call(self, statistics: Packed, start: Packed, controls: Floats, steps: Floats) -> tuple[Packed, Floats]:
         # Searches and probes must agree in every shape, or each is compiled anew.
-        return _estimate(self.information.pattern, self.structure, statistics, start, controls[:3], steps)
+        run = kernel(estimate, self.lanes > 1)
+        return run(self.information.pattern, self.structure, statistics, start, controls[:3], steps)
 
     def probe(self, statistics: Packed, datasets: Ints, basis: Floats, x: Floats, steps: Floats) -> Floats:
         """The deviance and gradient at x, and moved by each row of `steps`: (datasets, 1 + n, 1 + n)."""
@@ -66,17 +70,22 @@ class ProbingSearch(Search):
 
 
 class Point(NamedTuple):
-    """For each dataset, the square root of the covariances that the search sees, and the free parameters."""
+    """For each dataset, the square root of the covariances that the search sees, and the free parameters.
+
+    `rounding` is the error of the deviance there. It matters where vast counts are far from their fitted means.
+    """
 
     factor: Floats
     free: Floats
     singular: Bools
+    rounding: Floats
 
 
 class Local(NamedTuple):
     """The minimum of each dataset in the parameters x of `covariance.Pattern` and then the free ones.
 
-    `spread` is their covariance, twice the inverse Hessian of the deviance. It is zero for those on a boundary.
+    `spread` is their covariance, twice the inverse Hessian of the deviance. It is zero for those on a boundary,
+    vast along a direction without curvature, and NaN at a saddle.
     `scale` is a rough standard error of every one.
     """
 
@@ -92,6 +101,7 @@ class Local(NamedTuple):
 class Surface:
     """`searches` has one search for each number of nodes, coarsest first. `free` gives the start and scale of the
     free parameters, of which those that are not `active` are padding. One below `least` in size is on its boundary.
+    `rivals` marks the effects that can stand in for a dispersion.
     """
 
     searches: dict[int, ProbingSearch]
@@ -99,15 +109,47 @@ class Surface:
     free: Free
     active: Bools
     least: Floats
+    rivals: Bools
 
     def minimize(self, nodes: int, datasets: Ints, point: Point) -> None:
         """Move `point` to the minimum under one rule, and leave η̂ in the statistics for what follows."""
         factor, free = point.factor[datasets], Free(point.free[datasets], self.free.inverse_hessian[datasets])
-        found, singular = self.searches[nodes].run(self.statistics.take(datasets), factor @ factor.mT, free)
+        search, statistics = self.searches[nodes], self.statistics.take(datasets)
+        found, singular = search.run(statistics, factor @ factor.mT, free)
+        if self.least[datasets, -1].any():
+            self._try_contained_models(search, statistics, datasets, found, singular)
         minimum = found.minimum.unpack()
         point.factor[datasets], point.singular[datasets] = found.factor, singular
         point.free[datasets] = minimum.x[-free.x.shape[1] :].T
+        point.rounding[datasets] = np.nan_to_num(_ROUNDING * np.abs(minimum.value), posinf=0.0)
         self.statistics.unpack().data.start[..., datasets] = minimum.aux
+
+    def _try_contained_models(
+        self, search: ProbingSearch, statistics: Packed, datasets: Ints, found: Found, singular: Bools
+    ) -> None:
+        """A dispersion and the effects of small groups explain the same variance, each at an optimum of its own.
+
+        So the search starts again from the model without the one, and from that without the other, and the best is
+        kept. Zero is a stationary point, at which a search stays until `examine` finds that it is no minimum.
+        """
+        minimum, covariance = found.minimum.unpack(), found.factor @ found.factor.mT
+        ended = minimum.x[-self.free.x.shape[1] :].T.copy()
+        alpha, rivals = ended[:, -1] ** 2, self.rivals
+        weak = np.abs(ended[:, -1]) < _WEAK_DISPERSION * self.least[datasets, -1]
+        starts = [(covariance + np.log1p(alpha)[:, None, None] * np.diag(rivals), 0 * alpha, None)]
+        if rivals.any():
+            rest = np.maximum(alpha + np.einsum("dii->di", covariance) @ rivals, self.free.x[datasets, -1] ** 2)
+            held = rivals if search.held is None else rivals | search.held
+            starts.append((covariance * np.outer(~rivals, ~rivals), np.minimum(rest, _LARGEST_START), held))
+        again = np.flatnonzero((weak | rivals.any()) & np.isfinite(minimum.value))
+        for guess, dispersion, held in starts if len(again) else ():
+            x = np.column_stack([ended[:, :-1], np.sqrt(dispersion)])
+            free = Free(x[again], self.free.inverse_hessian[datasets[again]])
+            own = search if held is None else replace(search, held=held)
+            other, at_zero = own.run(statistics.take(again), guess[again], free)
+            better = other.minimum.unpack().value < minimum.value[again] - search.tolerance
+            found.put(again, other, better)
+            singular[again[better]] = at_zero[better]
 
     def refine(self, point: Point, refit: bool = True) -> tuple[Ints, Floats]:
         """Find the coarsest rule that the next one confirms at its own minimum, or without `refit`, at the point.
@@ -136,6 +178,8 @@ class Surface:
         one, other = (self.searches[n].evaluate(self.statistics, datasets, basis, x) for n in (nodes, finer))
         with np.errstate(invalid="ignore"):
             change, shift = other.value - one.value, np.abs((other.gradient - one.gradient).T * scale).max(1)
+        noise = _ROUNDING_OF_RULES * point.rounding[datasets]
+        change, shift = np.where(np.abs(change) < noise, 0.0, change), shift - noise
         # A dataset that cannot be evaluated needs no finer rule.
         return np.asarray(change), ~(
             (np.abs(change) > 2 * INTEGRATION_TOLERANCE) | (shift > 20 * INTEGRATION_TOLERANCE)
@@ -182,6 +226,7 @@ class Surface:
         directions = self._directions(datasets, scale) * (inside | np.diag(active))
         lengths = np.full((*x.shape, 1), _STEP)
         lengths[:, -len(self.active) :][self.least[datasets] > 0] = _DISPERSION_STEP
+        lengths = np.maximum(lengths, np.minimum(np.sqrt(point.rounding[datasets]), _LONGEST_STEP)[:, None, None])
         records = search.probe(self.statistics, datasets, basis, x, lengths * directions)
         finite = np.isfinite(records.sum((1, 2)))
         records[~finite] = 0.0
@@ -193,10 +238,16 @@ class Surface:
         inverse = inside * ((axes / np.where(curvatures > _FLAT, curvatures, np.inf)[:, None]) @ axes.mT)
         step = gradient @ inverse
         gain = (step * gradient).sum((1, 2)) / 2
+        if search.held is not None:
+            pinned[:, : len(pattern.on_diagonal)] &= ~search.held[pattern.entries[0]]
         inward = pinned & (np.diagonal(hessian, axis1=1, axis2=2) < _SADDLE)
         saddle = curvatures[:, 0] < _SADDLE
         converged = finite & ~saddle & ~inward.any(1) & (gain < _NEAR_MINIMUM)
-        spread = np.where(finite[:, None, None], 2 * directions.mT @ inverse @ directions, np.nan)
+        # The parameters that do move along it are not known, but all but undetermined.
+        flat = (axes * (curvatures <= _FLAT)[:, None]) @ axes.mT * inside
+        involved = np.diagonal(flat, axis1=1, axis2=2) > _INVOLVED**2
+        vague = inverse + flat * (involved[:, :, None] & involved[:, None]) / _FLAT
+        spread = np.where((finite & ~saddle)[:, None, None], 2 * directions.mT @ vague @ directions, np.nan)
         polished = x - converged[:, None] * (step @ directions)[:, 0]
         local = Local(basis, polished, spread, scale, np.where(finite, value - converged * gain, np.nan), converged)
         stuck = np.flatnonzero(finite & ~converged)

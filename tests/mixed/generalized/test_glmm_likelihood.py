@@ -1,5 +1,7 @@
 """The likelihood against textbook formulas that share no code with it."""
 
+import pickle
+
 import jax
 import numpy as np
 import pytest
@@ -14,6 +16,7 @@ from jaxmix.mixed.linear.engine import Datasets
 from jaxmix.mixed.solvers import pairs, planning
 
 COUNTS = "y ~ x + arm + offset(log(exposure)) + (1 | g)"
+FORMS = [*FAMILIES, *(family.precise for family in FAMILIES if family.precise)]
 GRID = np.linspace(-9, 9, 721)
 
 
@@ -48,21 +51,23 @@ def check_maximum(fit, loglik, x):
     np.testing.assert_allclose(fit.se, np.sqrt(np.diagonal(np.linalg.inv(-hessian)))[:3], rtol=1e-3)
 
 
-@pytest.mark.parametrize("family", FAMILIES, ids=lambda family: f"{family.name}-{family.link.name}")
+@pytest.mark.parametrize("family", FORMS, ids=lambda family: f"{family.name}-{family.link.name}")
 def test_each_family_is_its_distribution(family, float64):
     eta, alpha = np.array([-5.0, -1.0, 0.0, 0.7, 1.5]), 0.4
     counts, mean = np.array([1.0, 0.0, 3.0, 7.0, 6.0]), family.link.mean(eta)
-    weight = np.full(5, 7.0 if family.bounded else 1.0)
+    trials, others = np.full(5, 7.0 if family.bounded else 1.0), family.others(alpha)
     distribution = {
         "binomial": lambda: stats.binom(7, mean),
         "poisson": lambda: stats.poisson(mean),
         "negative_binomial": lambda: stats.nbinom(1 / alpha, 1 / (1 + alpha * mean)),
     }[family.name]()
-    rows = Response(family, counts / weight, weight, alpha)
-    ours = jax.jit(Response.loglik)(rows, eta) + family.constant(rows.y, weight)
+    rows = Response(family, counts / trials, trials, 1.0, others)
+    ours = jax.jit(Response.loglik)(rows, eta) + family.constant(rows.y, trials)
     ours += jax.jit(family.dispersion.term)(counts, alpha) if family.dispersion else 0.0
     np.testing.assert_allclose(ours, distribution.logpmf(counts), rtol=1e-9)
-    np.testing.assert_allclose(family.variance(mean, alpha * bool(family.dispersion)) * weight, distribution.var())
+    np.testing.assert_allclose(family.mean(mean=eta, **others) * trials, distribution.mean())
+    np.testing.assert_allclose(family.variance(mean=eta, **others) * trials, distribution.var())
+    assert pickle.loads(pickle.dumps(family)) is family
     np.testing.assert_allclose(family.link.apply(mean), eta, atol=1e-9)
     np.testing.assert_allclose(family.link.slope(eta), (family.link.mean(eta + 1e-7) - mean) / 1e-7, rtol=1e-5)
 
@@ -75,10 +80,12 @@ def test_each_family_is_its_distribution(family, float64):
 
 
 def test_the_negative_binomial_tends_to_the_poisson(float64):
-    term, y = jax.jit(find_family("nb").dispersion.term), np.array([0.0, 1.0, 5.0, 400.0])
-    for alpha in [1e-12, 1e-5, 30.0]:
-        exact = [np.log1p(np.arange(count) * alpha).sum() for count in y]
-        np.testing.assert_allclose(term(y, alpha), exact, rtol=1e-11, atol=1e-11)
+    family, y, mean = find_family("nb"), np.array([0.0, 1.0, 5.0, 400.0]), np.array([2.0, 0.3, 5.0, 380.0])
+    total = jax.jit(lambda alpha: family.log_density(y, 1.0, np.log(mean), alpha) + family.dispersion.term(y, alpha))
+    for alpha in [1e-14, 1e-12, 1e-5, 30.0]:
+        rising = [np.log1p(np.arange(count) * alpha).sum() for count in y]
+        exact = rising + y * np.log(mean) - (y + 1 / alpha) * np.log1p(alpha * mean) - special.gammaln(y + 1)
+        np.testing.assert_allclose(total(alpha) + family.constant(y, 1.0), exact, rtol=1e-11, atol=1e-11)
 
 
 def test_the_default_maximizes_the_exact_likelihood(binary, logistic):

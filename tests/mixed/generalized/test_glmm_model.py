@@ -125,13 +125,13 @@ def test_a_search_that_stops_at_a_false_zero_is_taken_up_again(logistic, monkeyp
 
 
 def test_the_search_and_the_hessian_share_their_compiled_code(logistic, monkeypatch):
-    estimate, shapes = surface._estimate, set()
+    estimate, shapes = surface.kernel(surface.estimate, False), set()
 
     def record(*arguments):
         shapes.add(tuple(leaf.shape for leaf in jax.tree.leaves(arguments)))
         return estimate(*arguments)
 
-    monkeypatch.setattr(surface, "_estimate", record)
+    monkeypatch.setattr(surface, "kernel", lambda *_: record)
     logistic.model.fit()
     assert len(shapes) == 1
 
@@ -194,7 +194,7 @@ def test_bad_models_name_their_cause(binary, formula, options, message):
 
 
 def test_factors_with_the_same_groups_are_pointed_out(binary):
-    with pytest.warns(DataWarning, match="'g' and 'g:arm' have the same groups"):
+    with pytest.warns(DataWarning, match="'g' has the same groups"):
         jm.GLMM("y ~ x + (1 | g/arm)", binary)
     assert not jm.GLMM("y ~ x + (1 | arm/g)", binary).notes
 
