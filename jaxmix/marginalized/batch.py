@@ -1,18 +1,18 @@
 """Fitting many datasets on one panel."""
 
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from jaxmix.marginalized.covariance import covariances
+from jaxmix.marginalized.engine import Engine
 from jaxmix.marginalized.parameters import Parameters
 from jaxmix.marginalized.refine import Boundary, fit_datasets
+from jaxmix.marginalized.terms import Columns
 from jaxmix.numerics.arrays import Bools, Floats, Ints
 from jaxmix.results.batch import BatchFit
-
-if TYPE_CHECKING:
-    from jaxmix.marginalized.model import MREM
 
 _VALUES_AT_ONCE = 1 << 23
 
@@ -40,10 +40,14 @@ class MREMBatch(BatchFit):
 
 
 def fit_batch(
-    model: "MREM", values: NDArray[Any], covariates: Mapping[str, NDArray[Any]], observed: Bools | None
+    engine: Engine,
+    columns_for: Callable[..., Columns],
+    values: NDArray[Any],
+    covariates: Mapping[str, NDArray[Any]],
+    observed: Bools | None,
 ) -> MREMBatch:
     """Fit each row of `values`. One with an unknown value, an empty category or no repeated visit gets NaN."""
-    parameters, panel, total = model.parameters, model.panel, len(values)
+    parameters, panel, total = engine.parameters, engine.panel, len(values)
     estimates, totals = np.full((3, total, parameters.count), np.nan), np.full((4, total), np.nan)
     observed = np.broadcast_to(True, values.shape) if observed is None else observed
     chunk = max(2, _VALUES_AT_ONCE // (parameters.size * max(len(panel), parameters.size)))
@@ -51,7 +55,7 @@ def fit_batch(
         rows = slice(first, first + chunk)
         codes = parameters.categories.code(values[rows])
         usable = ((codes >= 0) | ~observed[rows]).all(axis=1)
-        codes = model.by_step(np.where(observed[rows], codes, -1))
+        codes = panel.by_step(np.where(observed[rows], codes, -1))
         for category in range(len(parameters.categories)):
             usable &= (codes == category).any(axis=1)
         usable &= np.add.reduceat((codes >= 0).astype(np.int32), panel.starts, axis=1).max(axis=1) > 1
@@ -60,10 +64,9 @@ def fit_batch(
         now = first + np.flatnonzero(usable)
         if not len(now):
             continue
-        fitted = fit_datasets(model.engine, model.columns_for(covariates, now), codes[usable])
+        fitted = fit_datasets(engine, columns_for(covariates, now), codes[usable])
         with np.errstate(all="ignore"):
-            jacobian = parameters.jacobian(fitted.theta)
-            errors = [np.sqrt(((jacobian @ each) * jacobian).sum(-1)) for each in (fitted.inverse, fitted.sandwich)]
+            errors = np.sqrt(np.diagonal(covariances(parameters, fitted), axis1=-2, axis2=-1))
             estimates[:, now] = np.where(
                 np.isnan(fitted.loglik)[:, None], np.nan, [parameters.natural(fitted.theta), *errors]
             )

@@ -7,23 +7,25 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
-from scipy import special
 
+from jaxmix.data.conditioning import orthonormalize
 from jaxmix.data.frames import Data
 from jaxmix.data.params import numbers
 from jaxmix.errors import ConvergenceWarning, ModelError, check_choice, warn
+from jaxmix.inference.fixed_effects import FixedEffects
+from jaxmix.inference.uncertainty import JointTest, Uncertainty
 from jaxmix.inference.wald import wald_table
 from jaxmix.marginalized import notes, prediction, rules, simulation
+from jaxmix.marginalized.covariance import covariances
 from jaxmix.marginalized.refine import Boundary, Fitted
 from jaxmix.numerics.arrays import Floats, Ints
 from jaxmix.numerics.random import Seed
 from jaxmix.results.fit import Fit
+from jaxmix.results.noted import NotedTable
 from jaxmix.results.summary import Summary
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
-
-    from jaxmix.marginalized.model import MREM
 
 
 class MREMFit(Fit):
@@ -34,23 +36,22 @@ class MREMFit(Fit):
     most that it moves an estimate, in standard errors.
     """
 
-    model: "MREM"
+    model: Any
 
-    def __init__(self, model: "MREM", codes: Ints, fitted: Fitted) -> None:
+    def __init__(self, model: Any, codes: Ints, fitted: Fitted) -> None:
         parameters, count = model.parameters, len(model.parameters.labels["coef"])
         if np.isnan(fitted.loglik):
             raise ModelError(
                 "The likelihood could not be computed for these data. Look for extreme values among the covariates, "
                 "or choose a simpler dependence."
             )
-        jacobian = parameters.jacobian(fitted.theta)
         self._theta, self._estimates = fitted.theta, parameters.natural(fitted.theta)
-        self._covariances = tuple(jacobian @ each @ jacobian.T for each in (fitted.inverse, fitted.sandwich))
+        self._covariances = covariances(parameters, fitted)
         self.integration_error, self.integration_shift = float(fitted.error), float(fitted.shift)
         self._rule = rules.describe(parameters.structure, model.engine.ladder[int(fitted.level)])
         self.evaluations = int(fitted.evaluations)
         doubts = notes.doubts(fitted)
-        remarks = [*notes.on_correlation(model, fitted), *notes.on_boundary(model, fitted)]
+        remarks = [*notes.on_correlation(parameters, fitted, model.rows.frame), *notes.on_boundary(parameters, fitted)]
         super().__init__(
             model,
             parameters.categories.numbers[codes],
@@ -61,7 +62,7 @@ class MREMFit(Fit):
             npar=parameters.count,
             converged=bool(fitted.converged),
             singular=bool(fitted.boundary != Boundary.NONE),
-            notes=[*model.rows.notes, *notes.on_design(model), *remarks, *doubts],
+            notes=[*model.rows.notes, *notes.on_design(parameters), *remarks, *doubts],
         )
         for doubt in doubts:
             warn(doubt, ConvergenceWarning)
@@ -83,8 +84,11 @@ class MREMFit(Fit):
         family = "" if self.model.family == "binary" else f", {self.model.family}"
         return f"{self.model.formula.text}{family}, {notes.short_name(self.model.dependence)}"
 
+    def _vcov_of(self, robust: bool) -> Floats:
+        return self._covariances[1 if robust else 0]
+
     def _errors(self, robust: bool) -> Floats:
-        return np.sqrt(np.maximum(np.diagonal(self._covariances[bool(robust)]), 0.0))
+        return np.sqrt(np.maximum(np.diagonal(self._vcov_of(robust)), 0.0))
 
     def _series(self, group: str, values: Floats, name: str) -> pd.Series | None:
         parameters = self.model.parameters
@@ -132,12 +136,12 @@ class MREMFit(Fit):
 
     def simulate(self, n: int = 1, seed: Seed = 0) -> NDArray[Any]:
         # `params` would not do: in a very fine or coarse unit of time, its rho rounds to 1 or 0.
-        return simulation.simulate(self.model, self._theta, {}, n, seed, 0)
+        return simulation.simulate(self.model.engine, self._theta, self.model.terms.columns, n, seed, 0)
 
     def covariance(self, *, robust: bool = False) -> pd.DataFrame:
         """The covariance of all the estimates."""
         names = self.model.parameters.names
-        return pd.DataFrame(self._covariances[bool(robust)], index=names, columns=names, copy=True)
+        return pd.DataFrame(self._vcov_of(robust), index=names, columns=names, copy=True)
 
     def table(self, *, level: float = 0.95, robust: bool = False, all_parameters: bool = False) -> pd.DataFrame:
         """Each marginal coefficient, or every parameter, with its standard error, Wald test and interval."""
@@ -145,6 +149,13 @@ class MREMFit(Fit):
         if "rho" in self.model.parameters.labels:
             least = -1.0 if self.model.parameters.structure.negative else 0.0
             table.iloc[-1, -2:] = table.iloc[-1, -2:].clip(least, 1.0)
+        if "cov" in self.model.parameters.labels:
+            # The interval of a variance is symmetric in its logarithm, so that it stays above zero.
+            variances = table.index.isin([f"cov[{name},{name}]" for name in self.categories])
+            ratio = np.exp((table["upper"] / table["estimate"] - 1)[variances])
+            table.loc[variances, "lower"], table.loc[variances, "upper"] = (
+                table["estimate"] * ratio**k for k in (-1, 1)
+            )
         return table if all_parameters else table.iloc[: len(self._coef)]
 
     def odds_ratios(self, *, level: float = 0.95, robust: bool = False) -> pd.DataFrame:
@@ -177,18 +188,41 @@ class MREMFit(Fit):
             weights = numbers([hypothesis.get(name, 0.0) for name in names], "The weights", names.shape)[None]
         else:
             weights = np.eye(len(names))[np.isin(names, asked) | np.isin(terms, asked)]
-        value, cov = weights @ self._estimates, weights @ self._covariances[bool(robust)] @ weights.T
-        scale = np.sqrt(np.maximum(np.diagonal(cov), 1e-300))
-        statistic = (value / scale) @ np.linalg.pinv(cov / np.outer(scale, scale)) @ (value / scale)
-        return pd.Series({"statistic": statistic, "df": len(value), "p": special.chdtrc(len(value), statistic)})
+        if not weights.any():
+            raise ModelError("A contrast needs at least one weight that is not zero.")
+        return pd.Series(_chi_square(*self._joint(weights, robust)))
 
-    def anova(self, *, robust: bool = False) -> pd.DataFrame:
-        """A Wald chi-square test of each term of the formula, given all the others."""
-        terms = [term for term in dict.fromkeys(self._terms) if term != "Intercept"]
-        tests = [self.wald_test(term, robust=robust) for term in terms]
-        return pd.DataFrame(tests, index=pd.Index(terms, name="term"), columns=["statistic", "df", "p"]).astype(
-            {"df": int}
+    def _joint(self, weights: Floats, robust: bool) -> JointTest:
+        """Test rows of weights on the first parameters. Those without weight may lack a variance."""
+        used = np.flatnonzero(weights.any(0))
+        vcov = self._vcov_of(robust)[np.ix_(used, used)]
+        # On the scale of the standard errors, the test does not depend on the units of the covariates.
+        se = np.sqrt(np.diagonal(vcov))
+        if not (se > 0).all():
+            return JointTest(len(weights), np.nan, np.nan, np.nan)
+        return Uncertainty(self._estimates[used], vcov / np.outer(se, se), np.diag(se)).joint(weights[:, used])
+
+    def anova(self, type: int | str = 3, *, robust: bool = False) -> pd.DataFrame:
+        """A type II or III Wald chi-square test of each term, whatever the coding of its factors."""
+        from jaxmix.inference.anova import anova
+
+        mean, frame, structure = (
+            self.model.terms.regressions["mean"],
+            self.model.rows.frame,
+            self.model.parameters.structure,
         )
+        basis = orthonormalize(mean.raw(frame))._replace(kept=mean.kept)
+
+        def test(rows: Floats) -> JointTest:
+            # No term's hypothesis involves the intercept, which an ordinal model has among its cut-points.
+            return self._joint(
+                rows[:, 1:] if structure.family == "ordinal" else np.kron(np.eye(structure.axes), rows), robust
+            )
+
+        tests = anova(FixedEffects(mean.design, frame, basis, None, mean.adds_constant), test, type)
+        table = NotedTable(_chi_square(*(tests[name] for name in JointTest._fields)))
+        table.attrs = tests.attrs
+        return table
 
     def predict(
         self,
@@ -205,8 +239,9 @@ class MREMFit(Fit):
         """
         if isinstance(interval, str):
             check_choice("interval", interval, ["confidence"])
-        covariance = self._covariances[bool(robust)] if interval else None
-        return prediction.predict(self.model, self._estimates, covariance, newdata, level)
+        model, data = self.model, self.model.rows.frame if newdata is None else newdata
+        covariance = self._vcov_of(robust) if interval else None
+        return prediction.predict(model.parameters, self._estimates, covariance, data, model.response_name, level)
 
     def plot(
         self, x: str | None = None, by: str | None = None, *, level: float = 0.95, robust: bool = False
@@ -214,7 +249,17 @@ class MREMFit(Fit):
         """Draw the marginal probabilities against a covariate, with intervals, averaged over the other covariates."""
         from jaxmix.marginalized.plots import plot_probabilities
 
-        return plot_probabilities(self.model, self._estimates, self._covariances[bool(robust)], x, by, level)
+        model = self.model
+        return plot_probabilities(
+            model.parameters,
+            model.rows.frame,
+            model.response_name,
+            self._estimates,
+            self._vcov_of(robust),
+            x,
+            by,
+            level,
+        )
 
     def summary(self, *, robust: bool = False) -> Summary:
         """A report of the fit. With `robust`, the tests and intervals use the sandwich standard errors."""
@@ -223,7 +268,7 @@ class MREMFit(Fit):
         facts = {
             "Formula": model.formula.text,
             **model.parameters.categories.convention,
-            "Dependence": notes.long_name(model),
+            "Dependence": notes.long_name(model.parameters, model.dependence),
             "Rows": f"{self.nobs:,} in {self.ngroups[model.group]:,} subjects of '{model.group}', with "
             + " to ".join(map(str, np.unique([visits.min(), visits.max()])))
             + " visits each",
@@ -255,3 +300,8 @@ class MREMFit(Fit):
             **{name: getattr(self, name).to_dict() for name in ["robust_se", *ordinal]},
             **{name: getattr(self, name) for name in plain},
         }
+
+
+def _chi_square(num_df: Any, den_df: Any, f: Any, p: Any) -> dict[str, Any]:
+    """An F test with infinite `den_df`, in its usual form."""
+    return {"statistic": num_df * f, "df": num_df, "p": p}

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -127,10 +127,6 @@ class MREM(Model):
             raise DataError(self._absence)
         return self._codes
 
-    def by_step(self, codes: Ints) -> Ints:
-        """Put codes of shape (..., rows) in the order of the panel's steps, with −1 at missed visits."""
-        return np.where(self.panel.row >= 0, codes[..., self.panel.row], -1)
-
     def columns_for(self, covariates: Mapping[str, NDArray[Any]], datasets: slice | Ints) -> Columns:
         """The model's own columns, or those of some datasets of a batch with `covariates`."""
         if not covariates:
@@ -151,7 +147,7 @@ class MREM(Model):
                 raise DataError(f"y must have shape ({self.nobs},), not {values.shape}. For many, use fit_many.")
             model = self._with_categories(values=values, dtype=getattr(y, "dtype", None))
             codes = model.parameters.categories.checked_code(values, self.rows.frame.index)
-        engine, steps = model.engine, model.by_step(codes)
+        engine, steps = model.engine, model.panel.by_step(codes)
         model.parameters.categories.refuse_empty(codes)
         refuse_separated(model.parameters, steps, self.rows.frame)
         caution = _CAUTION if self.nobs < _SMALL and engine.structure.axes <= 2 else 1.0
@@ -166,16 +162,16 @@ class MREM(Model):
             raise DataError(f"Y must have shape (datasets, {self.nobs}), not {values.shape}.")
         varied, seen = self._variation(len(values), covariates, observed)
         model = self._with_categories(values=values if seen is None else values[seen])
-        return fit_batch(model, values, varied, seen)
+        return fit_batch(model.engine, model.columns_for, values, varied, seen)
 
     def simulate(
         self, params: Params, n: int = 1, seed: Seed = 0, *, start: int = 0, covariates: Covariates | None = None
     ) -> NDArray[Any]:
         """Draw responses, (n, rows): 0 and 1 if binary, else numeric categories as such and text as 1, 2, ..."""
         model = self._with_categories(params=params)
-        return simulation.simulate(
-            model, model.parameters.read(params), self._variation(n, covariates)[0], n, seed, start
-        )
+        varied = self._variation(n, covariates)[0]
+        columns = partial(model.columns_for, varied) if varied else model.terms.columns
+        return simulation.simulate(model.engine, model.parameters.read(params), columns, n, seed, start)
 
     def true_values(self, params: Params) -> dict[str, float]:
         parameters = self._with_categories(params=params).parameters
@@ -201,7 +197,7 @@ class MREM(Model):
 
     def group_loglik(self, params: Params) -> pd.Series:
         """Each subject's log-likelihood. `attrs["integration_error"]` estimates the error of their sum."""
-        codes = self.by_step(self._own_codes())
+        codes = self.panel.by_step(self._own_codes())
         logliks, error = refine.evaluate(self.engine, self.terms.columns, codes, self.parameters.read(params))
         if not np.isfinite(error):
             raise ModelError("The parameters are too extreme for the likelihood to be computed.")

@@ -1,15 +1,14 @@
 """The sentences with which a fit describes its dependence, its boundary and its doubts."""
 
 from dataclasses import fields
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from jaxmix.errors import listed
+from jaxmix.marginalized.parameters import Parameters
 from jaxmix.marginalized.refine import Boundary, Fitted
-
-if TYPE_CHECKING:
-    from jaxmix.marginalized.model import MREM
 
 # An integration error matters once it moves an estimate by this share of a standard error.
 _NOTICEABLE_SHIFT = 0.25
@@ -22,49 +21,52 @@ def short_name(dependence: Any) -> str:
     return f"{type(dependence).__name__}({arguments})"
 
 
-def long_name(model: "MREM") -> str:
-    kind, panel = model.dependence.kind, model.panel
+def long_name(parameters: Parameters, dependence: Any) -> str:
+    kind, panel, order = dependence.kind, parameters.terms.panel, parameters.terms.order
     schedule = "" if panel.schedule is None else listed(panel.schedule).replace("'", "")
     text = {
-        "intercept": "a random vector for each subject" if model.family == "nominal" else "random intercept",
-        "ar1": f"AR(1), with correlation rho^|t − s| in '{model.time}'",
-        "cholesky": f"modified Cholesky of order {model.terms.order}, with lags in steps of the schedule {schedule}",
+        "intercept": "a random vector for each subject"
+        if parameters.structure.family == "nominal"
+        else "random intercept",
+        "ar1": f"AR(1), with correlation rho^|t − s| in '{panel.time}'",
+        "cholesky": f"modified Cholesky of order {order}, with lags in steps of the schedule {schedule}",
         "transition": "transition from the previous response",
         "transition_intercept": "transition from the previous response, and a random intercept",
     }[kind]
-    regressions = [(slot, each) for slot, each in model.dependence.formulas.items() if each.predictor_columns]
+    regressions = [(slot, each) for slot, each in dependence.formulas.items() if each.predictor_columns]
     return "; ".join([text, *(f"{slot} ~ {each.fixed}" for slot, each in regressions)])
 
 
-def on_design(model: "MREM") -> list[str]:
-    panel, notes = model.panel, list(model.terms.notes)
-    if model.dependence.kind.startswith("transition"):
+def on_design(parameters: Parameters) -> list[str]:
+    panel, notes = parameters.terms.panel, list(parameters.terms.notes)
+    if parameters.structure.kind.startswith("transition"):
         slots = np.searchsorted(np.unique(panel.times), panel.times)
         if (np.diff(slots)[panel.position[1:] > 0] > 1).any():
             notes.append("Where a subject skips a time, the transition is from its last observed response.")
     return notes
 
 
-def on_correlation(model: "MREM", fitted: Fitted) -> list[str]:
+def on_correlation(parameters: Parameters, fitted: Fitted, frame: pd.DataFrame) -> list[str]:
     """Per second or per century, rho prints as 1 or 0. The correlation between two visits can always be read."""
-    panel, parameters = model.panel, model.parameters
+    panel = parameters.terms.panel
     gap = np.quantile(panel.gap[panel.position > 0], 0.5, method="lower")
     if "rho" not in parameters.spans or 0.5 < gap * panel.unit < 2 or fitted.boundary == Boundary.CORRELATION:
         return []
     index = parameters.spans["rho"].start
+    if fitted.flat[index, index] > 0.5:
+        return []
     # A complex step gives the slope for the delta method.
     value = parameters.structure.rho(np.sin(fitted.theta[index] + 1e-20j))
     slope = gap * value.real ** (gap - 1) * value.imag * 1e20
-    unit = "day" if model.rows.frame[model.time].dtype.kind in "Mm" else "unit"
+    unit = "day" if frame[panel.time].dtype.kind in "Mm" else "unit"
     return [
-        f"rho is per {unit} of '{model.time}'. Over {gap * panel.unit:.4g} {unit}s, the median time between visits, "
+        f"rho is per {unit} of '{panel.time}'. Over {gap * panel.unit:.4g} {unit}s, the median time between visits, "
         f"the correlation is {value.real**gap:.3f} (se {abs(slope) * fitted.inverse[index, index] ** 0.5:.3f})."
     ]
 
 
-def on_boundary(model: "MREM", fitted: Fitted) -> list[str]:
+def on_boundary(parameters: Parameters, fitted: Fitted) -> list[str]:
     """Say in plain words why a fit is singular, and what still holds."""
-    parameters = model.parameters
     least, greatest = fitted.sd_range
     who = "" if least > greatest / 2 or greatest < 0.1 else " for some subjects or visits"
     if fitted.boundary == Boundary.NONE:
@@ -89,8 +91,8 @@ def on_boundary(model: "MREM", fitted: Fitted) -> list[str]:
             "or is not determined by these data. A simpler dependence fits as well"
         )
     return [
-        f"The fit is singular. {cause}. The marginal coefficients and their standard errors can be used; the standard "
-        "error and interval of the parameter at the boundary cannot."
+        f"The fit is singular. {cause}. The marginal coefficients and their standard errors can be used. A parameter "
+        "at the boundary has no standard error or interval."
     ]
 
 

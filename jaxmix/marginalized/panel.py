@@ -153,6 +153,10 @@ class Panel:
             frame = frame.assign(**{name: _like(used[name], values).array})
         return frame, carried
 
+    def by_step(self, codes: Ints) -> Ints:
+        """Put codes of shape (..., rows) in the order of the panel's steps, with −1 at missed visits."""
+        return np.where(self.row >= 0, codes[..., self.row], -1)
+
     def changes(self, matrix: Floats) -> Bools:
         """Where columns of shape (..., steps, columns), with unit mean square, differ at a subject's next step."""
         return (np.abs(np.diff(matrix, axis=-2)) > 1e-9) & (self.position[1:, None] > 0)

@@ -1,20 +1,18 @@
 """The plot of marginal probabilities."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from jaxmix.data.columns import is_numeric
 from jaxmix.errors import ModelError, SizeLimitError, check_choice
+from jaxmix.marginalized.parameters import Parameters
 from jaxmix.marginalized.prediction import intervals, probabilities_and_gradient
 from jaxmix.numerics.arrays import Floats
 from jaxmix.results.lettering import add_legend
 from jaxmix.results.plots import COLOURS, Plot, label_ticks, panels, side_by_side
 from jaxmix.results.summary import format_value
-
-if TYPE_CHECKING:
-    from jaxmix.marginalized.model import MREM
 
 MOST_PANELS = 12
 
@@ -22,23 +20,35 @@ _POINTS = 25
 
 
 def plot_probabilities(
-    model: "MREM", estimates: Floats, covariance: Floats, x: str | None, by: str | None, level: float
+    parameters: Parameters,
+    frame: pd.DataFrame,
+    response: str,
+    estimates: Floats,
+    covariance: Floats,
+    x: str | None,
+    by: str | None,
+    level: float,
 ) -> Plot:
     """Set `x` and `by` to each of their values in every row of the data, and draw the average probabilities."""
-    covariates, frame = model.formula.predictor_columns, model.rows.frame
+    covariates, time = parameters.terms.formula.predictor_columns, parameters.terms.panel.time
+    factors = {
+        name
+        for name in covariates
+        if name in parameters.terms.regressions["mean"].design.levels or not is_numeric(frame[name])
+    }
     if x is None and covariates:
         others = [name for name in covariates if name != by] or list(covariates)
-        x = model.time if model.time in others else max(others, key=lambda name: frame[name].nunique())
+        x = time if time in others else max(others, key=lambda name: frame[name].nunique())
     for name in filter(None, [x, by]):
         if not covariates:
             raise ModelError(f"The formula has no covariates, so the probabilities do not change with '{name}'.")
         check_choice("covariate", name, covariates)
     if by is not None and by == x:
         raise ModelError(f"x and by must be different covariates, but both are '{x}'.")
-    points, groups = _values(model, x, _POINTS), _values(model, by, 3)
-    is_line = x is not None and not _is_factor(model, x) and len(points) > 2
-    labels = model.parameters.categories.labels
-    is_binary = model.family == "binary"
+    points, groups = _values(frame, factors, x, _POINTS), _values(frame, factors, by, 3)
+    is_line = x is not None and x not in factors and len(points) > 2
+    labels = parameters.categories.labels
+    is_binary = parameters.structure.family == "binary"
     if len(groups) > MOST_PANELS:
         raise SizeLimitError(f"'{by}' has {len(groups)} levels, past the limit of {MOST_PANELS} in one plot.")
     rest = [name for name in covariates if name not in (x, by)]
@@ -47,7 +57,7 @@ def plot_probabilities(
 
     def average(settings: dict[Any, Any]) -> Floats:
         rows = base.assign(**{name: value for name, value in settings.items() if name is not None})
-        p, gradient = probabilities_and_gradient(model, estimates, rows)
+        p, gradient = probabilities_and_gradient(parameters, estimates, rows)
         return intervals(distinct.to_numpy() @ p, np.tensordot(distinct.to_numpy(), gradient, 1), covariance, level)
 
     # By panel, curve and point. A binary response has one panel, with a curve for each value of `by`.
@@ -62,7 +72,7 @@ def plot_probabilities(
             lines = [_draw(axes, points, curve, is_line, k, len(panel)) for k, curve in enumerate(panel)]
             axes.set(xlabel=x or "", title=title)
             axes.set_ylabel(f"Probability with {level:.0%} interval" if axes.get_subplotspec().is_first_col() else "")
-        plot.suptitle(f"Marginal probability of {model.response_name}{f' = {labels[1]}' if is_binary else ''}")
+        plot.suptitle(f"Marginal probability of {response}{f' = {labels[1]}' if is_binary else ''}")
         if not is_binary:
             add_legend(plot, lines, list(labels))
         elif by is not None:
@@ -70,17 +80,13 @@ def plot_probabilities(
     return plot
 
 
-def _is_factor(model: "MREM", name: str) -> bool:
-    return name in model.terms.regressions["mean"].design.levels or not is_numeric(model.rows.frame[name])
-
-
-def _values(model: "MREM", name: str | None, count: int) -> list[Any]:
+def _values(frame: pd.DataFrame, factors: set[str], name: str | None, count: int) -> list[Any]:
     """A column's distinct values, or of one that has many, `count` points across its range or a few quantiles."""
     if name is None:
         return [None]
-    column = model.rows.frame[name]
+    column = frame[name]
     distinct = column.drop_duplicates().sort_values()
-    if _is_factor(model, name) or len(distinct) <= max(count, 5):
+    if name in factors or len(distinct) <= max(count, 5):
         return list(distinct)
     if count == _POINTS:
         return list(distinct.iloc[[0, -1]].quantile(np.linspace(0, 1, count)))

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxmix.inference.hessian import newton
 from jaxmix.marginalized import rules
 from jaxmix.marginalized.engine import Engine
 from jaxmix.marginalized.estimate import Controls, Estimate
@@ -38,7 +39,7 @@ class Boundary(IntEnum):
 
 
 class Fitted(NamedTuple):
-    """One row per dataset. `inverse` and `sandwich` are covariances of θ.
+    """One row per dataset. `inverse` and `sandwich` are covariances of θ, but not along what `flat` projects on.
 
     `error` is the integration error of the log-likelihood, and `shift` the most that it moves an estimate, in
     standard errors. `loosest` is the index in θ of the parameter that the data say least about.
@@ -48,6 +49,7 @@ class Fitted(NamedTuple):
     loglik: Floats
     inverse: Floats
     sandwich: Floats
+    flat: Floats
     error: Floats
     shift: Floats
     sd_range: Floats
@@ -152,9 +154,9 @@ def _judge(engine: Engine, found: Estimate, level: int) -> tuple[Fitted, Floats,
     parameters, ceiling = engine.parameters, rules.largest_sd(engine.structure, engine.ladder[level])
     finite = np.isfinite(found.information).all(axis=(1, 2)) & np.isfinite(found.error)
     information = np.where(finite[:, None, None], (found.information + found.information.mT) / 2, 0.0)
-    values, vectors = np.linalg.eigh(information)
+    local = newton(information, found.score, _FLAT)
+    values, vectors = local.curvatures, local.axes
     inverse = (vectors / np.maximum(np.abs(values), _LEAST_INFORMATION)[:, None]) @ vectors.mT
-    sharp = (vectors * np.where(values > _FLAT, 1 / np.maximum(values, _FLAT), 0.0)[:, None]) @ vectors.mT
     decrement = np.where(finite, _quadratic(inverse, found.score) / 2, np.inf)
     is_saddle = values[:, 0] < -_FLAT
 
@@ -164,8 +166,8 @@ def _judge(engine: Engine, found: Estimate, level: int) -> tuple[Fitted, Floats,
     converged = (decrement < _CONVERGED) & ~is_saddle & identified
     # The information is at hand, so a last Newton step is free.
     polish = converged & (found.sd_range[:, 1] <= ceiling)
-    theta = found.theta + np.where(polish[:, None], (sharp @ found.score[..., None])[..., 0], 0.0)
-    loglik = found.subject_logliks.sum(axis=1) + np.where(polish, _quadratic(sharp, found.score) / 2, 0.0)
+    theta = found.theta + np.where(polish[:, None], local.step, 0.0)
+    loglik = found.subject_logliks.sum(axis=1) + np.where(polish, local.gain, 0.0)
 
     is_flat = values[:, 0] < _FLAT
     edges = {
@@ -183,8 +185,9 @@ def _judge(engine: Engine, found: Estimate, level: int) -> tuple[Fitted, Floats,
         loglik=np.where(finite, loglik, np.nan),
         inverse=inverse,
         sandwich=inverse @ found.meat @ inverse,
+        flat=local.flat,
         error=found.error,
-        shift=np.sqrt(np.abs(_quadratic(sharp, found.score_error))),
+        shift=np.sqrt(np.abs(_quadratic(local.inverse, found.score_error))),
         sd_range=found.sd_range,
         converged=converged,
         boundary=boundary,

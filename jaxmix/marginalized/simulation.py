@@ -1,7 +1,7 @@
 """Drawing responses from a marginalized model."""
 
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,20 +10,18 @@ from scipy import special
 from jaxmix.arguments import whole_number
 from jaxmix.errors import ModelError
 from jaxmix.marginalized.engine import Engine
+from jaxmix.marginalized.terms import Columns
 from jaxmix.numerics.arrays import Floats, Ints
 from jaxmix.numerics.random import Seed, draw_replicates
-
-if TYPE_CHECKING:
-    from jaxmix.marginalized.model import MREM
 
 _VALUES_AT_ONCE = 1 << 20
 
 
 def simulate(
-    model: "MREM", theta: Floats, covariates: Mapping[str, NDArray[Any]], n: int, seed: Seed, start: int
+    engine: Engine, theta: Floats, columns: Columns | Callable[[slice], Columns], n: int, seed: Seed, start: int
 ) -> NDArray[Any]:
-    """Draw the numbers that stand for the categories, of shape (n, rows)."""
-    engine, parameters = model.engine, model.parameters
+    """Draw the numbers that stand for the categories, (n, rows). `columns` may be those of each chunk."""
+    parameters = engine.parameters
     steps, axes = len(engine.panel), engine.structure.axes
     size = steps * (axes + 1)
 
@@ -35,8 +33,8 @@ def simulate(
     chunk = max(1, _VALUES_AT_ONCE // size)
     for first in range(0, n, chunk):
         rows = slice(first, min(first + chunk, n))
-        if covariates or not first:
-            predictors = engine.predictors(parameters.matrix(model.columns_for(covariates, rows)), theta)
+        if callable(columns) or not first:
+            predictors = engine.predictors(parameters.matrix(columns(rows) if callable(columns) else columns), theta)
             delta = engine.delta_and_sd(predictors)[0]
             if not np.isfinite(delta).all():
                 raise ModelError("The parameters are too extreme to simulate from. Check the units of the covariates.")

@@ -140,11 +140,17 @@ def test_cholesky_regressions_and_missed_visits(binary, params):
 
 
 @pytest.mark.parametrize(("pattern", "words"), [([0, 1, 0, 1], "estimated as zero"), ([1, 1, 1, 1], "keeps rising")])
-def test_a_boundary_is_singular_finite_and_explained(pattern, words, design):
+def test_a_boundary_is_singular_explained_and_has_no_standard_error(pattern, words, design):
     y = np.tile(pattern, 120) ^ (design["id"] % 3 == 0)
     result = fit(design.assign(y=y), "y ~ g")
     assert result.singular and result.converged and words in result.notes[-1]
-    assert np.isfinite(result.table(all_parameters=True)).all(axis=None)
+    table, batch = result.table(all_parameters=True), result.model.fit_many([y])
+    assert np.isfinite(result.table()).all(axis=None) and np.isfinite(table["estimate"]).all()
+    assert table.loc["log_sd[Intercept]", ["se", "lower", "upper"]].isna().all() and np.isnan(
+        result.wald_test("log_sd[Intercept]")["p"]
+    )
+    assert np.isnan(batch.parameter_se["log_sd[Intercept]"]) and np.isfinite(batch.se).all()
+    assert result.anova()["p"].item() == pytest.approx(table.loc["g", "p"])
     np.testing.assert_allclose(result.predict(), np.mean(y), atol=5e-3)
 
 

@@ -84,7 +84,7 @@ def test_evaluate(case, reference):
 def test_boundary(case, reference):
     fit = build(case, reference).fit()
     assert fit.converged and fit.singular
-    assert np.isfinite(fit.table(all_parameters=True)).all(axis=None)
+    assert np.isfinite(fit.table()).all(axis=None) and fit.table(all_parameters=True)["se"].isna().sum() == 1
     assert fit.loglik >= max(point["loglik"] for point in case["profile"])
     if case["limit"].startswith("rho"):
         limit = next(other for other in CASES if other["name"] in case["limit"])

@@ -51,8 +51,10 @@ def test_ordinal_probabilities_follow_the_stated_sign(ordinal_fit):
 def test_probability_errors_follow_the_delta_method(name, request):
     fit = request.getfixturevalue(name)
     estimates, new = fit.table(all_parameters=True)["estimate"].to_numpy(), fit.model.rows.frame[:1]
-    moved = [prediction.probabilities(fit.model, estimates + step, new)[0] for step in 1e-7 * np.eye(fit.npar)]
-    slopes = (moved - prediction.probabilities(fit.model, estimates, new)[0]).T / 1e-7
+    moved = [
+        prediction.probabilities(fit.model.parameters, estimates + step, new)[0] for step in 1e-7 * np.eye(fit.npar)
+    ]
+    slopes = (moved - prediction.probabilities(fit.model.parameters, estimates, new)[0]).T / 1e-7
     se = fit.predict(new, interval=True, robust=True)["se"]
     expected = np.sqrt(np.diagonal(slopes @ fit.covariance(robust=True).to_numpy() @ slopes.T))
     np.testing.assert_allclose(se, expected[-len(se) :], rtol=1e-5)
@@ -98,3 +100,28 @@ def test_a_duration_is_plotted_in_days(binary):
     fit = jm.mrem("y ~ g + x", binary.assign(x=pd.to_timedelta(binary["x"], "D")), "id", "t")
     days = fit.plot("x").axes[0].get_lines()[0].get_xdata()
     np.testing.assert_allclose(days, np.linspace(binary["x"].min(), binary["x"].max(), len(days)), atol=1e-6)
+
+
+@pytest.mark.parametrize("name", FITS)
+def test_anova_tests_the_sum_coded_columns_under_any_coding(name, request):
+    base = request.getfixturevalue(name)
+    data = base.model.rows.frame.assign(y=base.response, late=lambda frame: np.where(frame["t"] > 3, "yes", "no"))
+    codings = ["C(g, Sum) * C(late, Sum)", "g * late", "C(g) * relevel(late, 'yes')"]
+    summed, numeric, other = (jm.mrem(f"y ~ {fixed}", data, "id", "t", base.model.family) for fixed in codings)
+    expected = [summed.wald_test(term) for term in summed.anova().index]
+    np.testing.assert_allclose(other.anova(), expected, rtol=2e-3)
+    np.testing.assert_allclose(numeric.anova(2), summed.anova(2), rtol=2e-3)
+    assert "tested where that is zero" in repr(numeric.anova())
+
+
+def test_an_ordinal_anova_needs_no_intercept_in_the_formula(ordinal_fit, ordinal):
+    with pytest.warns(jm.DataWarning, match="aliased"):
+        fit = jm.mrem("y ~ 0 + C(g) + x", ordinal, "id", "t", "ordinal")
+    np.testing.assert_allclose(fit.anova(), ordinal_fit.anova(), rtol=1e-3)
+
+
+def test_the_interval_of_a_variance_stays_above_zero(nominal_fit):
+    row = nominal_fit.table(all_parameters=True, level=0.9999).loc["cov[bus,bus]"]
+    reach = special.ndtri(0.99995) * row["se"] / row["estimate"]
+    assert reach > 1
+    np.testing.assert_allclose(np.log(row[["lower", "upper"]] / row["estimate"]), [-reach, reach])
