@@ -53,7 +53,7 @@ def two_runs(who):
     middle = time.perf_counter()
     draws = run(1)
     warm = time.perf_counter() - middle
-    from jaxmix.mediation.diagnostics import diagnose
+    from jaxmix.mediation.bayes.diagnostics import diagnose
 
     print(middle - start, warm / diagnose(draws[None]).ess_bulk[0], draws.mean(), draws.std())
 
@@ -118,7 +118,7 @@ def bootstrap():
 
 def many_rows():
     """Sampling sees only cross-products. The whole fit also reads the rows once."""
-    from jaxmix.mediation.methods import fit_equations, infer
+    from jaxmix.mediation.methods.dispatch import fit_equations, infer
     from jaxmix.numerics.precision import in_float64
 
     @in_float64

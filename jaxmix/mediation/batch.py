@@ -9,13 +9,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jaxmix.inference.wald import Wald
-from jaxmix.mediation import kernels
-from jaxmix.mediation.checks import least_rows
-from jaxmix.mediation.estimands import Estimands, MultilevelEstimands
-from jaxmix.mediation.estimate import Status, is_singular
-from jaxmix.mediation.intervals import GRID, read_tests
-from jaxmix.mediation.methods import Method, exact_posterior, fit_equations, infer, pose
-from jaxmix.mediation.resampling import Weigher, bootstrap_weights
+from jaxmix.mediation.design.checks import least_rows
+from jaxmix.mediation.design.estimands import Estimands, MultilevelEstimands
+from jaxmix.mediation.equations.estimate import Status, is_singular
+from jaxmix.mediation.methods import kernels
+from jaxmix.mediation.methods.dispatch import Method, exact_posterior, fit_equations, infer, pose
+from jaxmix.mediation.methods.intervals import GRID, read_tests
+from jaxmix.mediation.methods.resampling import Weigher, bootstrap_weights
 from jaxmix.numerics.arrays import Bools, Floats
 from jaxmix.numerics.batching import chunk_size, map_chunks, take_chunk
 from jaxmix.results.batch import BatchFit

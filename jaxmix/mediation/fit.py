@@ -12,14 +12,14 @@ from jaxmix.data.columns import factor
 from jaxmix.data.frames import Data, as_frame, complete_rows
 from jaxmix.errors import DataError, ModelError, check_choice, import_extra, listed
 from jaxmix.inference.wald import wald, wald_table
-from jaxmix.mediation import report
-from jaxmix.mediation.design import Groups
-from jaxmix.mediation.estimate import Estimate, Status, is_singular
-from jaxmix.mediation.intervals import percentile_curve, read_tests
-from jaxmix.mediation.likelihood import Parameters
-from jaxmix.mediation.methods import Inference, Problem, Run, monitored
-from jaxmix.mediation.params import inverse_link, linear_predictor, write_params
-from jaxmix.mediation.sensitivity import Sensitivity, sensitivity
+from jaxmix.mediation.design.params import inverse_link, linear_predictor, write_params
+from jaxmix.mediation.design.variables import Groups
+from jaxmix.mediation.equations.estimate import Estimate, Status, is_singular
+from jaxmix.mediation.equations.likelihood import Parameters
+from jaxmix.mediation.methods.dispatch import Inference, Problem, Run, monitored
+from jaxmix.mediation.methods.intervals import percentile_curve, read_tests
+from jaxmix.mediation.results import report
+from jaxmix.mediation.results.sensitivity import Sensitivity, sensitivity
 from jaxmix.numerics.arrays import Floats
 from jaxmix.numerics.precision import in_float64
 from jaxmix.results.fit import Fit
@@ -215,7 +215,7 @@ class MediationFit(Fit):
 
     def plot(self, kind: str = "paths") -> "Figure":
         """Draw the path diagram, or the `effects` with their intervals, their `posterior` or their `trace`."""
-        from jaxmix.mediation import plots
+        from jaxmix.mediation.results import plots
 
         check_choice("kind", kind, ["paths", "effects", "posterior", "trace"])
         if kind == "trace":

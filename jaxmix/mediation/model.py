@@ -12,17 +12,19 @@ from jaxmix.data.frames import Data, as_frame, complete_rows
 from jaxmix.data.params import Params
 from jaxmix.errors import ConvergenceWarning, DataError, DataWarning, ModelError, listed, suggestion, warn
 from jaxmix.inference.likelihood_ratio import NullDistribution, chi_square
-from jaxmix.mediation import checks, kernels, nesting, report
 from jaxmix.mediation.batch import MediationBatch, fit_batch
-from jaxmix.mediation.design import DEFAULT_X_VALUES, Design
-from jaxmix.mediation.estimands import Estimands, MultilevelEstimands
-from jaxmix.mediation.estimate import Status
+from jaxmix.mediation.bayes.priors import Priors, assign
+from jaxmix.mediation.design import checks, nesting
+from jaxmix.mediation.design.estimands import Estimands, MultilevelEstimands
+from jaxmix.mediation.design.params import read_params, simulate
+from jaxmix.mediation.design.roles import Roles, as_names
+from jaxmix.mediation.design.scaling import Scaling, summarize
+from jaxmix.mediation.design.variables import DEFAULT_X_VALUES, Design
+from jaxmix.mediation.equations.estimate import Status
 from jaxmix.mediation.fit import MediationFit
-from jaxmix.mediation.methods import Method, Problem, fit_equations, infer, pose
-from jaxmix.mediation.params import read_params, simulate
-from jaxmix.mediation.priors import Priors, assign
-from jaxmix.mediation.roles import Roles, as_names
-from jaxmix.mediation.scaling import Scaling, summarize
+from jaxmix.mediation.methods import kernels
+from jaxmix.mediation.methods.dispatch import Method, Problem, fit_equations, infer, pose
+from jaxmix.mediation.results import report
 from jaxmix.numerics.arrays import Floats
 from jaxmix.numerics.precision import in_float64
 from jaxmix.numerics.random import Seed

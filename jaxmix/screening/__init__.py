@@ -4,6 +4,6 @@ from jaxmix.screening.batch import ScreeningBatch
 from jaxmix.screening.design import Design, dsd
 from jaxmix.screening.fit import ScreeningFit
 from jaxmix.screening.model import Screening, screen
-from jaxmix.screening.optimum import BestSettings, best_settings
+from jaxmix.screening.results.settings import BestSettings, best_settings
 
 __all__ = ["BestSettings", "Design", "Screening", "ScreeningBatch", "ScreeningFit", "best_settings", "dsd", "screen"]

@@ -10,7 +10,7 @@ from jaxmix.inference.wald import Wald, wald
 from jaxmix.numerics.arrays import Bools, Floats, Ints
 from jaxmix.results.batch import BatchFit
 from jaxmix.results.summary import Summary
-from jaxmix.screening.terms import Terms
+from jaxmix.screening.experiment.terms import Terms
 
 _MOST_SHOWN = 30
 

@@ -13,11 +13,11 @@ from jaxmix.errors import ModelError, SizeLimitError, listed, suggestion
 from jaxmix.numerics.arrays import Ints
 from jaxmix.numerics.random import Seed, generator
 from jaxmix.results.summary import Summary
-from jaxmix.screening import planning
-from jaxmix.screening.conference import conference_matrix
-from jaxmix.screening.factors import BLOCK, FAKE, RUN, Coding, is_bookkeeping
+from jaxmix.screening.experiment import planning
+from jaxmix.screening.experiment.conference import conference_matrix
+from jaxmix.screening.experiment.factors import BLOCK, FAKE, RUN, Coding, is_bookkeeping
+from jaxmix.screening.experiment.runs import MOST_RUNS
 from jaxmix.screening.model import Screening
-from jaxmix.screening.runs import MOST_RUNS
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

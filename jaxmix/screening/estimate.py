@@ -14,8 +14,8 @@ from jax.scipy.special import betainc
 
 from jaxmix.numerics.linalg import cholesky
 from jaxmix.numerics.precision import pure
+from jaxmix.screening.experiment.split import Split
 from jaxmix.screening.likelihood import squared_length
-from jaxmix.screening.split import Split
 
 _DEPENDENT = 1e-9
 _TIED = 1e-9

@@ -15,17 +15,17 @@ from jaxmix.numerics.arrays import Floats, Ints
 from jaxmix.results.fit import Fit
 from jaxmix.results.response import Pairing
 from jaxmix.results.summary import Summary
-from jaxmix.screening import paths, report
-from jaxmix.screening.factors import with_text_names
-from jaxmix.screening.optimum import BestSettings, Goal, best_settings
-from jaxmix.screening.responses import Responses
-from jaxmix.screening.surface import Surface, coded_surface, natural_coefficients, write_equation
+from jaxmix.screening.experiment.factors import with_text_names
+from jaxmix.screening.results import paths, report
+from jaxmix.screening.results.settings import BestSettings, Goal, best_settings
+from jaxmix.screening.results.surface import Surface, coded_surface, natural_coefficients, write_equation
+from jaxmix.screening.selection.responses import Responses
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
     from jaxmix.screening.model import Screening
-    from jaxmix.screening.selection import Chosen
+    from jaxmix.screening.selection.search import Chosen
 
 
 class ScreeningFit(Fit):
@@ -172,19 +172,19 @@ class ScreeningFit(Fit):
 
     def plot(self) -> "Figure":
         """Draw the chosen effects with their intervals, and the main effects that were left out."""
-        from jaxmix.screening.plots import plot_effects
+        from jaxmix.screening.results.plots import plot_effects
 
         return plot_effects(self)
 
     def plot_path(self) -> "Figure":
         """Draw the steps by which the terms were chosen."""
-        from jaxmix.screening.plots import plot_forward_path, plot_stages
+        from jaxmix.screening.results.plots import plot_forward_path, plot_stages
 
         return plot_stages(self) if self.model.method == "two_stage" else plot_forward_path(self)
 
     def plot_profile(self, at: Mapping[str, Any] | pd.Series | None = None) -> "Figure":
         """Draw the prediction along each factor, with the others held `at` some settings or at their middle."""
-        from jaxmix.screening.plots import plot_profile
+        from jaxmix.screening.results.plots import plot_profile
 
         return plot_profile(self, {} if at is None else dict(at))
 

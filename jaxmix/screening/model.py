@@ -16,18 +16,18 @@ from jaxmix.numerics.arrays import Bools, Floats, Ints
 from jaxmix.numerics.random import Seed, draw_replicates
 from jaxmix.results.model import Covariates, Model
 from jaxmix.results.response import Pairing
-from jaxmix.screening import planning
 from jaxmix.screening.batch import Estimates, ScreeningBatch
+from jaxmix.screening.experiment import planning
+from jaxmix.screening.experiment.runs import Runs
+from jaxmix.screening.experiment.split import Split, orthonormal, split_design, why_no_split
 from jaxmix.screening.fit import ScreeningFit
-from jaxmix.screening.options import Options
-from jaxmix.screening.responses import Responses, standardize
-from jaxmix.screening.runs import Runs
-from jaxmix.screening.split import Split, orthonormal, split_design, why_no_split
+from jaxmix.screening.selection.options import Options
+from jaxmix.screening.selection.responses import Responses, standardize
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-    from jaxmix.screening.selection import Chosen
+    from jaxmix.screening.selection.search import Chosen
 
 MOST_COEFFICIENTS = 10**8
 _VALUES_AT_ONCE = 1 << 22
@@ -112,7 +112,7 @@ class Screening(Model):
 
     def fit(self, y: ArrayLike | None = None) -> ScreeningFit:
         """Choose and fit a model for the data's response, or for a new one."""
-        from jaxmix.screening.selection import refit
+        from jaxmix.screening.selection.search import refit
 
         values = self._response(y)
         data = standardize(values[None])
@@ -137,7 +137,7 @@ class Screening(Model):
 
     def choose(self, data: Responses, columns: Floats | None = None, go_on: bool = False) -> "Chosen":
         """Run the method on scaled responses. `columns` gives each dataset a design of its own."""
-        from jaxmix.screening.selection import Chosen, select_forward, select_two_stage
+        from jaxmix.screening.selection.search import Chosen, select_forward, select_two_stage
 
         terms, total = self.runs.terms, len(data.y)
         if self.given is not None:
@@ -198,7 +198,7 @@ class Screening(Model):
         return ScreeningBatch(terms, Estimates(*map(np.concatenate, zip(*parts, strict=True))))
 
     def _estimate(self, data: Responses, columns: Floats | None) -> Estimates:
-        from jaxmix.screening.selection import refit
+        from jaxmix.screening.selection.search import refit
 
         terms, chosen = self.runs.terms, self.choose(data, columns)
         positions, found = refit(self.runs.columns if columns is None else columns, data, chosen.positions, False)
@@ -253,7 +253,7 @@ class Screening(Model):
 
     def loglik(self, params: Params) -> float:
         """The normal log-likelihood of the data's response."""
-        from jaxmix.screening.selection import loglik
+        from jaxmix.screening.selection.search import loglik
 
         coef, sigma = self._parameters(params)
         if not sigma:
@@ -278,7 +278,7 @@ class Screening(Model):
 
     def plot_correlations(self) -> "Figure":
         """Draw the absolute correlations between the terms."""
-        from jaxmix.screening.plots import plot_correlations
+        from jaxmix.screening.results.plots import plot_correlations
 
         return plot_correlations(self.correlations(), self.runs.terms.kinds)
 

@@ -7,8 +7,8 @@ import pytest
 from scipy import stats
 
 import jaxmix as jm
-from jaxmix.mediation.intervals import percentile_curve, read_tests
-from jaxmix.mediation.resampling import bootstrap_weights
+from jaxmix.mediation.methods.intervals import percentile_curve, read_tests
+from jaxmix.mediation.methods.resampling import bootstrap_weights
 
 PARAMS = {"coef": {"m": {"x": 0.6}, "y": {"x": 0.2, "m": 0.5}}, "sigma": {"m": 1.0, "y": 2.0}}
 METHODS = ["sobel", "bootstrap", "monte_carlo", "bayes"]

@@ -6,8 +6,8 @@ import pytest
 from scipy import special, stats
 
 import jaxmix as jm
-from jaxmix.mediation.coordinates import correlation_factor
-from jaxmix.mediation.diagnostics import diagnose
+from jaxmix.mediation.bayes.coordinates import correlation_factor
+from jaxmix.mediation.bayes.diagnostics import diagnose
 
 IRIS = ("sepal_length", "sepal_width", "petal_length")
 

@@ -7,7 +7,7 @@ import pytest
 from scipy import integrate, special, stats
 
 import jaxmix as jm
-from jaxmix.mediation.effects import mean_response
+from jaxmix.mediation.equations.effects import mean_response
 
 
 def sobel(data, x="x", m="m", y="y", **options):

@@ -19,7 +19,7 @@ from jaxmix.numerics.batching import map_chunks
 from jaxmix.numerics.blas import single_threaded_blas
 from jaxmix.numerics.compilation import compiled
 from jaxmix.screening.estimate import main_effects
-from jaxmix.screening.split import Split
+from jaxmix.screening.experiment.split import Split
 
 STRICT = {
     "jax_numpy_rank_promotion": "raise",

@@ -8,7 +8,7 @@ import pytest
 from scipy import stats
 
 import jaxmix as jm
-from jaxmix.screening.conference import conference_matrix
+from jaxmix.screening.experiment.conference import conference_matrix
 
 
 def products(x):

@@ -24,7 +24,7 @@ from jaxmix.cli.shared import (
 
 if TYPE_CHECKING:
     from jaxmix.mediation.fit import MediationFit
-    from jaxmix.mediation.sensitivity import Sensitivity
+    from jaxmix.mediation.results.sensitivity import Sensitivity
 
 
 class _WithSensitivity(NamedTuple):
@@ -79,7 +79,7 @@ def command(
     """
     check_new_image(plot)
     from jaxmix.mediation import Mediation
-    from jaxmix.mediation.sensitivity import check_sensitivity
+    from jaxmix.mediation.results.sensitivity import check_sensitivity
 
     labels = [*([] if group is None else [group]), *(categorical or []), *split_commas(categorical)]
     frame = read_data(data, labels, encoding, decimal, sheet, missing, distinct)

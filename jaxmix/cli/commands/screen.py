@@ -62,7 +62,7 @@ def command(
     Example: jaxmix screen runs.csv --response yield --goal maximum
     """
     from jaxmix.screening import best_settings, screen
-    from jaxmix.screening.factors import BLOCK_NAMES, find_block, find_factors, last_column
+    from jaxmix.screening.experiment.factors import BLOCK_NAMES, find_block, find_factors, last_column
 
     labels = [block] if block else BLOCK_NAMES
     frame = read_data(data, labels, encoding, decimal, sheet, missing, distinct)

@@ -1,0 +1,108 @@
+"""NumPyro's NUTS, with warm-up and sampling in one compiled call."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxmix.mediation.bayes.coordinates import layout, unpack
+from jaxmix.mediation.bayes.priors import Prior, confine, log_prior
+from jaxmix.mediation.equations.estimate import Estimate
+from jaxmix.mediation.equations.likelihood import Parameters, Sample, loglik
+from jaxmix.mediation.equations.system import System
+from jaxmix.numerics.arrays import Floats, pad
+from jaxmix.numerics.batching import map_lanes
+
+_LARGEST_DENSE = 40
+_START_ENERGY = 1e30
+_LEAST_START_SD = 0.02
+
+
+class Chains(NamedTuple):
+    """Draws and the sampler's record of each, with the leading axes (chains, draws)."""
+
+    parameters: Parameters
+    diverging: Any
+    energy: Any
+    steps: Any
+
+
+def approximate_posterior(system: System, fitted: Estimate, sample: Sample) -> tuple[Floats, Floats]:
+    """Return c and R for which c + Rz, with z standard normal, is near the posterior under weak priors."""
+    places, parameters, n = layout(system), fitted.parameters, sample.gram[0, 0]
+    centre, spread = np.zeros(places.size), np.full(places.size, 0.3)
+    centre[places.coef] = parameters.coef
+    centre[places.log_sigma] = np.log(parameters.sigma[system.gaussian])
+    spread[places.log_sigma] = 1 / np.sqrt(2 * (n - np.bincount(system.response_of)[system.gaussian]))
+    floor = _LEAST_START_SD * parameters.sigma[system.response_of[list(system.random)]]
+    centre[places.log_sd] = np.log(np.maximum(np.linalg.norm(parameters.random, axis=1), floor))
+    factor, below = parameters.correlation, np.tril_indices(system.correlated, -1)
+    rest = np.sqrt(np.cumsum(factor[:, ::-1] ** 2, axis=1)[:, ::-1])
+    centre[places.correlations[0]] = np.arctanh(factor[below] / rest[below])
+    spread[places.correlations[0]] = 1 / np.sqrt(n)
+    root = np.diag(spread)
+    root[places.coef, places.coef] = np.linalg.cholesky(fitted.vcov)
+    return centre, root
+
+
+def run_chains(
+    system: System,
+    prior: Prior,
+    sample: Sample,
+    approximation: tuple[Array, Array],
+    starts: Array,
+    seeds: Array,
+    target_accept: Array,
+    warmup: int,
+    draws: int,
+) -> Chains:
+    """Sample in the coordinates z of `approximate_posterior`, from `starts` of shape (chains, coordinates).
+
+    Where that approximation holds, warm-up has only the step size to find, and scaling the coefficients by their
+    residual standard deviation removes the funnel of a small sample. Otherwise it also learns a mass matrix,
+    a dense one only under the user's priors, which can tilt the posterior in any direction.
+    """
+    from numpyro.infer.hmc import hmc
+    from numpyro.infer.util import ParamInfo
+
+    centre, root = approximation
+    places, approximated = layout(system), not (system.random or prior.given)
+    # Row i picks the log σ that scales coordinate i.
+    scaled_by = pad(1.0 * (system.response_of[:, None] == system.gaussian), places.size)
+
+    def locate(z: Array) -> tuple[Array, Array]:
+        step = jnp.sum(root * z, axis=1)
+        if approximated:
+            log_ratio = jnp.sum(scaled_by * step[places.log_sigma], axis=1)
+            return centre + step * jnp.exp(log_ratio), jnp.sum(log_ratio)
+        return (centre + step, jnp.zeros(())) if prior.walls is None else confine(prior.walls, centre + step)
+
+    def potential(z: Array) -> Array:
+        vector, log_jacobian = locate(z)
+        parameters, correlations = unpack(system, vector)
+        return -(loglik(system, parameters, sample) + log_prior(system, prior, vector) + correlations + log_jacobian)
+
+    begin, advance = hmc(potential, algo="NUTS")
+
+    def transition(state: Any, _: None) -> tuple[Any, tuple[Array, ...]]:
+        state = advance(state)
+        return state, (state.z, state.diverging, state.energy, state.num_steps)
+
+    def chain(start: tuple[Array, Array]) -> tuple[Array, ...]:
+        # A start of enormous energy is left at the first step, which spares compiling the gradient a second time.
+        state = begin(
+            ParamInfo(start[0], jnp.full((), _START_ENERGY), jnp.zeros_like(start[0])),
+            warmup,
+            step_size=0.5,
+            adapt_mass_matrix=not approximated,
+            dense_mass=bool(prior.given) and places.size <= _LARGEST_DENSE,
+            target_accept_prob=target_accept,
+            trajectory_length=None,
+            rng_key=jax.random.wrap_key_data(start[1], impl="threefry2x32"),
+        )
+        return tuple(record[warmup:] for record in jax.lax.scan(transition, state, length=warmup + draws)[1])
+
+    z, *records = map_lanes(chain, (starts, seeds), lanes=1)
+    return Chains(jax.vmap(jax.vmap(lambda one: unpack(system, locate(one)[0])[0]))(z), *records)

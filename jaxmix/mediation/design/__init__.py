@@ -1,0 +1,1 @@
+"""From named columns and options to numbered, standardized variables and named effects."""

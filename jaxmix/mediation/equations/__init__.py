@@ -1,0 +1,1 @@
+"""The equations over numbered columns: their likelihood, estimates and effects, as pure functions."""

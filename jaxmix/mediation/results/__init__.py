@@ -1,0 +1,1 @@
+"""What a fit shows: tables, the summary, plots and the sensitivity analysis."""

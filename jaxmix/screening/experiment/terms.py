@@ -1,0 +1,84 @@
+"""The terms of the full quadratic model: their names, their parents and their columns."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from itertools import combinations
+
+import numpy as np
+
+from jaxmix.errors import ModelError, suggestion
+from jaxmix.numerics.arrays import Bools, Floats, Ints
+from jaxmix.screening.experiment.factors import Coding
+
+PARENTS_NEEDED = {"none": 0, "weak": 1, "strong": 2}
+
+
+class Terms:
+    """The intercept and blocks, which are in every model, then main effects, interactions and squares.
+
+    `main` and `second` are the positions of the main effects and of the second-order terms. `parents`, of shape
+    (second-order terms, 2), holds the two factors that each of those multiplies. A two-level factor has no square.
+    """
+
+    def __init__(self, factors: Sequence[Coding], block_names: Sequence[str] = ()) -> None:
+        labels = [factor.name for factor in factors]
+        pairs = [*combinations(range(len(labels)), 2), *((i, i) for i, f in enumerate(factors) if not f.two_level)]
+        second = [f"{labels[i]}^2" if i == j else f"{labels[i]}:{labels[j]}" for i, j in pairs]
+        self.names = ("Intercept", *block_names, *labels, *second)
+        self.forced = 1 + len(block_names)
+        self.main = slice(self.forced, self.forced + len(labels))
+        self.second = slice(self.main.stop, len(self.names))
+        self.parents = np.array(pairs, int).reshape(-1, 2)
+        self._positions = {name: position for position, name in enumerate(self.names)}
+        if len(self._positions) < len(self.names):
+            twice = Counter(self.names).most_common(1)[0][0]
+            raise ModelError(f"Two terms would be named '{twice}'. Name each factor once, or rename that column.")
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+    @property
+    def kinds(self) -> list[str]:
+        """Whether each term after the blocks is a main effect, an interaction or a quadratic effect."""
+        second = ["quadratic" if i == j else "interaction" for i, j in self.parents]
+        return ["main"] * (self.main.stop - self.main.start) + second
+
+    def position(self, name: object) -> int:
+        """Where a term stands. `B:A` is `A:B`."""
+        for spelling in (str(name), ":".join(reversed(str(name).split(":")))):
+            if spelling in self._positions:
+                return self._positions[spelling]
+        raise ModelError(f"The design has no term '{name}'. {suggestion(name, self.names)}")
+
+    def positions(self, names: Iterable[str]) -> Ints:
+        """The positions of a model: the intercept and blocks, then the named terms, each once."""
+        named = [names] if isinstance(names, str) else names
+        return np.array(list(dict.fromkeys([*range(self.forced), *map(self.position, named)])))
+
+    def label(self, positions: Iterable[int]) -> list[str]:
+        """The names at some positions."""
+        return [self.names[position] for position in positions]
+
+    def columns(self, coded: Floats, blocks: Floats) -> Floats:
+        """One row for each term: (..., runs, factors) and (runs, blocks − 1) give (..., terms, runs)."""
+        main = np.swapaxes(coded, -1, -2)
+        forced = np.vstack([np.ones(len(blocks)), blocks.T])
+        second = main[..., self.parents[:, 0], :] * main[..., self.parents[:, 1], :]
+        return np.concatenate([np.broadcast_to(forced, (*main.shape[:-2], *forced.shape)), main, second], axis=-2)
+
+    def some_columns(self, positions: Ints, coded: Floats, blocks: Floats) -> Floats:
+        """The rows of `columns` at some positions, without building the others."""
+        first_order = np.vstack([np.ones(len(blocks)), blocks.T, coded.T])
+        alone = np.column_stack([np.arange(self.second.start), np.zeros(self.second.start, int)])
+        left, right = np.vstack([alone, self.parents + self.main.start])[positions].T
+        return first_order[left] * first_order[right]
+
+    def admitted(self, active: Bools, heredity: str) -> Bools:
+        """The second-order terms that the active factors allow: (..., factors) gives (..., second-order terms)."""
+        present = active[..., self.parents[:, 0]].astype(np.int8) + active[..., self.parents[:, 1]]
+        return present >= PARENTS_NEEDED[heredity]
+
+    def factors_in(self, positions: Ints) -> Ints:
+        """The factors that some terms depend on."""
+        main = positions[(positions >= self.main.start) & (positions < self.main.stop)] - self.main.start
+        return np.union1d(main, self.parents[positions[positions >= self.second.start] - self.second.start])

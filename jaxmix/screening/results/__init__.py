@@ -1,0 +1,1 @@
+"""What a fit shows: its equation, selection path, rivals, summary, plots and best settings."""

@@ -1,0 +1,1 @@
+"""Choosing the terms of one response or of a batch."""
