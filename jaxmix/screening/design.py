@@ -34,7 +34,7 @@ class Design(pd.DataFrame):
     _factors: list[str] | None = None
 
     def _model(self) -> Screening:
-        return Screening(self, factors=self._factors, block=BLOCK if BLOCK in self else None)
+        return Screening(self, factors=self._factors)
 
     def run_sheet(self, response: str | Sequence[str] = "Y") -> pd.DataFrame:
         """The runs with their numbers, and an empty column for each response."""

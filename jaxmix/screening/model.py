@@ -1,8 +1,6 @@
 """A screening experiment, ready to be analysed for one response or for thousands."""
 
 from collections.abc import Mapping, Sequence
-from copy import copy
-from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -12,32 +10,33 @@ from numpy.typing import ArrayLike, NDArray
 from jaxmix.data.frames import Data, finite
 from jaxmix.data.params import Params, check_keys, numbers
 from jaxmix.errors import DataError, ModelError, SizeLimitError, listed
-from jaxmix.numerics.arrays import Bools, Floats, Ints
+from jaxmix.numerics.arrays import Floats
 from jaxmix.numerics.random import Seed, draw_replicates
 from jaxmix.results.model import Covariates, Model
 from jaxmix.results.response import Pairing
 from jaxmix.screening.batch import Estimates, ScreeningBatch
 from jaxmix.screening.experiment import planning
 from jaxmix.screening.experiment.runs import Runs
-from jaxmix.screening.experiment.split import Split, orthonormal, split_design, why_no_split
 from jaxmix.screening.fit import ScreeningFit
+from jaxmix.screening.results.report import notes
 from jaxmix.screening.selection.options import Options
 from jaxmix.screening.selection.responses import Responses, standardize
+from jaxmix.screening.selection.search import loglik, refit
+from jaxmix.screening.selection.selector import Selector
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
-
-    from jaxmix.screening.selection.search import Chosen
 
 MOST_COEFFICIENTS = 10**8
 _VALUES_AT_ONCE = 1 << 22
 
 
-class Screening(Model):
+class Screening(Selector):
     """The runs of a screening experiment and a method for choosing their model.
 
-    Without `factors`, every column is one but the response, run numbers, fake factors and a column `block`, which
-    then gives the blocks. `method` is `two_stage`, `forward` or `main_effects`; `terms` fits the named terms instead.
+    Without `factors`, every column is one but the response, the blocks, run numbers and fake factors. Without `block`,
+    a column of that name gives the blocks; `block=""` leaves them out. `method` is `two_stage` (the default), `forward`
+    or `main_effects`; `terms` fits the named terms instead. An option that the method has no use for is refused.
 
     `heredity` is `none`, `weak` or `strong`; left out, it is strong in the two-stage method and none in forward
     selection. `criterion` ends forward selection. `alpha_main` and `alpha_second` are the levels of the two stages,
@@ -50,70 +49,25 @@ class Screening(Model):
         data: Data,
         response: str | None = None,
         factors: Sequence[str] | None = None,
-        method: str = "two_stage",
+        method: str | None = None,
         block: str | None = None,
         *,
         heredity: str | None = None,
-        criterion: str = "AICc",
-        alpha_main: float = 0.05,
-        alpha_second: float = 0.2,
-        stop: str = "f_test",
+        criterion: str | None = None,
+        alpha_main: float | None = None,
+        alpha_second: float | None = None,
+        stop: str | None = None,
         max_terms: int | None = None,
-        max_subsets: int = 1_000_000,
+        max_subsets: int | None = None,
         terms: Sequence[str] | None = None,
     ) -> None:
-        if heredity is None:
-            heredity = "strong" if method == "two_stage" else "none"
-        self.options = Options(method, heredity, criterion, alpha_main, alpha_second, stop, max_terms, max_subsets)
-        self.runs = Runs(data, response, factors, block)
-        self.rows = self.runs.rows
-        if terms is None and method == "main_effects":
-            terms = self.factors
-        self.given = None if terms is None else self._estimable(terms)
-
-    @property
-    def factors(self) -> list[str]:
-        """The names of the factors."""
-        return [factor.name for factor in self.runs.factors]
-
-    @property
-    def method(self) -> str:
-        """The method, which is `given` where other terms than the main effects were named."""
-        if self.given is None:
-            return self.options.method
-        return "main_effects" if self.given.tolist() == list(range(self.runs.terms.second.start)) else "given"
-
-    @cached_property
-    def split(self) -> Split:
-        """The parts of the response that the two-stage method works on."""
-        split = split_design(self.runs.columns, self.runs.terms)
-        if split is None:
-            cause = why_no_split(self.runs.columns, self.runs.terms, self.rows.frame.index)
-            raise DataError(" ".join([cause, *self.rows.notes]))
-        return split
-
-    def with_terms(self, terms: Sequence[str]) -> "Screening":
-        """The same runs with a model of the named terms."""
-        model = copy(self)
-        vars(model)["given"] = self._estimable(terms)
-        return model
-
-    def _estimable(self, terms: Sequence[str]) -> Ints:
-        positions = self.runs.terms.positions(terms)
-        if len(positions) >= self.nobs:
-            raise ModelError(f"Too few runs: {len(positions)} coefficients need more than the {self.nobs} there are.")
-        for size in range(2, len(positions) + 1):
-            if len(orthonormal(self.runs.columns[positions[:size]])) < size:
-                raise ModelError(
-                    f"These runs cannot tell '{self.runs.terms.names[positions[size - 1]]}' from the terms before it. "
-                    "Fit fewer terms, or let the method 'forward' choose among them."
-                )
-        return positions
+        levels = {"alpha_main": alpha_main, "alpha_second": alpha_second, "stop": stop}
+        limits = {"heredity": heredity, "max_terms": max_terms, "max_subsets": max_subsets}
+        options = Options.of(terms is not None, method=method, criterion=criterion, **levels, **limits)
+        super().__init__(Runs(data, response, factors, block), options, terms)
 
     def fit(self, y: ArrayLike | None = None) -> ScreeningFit:
         """Choose and fit a model for the data's response, or for a new one."""
-        from jaxmix.screening.selection.search import refit
-
         values = self._response(y)
         data = standardize(values[None])
         if not data.usable[0]:
@@ -123,7 +77,7 @@ class Screening(Model):
             )
         chosen = self.choose(data)
         positions, found = refit(self.runs.columns, data, chosen.positions, keep_inverse=True)
-        return ScreeningFit(self, values, data, chosen, positions[0], found)
+        return ScreeningFit(self, values, data, chosen, positions[0], found, notes(self, data, chosen, found.rss[0]))
 
     def _response(self, y: ArrayLike | None) -> Floats:
         if y is None:
@@ -134,34 +88,6 @@ class Screening(Model):
         if values.ndim != 1:
             raise DataError(f"y must have shape ({self.nobs},), not {values.shape}. For several, use fit_many.")
         return finite(values.copy(), "y", self.rows.frame.index)
-
-    def choose(self, data: Responses, columns: Floats | None = None, go_on: bool = False) -> "Chosen":
-        """Run the method on scaled responses. `columns` gives each dataset a design of its own."""
-        from jaxmix.screening.selection.search import Chosen, select_forward, select_two_stage
-
-        terms, total = self.runs.terms, len(data.y)
-        if self.given is not None:
-            return Chosen(np.tile(self.given, (total, 1)), np.ones(total, bool))
-        if self.method == "forward":
-            return select_forward(self.runs.columns if columns is None else columns, data, terms, self.options)
-        if columns is None:
-            return select_two_stage(self.split, data, terms, self.options, go_on)
-        splits, possible = self._splits(columns)
-        if splits is None:
-            return Chosen(np.full((total, 1), -1), np.ones(total, bool))
-        chosen = select_two_stage(splits, data, terms, self.options)
-        return chosen._replace(positions=np.where(possible[:, None], chosen.positions, -1))
-
-    def _splits(self, columns: Floats) -> tuple[Split | None, Bools]:
-        """Split each distinct design once. Another's split stands in where there is none."""
-        keys = [design[: self.runs.terms.second.start].tobytes() for design in columns]
-        distinct = dict(zip(keys, columns, strict=True))
-        splits = {key: split for key, design in distinct.items() if (split := split_design(design, self.runs.terms))}
-        possible = np.array([key in splits for key in keys])
-        if not splits:
-            return None, possible
-        stand_in = next(iter(splits.values()))
-        return Split(*map(np.array, zip(*(splits.get(key, stand_in) for key in keys), strict=True))), possible
 
     def fit_many(
         self, Y: ArrayLike, *, covariates: Covariates | None = None, observed: ArrayLike | None = None
@@ -198,8 +124,6 @@ class Screening(Model):
         return ScreeningBatch(terms, Estimates(*map(np.concatenate, zip(*parts, strict=True))))
 
     def _estimate(self, data: Responses, columns: Floats | None) -> Estimates:
-        from jaxmix.screening.selection.search import refit
-
         terms, chosen = self.runs.terms, self.choose(data, columns)
         positions, found = refit(self.runs.columns if columns is None else columns, data, chosen.positions, False)
         size = (positions >= 0).sum(axis=1)
@@ -228,7 +152,8 @@ class Screening(Model):
             raise ModelError(f"params['coef'] must be a dict of terms and their coded coefficients, not {named!r}.")
         coef = np.zeros(len(self.runs.terms))
         for name, value in named.items():
-            coef[self.runs.terms.position(name)] += numbers(value, f"params['coef']['{name}']")
+            position, sign = self.runs.terms.locate(name)
+            coef[position] += sign * numbers(value, f"params['coef']['{name}']")
         return coef, float(numbers(params["sigma"], "params['sigma']", least=0))
 
     def simulate(
@@ -253,8 +178,6 @@ class Screening(Model):
 
     def loglik(self, params: Params) -> float:
         """The normal log-likelihood of the data's response."""
-        from jaxmix.screening.selection.search import loglik
-
         coef, sigma = self._parameters(params)
         if not sigma:
             raise ModelError("params['sigma'] must be above zero for a log-likelihood.")
@@ -290,7 +213,7 @@ def screen(
     data: Data,
     response: str,
     factors: Sequence[str] | None = None,
-    method: str = "two_stage",
+    method: str | None = None,
     block: str | None = None,
     **options: Any,
 ) -> ScreeningFit:

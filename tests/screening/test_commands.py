@@ -61,7 +61,7 @@ def test_a_sheet_with_decimal_commas_its_own_missing_mark_and_the_label_na(run_c
     run = run_cli("screen", "-", "--missing=lost", "--terms=A,salt", "--json", input=text)
     result = json.loads(run.stdout)
     assert result["nobs"] == len(sheet) - 1
-    assert result["coef"] == pytest.approx({"Intercept": 5, "block[7,10]": 0.5, "A": 1, "salt": 1.5})
+    assert result["coef"] == pytest.approx({"Intercept": 5, "block[7,10]": 0.5, "A": 1, "salt[NA]": 1.5})
 
 
 @pytest.mark.parametrize(

@@ -104,7 +104,7 @@ def test_blocks_and_categorical_factors_against_least_squares():
     model = jm.Screening(design)
     y = model.simulate({"coef": {"block[2]": 5, "A": 3, "E": -2, "A:E": 2}, "sigma": 0.1}, seed=2)[0]
     fit, main = model.fit(y), list("ABCDEF")
-    assert fit.terms == ["A", "E", "A:E"]
+    assert fit.terms == ["A", "E[old]", "A:E[old]"]
     assert fit.coef["block[2]"] == pytest.approx(5, abs=0.2)
     everything = ["block", *main, *second_order(main)]
     error_ss = fit.error["sigma"] ** 2 * fit.error["df"]

@@ -34,16 +34,22 @@ def command(
         list[str] | None, typer.Option(help="The factors, with commas between. [default: the other columns]")
     ] = None,
     block: Annotated[str | None, typer.Option(help="The column of blocks. [default: block, if there is one]")] = None,
-    method: Annotated[str, typer.Option(help="two_stage, forward or main_effects.")] = "two_stage",
+    method: Annotated[str | None, typer.Option(help="two_stage (the default), forward or main_effects.")] = None,
     heredity: Annotated[
         str | None, typer.Option(help="none, weak or strong. [default: strong for two_stage, none for forward]")
     ] = None,
-    criterion: Annotated[str, typer.Option(help="What ends forward selection: AICc, AIC or BIC.")] = "AICc",
-    alpha_main: Annotated[float, typer.Option(help="The level of the tests in stage one.")] = 0.05,
-    alpha_second: Annotated[float, typer.Option(help="The level of the lack-of-fit test in stage two.")] = 0.2,
-    stop: Annotated[str, typer.Option(help="What ends stage two: f_test or rmse.")] = "f_test",
+    criterion: Annotated[
+        str | None, typer.Option(help="What ends forward selection: AICc (default), AIC or BIC.")
+    ] = None,
+    alpha_main: Annotated[
+        float | None, typer.Option(help="The level of the tests in stage one. [default: 0.05]")
+    ] = None,
+    alpha_second: Annotated[float | None, typer.Option(help="The level of stage two's test. [default: 0.2]")] = None,
+    stop: Annotated[str | None, typer.Option(help="What ends stage two: f_test (the default) or rmse.")] = None,
     max_terms: Annotated[int | None, typer.Option(help="The most terms to add, forward or in stage two.")] = None,
-    max_subsets: Annotated[int, typer.Option(help="The most subsets of one size to search in full.")] = 1_000_000,
+    max_subsets: Annotated[
+        int | None, typer.Option(help="The most subsets of one size to search in full. [default: 1000000]")
+    ] = None,
     terms: Annotated[list[str] | None, typer.Option(help="Fit these terms, with commas between.")] = None,
     goal: Annotated[
         list[str] | None,
@@ -70,14 +76,15 @@ def command(
     responses = list(dict.fromkeys(response or [last_column(frame, [*named, block])]))
     if goal and len(goal) != len(responses):
         raise ModelError(f"Give one --goal for each of the {len(responses)} responses, in their order.")
-    block = find_block(frame, [*responses, *named]) if block is None else block or None
-    named = named or find_factors(frame, responses, block)
+    block = find_block(frame, [*responses, *named]) or "" if block is None else block
+    named = named or find_factors(frame, responses, block or None)
     images = _image_paths(plots, len(responses))
     start_engine()
     options = {"heredity": heredity, "criterion": criterion, "alpha_main": alpha_main, "alpha_second": alpha_second}
-    limits = {"stop": choice(stop), "max_terms": max_terms, "max_subsets": max_subsets}
+    limits = {"stop": stop and choice(stop), "max_terms": max_terms, "max_subsets": max_subsets}
     given = split_commas(terms, frame.columns) or None
-    fits = [screen(frame, name, named, choice(method), block, terms=given, **options, **limits) for name in responses]
+    method = method and choice(method)
+    fits = [screen(frame, name, named, method, block, terms=given, **options, **limits) for name in responses]
     best = best_settings(fits, [_read_goal(word) for word in goal]) if goal else None
     for fit, (effects, path, profile) in zip(fits, images, strict=False):
         effects.parent.mkdir(parents=True, exist_ok=True)

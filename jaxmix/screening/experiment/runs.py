@@ -31,13 +31,11 @@ class Runs:
 
     def __init__(self, data: Data, response: str | None, factors: Sequence[str] | None, block: str | None) -> None:
         frame = with_text_names(data)
-        self.response, block = (None if name is None else str(name) for name in (response, block))
+        self.response = None if response is None else str(response)
+        names = [factors] if isinstance(factors, str) else [str(name) for name in (() if factors is None else factors)]
+        self.block = block = find_block(frame, [self.response, *names]) if block is None else str(block) or None
         if factors is None:
-            block = block or find_block(frame, [self.response])
             names = find_factors(frame, [self.response], block)
-        else:
-            names = [factors] if isinstance(factors, str) else [str(name) for name in factors]
-        self.block = block
         _check_roles(names, self.response, block)
         if len(frame) > MOST_RUNS:
             raise SizeLimitError(f"A screening experiment can have {MOST_RUNS:,} runs, not {len(frame):,}.")
@@ -60,12 +58,6 @@ class Runs:
         self.terms = Terms(self.factors, [f"{block}[{level}]" for level in self.block_levels[1:]])
         self.columns = self.terms.columns(self.coded, self.blocks)
         self.y = None if self.no_response else numeric(used[self.response]) if values is None else values[:, -1].copy()
-        unused_block = find_block(frame, [*names, self.response]) if block is None else None
-        self.notes = self.rows.notes
-        if unused_block:
-            self.notes.append(
-                f"The column '{unused_block}' is not in the model. If it holds blocks, give it as `block`."
-            )
 
     def least_runs(self, factors: int) -> int:
         """Enough for the main effects and an error, and for AICc to judge a first term."""

@@ -2,7 +2,8 @@
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from itertools import combinations
+from functools import cached_property
+from itertools import combinations, product
 
 import numpy as np
 
@@ -18,10 +19,12 @@ class Terms:
 
     `main` and `second` are the positions of the main effects and of the second-order terms. `parents`, of shape
     (second-order terms, 2), holds the two factors that each of those multiplies. A two-level factor has no square.
+    A categorical factor's terms name the label that is coded +1, since their signs depend on it.
     """
 
     def __init__(self, factors: Sequence[Coding], block_names: Sequence[str] = ()) -> None:
-        labels = [factor.name for factor in factors]
+        self._factors = factors
+        self.main_names = labels = [f"{f.name}[{f.high}]" if f.categorical else f.name for f in factors]
         pairs = [*combinations(range(len(labels)), 2), *((i, i) for i, f in enumerate(factors) if not f.two_level)]
         second = [f"{labels[i]}^2" if i == j else f"{labels[i]}:{labels[j]}" for i, j in pairs]
         self.names = ("Intercept", *block_names, *labels, *second)
@@ -43,12 +46,29 @@ class Terms:
         second = ["quadratic" if i == j else "interaction" for i, j in self.parents]
         return ["main"] * (self.main.stop - self.main.start) + second
 
+    def locate(self, name: object) -> tuple[int, int]:
+        """Where a term stands, and the sign that turns a coefficient under this name into that term's."""
+        if str(name) in self._positions:
+            return self._positions[str(name)], 1
+        if str(name) not in self._other_names:
+            raise ModelError(f"The design has no term '{name}'. {suggestion(name, self.names)}")
+        return self._other_names[str(name)]
+
     def position(self, name: object) -> int:
-        """Where a term stands. `B:A` is `A:B`."""
-        for spelling in (str(name), ":".join(reversed(str(name).split(":")))):
-            if spelling in self._positions:
-                return self._positions[spelling]
-        raise ModelError(f"The design has no term '{name}'. {suggestion(name, self.names)}")
+        return self.locate(name)[0]
+
+    @cached_property
+    def _other_names(self) -> dict[str, tuple[int, int]]:
+        """`B:A` is `A:B`. A categorical factor may go without its label, or with the other label and the other sign."""
+        signs = [
+            {f.name: 1, **({f"{f.name}[{f.high}]": 1, f"{f.name}[{f.low}]": -1} if f.categorical else {})}
+            for f in self._factors
+        ]
+        names = {name: (at, own[name]) for at, own in enumerate(signs, self.main.start) for name in own}
+        for at, (i, j) in enumerate(self.parents, self.second.start):
+            for left, right in product(signs[i], signs[j]) if i != j else ():
+                names[f"{left}:{right}"] = names[f"{right}:{left}"] = at, signs[i][left] * signs[j][right]
+        return names
 
     def positions(self, names: Iterable[str]) -> Ints:
         """The positions of a model: the intercept and blocks, then the named terms, each once."""

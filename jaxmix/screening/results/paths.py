@@ -1,20 +1,66 @@
 """The tables that show how a model was chosen, and which others could have been."""
 
-from typing import TYPE_CHECKING
+from functools import cached_property
 
 import numpy as np
 import pandas as pd
 from scipy import special
 
+from jaxmix.data.params import numbers
+from jaxmix.errors import ModelError
 from jaxmix.numerics.arrays import Bools, Ints
 from jaxmix.results.criteria import information_criterion
+from jaxmix.screening.results.regression import Regression
 from jaxmix.screening.results.rivals import TIED, Subset, by_exchange, rss_of, rss_of_each_step
 
-if TYPE_CHECKING:
-    from jaxmix.screening.fit import ScreeningFit
+
+class Selection(Regression):
+    """A fit with the steps by which its terms were chosen."""
+
+    @cached_property
+    def path(self) -> pd.DataFrame:
+        """The steps of forward selection, the last of them turned down, or the best subset of each size."""
+        if self.model.method == "two_stage":
+            return _stage_two(self)
+        return _forward_path(self, self.positions if self.steps is None else self.steps[self.steps >= 0])
+
+    @cached_property
+    def stage_one(self) -> pd.DataFrame:
+        """The test of every main effect in the two-stage method."""
+        self._check_two_stage("stage_one")
+        return _stage_one(self)
+
+    @property
+    def error(self) -> dict[str, float]:
+        """The `sigma` and `df` that fake factors and centre runs give. Without any, `sigma` is NaN."""
+        self._check_two_stage("error")
+        return self._error(self.steps.main.error_ss[0], int(self.model.split.error_df))
+
+    @property
+    def pooled_error(self) -> dict[str, float]:
+        """The `sigma` and `df` once the inactive factors have joined the error."""
+        self._check_two_stage("pooled_error")
+        main = self.steps.main
+        return self._error(main.pooled_ss[0], int(self.model.split.error_df + (~main.active).sum()))
+
+    def _error(self, squares: float, df: int) -> dict[str, float]:
+        variance = max(squares, self.scaled.floor[0]) / df if df else np.nan
+        return {"sigma": float(self.scaled.scale[0] * np.sqrt(variance)), "df": df}
+
+    def _check_two_stage(self, name: str) -> None:
+        if self.model.method != "two_stage":
+            raise NotTwoStageError(f"Only a fit by the method 'two_stage' has `{name}`.")
+
+    def rivals(self, within: float = 0.0) -> pd.DataFrame:
+        """The other models of this size that fit equally well, or within so many units of AICc."""
+        return _rivals(self, float(numbers(within, "within", least=0)))
 
 
-def forward_path(fit: "ScreeningFit", order: Ints) -> pd.DataFrame:
+class NotTwoStageError(ModelError, AttributeError):
+    """A fit by another method was asked for a result of the two stages. `hasattr` sees it as absent."""
+
+
+def _forward_path(fit: Selection, order: Ints) -> pd.DataFrame:
     """One row for the start and for each term in `order`, with the terms that tied with it."""
     runs, data = fit.model.runs, fit.scaled
     terms, y = runs.terms, data.y[0]
@@ -37,14 +83,14 @@ def forward_path(fit: "ScreeningFit", order: Ints) -> pd.DataFrame:
     return pd.DataFrame(columns).rename_axis("step")
 
 
-def _allowed_after(fit: "ScreeningFit", positions: Ints | Subset) -> Bools:
+def _allowed_after(fit: Selection, positions: Ints | Subset) -> Bools:
     """The terms that heredity admits beside some others."""
     terms = fit.model.runs.terms
     active = np.isin(np.arange(len(terms))[terms.main], positions)
     return np.concatenate([np.ones(terms.second.start, bool), terms.admitted(active, fit.model.options.heredity)])
 
 
-def stage_one(fit: "ScreeningFit") -> pd.DataFrame:
+def _stage_one(fit: Selection) -> pd.DataFrame:
     """Each main effect with its test against the design's error or, where there is none, the smaller effects."""
     split, main, scale = fit.model.split, fit.steps.main, fit.scaled.scale[0]
     estimate = main.estimate[0] * scale
@@ -52,10 +98,10 @@ def stage_one(fit: "ScreeningFit") -> pd.DataFrame:
     if split.error_df:
         se = fit.error["sigma"] * np.sqrt(np.diagonal(np.linalg.inv(split.information)))
         columns |= {"se": se, "statistic": estimate / se, "p": 2 * special.stdtr(split.error_df, -abs(estimate / se))}
-    return pd.DataFrame({**columns, "active": main.active[0]}, index=fit.model.factors)
+    return pd.DataFrame({**columns, "active": main.active[0]}, index=fit.model.runs.terms.main_names)
 
 
-def stage_two(fit: "ScreeningFit") -> pd.DataFrame:
+def _stage_two(fit: Selection) -> pd.DataFrame:
     """One row for each number of second-order terms: the best subset, its lack of fit, and the subsets it ties with."""
     model, data, terms = fit.model, fit.scaled, fit.model.runs.terms
     stages = model.choose(data, go_on=True).steps
@@ -93,7 +139,7 @@ def stage_two(fit: "ScreeningFit") -> pd.DataFrame:
     return pd.DataFrame(columns).rename_axis("size")
 
 
-def rivals(fit: "ScreeningFit", within: float) -> pd.DataFrame:
+def _rivals(fit: Selection, within: float) -> pd.DataFrame:
     """The other models of the same size that the method allows, whose AICc is at most `within` above the fit's."""
     runs, data = fit.model.runs, fit.scaled
     terms, own = runs.terms, tuple(sorted(fit.positions.tolist()))

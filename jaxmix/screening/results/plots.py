@@ -1,7 +1,7 @@
 """Plots of a design and of its analysis."""
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -10,9 +10,7 @@ from jaxmix.data.params import check_keys
 from jaxmix.results.plots import COLOURS, GREY, Plot, draw_intervals, figure, label_ticks, panels
 from jaxmix.results.summary import format_value
 from jaxmix.screening.experiment.split import orthonormal, without
-
-if TYPE_CHECKING:
-    from jaxmix.screening.fit import ScreeningFit
+from jaxmix.screening.results.paths import Selection
 
 _MOST_LABELLED = 70
 _PANELS_IN_A_ROW = 4
@@ -43,13 +41,13 @@ def plot_correlations(correlations: pd.DataFrame, kinds: Sequence[str]) -> Plot:
     return plot
 
 
-def plot_effects(fit: "ScreeningFit") -> Plot:
+def plot_effects(fit: Selection) -> Plot:
     """The chosen terms by size, then each main effect left out, at the estimate it would get beside them."""
     runs = fit.model.runs
     chosen = fit.table().loc[fit.terms].sort_values("estimate", key=abs, ascending=False)
     others = without(runs.columns[runs.terms.main], orthonormal(runs.columns[fit.positions]))
     lengths = (others**2).sum(axis=1)
-    estimates = pd.Series(others @ fit.response / np.where(lengths > 1e-9, lengths, np.nan), fit.model.factors)
+    estimates = pd.Series(others @ fit.response / np.where(lengths > 1e-9, lengths, np.nan), runs.terms.main_names)
     left_out = estimates.dropna().sort_values(key=abs, ascending=False)
     table = chosen.reindex([*chosen.index, *left_out.index])
     with figure(size=(6.0, 1.5 + 0.25 * len(table))) as (plot, grid):
@@ -63,7 +61,7 @@ def plot_effects(fit: "ScreeningFit") -> Plot:
     return plot
 
 
-def plot_forward_path(fit: "ScreeningFit") -> Plot:
+def plot_forward_path(fit: Selection) -> Plot:
     """The criterion after each step."""
     path, name = fit.path, fit.model.options.criterion
     values, last = path[name.lower()].replace(np.inf, np.nan), int(path["accepted"].sum()) - 1
@@ -78,7 +76,7 @@ def plot_forward_path(fit: "ScreeningFit") -> Plot:
     return plot
 
 
-def plot_stages(fit: "ScreeningFit") -> Plot:
+def plot_stages(fit: Selection) -> Plot:
     """The sizes of the main effects, and the lack of fit that each size of subset leaves."""
     from scipy import special
 
@@ -108,7 +106,7 @@ def plot_stages(fit: "ScreeningFit") -> Plot:
     return plot
 
 
-def plot_profile(fit: "ScreeningFit", at: Mapping[str, Any]) -> Plot:
+def plot_profile(fit: Selection, at: Mapping[str, Any]) -> Plot:
     """One panel for each factor in the model, with a 95% confidence band for the mean response."""
     runs = fit.model.runs
     check_keys(at, "at", [], [*fit.model.factors, *([runs.block] if runs.block else [])])

@@ -1,18 +1,14 @@
 """The summary of a screening fit."""
 
-from typing import TYPE_CHECKING
-
 import pandas as pd
 from scipy import special
 
 from jaxmix.results.summary import Summary, format_value
+from jaxmix.screening.results.paths import Selection
 from jaxmix.screening.results.rivals import MOST_RIVALS
 from jaxmix.screening.selection.responses import Responses
-
-if TYPE_CHECKING:
-    from jaxmix.screening.fit import ScreeningFit
-    from jaxmix.screening.model import Screening
-    from jaxmix.screening.selection.search import Chosen
+from jaxmix.screening.selection.search import Chosen
+from jaxmix.screening.selection.selector import Selector
 
 _CLOSE = 2.0
 _CLEAR_LACK_OF_FIT = 0.01
@@ -20,9 +16,9 @@ _RIVALS_SHOWN = 8
 _TERMS_IN_A_CELL = 6
 
 
-def notes(model: "Screening", scaled: Responses, chosen: "Chosen", rss: float) -> list[str]:
+def notes(model: Selector, scaled: Responses, chosen: Chosen, rss: float) -> list[str]:
     """What a reader must know to judge a fit that leaves this `rss` of the scaled response."""
-    sentences, exact = list(model.runs.notes), rss <= scaled.floor[0]
+    sentences, exact = list(model.rows.notes), rss <= scaled.floor[0]
     if exact:
         sentences.append("The model fits exactly, so the standard errors and tests reflect only rounding.")
     if model.method == "two_stage":
@@ -52,7 +48,7 @@ def notes(model: "Screening", scaled: Responses, chosen: "Chosen", rss: float) -
     return sentences
 
 
-def _lacks_fit(model: "Screening", chosen: "Chosen", rss: float) -> bool:
+def _lacks_fit(model: Selector, chosen: Chosen, rss: float) -> bool:
     """Whether stage two ran out of terms long before its F test was satisfied."""
     main, split = chosen.steps.main, model.split
     df = split.even_df - (chosen.positions >= model.runs.terms.second.start).sum()
@@ -62,7 +58,7 @@ def _lacks_fit(model: "Screening", chosen: "Chosen", rss: float) -> bool:
     )
 
 
-def summary(fit: "ScreeningFit") -> Summary:
+def summary(fit: Selection) -> Summary:
     """The steps, the coefficients, the rivals and the equations."""
     model, runs = fit.model, fit.model.runs
     blocks = f" in {len(runs.block_levels)} blocks" if len(runs.block_levels) > 1 else ""
@@ -111,7 +107,7 @@ def summary(fit: "ScreeningFit") -> Summary:
     return Summary.of(f"Screening analysis of {fit.name}", facts, tables, [*closing, *fit.notes])
 
 
-def _describe_method(model: "Screening") -> str:
+def _describe_method(model: Selector) -> str:
     options = model.options
     heredity = f"{options.heredity.replace('none', 'no')} heredity"
     second = "the first F below 1" if options.stop == "rmse" else f"level {options.alpha_second:g}"

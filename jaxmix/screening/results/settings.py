@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Real
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -15,10 +15,8 @@ from jaxmix.numerics.precision import in_float64
 from jaxmix.results.summary import Summarized, Summary, format_value
 from jaxmix.screening.experiment.factors import Coding
 from jaxmix.screening.results.desirability import Wish, extreme, maximize, ramp
+from jaxmix.screening.results.regression import Regression
 from jaxmix.screening.results.surface import Surface
-
-if TYPE_CHECKING:
-    from jaxmix.screening.fit import ScreeningFit
 
 Goal = str | float
 
@@ -62,7 +60,7 @@ class BestSettings(Summarized):
 
 @in_float64
 def best_settings(
-    fits: "ScreeningFit | Sequence[ScreeningFit] | Mapping[str, ScreeningFit]",
+    fits: Regression | Sequence[Regression] | Mapping[str, Regression],
     goals: Goal | Sequence[Goal] | Mapping[str, Goal] = "maximum",
     *,
     limits: Sequence[Any] | Mapping[str, Any] | None = None,
@@ -128,9 +126,9 @@ def _ramps(name: str, surface: Surface, two_level: Bools, goal: Any, limits: Any
     return [ramp(surface, *(low, high)[:: _DIRECTIONS[goal]])], notes
 
 
-def _by_response(fits: Any) -> dict[str, "ScreeningFit"]:
+def _by_response(fits: Any) -> dict[str, Regression]:
     several = list(fits.values()) if isinstance(fits, Mapping) else fits if isinstance(fits, Sequence) else [fits]
-    if not several or not all(hasattr(fit, "surface") for fit in several):
+    if not several or not all(isinstance(fit, Regression) for fit in several):
         raise ModelError("best_settings takes the results of jaxmix.screen: one, a list or a dict by response.")
     named = dict(fits) if isinstance(fits, Mapping) else {fit.name: fit for fit in several}
     if len(named) < len(several):
@@ -150,7 +148,7 @@ def _for_each(values: Any, names: Mapping[str, Any], what: str, default: Any) ->
     return dict(zip(names, values, strict=True))
 
 
-def _common_factors(fits: Sequence["ScreeningFit"]) -> list[Coding]:
+def _common_factors(fits: Sequence[Regression]) -> list[Coding]:
     factors: dict[str, Coding] = {}
     for factor in (factor for fit in fits for factor in fit.model.runs.factors):
         if factors.setdefault(factor.name, factor) != factor:
@@ -158,7 +156,7 @@ def _common_factors(fits: Sequence["ScreeningFit"]) -> list[Coding]:
     return list(factors.values())
 
 
-def _over(fit: "ScreeningFit", factors: Sequence[Coding]) -> Surface:
+def _over(fit: Regression, factors: Sequence[Coding]) -> Surface:
     """A fit's surface as a function of all the factors."""
     chooser = np.array([[own == factor for factor in factors] for own in fit.model.runs.factors], float)
     return Surface(fit.surface.constant, fit.surface.linear @ chooser, chooser.T @ fit.surface.quadratic @ chooser)

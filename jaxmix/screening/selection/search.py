@@ -11,7 +11,6 @@ from scipy import special
 from jaxmix.numerics.arrays import Bools, Floats, Ints, bucket, pad
 from jaxmix.numerics.batching import chunk_size, map_chunks, map_lanes
 from jaxmix.numerics.compilation import compiled
-from jaxmix.numerics.precision import in_float64
 from jaxmix.results.criteria import PENALTIES
 from jaxmix.screening import estimate, likelihood
 from jaxmix.screening.experiment.split import Split
@@ -196,7 +195,6 @@ def _refit(columns: Any, y: Any, positions: Any, keep_inverse: bool) -> LeastSqu
     return fit if keep_inverse else fit._replace(inverse=jnp.diagonal(fit.inverse))
 
 
-@in_float64
 def loglik(coef: Floats, sigma: float, columns: Floats, y: Floats) -> float:
     """The log-likelihood at given parameters."""
     return float(_loglik(coef, sigma, columns, y))
