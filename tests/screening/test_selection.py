@@ -111,7 +111,7 @@ def test_blocks_and_categorical_factors_against_least_squares():
     assert error_ss == pytest.approx(rss(coded, y, everything))
     for name in main:
         extra = rss(coded, y, [term for term in everything if term != name]) - error_ss
-        assert fit.stage_one.loc[name, "p"] == pytest.approx(
+        assert fit.stage_one.loc[name.replace("E", "E[old]"), "p"] == pytest.approx(
             stats.f.sf(extra / fit.error["sigma"] ** 2, 1, fit.error["df"])
         )
     pooled = rss(coded, y, ["block", "A", "E", *second_order(main)])
