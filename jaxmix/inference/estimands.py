@@ -87,15 +87,10 @@ class Estimands(dict[str, Floats]):
 
     def inputs(self, target: str | Function) -> list[str]:
         """The parameters of a single fit that a target is computed from."""
-        read: dict[str, None] = {}
-
-        class Watched(Estimands):
-            def __getitem__(self, name: str) -> Floats:
-                read[name] = None
-                return super().__getitem__(name)
-
-        Watched((), np.empty((1, 0)), self).compute(target)
-        return list(read or self)
+        watched = _Watched((), np.empty((1, 0)), self)
+        watched.read = {}
+        watched.compute(target)
+        return list(watched.read or self)
 
     def choose(self, parameters: Parameters) -> dict[str, str | Function]:
         """The targets by label. By default they are all the parameters, without the derived `icc`."""
@@ -111,3 +106,11 @@ class Estimands(dict[str, Floats]):
         for target in targets.values():
             self.compute(target)
         return targets
+
+
+class _Watched(Estimands):
+    read: dict[str, None]
+
+    def __getitem__(self, name: str) -> Floats:
+        self.read[name] = None
+        return super().__getitem__(name)

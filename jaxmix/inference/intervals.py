@@ -19,14 +19,10 @@ _PROBES = 4000
 def interval_table(estimates: Estimands, targets: Targets, ends: Floats, notes: Sequence[str]) -> pd.DataFrame:
     """Set each target's estimate beside its row of `ends`. Ends that meet say nothing of the error, and are blank."""
     lower, upper = np.reshape(ends, (-1, 2)).T
-    columns = {
-        "estimate": [estimates.compute(target)[0] for target in targets.values()],
-        "lower": lower,
-        "upper": upper,
-    }
-    table = pd.DataFrame(columns, index=pd.Index(list(targets)))
-    table.loc[lower == upper, ["lower", "upper"]] = np.nan
-    table.attrs["notes"] = [*notes, *["An interval of no width is left blank."] * bool((lower == upper).any())]
+    central, meet = [estimates.compute(target)[0] for target in targets.values()], lower == upper
+    lower, upper = np.where(meet, np.nan, [lower, upper])
+    table = pd.DataFrame({"estimate": central, "lower": lower, "upper": upper}, index=pd.Index(list(targets)))
+    table.attrs["notes"] = [*notes, *["An interval of no width is left blank."] * bool(meet.any())]
     return table
 
 
@@ -53,11 +49,11 @@ def delta_intervals(
     `moved` has the parameters at the points of `delta_error`.
     """
     reach, rows = special.ndtri((1 + level) / 2) * np.array([-1, 1]), []
-    on_boundary = estimates.on_boundary()
+    on_boundary, of_coefficients = estimates.on_boundary(), tests[["se", "lower", "upper"]].to_numpy()
     for target in targets.values():
         value, se = estimates.compute(target), delta_error(moved.compute(target), step)
         if target in estimates.coefficients:
-            rows.append(tests[["se", "lower", "upper"]].iloc[estimates.coefficients.index(target)].tolist())
+            rows.append(of_coefficients[estimates.coefficients.index(target)])
         elif not 0 < se < np.inf or on_boundary.intersection(estimates.inputs(target)):
             rows.append([np.nan] * 3)
         elif isinstance(target, str):
@@ -65,7 +61,7 @@ def delta_intervals(
             with np.errstate(over="ignore", divide="ignore", invalid="ignore"):
                 rows.append([se, *kind.inverse(kind.link(value) + reach * se * kind.slope(value))])
         else:
-            rows.append([se, *np.clip(value + reach * se, *_range(estimates, target, tests["se"].to_numpy()))])
+            rows.append([se, *np.clip(value + reach * se, *_range(estimates, target, of_coefficients[:, 0]))])
     numbers = np.reshape(rows, (-1, 3))
     table = interval_table(estimates, targets, numbers[:, 1:], [NO_ERROR] * bool(np.isnan(numbers).any()))
     table.insert(1, "se", numbers[:, 0])

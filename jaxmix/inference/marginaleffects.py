@@ -40,6 +40,7 @@ class MarginalEffectsModel(classes.ModelAbstract):
     ) -> None:
         self._matrix, self._inverse_link, self._levels = matrix, inverse_link, {}
         outcome, *names = data.columns
+        self._dates = [name for name in names if data[name].dtype.kind in "Mm"]
         # The package reads the variables off a formula, and would misread the bars and functions of the real one.
         vault = classes.ModelVault(
             coef=coef.to_numpy().copy(),
@@ -49,13 +50,12 @@ class MarginalEffectsModel(classes.ModelAbstract):
             package="jaxmix",
             vcov=vcov,
             # It cannot step along dates, so they are left out where it goes through all the variables.
-            variable_names=[outcome, *(name for name in names if name in labels or data[name].dtype.kind not in "Mm")],
+            variable_names=[outcome, *(name for name in names if name in labels or name not in self._dates)],
         )
         super().__init__(None, vault)
         for name in names:
-            if name in labels and data[name].dtype.kind != "b":
+            if name in self._dates or (name in labels and data[name].dtype.kind != "b"):
                 self.set_variable_type(name, "character")
-        self._dates = [name for name in names if data[name].dtype.kind in "Mm"]
 
     def _column(self, column: pd.Series, is_label: bool) -> Any:
         """The package casts new data to these types. An Enum would take a number for a position among its levels, and

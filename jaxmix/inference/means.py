@@ -35,7 +35,8 @@ class Means(NamedTuple):
         """Estimate and test linear combinations of the cells. One that the data cannot estimate is blank."""
         rows, estimable = self.fixed.estimable(combine(self.matrix))
         table = self.uncertainty.table(index, rows, self.level, combine(self.offset))
-        table.loc[~estimable] = np.nan
+        if not estimable.all():
+            table.loc[~estimable] = np.nan
         return table
 
     def table(self, inverse: Inverse | None = None) -> pd.DataFrame:
@@ -74,19 +75,30 @@ class Means(NamedTuple):
         table = pd.concat(
             self.estimate(pd.Index(own), lambda rows, own=own: rows[first[own]] - rows[second[own]])  # type: ignore[misc]
             for own in chunks
-        ).reset_index(drop=True)
+        )
         exists = table["estimate"].notna().to_numpy()
         compared = np.bincount(family[np.union1d(first[exists], second[exists])], minlength=len(sizes))
         p, reach = _tukey(table, np.where(exists, compared[family[first]], 0), self.level)
-        table["p_tukey"], table["p_holm"] = p, table["p"].groupby(family[first]).transform(_holm)
-        table["lower_tukey"], table["upper_tukey"] = table["estimate"] - reach, table["estimate"] + reach
+        holm = np.concatenate(
+            [_holm(own) for own in np.split(table["p"].to_numpy(), np.cumsum(sizes * (sizes - 1) // 2))]
+        )
+        estimate = table["estimate"].to_numpy()
+        adjusted = {"p_tukey": p, "p_holm": holm, "lower_tukey": estimate - reach, "upper_tukey": estimate + reach}
         names = cells.droplevel(list(range(self.by)))
         labels = (
             pd.Index([":".join(map(str, own)) for own in names]) if names.nlevels > 1 else names.get_level_values(0)
         )
         front = {name: cells.get_level_values(name)[first] for name in cells.names[: self.by]}
         front = {f"by_{name}" if name in ("a", "b", *table) else name: column for name, column in front.items()}
-        return pd.concat([pd.DataFrame({**front, "a": labels[first], "b": labels[second]}), table], axis=1)
+        return pd.DataFrame(
+            {
+                **front,
+                "a": labels[first],
+                "b": labels[second],
+                **dict(zip(table, table.to_numpy().T, strict=True)),
+                **adjusted,
+            }
+        )
 
 
 def marginal_means(
@@ -100,10 +112,10 @@ def marginal_means(
             raise ModelError(f"offset must be one number, for a model that has an offset, not {offset!r}.")
         total = np.full_like(total, offset)
     if offsets:
-        name = " + ".join(offsets).replace("(offset)", "offset")
+        name = " + ".join(offsets).replace("(offset)", "the given array")
         value = f"= {total[0]:.5g}" if np.allclose(total, total[0]) else f"from {total.min():.5g} to {total.max():.5g}"
         advice = " Give offset= for another, such as 0 for rates." * (offset is None)
-        notes.append(f"The means include the offset{f' {name}' * (name != 'offset')} {value}.{advice}")
+        notes.append(f"The means include the offset, {name} {value}.{advice}")
     return Means(fixed, uncertainty, grid.cells, len(grid.by), grid.matrix(), total, level), notes
 
 
@@ -120,7 +132,8 @@ def _tukey(table: pd.DataFrame, means: Ints, level: float) -> tuple[Floats, Floa
     return p, critical / np.sqrt(2) * table["se"].to_numpy()
 
 
-def _holm(p: pd.Series) -> pd.Series:
+def _holm(p: Floats) -> Floats:
     """Holm's step-down adjustment, among the p-values that exist."""
-    ordered = p.dropna().sort_values()
-    return (ordered * np.arange(len(ordered), 0, -1)).cummax().clip(upper=1.0).reindex(p.index)
+    order = np.argsort(p)
+    adjusted = np.maximum.accumulate(p[order] * (np.isfinite(p).sum() - np.arange(len(p))))
+    return np.minimum(adjusted[np.argsort(order)], 1.0)

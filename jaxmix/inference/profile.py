@@ -19,6 +19,7 @@ _AT_THE_EDGE = 1e-6
 _TOLERANCE = 1e-8
 _INSIDE = 1e-5
 _RESTARTS = 4
+_FLATTER = 0.01
 
 
 class Region(Protocol):
@@ -76,12 +77,15 @@ def profile_intervals(
     return interval_table(estimates, targets, ends, notes)
 
 
+@np.errstate(invalid="ignore")
 def _function_ends(estimates: Estimands, function: Function, end: Callable[..., _End]) -> list[float]:
     """A search by gradients cannot settle in a corner or a pole. Those lie where a parameter is on its boundary or
     a coefficient changes sign, so the function is also evaluated at such points of the region."""
     known: list[float] = []
+    inside: list[float] = []
     for name in estimates.inputs(function):
         for value, parameters in (end(name, -1), end(name, 1)):
+            inside.extend(parameters.compute(function))
             if name not in estimates.coefficients:
                 if value in estimates.kind(name).range:
                     known.extend(parameters.replaced({name: np.array([value])}).compute(function))
@@ -95,7 +99,9 @@ def _function_ends(estimates: Estimands, function: Function, end: Callable[..., 
             value, parameters = end(function, side)
             reached = side * parameters.compute(function)[0]
             farthest = farthest if np.isnan(value) and farthest >= reached else np.maximum(farthest, side * value)
-        ends.append(side * farthest)
+        # A search that another point of the region beats has found a local end, as on one side of a pole.
+        beaten = (side * np.array(inside) - farthest > 1e-3 * abs(farthest - side * estimates.compute(function))).any()
+        ends.append(np.nan if beaten else side * farthest)
     return ends
 
 
@@ -114,30 +120,34 @@ def _search(estimates: Estimands, target: str | Function, side: int, region: Reg
             values = parameters.compute(target) ** kind.power
             slope = (values[1:] - values[0]) / steps
         room = (cutoff - rise, -gradient) if np.isfinite(rise) else (-1e6, -z)
-        first = parameters.replaced({name: own[:1] for name, own in parameters.items()})
-        return _Linearized(values[0], slope, *room, first)
+        return _Linearized(values[0], slope, *room, parameters)
 
-    centre = at((0.0,) * len(limits))
-    unit = np.linalg.norm(centre.slope) / np.sqrt(cutoff)
-    if not 0 < unit < np.inf:
-        return _End(np.nan, centre.parameters)
-    z, converged = _maximize(at, limits, centre.value, side * np.sign(kind.power) * unit)
+    def unit_at(z: Floats) -> float:
+        return float(np.linalg.norm(at(tuple(z)).slope) / np.sqrt(cutoff))
+
+    z, converged, direction = np.zeros(len(limits)), False, side * np.sign(kind.power)
+    central, unit = at(tuple(z)).value, unit_at(z)
+    if 0 < unit < np.inf:
+        z, converged = _maximize(at, limits, z, direction * unit)
+    if converged and not named and 0 < unit_at(z) < _FLATTER * unit:
+        # Beside a pole the first unit is so large that the search stops early.
+        z = _maximize(at, limits, z, direction * unit_at(z))[0]
     found, bound = at(tuple(z)), kind.range[side > 0]
+    parameters = found.parameters.replaced({name: values[:1] for name, values in found.parameters.items()})
     with np.errstate(all="ignore"):
-        if abs(found.value - np.float64(bound) ** kind.power) < _AT_THE_EDGE * unit:
-            return _End(bound, found.parameters)
+        at_bound = abs(found.value - np.float64(bound) ** kind.power) < _AT_THE_EDGE * unit
     # Where the region has no end, neither has a target that is still on the move.
     is_open = (np.abs(z) > 0.999 * limits).any()
-    if is_open and abs(found.value - at(tuple(z / 2)).value) > 0.01 * abs(found.value - centre.value):
-        return _End(bound, found.parameters)
-    return _End(found.value ** (1 / kind.power) if converged else np.nan, found.parameters)
+    if at_bound or (is_open and abs(found.value - at(tuple(z / 2)).value) > 0.01 * abs(found.value - central)):
+        return _End(bound, parameters)
+    return _End(found.value ** (1 / kind.power) if converged else np.nan, parameters)
 
 
 def _maximize(
-    at: Callable[[tuple[float, ...]], _Linearized], limits: Floats, central: float, unit: float
+    at: Callable[[tuple[float, ...]], _Linearized], limits: Floats, start: Floats, unit: float
 ) -> tuple[Floats, bool]:
-    """Maximize (target − central) / unit inside the region by SLSQP, starting again from the best point on failure."""
-    farthest, best = 0.0, np.zeros(len(limits))
+    """Maximize target / unit inside the region by SLSQP, starting again from the best point on failure."""
+    farthest, best, central = 0.0, start, at(tuple(start)).value
 
     def objective(z: Floats) -> tuple[float, Floats]:
         nonlocal farthest, best

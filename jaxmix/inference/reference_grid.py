@@ -1,21 +1,19 @@
 """The reference grid of marginal means: the values of each variable, and the weights of their combinations."""
 
 from collections.abc import Mapping, Sequence
-from itertools import product
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from jaxmix.data.columns import combine, factor, is_numeric, numeric, positions
+from jaxmix.data.columns import combine, factor, is_numeric, numeric
 from jaxmix.errors import ModelError, listed, suggestion
 from jaxmix.formula.evaluation import Evaluator
 from jaxmix.formula.parser import Expression
 from jaxmix.formula.terms import parse_terms
 from jaxmix.inference.fixed_effects import FixedEffects
+from jaxmix.inference.nested_factors import find_nest
 from jaxmix.numerics.arrays import Floats, Ints
-
-_WEIGHT = " weight"
 
 
 class ReferenceGrid:
@@ -45,19 +43,26 @@ class ReferenceGrid:
             named = listed(self.focal) or "none"
             raise ModelError(f"Name one or more factors to compare, and each only once, not {named}.")
         given = dict(zip(_variables(known, list(at)), at.values(), strict=True))
-        self._values = _reference_values(fixed, given, self.focal)
+        self._values = {name: pd.Index(own) for name, own in _reference_values(fixed, given, self.focal).items()}
         self._terms = [
             [part.text for node in nodes for part in node.walk() if part.kind == "column" and part.text in self._values]
             for nodes in parse_terms(fixed.design.expression.text)
         ]
-        self._parents, self._nested = self._nesting()
-        self.cells = pd.MultiIndex.from_frame(self._grid([])[0][self.focal])
+        levels = {
+            name: own
+            for name, own in self._values.items()
+            if name in fixed.design.variables and not _is_covariate(fixed, name)
+        }
+        self._nest = find_nest(fixed.frame, levels, self._terms, self.focal)
+        columns = self._grid([])[0]
+        self.cells = pd.MultiIndex.from_arrays([columns[name] for name in self.focal], names=self.focal)
 
     def matrix(self) -> Floats:
         """The mean row of X in each cell. Each term is averaged over its own variables, since all can be too many."""
         design, grids = self._fixed.design, [self._grid(own) for own in self._terms]
         ends = np.cumsum([len(cell) for _, cell, _ in grids])[:-1]
-        blocks = np.split(design.matrix(pd.concat([rows for rows, _, _ in grids])), ends)
+        rows = {name: own[:0].append([grid[0][name] for grid in grids]) for name, own in self._values.items()}
+        blocks = np.split(design.matrix(pd.DataFrame(rows)), ends)
         matrix = np.zeros((len(self.cells), len(design.names)))
         for term, block, (_, cell, weight) in zip(design.terms, blocks, grids, strict=True):
             matrix[:, term.columns] = _cell_sums(block[:, term.columns] * weight[:, None], cell)
@@ -70,19 +75,18 @@ class ReferenceGrid:
             fitted = Evaluator(frame, {}, {})
             fitted.numbers(term.tree)
             held = [name for name in term.variables if name in self._values]
-            rows, cell, weight = self._grid(held)
+            columns, cell, weight = self._grid(held)
             data = frame[[name for name in term.variables if name not in held]]
             data = data if len(data.columns) else data.iloc[:1]
-            points, place = (
-                (rows[held].drop_duplicates(), rows.groupby(held, sort=False).ngroup()) if held else (None, 0)
-            )
-            crossed = data if points is None else points.merge(data, how="cross")
+            points = pd.DataFrame({name: columns[name] for name in held}, range(len(cell)))
+            place = combine([pd.factorize(columns[name])[0] for name in held]) if held else 0 * cell
+            crossed = points.iloc[np.unique(place, return_index=True)[1]].merge(data, how="cross")
             values = Evaluator(crossed, fitted.levels, fitted.states).numbers(term.tree).reshape(-1, len(data))
             means[str(term)] = _cell_sums(values.mean(1)[place] * weight, cell)
         if column:
-            rows, cell, weight = self._grid([column] * (column in self._values))
+            columns, cell, weight = self._grid([column] * (column in self._values))
             means[column] = _cell_sums(
-                weight * (numeric(rows[column]) if column in rows else frame[column].mean()), cell
+                weight * numeric(pd.Series(columns.get(column, frame[column].mean()), name=column)), cell
             )
         return means
 
@@ -92,69 +96,28 @@ class ReferenceGrid:
         held = [f"{name} = {_shown(own[0])}" for name, own in others.items() if len(own) == 1]
         sentences = [
             *[f"Averaged with equal weights over {listed(averaged)}."] * bool(averaged),
-            *(f"'{name}' is nested in {listed(parents)}." for name, parents in self._parents.items() if parents),
+            *(f"'{name}' is nested in {listed(parents)}." for name, parents in self._nest.parents.items() if parents),
             *[f"At {', '.join(held)}."] * bool(held),
         ]
         return [" ".join(sentences)] if sentences else []
 
-    def _grid(self, own: list[str]) -> tuple[pd.DataFrame, Ints, Floats]:
-        """Rows in which the focal and `own` variables vary, sorted by cell, with each one's cell and weight in it."""
+    def _grid(self, own: list[str]) -> tuple[dict[str, Any], Ints, Floats]:
+        """Columns in which the focal and `own` variables vary, sorted by cell, with each row's cell and weight."""
         varied = list(dict.fromkeys([*self.focal, *own]))
-        crossed = [name for name in varied if name not in self._nested]
-        codes = pd.DataFrame(list(product(*(range(len(self._values[name])) for name in crossed))), columns=crossed)
-        if nested := [name for name in varied if name in self._nested]:
-            codes = codes.merge(self._nested.groupby(nested)[_WEIGHT].sum().reset_index(), how="cross")
-        codes = codes.sort_values(varied)
-        cell = codes.groupby(self.focal).ngroup().to_numpy()
-        weight = codes[_WEIGHT].to_numpy() if nested else np.ones(len(codes))
-        rows = {name: pd.Index(own)[codes[name]] if name in varied else own[0] for name, own in self._values.items()}
-        return pd.DataFrame(rows), cell, weight / np.bincount(cell, weight)[cell]
-
-    def _nesting(self) -> tuple[dict[str, list[str]], pd.DataFrame]:
-        """The parents of each factor in a nest, and the weight of each combination, as positions in the values.
-
-        A factor is nested in another if it has no term without the other, or if its levels determine the other's.
-        """
-        codes, chosen = {}, {}
-        for name in self._fixed.design.variables:
-            if not _is_covariate(self._fixed, name):
-                own, levels = factor(self._fixed.frame[name])
-                if (found := positions(pd.Index(self._values[name]), levels)).min() >= 0:
-                    codes[name], chosen[name] = own, found
-
-        def determines(inner: str, outer: str) -> bool:
-            return bool(combine([codes[inner], codes[outer]]).max() == codes[inner].max())
-
-        def only_with(inner: str, outer: str) -> bool:
-            return all(outer in own for own in self._terms if inner in own)
-
-        def is_parent(outer: str, inner: str) -> bool:
-            if determines(inner, outer):
-                return not determines(outer, inner) or list(codes).index(outer) < list(codes).index(inner)
-            # Labels that recur under several parents can be compared only across all of those.
-            compared_across = inner in self.focal and outer not in self.focal
-            return only_with(inner, outer) and not (
-                only_with(outer, inner) or determines(outer, inner) or compared_across
-            )
-
-        parents = {inner: [outer for outer in codes if outer != inner and is_parent(outer, inner)] for inner in codes}
-        involved = {name for inner, outer in parents.items() if outer for name in (inner, *outer)}
-        data, table, order = pd.DataFrame(codes), pd.DataFrame(index=[0]), {}
-        while waiting := [name for name in codes if name in involved and name not in order]:
-            name = min(waiting, key=lambda name: len(set(parents[name]) - set(order)))
-            order[name] = on = [outer for outer in parents[name] if outer in order]
-            present = data[[*on, name]].drop_duplicates()
-            # Parents that never meet are an empty cell, which stays in the grid to blank the means that need it.
-            table = table.merge(present, "left", on) if on else table.merge(present, "cross")
-            table[name] = pd.Index(chosen[name]).get_indexer(table[name].fillna(chosen[name][0]))
-            data[name] = pd.Index(chosen[name]).get_indexer(data[name])
-            table = table[table[name] >= 0]
-        if table.empty and order:
-            raise ModelError(f"The data have none of the combinations of {listed(order)} that at= asks for.")
-        table[_WEIGHT] = 1.0
-        for name, on in order.items():
-            table[_WEIGHT] /= table.groupby(on)[name].transform("nunique") if on else 1
-        return order, table
+        crossed = [name for name in varied if name not in self._nest.parents]
+        nested = {name: self._nest.codes[name] for name in varied if name not in crossed}
+        combination = combine(list(nested.values())) if nested else np.zeros(len(self._nest.weights), int)
+        first, weight = np.unique(combination, return_index=True)[1], np.bincount(combination, self._nest.weights)
+        which, *others = np.indices([len(first), *(len(self._values[name]) for name in crossed)]).reshape(
+            1 + len(crossed), -1
+        )
+        codes = dict(zip(crossed, others, strict=True)) | {
+            name: column[first[which]] for name, column in nested.items()
+        }
+        cell = combine([codes[name] for name in self.focal])
+        order = np.argsort(cell, kind="stable")
+        columns = {name: own[codes[name][order] if name in codes else 0 * order] for name, own in self._values.items()}
+        return columns, cell[order], (weight[which] / np.bincount(cell, weight[which])[cell])[order]
 
 
 def _cell_sums(values: Floats, cell: Ints) -> Floats:

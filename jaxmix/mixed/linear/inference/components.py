@@ -13,6 +13,7 @@ from jaxmix.numerics.arrays import Floats
 from jaxmix.results.noted import NotedTable
 
 _STEP = 1e-4
+_AT_THE_EDGE = 2e-10
 
 
 def _moved(fit: LinearEstimates, curvature: Curvature) -> tuple[Floats, Floats, Floats]:
@@ -48,7 +49,8 @@ def variance_components(fit: LinearEstimates, curvature: Curvature, strata: Stra
         for i, effect in enumerate(effects):
             rows[f"var[{grouping.name}]" if lone else f"var[{effect}|{grouping.name}]"] = cov[i, i], se[i, i]
         for i, j in zip(*np.nonzero(np.triu(block[:, None] == block, 1)), strict=True):
-            rows[f"cov[{effects[i]},{effects[j]}|{grouping.name}]"] = cov[i, j], se[i, j]
+            is_perfect = cov[i, j] ** 2 >= (1 - _AT_THE_EDGE) * cov[i, i] * cov[j, j]
+            rows[f"cov[{effects[i]},{effects[j]}|{grouping.name}]"] = cov[i, j], 0.0 if is_perfect else se[i, j]
     numbers = np.array([*rows.values(), (fit.sigma**2, delta_error(sigma**2, _STEP))])
     numbers[(numbers == 0).any(1), 1] = np.nan
     table = NotedTable(numbers, index=[*rows, "Residual"], columns=["estimate", "se"])
