@@ -1,8 +1,8 @@
 """Undoing the transformation of a response, such as log(y + 1), one operation at a time from the outside in."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -17,7 +17,8 @@ Inverse = Callable[[Floats], tuple[Floats, Floats]]
 """A monotone function's values and its derivative."""
 
 
-class BackTransform(NamedTuple):
+@dataclass(frozen=True)
+class BackTransform:
     """`steps` lead from the transformed response to `response`."""
 
     response: str

@@ -38,7 +38,8 @@ class MarginalEffectsModel(classes.ModelAbstract):
         matrix: Callable[[pd.DataFrame], Floats],
         inverse_link: Inverse,
     ) -> None:
-        self._matrix, self._inverse_link, self._levels = matrix, inverse_link, {}
+        self._matrix, self._inverse_link = matrix, inverse_link
+        self._levels: dict[Any, dict[float, Any]] = {}
         outcome, *names = data.columns
         self._dates = [name for name in names if data[name].dtype.kind in "Mm"]
         # The package reads the variables off a formula, and would misread the bars and functions of the real one.

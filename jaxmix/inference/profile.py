@@ -119,13 +119,14 @@ def _search(estimates: Estimands, target: str | Function, side: int, region: Reg
         with np.errstate(all="ignore"):
             values = parameters.compute(target) ** kind.power
             slope = (values[1:] - values[0]) / steps
-        room = (cutoff - rise, -gradient) if np.isfinite(rise) else (-1e6, -z)
-        return _Linearized(values[0], slope, *room, parameters)
+        room, room_slope = (cutoff - rise, -gradient) if np.isfinite(rise) else (-1e6, -z)
+        return _Linearized(values[0], slope, room, room_slope, parameters)
 
     def unit_at(z: Floats) -> float:
         return float(np.linalg.norm(at(tuple(z)).slope) / np.sqrt(cutoff))
 
-    z, converged, direction = np.zeros(len(limits)), False, side * np.sign(kind.power)
+    z: Floats = np.zeros(len(limits))
+    converged, direction = False, side * np.sign(kind.power)
     central, unit = at(tuple(z)).value, unit_at(z)
     if 0 < unit < np.inf:
         z, converged = _maximize(at, limits, z, direction * unit)
