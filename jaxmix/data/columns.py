@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from jaxmix.data.spelling import YEAR_FIRST, are_numbers, tidy
+from jaxmix.data.spelling import YEAR_FIRST, are_numbers, tidy, without_zero_decimals
 from jaxmix.errors import DataError, listed
 from jaxmix.numerics.arrays import Bools, Floats, Ints
 
@@ -16,6 +16,8 @@ _FILE_PLACES = ("file line", "sheet row", "file row")
 _NUMBER_WITH_MARKS = re.compile(r"[\W_]{0,3}\d[\d\W_T]*[^\W\d]{0,3}\.?")
 _MONTH = "(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)"
 _DAY_OR_MONTH_FIRST = re.compile(rf"(?i)\d\d?([/.-])(?:\d\d?|{_MONTH})\1(?:\d\d){{1,2}}(?: [\d:]+(?: ?[ap]m)?)?")
+_TIME = re.compile(r"\d+:\d\d:\d\d")
+_TIMES = {"M": "dates", "m": "durations"}
 _FEW_LEVELS = 12
 _MANY_LEVELS = 50
 
@@ -50,8 +52,25 @@ def is_numeric(column: pd.Series) -> bool:
     return column.dtype.kind in "biufMm"
 
 
-def numeric(column: pd.Series) -> Floats:
-    """Return finite numbers, or name the first cell that is not one. Dates count in days since 1970."""
+def check_kind(name: Any, dtype: Any, fitted: Any) -> None:
+    """Refuse numbers for dates or durations and the reverse: nothing says in what unit a number counts."""
+    given, wanted = (_TIMES.get(own.kind, "text" if own.kind in "OUT" else "numbers") for own in (dtype, fitted))
+    if given != wanted and {given, wanted} != {"text", "numbers"}:
+        example = {"M": ", such as 2024-12-31", "m": ", such as pandas.Timedelta(hours=2)"}.get(fitted.kind, "")
+        raise DataError(
+            f"Column '{name}' held {wanted} when it was fitted, but is given {given}. Give {wanted}{example}."
+        )
+
+
+def numeric(column: pd.Series, fitted: Any = None) -> Floats:
+    """Return finite numbers, or name the first cell that is not one. Dates count in days since 1970.
+
+    For new data, `fitted` is the type that the column had in the fitted data.
+    """
+    if fitted is not None and len(column):
+        if fitted.kind == "M" and column.dtype.kind == "O" and all(map(YEAR_FIRST.fullmatch, map(str, column))):
+            column = pd.to_datetime(column.astype(str), format="ISO8601", utc=True, errors="coerce")
+        check_kind(column.name, column.dtype, fitted)
     if column.dtype.kind in "Mm":
         days = column - pd.Timestamp(0, tz=column.dt.tz).as_unit("s") if column.dtype.kind == "M" else column
         values = (days / np.timedelta64(1, "D")).to_numpy(float)
@@ -123,7 +142,9 @@ def check_not_numbers(column: pd.Series, remedy: str) -> None:
     if odd.any() and (_is_rare(odd) or number.sum() > max(_FEW_LEVELS, (~number).sum())):
         raise _misfit(column, "must hold finite numbers", _cell(column, odd), otherwise)
     if (odd := _unlike_the_dates(words, codes)).any():
-        raise _misfit(column, "holds dates", _cell(column, odd), otherwise)
+        raise _misfit(
+            column, "holds times" if any(map(_TIME.fullmatch, words)) else "holds dates", _cell(column, odd), otherwise
+        )
     is_varied = len(words) > _MANY_LEVELS or (len(words) > _FEW_LEVELS and 2 * len(words) > len(codes))
     has_fractions = bool(are_numbers(words).all()) and any("." in word or "," in word for word in words)
     is_varied |= has_fractions and (len(words) > _FEW_LEVELS or _spells_a_number_twice(words))
@@ -138,8 +159,9 @@ def check_not_numbers(column: pd.Series, remedy: str) -> None:
 
 def _unlike_the_dates(words: Sequence[str], codes: Ints) -> Bools:
     """Among dates, the rows that hold a few other cells, or any number of serial numbers or dates in another form."""
-    forms = [np.array([bool(form.fullmatch(word)) for word in words]) for form in (YEAR_FIRST, _DAY_OR_MONTH_FIRST)]
-    is_any_date = forms[0] | forms[1] | are_numbers(words)
+    patterns = (YEAR_FIRST, _DAY_OR_MONTH_FIRST, _TIME)
+    forms = [np.array([bool(pattern.fullmatch(word)) for word in words]) for pattern in patterns]
+    is_any_date = np.any(forms, axis=0) | are_numbers(words)
     if forms[0].any():
         forms[0] &= pd.to_datetime(words, format="ISO8601", utc=True, errors="coerce").notna()
     odd = ~max(forms, key=lambda form: form[codes].sum())[codes]
@@ -196,12 +218,15 @@ def _float_levels(column: pd.Series, levels: pd.Index) -> pd.Index:
 
 
 def positions(labels: pd.Index, levels: pd.Index) -> Ints:
-    """Find labels among levels, with -1 for an unseen one. The number 308 and the text '308' are the same label."""
+    """Find labels among levels, with -1 for an unseen one. 308, '308' and '308.0' are the same label."""
     found = levels.get_indexer(labels)
     if found.min(initial=0) >= 0:
         return found
-    by_text = {str(level): position for position, level in enumerate(levels.tolist())}
-    return np.where(found >= 0, found, [by_text.get(str(label), -1) for label in labels.tolist()])
+    for spell in (list, without_zero_decimals):
+        known, asked = (spell([str(label) for label in index.tolist()]) for index in (levels, labels))
+        by_text = {word: position for position, word in enumerate(known)}
+        found = np.where(found >= 0, found, [by_text.get(word, -1) for word in asked])
+    return found
 
 
 def recode(column: pd.Series, levels: pd.Index) -> Factor:

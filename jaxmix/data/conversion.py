@@ -1,6 +1,7 @@
 """Columns of any library and type to a few standard ones."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
+from datetime import datetime, time, timedelta
 from typing import Any
 
 import numpy as np
@@ -87,6 +88,13 @@ def standard(name: str, column: pd.Series) -> Any:
     return _from_objects(ranks[codes], np.fromiter(labels, object)[order])
 
 
+def durations(cells: Iterable[time | timedelta | None]) -> Any:
+    """A time of day is the time since midnight."""
+    midnight = datetime.min
+    spans = [datetime.combine(midnight, cell, None) - midnight if isinstance(cell, time) else cell for cell in cells]
+    return np.array(spans, "timedelta64[us]")
+
+
 def _from_objects(codes: Any, distinct: Any) -> Any:
     kind = pd.api.types.infer_dtype(distinct)
     if kind == "decimal" and all(value.is_finite() and value == int(value) for value in distinct):
@@ -100,6 +108,8 @@ def _from_objects(codes: Any, distinct: Any) -> Any:
         values = distinct.astype(float)
     elif kind in ("date", "datetime", "datetime64"):
         values = pd.to_datetime(distinct, utc=True).tz_localize(None).array
+    elif kind in ("time", "timedelta", "timedelta64"):
+        values = durations(distinct)
     if values is not None:
         return pd.api.extensions.take(values, codes, allow_fill=True)
     blank = [

@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike, NDArray
 from jaxmix.data.columns import FromText, compact, place, stray_cell
 from jaxmix.data.columns import finite as finite
 from jaxmix.data.conversion import foreign_frame, standard
-from jaxmix.data.spelling import NO_LABEL, folded, tidy
+from jaxmix.data.spelling import NO_LABEL, folded, tidy, without_zero_decimals
 from jaxmix.errors import DataError, listed, suggestion
 from jaxmix.numerics.arrays import Bools, Ints
 
@@ -158,14 +158,14 @@ def _check_labels(name: str, array: pd.Categorical, index: pd.Index) -> None:
 
 def _check_distinct(name: str, array: pd.Categorical, index: pd.Index) -> None:
     labels = array.categories.tolist()
-    keys = folded([str(label) for label in labels])
+    keys = folded(without_zero_decimals(tidy([str(label) for label in labels])))
     if len(set(keys)) == len(keys):
         return
     first: dict[str, int] = {}
     pair = next((first[key], code) for code, key in enumerate(keys) if first.setdefault(key, code) != code)
     one, other = (f"{labels[code]!r} ({place(index, int(np.argmax(array.codes == code)))})" for code in pair)
     raise DataError(
-        f"Column '{name}' has the labels {one} and {other}, which differ only by case, spaces, a full stop or "
-        "type. Spell them alike. If they are different groups, declare the column categorical, or read the file "
-        "with --distinct (in Python, distinct=)."
+        f"Column '{name}' has the labels {one} and {other}, which differ only by case, spaces, a full stop, "
+        "decimal zeros or type. Spell them alike. If they are different groups, declare the column categorical, or "
+        "read the file with --distinct (in Python, distinct=)."
     )

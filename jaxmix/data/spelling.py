@@ -41,6 +41,7 @@ NO_LABEL = {
 _INVISIBLE = "\u200b\u200e\u200f\u2060\ufeff"
 _PADDING = "".join(filter(str.isspace, map(chr, range(0x3001)))) + _INVISIBLE
 _FINAL_STOP = re.compile(r"[.,;。](?<=[^\W\d_].)(?![^\0])")
+_WHOLE = re.compile(r"(-?[0-9]+)[.,]0+")
 _TO_ASCII = str.maketrans("０１２３４５６７８９．，＋－−–\u00a0\u202f\u2009’", "0123456789.,+---   '")
 
 
@@ -58,6 +59,11 @@ def tidy(words: Sequence[str]) -> list[str]:
     """Remove padding, and compose the letters that macOS stores in parts, as it does Hangul."""
     stripped = [word.strip(_PADDING) for word in words]
     return stripped if "".join(stripped).isascii() else [unicodedata.normalize("NFC", word) for word in stripped]
+
+
+def without_zero_decimals(labels: Sequence[str]) -> list[str]:
+    """Write 308.0 and 308,00 as 308."""
+    return [whole[1] if label[-1:] == "0" and (whole := _WHOLE.fullmatch(label)) else label for label in labels]
 
 
 def folded(labels: Sequence[str]) -> list[str]:

@@ -39,8 +39,9 @@ class Term(NamedTuple):
 class Design:
     """The recipe for a model matrix.
 
-    `levels` has the levels of each variable that is used as a factor, and `states` what else the formula learned
-    from the fitted data, such as a spline's knots. The matrix is its `blocks` side by side.
+    `levels` has the levels of each variable that is used as a factor, `types` the dtype of each other one, and
+    `states` what else the formula learned from the fitted data, such as a spline's knots. The matrix is its `blocks`
+    side by side.
     """
 
     expression: Expression
@@ -48,6 +49,7 @@ class Design:
     terms: tuple[Term, ...]
     levels: Mapping[str, pd.Index]
     states: Mapping[str, State]
+    types: Mapping[str, Any]
     blocks: tuple[Block, ...]
 
     @property
@@ -58,7 +60,7 @@ class Design:
         """Build the same columns for other rows, which must be complete. An unseen level is an error."""
         if not len(frame):
             return np.empty((0, len(self.names)))
-        return _build(self.expression, Evaluator(frame, dict(self.levels), dict(self.states)))[1]
+        return _build(self.expression, Evaluator(frame, dict(self.levels), dict(self.states), self.types))[1]
 
 
 def build_design(expression: Expression, frame: pd.DataFrame) -> tuple[Design, Floats]:
@@ -66,9 +68,9 @@ def build_design(expression: Expression, frame: pd.DataFrame) -> tuple[Design, F
     return _build(expression, Evaluator(frame, {}, {}))
 
 
-def evaluate(expression: Expression, frame: pd.DataFrame) -> Floats:
-    """Compute a response or an offset: one finite number per row."""
-    return Evaluator(frame, {}, {}).numbers(expression.tree)
+def evaluate(expression: Expression, frame: pd.DataFrame, fitted: pd.DataFrame | None = None) -> Floats:
+    """Compute a response or an offset: one finite number per row. For new data, also give the `fitted` frame."""
+    return Evaluator(frame, {}, {}, {} if fitted is None else fitted.dtypes.to_dict()).numbers(expression.tree)
 
 
 def _build(expression: Expression, evaluator: Evaluator) -> tuple[Design, Floats]:
@@ -103,7 +105,8 @@ def _build(expression: Expression, evaluator: Evaluator) -> tuple[Design, Floats
         matrix[len(names) : len(names) + len(own)] = interaction([columns for _, columns in crossed])
         names += own
     _check_result(names, matrix, evaluator.frame.index)
-    return Design(expression, tuple(names), tuple(terms), evaluator.levels, evaluator.states, tuple(blocks)), matrix.T
+    learned = evaluator.levels, evaluator.states, evaluator.types
+    return Design(expression, tuple(names), tuple(terms), *learned, tuple(blocks)), matrix.T
 
 
 def _label(node: Node) -> str:

@@ -1,6 +1,6 @@
 """Computing the factors of a formula's terms from a frame."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -25,10 +25,12 @@ TRUTHS = pd.Index([False, True])
 
 
 class Evaluator:
-    """Computes with one frame. It fills `levels` and `states` from the fitted data, and obeys them for new data."""
+    """Computes with one frame. It fills `levels`, `states` and `types` from the fitted data, and then obeys them."""
 
-    def __init__(self, frame: pd.DataFrame, levels: dict[str, pd.Index], states: dict[str, State]) -> None:
-        self.frame, self.levels, self.states = frame, levels, states
+    def __init__(
+        self, frame: pd.DataFrame, levels: dict[str, pd.Index], states: dict[str, State], types: Mapping[Any, Any] = {}
+    ) -> None:
+        self.frame, self.levels, self.states, self.types = frame, levels, states, dict(types)
 
     def term_factor(self, node: Node) -> Floats | Basis | Coded:
         """Compute one factor of a term. New data are taken as the fitted data were, whatever their own types."""
@@ -67,7 +69,9 @@ class Evaluator:
     def floats(self, value: Any) -> Any:
         """Everything is computed in floating point, so no power can take long."""
         if isinstance(value, pd.Series):
-            return numeric(value)
+            values = numeric(value, self.types.get(value.name))
+            self.types.setdefault(value.name, value.dtype)
+            return values
         if not isinstance(value, float | bool) and not hasattr(value, "dtype"):
             kinds = {str: f"the text '{value}'", list: "a list", Basis: "several columns", Coded: "a factor"}
             raise ValueError(f"one number for each row is needed, not {kinds.get(type(value), 'a contrast')}")

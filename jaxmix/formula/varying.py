@@ -232,6 +232,6 @@ def encode_covariates(
             codes = recode(column, levels[name]).codes
             flat[known] = codes if is_coded else numeric(levels[name].to_series())[codes]
         else:
-            flat[known] = numeric(column)
+            flat[known] = numeric(column, frame[name].dtype)
         encoded[name] = flat.reshape(values.shape).T
     return encoded

@@ -1,22 +1,31 @@
 """A file's cells to typed columns."""
 
 import re
-from collections import Counter
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
-from datetime import datetime, timedelta
-from functools import cache, cached_property
+from datetime import date, datetime, time, timedelta
+from functools import cached_property
 from itertools import compress
-from typing import Any, NamedTuple
+from types import NoneType
+from typing import Any
 
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
 from jaxmix.data.columns import compact
-from jaxmix.data.spelling import NEVER_LABELS, NO_NUMBER, YEAR_FIRST, is_plain, read_numbers, tidy
+from jaxmix.data.conversion import durations
+from jaxmix.data.spelling import (
+    NEVER_LABELS,
+    NO_NUMBER,
+    YEAR_FIRST,
+    is_plain,
+    read_numbers,
+    tidy,
+    without_zero_decimals,
+)
 from jaxmix.errors import DataError
-from jaxmix.io.grid import PARSED, Cells
+from jaxmix.io.grid import Cells
 from jaxmix.io.layout import Table
 from jaxmix.numerics.arrays import Bools, Ints
 
@@ -33,9 +42,11 @@ _DATE_FORMATS = {
     r"\d\d?[- ][A-Za-z]{3}[- ]\d{4}": ["%d %b %Y", "%d-%b-%Y"],
     r"\d{4}\D+\d\d?\D+\d\d?[.일日]": ["%Y. %m. %d.", "%Y년 %m월 %d일", "%Y年%m月%d日"],
 }
+_CLOCK = re.compile(r"[0-9]{1,4}:[0-5][0-9](?::[0-5][0-9](?:\.[0-9]+)?)?")
 _CODE = re.compile(r"[A-Z]{2,5}")
 _ONE_GROUP = re.compile(r"[+-]?\d{1,3}[., ]\d{3}")
 _TOWERING = 30
+_DAY_ZERO = datetime(1899, 12, 31)
 
 
 @dataclass(frozen=True)
@@ -45,6 +56,7 @@ class Conventions:
     labels: Collection[str] | None
     decimal: str | None
     missing: Collection[str] | None
+    distinct: Collection[str] = ()
     separator: str | None = None
 
     @cached_property
@@ -95,11 +107,7 @@ def typed_frame(table: Table, rules: Conventions) -> pd.DataFrame:
     marks = {mark for column in measured if len(column.readings) == 1 for mark in column.readings}
     writes_na = any("NA" in column.words[column.absent] for column in measured)
     for position, column in columns.items():
-        codes, _, numbers = table.columns[position]
-        if numbers is not None:
-            numbers[codes != PARSED] = column.spread(next(iter(column.readings.values())))
-            arrays[position] = numbers
-        elif column.name in (rules.labels or ()):
+        if column.name in (rules.labels or ()):
             arrays[position] = _labels(column, lines, rules, writes_na)
         elif column.readings:
             mark = _decimal_mark(column, marks, lines, rules)
@@ -110,62 +118,29 @@ def typed_frame(table: Table, rules: Conventions) -> pd.DataFrame:
     return pd.DataFrame(dict(sorted(arrays.items())), index=lines, copy=False).set_axis(table.names, axis=1)
 
 
-class Plain(NamedTuple):
-    """How to parse a column of plain numbers. `gap` spells a missing one, and `suits` passes the parsed values."""
-
-    dtype: np.dtype
-    gap: str
-    suits: Callable[[NDArray[np.number]], bool]
-
-
-def plain_columns(sample: Table, rules: Conventions, usual_gap: Callable[[], str]) -> tuple[str, dict[int, Plain]]:
-    """From some rows, choose a decimal mark and, by position, the columns whose spelling will not be needed."""
-
-    def suits(values: NDArray[np.number]) -> bool:
-        has_codes = bool(rules.missing_numbers) and np.isin(values, rules.missing_numbers).any()
-        return not has_codes and not _may_name_groups(values, len(values), rules)
-
-    found = zip(sample.positions, sample.names, sample.columns, strict=True)
-    columns = {p: _scan(name, cells, rules) for p, name, cells in found if name not in (rules.labels or ())}
-    marks = Counter(mark for column in columns.values() if len(column.readings) == 1 for mark in column.readings)
-    mark = max(".,", key=marks.__getitem__)
-    plain, usual_gap = {}, cache(usual_gap)
-    for position, column in columns.items():
-        values, gaps = column.readings.get(mark), column.words[column.absent].tolist()
-        if values is None or not len(values) or not is_plain("".join(column.present).replace(mark, ".")):
-            continue
-        is_fraction = values.dtype == float and len(column.readings) == 1
-        is_whole = values.dtype == np.int64 and not gaps
-        # A few repeats among these rows foretell many in the whole column.
-        repeats = _may_name_groups(values, 2 * len(column.codes) - 2 * len(column.codes) // 100, rules)
-        if (is_fraction or is_whole) and not repeats:
-            gap = gaps[0] if gaps else usual_gap() if rules.missing is None else ""
-            plain[position] = Plain(values.dtype, gap, suits)
-    return mark, plain
-
-
 def _stored(cells: NDArray[Any], is_label: bool, rules: Conventions) -> NDArray[Any]:
-    """Take a spreadsheet's fractions and dates as they are stored, and anything else as the text that it shows."""
-    kinds = {type(cell) for cell in cells if cell != ""}
-    if kinds == {datetime}:
-        return np.array([cell or None for cell in cells], "datetime64[us]")
-    if kinds == {timedelta}:
-        return np.array([None if cell == "" else cell for cell in cells], "timedelta64[us]")
-    if float in kinds and kinds <= {int, float} and not is_label and not rules.missing:
-        return np.where(cells == "", np.nan, cells).astype(float)
+    """Take a spreadsheet's fractions, dates and times as they are stored, and anything else as the text it shows."""
+    gaps = NO_NUMBER if rules.missing is None else {"", *map(str.casefold, rules.missing)}
+    values = [None if isinstance(cell, str) and cell.strip().casefold() in gaps else cell for cell in cells]
+    kinds = set(map(type, values)) - {NoneType}
+    if kinds and kinds <= {date, datetime}:
+        return np.array(values, "datetime64[us]")
+    # A time formatted h:mm comes as a date in 1900 once it passes 24 hours.
+    if kinds and kinds <= {time, timedelta, datetime} and all(getattr(cell, "year", 0) <= 1900 for cell in values):
+        return durations(cell - _DAY_ZERO if isinstance(cell, datetime) else cell for cell in values)
+    if float in kinds and kinds <= {int, float} and not is_label and not rules.missing and "NA" not in cells:
+        return np.array(values, float)
     mark = rules.decimal or "."
     return np.array([str(cell).replace(".", mark) if type(cell) is float else str(cell) for cell in cells], object)
 
 
 def _scan(name: str, cells: Cells, rules: Conventions) -> _Column:
-    """Look at the words that occur, and so only at the rows that were not parsed as numbers."""
-    spelled = cells.codes if cells.numbers is None else cells.codes[cells.codes != PARSED]
-    codes, used = compact(spelled, len(cells.words))
+    codes, used = compact(cells.codes, len(cells.words))
     distinct = cells.words[used]
     written = distinct.tolist()
-    if rules.missing is None and is_plain("".join(written)):
-        # Most long columns hold only digits, signs and points, and so have no padding or case to remove.
-        words, absent = distinct, _among(written, NO_NUMBER)
+    if rules.missing is None and is_plain("".join(written).replace("NA", "").replace(",", "")):
+        # Most long columns hold only plain numbers and NA, and so have no padding or case to remove.
+        words, absent = distinct, _among(written, NO_NUMBER | {"NA"})
     else:
         words = np.array(written := tidy(written), object)
         known = NO_NUMBER if rules.missing is None else {"", *rules.missing}
@@ -221,20 +196,23 @@ def _check_grouping(column: _Column, mark: str, lines: pd.Index, rules: Conventi
 
 def _measurements(column: _Column, mark: str, rules: Conventions) -> Any:
     values = column.readings[mark]
-    if _may_name_groups(values, len(column.codes), rules) and _merges(values, column.present):
+    if rules.labels is None and _may_name_groups(values, len(column.codes)) and _merges(values, column, rules):
         # As numbers, the groups 7.1 and 7.10 would be one.
         return column.spread(_strings(column.present))
     is_long = values.dtype.kind != "f" and np.abs(values).max(initial=0) > 2**53
     return column.spread(pd.array(values) if is_long and column.absent.any() else values)
 
 
-def _may_name_groups(values: NDArray[np.number], rows: int, rules: Conventions) -> bool:
-    """Whether nobody has said which columns name groups, and these numbers could: they repeat, and have no minus."""
-    return rules.labels is None and not np.signbit(values).any() and 2 * len(pd.unique(values)) <= rows
+def _may_name_groups(values: NDArray[np.number], rows: int) -> bool:
+    """Whether numbers repeat and have no minus."""
+    return not np.signbit(values).any() and 2 * len(pd.unique(values)) <= rows
 
 
-def _merges(values: NDArray[np.number], words: list[str]) -> bool:
-    return len(pd.unique(values)) < len(set(words))
+def _merges(values: NDArray[np.number], column: _Column, rules: Conventions) -> bool:
+    """Whether different labels would be one number. 308.0 is 308, but 1.000 may be a thousand."""
+    count, words = len(pd.unique(values)), column.present
+    as_written = column.name in rules.distinct or len(column.readings) > 1
+    return count < len(words) and count < len(set(words if as_written else without_zero_decimals(words)))
 
 
 def _labels(column: _Column, lines: pd.Index, rules: Conventions, writes_na: bool) -> Any:
@@ -248,10 +226,12 @@ def _labels(column: _Column, lines: pd.Index, rules: Conventions, writes_na: boo
             f"Column '{column.name}' names groups, but {place} holds '{word}': a long identifier "
             "whose last digits a spreadsheet has rounded away. Export the column again, formatted as text."
         )
-    spellings = [word.replace(",", ".").removesuffix(".0") for word in present]
+    spellings = [word.replace(",", ".") for word in without_zero_decimals(present)]
     is_open = len(column.readings) > 1 and "," in "".join(present)
     for values in () if is_open else column.readings.values():
-        if spellings == [str(value).removesuffix(".0") for value in values.tolist()] and not _merges(values, present):
+        if spellings == [str(value).removesuffix(".0") for value in values.tolist()] and not _merges(
+            values, column, rules
+        ):
             return column.spread(pd.array(values) if values.dtype.kind != "f" and column.absent.any() else values)
     return column.spread(_strings(present))
 
@@ -268,6 +248,9 @@ def _words(column: _Column, rules: Conventions, writes_na: bool) -> Any:
     if all(word.lower() in ("true", "false") for word in present):
         truths = np.array([word.lower() == "true" for word in present])
         return column.spread(pd.array(truths) if column.absent.any() else truths)
+    # Without seconds or a zero, as in 8:00 and 08:30, these may be ratios such as 1:20.
+    if all(map(_CLOCK.fullmatch, present)) and any(re.search(r"^0|:0|:.*:", word) for word in present):
+        return column.spread(pd.to_timedelta([word + ":00" * (word.count(":") == 1) for word in present]).to_numpy())
     for pattern, formats in _DATE_FORMATS.items():
         if all(map(re.compile(pattern).fullmatch, present)):
             readings = [pd.to_datetime(present, format=form, utc=True, errors="coerce") for form in formats]

@@ -1,7 +1,6 @@
 """Reading and writing data files."""
 
 import codecs
-import csv
 import gzip
 import io
 import os
@@ -15,11 +14,12 @@ from typing import Any
 import pandas as pd
 
 from jaxmix.data.spelling import tidy
-from jaxmix.errors import DataError, SizeLimitError, check_choice, import_extra
+from jaxmix.errors import DataError, SizeLimitError, check_choice
 from jaxmix.io.cells import RUNS_AS_FORMULA, Conventions, typed_frame, unescaped
-from jaxmix.io.delimited import split_table
+from jaxmix.io.delimited import split_text
 from jaxmix.io.layout import find_table
-from jaxmix.io.records import find_records
+from jaxmix.io.parquet import read_parquet
+from jaxmix.io.totals import check_totals
 from jaxmix.io.workbooks import read_sheet, workbook_bytes
 
 MOST_BYTES = 2_000_000_000
@@ -50,25 +50,22 @@ def read_table(
         check_choice("decimal mark", decimal, [".", ","])
     declared = _words(distinct)
     groups = None if labels is None and not declared else _words(() if labels is None else labels) | declared
-    rules = Conventions(groups, decimal, None if missing is None else _words(missing))
+    rules = Conventions(groups, decimal, None if missing is None else _words(missing), declared)
     try:
         content = _content(source)
         if content.startswith(b"PAR1") and content.endswith(b"PAR1"):
-            frame = _read_parquet(content, rules)
+            frame = read_parquet(content, rules)
         elif content.startswith(b"PK\x03\x04"):
             frame = typed_frame(find_table(read_sheet(content, sheet)), rules)
         else:
-            content = _as_utf8(content, encoding)
-            records = find_records(content)
-            del content  # Each form of a long file is let go as soon as the next exists.
-            rules = replace(rules, separator=records.separator)
-            table = split_table(records, rules)
-            del records
-            frame = typed_frame(table._replace(names=[unescaped(name) for name in table.names]), rules)
-    except (DataError, csv.Error) as error:
-        advice = ". Look for a quotation mark that is never closed." if isinstance(error, csv.Error) else ""
+            grid, separator = split_text(_as_utf8(content, encoding))
+            table = find_table(grid)
+            table = table._replace(names=[unescaped(name) for name in table.names])
+            frame = typed_frame(table, replace(rules, separator=separator))
+        check_totals(frame)
+    except DataError as error:
         name = "standard input" if source == "-" else f"'{source}'"
-        raise DataError(f"Cannot read {name}. {error}{advice}") from error.__cause__
+        raise DataError(f"Cannot read {name}. {error}") from error.__cause__
     return frame.astype(dict.fromkeys(declared & set(frame.columns), "category")) if declared else frame
 
 
@@ -111,21 +108,6 @@ def _as_utf8(content: bytes, encoding: str) -> bytes:
     if not content or content.isspace():
         raise DataError("The file is empty.")
     return content
-
-
-def _read_parquet(content: bytes, rules: Conventions) -> pd.DataFrame:
-    arrow, parquet = import_extra("pyarrow", "parquet"), import_extra("pyarrow.parquet", "parquet")
-    try:
-        table = parquet.ParquetFile(arrow.BufferReader(content)).read()
-    except (OSError, arrow.ArrowException) as error:
-        raise DataError(f"It is a damaged Parquet file: {error}") from error
-    # Without pandas' metadata a stored index is a column like any other. Long integers with gaps must not be floats.
-    frame = table.to_pandas(ignore_metadata=True, integer_object_nulls=True, date_as_object=False)
-    codes = [*(rules.missing or ()), *rules.missing_numbers]
-    for position, (_, column) in enumerate(frame.items() if codes else ()):
-        if column.dtype.kind in "iufO" and (absent := column.isin(codes)).any():
-            frame.isetitem(position, (column.convert_dtypes() if column.dtype.kind in "iu" else column).mask(absent))
-    return frame.set_axis(pd.RangeIndex(1, len(frame) + 1, name="file row"))
 
 
 def write_table(frame: pd.DataFrame, path: str | os.PathLike[str] | None = None) -> None:

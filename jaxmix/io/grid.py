@@ -11,16 +11,13 @@ from jaxmix.errors import SizeLimitError
 from jaxmix.numerics.arrays import Bools, Ints
 
 MOST_CELLS = 200_000_000
-PARSED = -1
-"""The code of a cell that was read straight into a number. The last word, a number, stands in for its spelling."""
 
 
 class Cells(NamedTuple):
-    """One column: row i holds `words[codes[i]]`, or `numbers[i]` where its code is PARSED. An empty cell is ''."""
+    """One column: row i holds `words[codes[i]]`. An empty cell is ''."""
 
     codes: Ints
     words: NDArray[Any]
-    numbers: NDArray[np.number] | None = None
 
     def at(self, row: int) -> Any:
         return self.words[self.codes[row]]
@@ -35,7 +32,7 @@ class Cells(NamedTuple):
     def take(self, rows: Ints) -> "Cells":
         """Keep some rows, given in rising order. Where they are consecutive, nothing is copied."""
         which = slice(rows[0], rows[-1] + 1) if rows[-1] - rows[0] < len(rows) else rows
-        return Cells(self.codes[which], self.words, None if self.numbers is None else self.numbers[which])
+        return Cells(self.codes[which], self.words)
 
 
 class Grid(NamedTuple):

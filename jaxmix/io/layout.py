@@ -1,35 +1,25 @@
 """Finding the table among a file's cells: its header, and the rows that hold data."""
 
-import re
 from collections.abc import Sequence
-from itertools import pairwise
 from statistics import median_high
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from jaxmix.data.spelling import NEVER_LABELS, are_numbers, read_numbers, tidy
+from jaxmix.data.spelling import NEVER_LABELS, are_numbers, tidy
 from jaxmix.errors import DataError
 from jaxmix.io.grid import Cells, Grid
 from jaxmix.numerics.arrays import Bools, Ints
 
 _SAMPLE = 100
-_SUMMARY_ROWS = 10
-_TOTALS = (
-    r"(?:grand |sub-?|overall )?(?:totals?|sum|mean|average)|avg\.?|median|overall|summe|gesamt|mittelwert|moyenne"
-    r"|[합총소] *계|평 *균|전 *체|[合総小]?計|平均値?|全体"
-)
-_TOTAL = re.compile(rf"(?:{_TOTALS})(?: *\(.*\))?:?", re.IGNORECASE)
-_SUBTOTAL = re.compile(rf"(?:.* )?(?:{_TOTAL.pattern}|요약|集計)", re.IGNORECASE)
 
 
 class Table(NamedTuple):
-    """The columns that hold data, with their `positions` in the grid and the lines of their rows."""
+    """The columns that hold data, and the lines of their rows."""
 
     names: list[str]
     columns: list[Cells]
-    positions: list[int]
     lines: pd.Index
 
 
@@ -57,11 +47,9 @@ def find_table(grid: Grid) -> Table:
         raise DataError(f"The file has no rows below its header in {_place(grid, header)}.")
     _check_widths(grid, rows, header, width)
     _check_commented(grid, rows)
-    _check_totals(grid, rows)
-    _check_subtotals(grid, rows)
     kept = [i for i in range(grid.widths[header]) if names[i] or grid.columns[i].filled(rows).any()]
     columns = [grid.columns[i].take(rows) for i in kept]
-    return Table([names[i] or f"Unnamed: {i}" for i in kept], columns, kept, grid.lines[rows])
+    return Table([names[i] or f"Unnamed: {i}" for i in kept], columns, grid.lines[rows])
 
 
 def _place(grid: Grid, row: int) -> str:
@@ -144,45 +132,3 @@ def _check_commented(grid: Grid, rows: Ints) -> None:
                 f"The row in {_place(grid, row)} starts with '{word}' and seems to be commented out. "
                 "Delete the row, or the '#' if it is an observation."
             )
-
-
-def _check_totals(grid: Grid, rows: Ints) -> None:
-    """Refuse a row of totals at either end, which would otherwise be fitted as one more group."""
-    for row in [*rows[-_SUMMARY_ROWS:], rows[0]]:
-        cells = _shown(grid.row(row))
-        word = next(filter(None, cells), "")
-        if _TOTAL.fullmatch(word) and _stands_once(grid.columns[cells.index(word)], row, rows):
-            raise _sums_up(grid, row, word)
-
-
-def _check_subtotals(grid: Grid, rows: Ints) -> None:
-    """Refuse rows marked like 'Mean' or 'A Total' whose numbers are the means or sums of the rows above them.
-
-    The word alone would not do, since Average can be a level.
-    """
-    rows = rows[:_SAMPLE]
-    for column in grid.columns[:3]:
-        words = column.words[column.codes[rows]].tolist()
-        marks = {word for word in set(words) if isinstance(word, str) and _SUBTOTAL.fullmatch(word.strip())}
-        ends = [position for position, word in enumerate(words) if word in marks]
-        blocks = [rows[start + 1 : end + 1] for start, end in pairwise([-1, *ends])]
-        if blocks and all(len(block) > 2 and _ends_in_summary(grid, block) for block in blocks):
-            raise _sums_up(grid, rows[ends[0]], words[ends[0]])
-
-
-def _ends_in_summary(grid: Grid, block: Ints) -> bool:
-    """Whether, of the columns of varying numbers, the last has their mean or sum in the block's last row."""
-    for column in reversed(grid.columns):
-        words = _shown(column.words[column.codes[block]])
-        for values in read_numbers(words, ".,").values():
-            above, rounding = values[:-1].astype(float), 0.51 * 0.1 ** len(re.split("[.,]|$", words[-1])[1])
-            if np.isfinite(values).all() and np.ptp(above):
-                return bool(np.isclose([above.mean(), above.sum()], values[-1], 1e-9, rounding).any())
-    return False
-
-
-def _sums_up(grid: Grid, row: int, word: str) -> DataError:
-    return DataError(
-        f"The row in {_place(grid, row)} is marked '{word}' and seems to sum up others. "
-        "Delete such rows, or give them another label if they are observations."
-    )

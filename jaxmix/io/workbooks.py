@@ -1,6 +1,7 @@
 """The cells of an Excel workbook, in and out."""
 
 import io
+import re
 import zipfile
 from typing import Any
 
@@ -11,11 +12,14 @@ from jaxmix.data.spelling import UNCOMPUTED
 from jaxmix.errors import DataError, import_extra, listed, suggestion
 from jaxmix.io.grid import Cells, Grid, check_size
 
+_STRICT = re.compile(rb"http://purl\.oclc\.org/ooxml/(\w+)/")
+
 
 def read_sheet(content: bytes, name: str | None) -> Grid:
     """Return the cells of the named sheet, or of the only one that holds a table."""
     openpyxl = import_extra("openpyxl", "excel")
     try:
+        content = _as_transitional(content)
         book = openpyxl.load_workbook(io.BytesIO(content), data_only=True)
     except Exception as error:  # A damaged workbook fails in whichever XML or zip reader meets the damage.
         raise DataError(
@@ -37,6 +41,17 @@ def read_sheet(content: bytes, name: str | None) -> Grid:
     return Grid(
         [Cells(np.arange(len(cells)), column) for column in cells.T], lines, np.full(len(cells), cells.shape[1])
     )
+
+
+def _as_transitional(content: bytes) -> bytes:
+    """Give a workbook in the strict format of ISO 29500 the usual names for its XML, which alone openpyxl knows."""
+    with zipfile.ZipFile(io.BytesIO(content)) as archive:
+        if not _STRICT.search(archive.read("_rels/.rels")):
+            return content
+        with zipfile.ZipFile(renamed := io.BytesIO(), "w") as target:
+            for name in archive.namelist():
+                target.writestr(name, _STRICT.sub(rb"http://schemas.openxmlformats.org/\1/2006/", archive.read(name)))
+    return renamed.getvalue()
 
 
 def _uncomputed(openpyxl: Any, content: bytes, sheet: Any) -> list[tuple[int, int]]:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from jaxmix.data.columns import factor, numeric, place
+from jaxmix.data.columns import check_kind, factor, numeric, place
 from jaxmix.errors import DataError, SizeLimitError
 from jaxmix.marginalized.dependence import Cholesky, Dependence
 from jaxmix.marginalized.lanes import pack
@@ -164,6 +164,8 @@ class Panel:
 
 def _like(column: pd.Series, values: Any) -> pd.Series:
     """Give values the type of a column, except that whole numbers may become fractions."""
+    if column.dtype.kind in "Mm" and (given := pd.Series(list(values))).dtype.kind != "O":
+        check_kind(column.name, given.dtype, column.dtype)
     try:
         return pd.Series(list(values), name=column.name, dtype=float if column.dtype.kind in "biuf" else column.dtype)
     except (TypeError, ValueError) as error:

@@ -113,10 +113,11 @@ class Terms:
                 self.regressions[slot], matrix = _subject_columns_first(self.regressions[slot], matrix, panel)
             by_slot[slot] = self._by_step(slot, matrix, 1)
             self.notes += notes
+        self._fitted = used
         self.columns = Columns(by_slot, self._by_step("mean", self.offset(used)[:, None], 1))
 
     def offset(self, frame: pd.DataFrame) -> Floats:
-        return sum((evaluate(each, frame) for each in self.formula.offsets), np.zeros(len(frame)))
+        return sum((evaluate(each, frame, self._fitted) for each in self.formula.offsets), np.zeros(len(frame)))
 
     def varied(self, used: pd.DataFrame, covariates: Mapping[str, Any]) -> Columns:
         """The columns of datasets whose `covariates`, each of shape (datasets, rows), replace those in `used`."""

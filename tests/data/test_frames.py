@@ -1,5 +1,6 @@
 import datetime
 import decimal
+import itertools
 import subprocess
 import sys
 
@@ -7,7 +8,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from jaxmix.data.columns import combine, factor, group_labels, numeric
+from jaxmix.data.columns import combine, factor, group_labels, numeric, positions
 from jaxmix.data.frames import as_frame, complete_rows
 from jaxmix.errors import DataError
 from jaxmix.formula.design import build_design
@@ -138,6 +139,17 @@ def test_labels_that_look_alike_are_refused_unless_declared(other):
     with pytest.raises(DataError, match=r"Column 'g' has the labels .*'Drug A' \(row 0\)"):
         complete_rows({"g": labels}, ["g"])
     assert len(factor(complete_rows({"g": pd.Categorical(labels)}, ["g"]).frame.g).levels) == 3
+
+
+def test_an_identifier_with_zero_decimals_is_refused_beside_itself_and_found_in_new_data():
+    for labels in (["308", "308.0"], [308, "308.00", "a"]):
+        with pytest.raises(DataError, match="decimal zeros"):
+            complete_rows({"id": labels}, ["id"])
+    for asked, levels in itertools.product(
+        [[308], [308.0], ["308"], ["308.0"]], [[9, 308], ["9.0", "308.0"], ["a", "308"]]
+    ):
+        assert positions(pd.Index(asked), pd.Index(levels)).tolist() == [1]
+    assert positions(pd.Index(["7.10", "07"]), pd.Index(["7.1", "7"])).tolist() == [-1, -1]
 
 
 def test_blank_text_is_missing():

@@ -1,3 +1,4 @@
+import csv
 import gzip
 import io
 import random
@@ -5,7 +6,7 @@ import re
 import sys
 import unicodedata
 import zipfile
-from datetime import timedelta
+from datetime import date, time, timedelta
 
 import numpy as np
 import pandas as pd
@@ -142,6 +143,34 @@ def test_the_one_cell_with_another_decimal_mark_is_named(usual, odd, read):
             use()
 
 
+@pytest.mark.parametrize("labels", [["id"], None])
+@pytest.mark.parametrize("other", ["308.0", "308,00"])
+def test_an_identifier_with_zero_decimals_is_the_same_one(other, labels, read):
+    text = "id;y\n" + f"308;1\n{other};2\n9;4\n" * 3
+    assert read(text, labels=labels).id.tolist() == [308, 308, 9] * 3
+    assert read(text, distinct=["id"]).id.nunique() == 3
+    with pytest.raises(DataError, match=f"'308' .* '{other}'"):
+        complete_rows(read(text + "control;1\n", labels=labels), ["id"])
+
+
+def test_cells_are_those_that_the_csv_module_wrote(read):
+    rng, limit = random.Random(0), csv.field_size_limit()
+    words = ["w" + "".join(rng.choices('ab ,"\n가', k=rng.choice([0, 3, 7, 15, 300]))) + "z" for _ in range(40)]
+    rows = [[rng.choice(words), rng.random(), rng.choice(words)] for _ in range(3000)] + [["a, b" * 50_000, 0.5, "c"]]
+    for quoting in (csv.QUOTE_MINIMAL, csv.QUOTE_ALL):
+        csv.writer(text := io.StringIO(), quoting=quoting).writerows([["a", "x", "b"], *rows])
+        frame = read(text.getvalue())
+        assert frame.to_numpy().tolist() == rows
+        assert np.diff(frame.index).tolist() == [1 + (a + b).count("\n") for a, _, b in rows[:-1]]
+    assert csv.field_size_limit() == limit
+
+
+def test_times_in_text_are_durations_and_ratios_are_not(read):
+    frame = read("t,ratio,y\n0:00,1:10,1\n8:30,1:20,2\n36:00:00,1:40,4\n")
+    assert (24 * numeric(frame.t)).tolist() == [0, 8.5, 36]
+    assert frame.ratio.tolist() == ["1:10", "1:20", "1:40"]
+
+
 def test_measurements_with_a_minus_are_never_taken_for_identifiers(read):
     assert read("x\n" + "-0.0\n0.0\n-1.5\n" * 4).x.tolist() == [0, 0, -1.5] * 4
 
@@ -260,11 +289,6 @@ def test_the_header_is_found(text, names, rows, read):
         ("x,y,z\n1,2,3\n4,5", "2 cells in file line 3"),
         ('x,g\n1,a\n2,"b\n3,c\n', "quotation mark in line 3"),
         ('x,g\n1,"a\n2,b\n3,c"\n4,d\n', "quotation mark in line 2"),
-        ("g,y\na,1\nb,2\nTotal,3\n", "file line 4 is marked 'Total'"),
-        ("g,y\na,1\nb,2\nMean,1.5\nSD,0.7\n", "file line 4 is marked 'Mean'"),
-        ("g,y\nAvg (n=2),1.5\na,1\nb,2\n", "file line 2 is marked 'Avg"),
-        ("g,y\na,1\na,2\n평 균,1.5\n" + "b,2\nb,5\n평 균,3.5\n" * 5, "file line 4 is marked '평 균'"),
-        ("g,y,n\na,1.5,x\na,2,x\na Total,3.5,\nb,2,x\nb,5,x\nb Total,7,\n", "file line 4 is marked 'a Total'"),
         ("id,y\n1,5\n# 1,99\n2,6\n", "file line 3 starts with '# 1'"),
         ("id,y\n1,5\n#3,99\n2,6\n", "file line 3 starts with '#3'"),
         ("y\tg\n" + "".join(f"24{i}.56\ta\n" for i in range(10)) + "414,690\tb\n", "'414,690' in file line 12"),
@@ -374,6 +398,33 @@ def test_durations_and_a_format_far_from_the_table(read):
     assert numeric(read(content.getvalue())["wait"]).tolist() == [1.5, 0]
 
 
+def test_times_of_day_are_durations(read):
+    book = pytest.importorskip("openpyxl").Workbook()
+    for row in [["t", "y"], [time(0), 1], [time(8, 30), 2], ["n/a", 4], [timedelta(hours=30), 8], [1.5, 3]]:
+        book.active.append(row)
+    book.active["A6"].number_format = "h:mm"
+    book.save(content := io.BytesIO())
+    assert (24 * numeric(read(content.getvalue()).t.dropna())).tolist() == [0, 8.5, 30, 36]
+    with pytest.raises(DataError, match="holds times, but sheet row 8 holds 'late'"):
+        design_of(read(workbook({"data": [["t", "y"], *[[time(1), 1], [time(2), 5]] * 3, ["late", 2]]})), "t")
+
+
+def test_a_workbook_in_the_strict_format(read):
+    book = pytest.importorskip("openpyxl").Workbook(iso_dates=True)
+    for index, row in enumerate(ROWS):
+        book.active.append([*row, *([date(2024, 1, index), time(index)] if index else ["day", "t"])])
+    book.save(usual := io.BytesIO())
+    with zipfile.ZipFile(usual) as source, zipfile.ZipFile(content := io.BytesIO(), "w") as target:
+        for name in source.namelist():
+            xml = source.read(name).replace(b"<workbook ", b'<workbook conformance="strict" ')
+            for part in (b"spreadsheetml", b"officeDocument", b"drawingml"):
+                xml = xml.replace(b"schemas.openxmlformats.org/%b/2006" % part, b"purl.oclc.org/ooxml/" + part)
+            target.writestr(name, xml)
+    frame = read(content.getvalue())
+    check_clean(frame[list(EXPECTED)])
+    assert (frame.day + frame.t).tolist() == [pd.Timestamp(2024, 1, index, index) for index in range(1, 5)]
+
+
 def test_several_sheets_need_a_choice(read):
     content = workbook({"spring": ROWS, "autumn": ROWS[:3]})
     with pytest.raises(DataError, match=r"'spring', 'autumn'.*--sheet"):
@@ -388,6 +439,19 @@ def test_parquet_keeps_long_identifiers_and_a_stored_index(read):
     content = pd.DataFrame({"g": list("abc"), "id": pd.array([10**18, 10**18 + 1, None])}).set_index("g").to_parquet()
     frame = complete_rows(read(content), ["g", "id"]).frame
     assert frame.to_dict("list") == {"g": ["a", "b"], "id": [10**18, 10**18 + 1]}
+
+
+def test_parquet_keeps_categoricals(read):
+    pytest.importorskip("pyarrow")
+    levels = {"arm": ["low", "high", "control"], "dose": [1, 2, 10], "share": [0.5, 1.5, 2.5]}
+    saved = pd.DataFrame({name: pd.Categorical([*own[::-1], None], own) for name, own in levels.items()})
+    frame = read(saved.assign(dose=saved.dose.cat.as_ordered()).to_parquet())
+    assert {name: list(column.cat.categories) for name, column in frame.items()} == levels
+    assert frame.dose.cat.ordered and design_of(frame, "dose")[0].names == design_of(saved, "dose")[0].names
+    pl, words = pytest.importorskip("polars"), ["b", "c", "a"]
+    types = {"sorted": pl.Categorical, "declared": pl.Enum(["c", "b", "a"])}
+    pl.DataFrame(dict.fromkeys(types, words), types).write_parquet(content := io.BytesIO())
+    assert [list(column.cat.categories) for _, column in read(content.getvalue()).items()] == [[*"abc"], [*"cba"]]
 
 
 def test_parquet_takes_the_named_missing_values(read):

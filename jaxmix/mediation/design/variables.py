@@ -67,6 +67,7 @@ class Design:
         if roles.x in self.levels:
             levels, control = self.levels[roles.x], self.compared_levels(x_values)[0]
             self.levels[roles.x] = levels[[control, *(code for code in range(len(levels)) if code != control)]]
+        self._types = frame.dtypes.to_dict()
         self.values = {name: self.encode(name, frame[name]) for name in roles.predictors}
         self.groups = None if roles.group is None else Groups(factor(frame[roles.group]).codes)
         self._check_size(len(frame))
@@ -125,7 +126,7 @@ class Design:
 
     def encode(self, name: str, column: pd.Series) -> NDArray[Any]:
         """A predictor's numbers, or the codes of its levels."""
-        return recode(column, self.levels[name]).codes if name in self.levels else numeric(column)
+        return recode(column, self.levels[name]).codes if name in self.levels else numeric(column, self._types[name])
 
     def matrix(
         self, values: Mapping[str, NDArray[Any]], weights: Floats | None = None, groups: Groups | None = None

@@ -117,7 +117,9 @@ def read_rows(design: MixedDesign, newdata: Data | None, used: Sequence[int], va
         return NewRows(index, none.kept[:0], none.x[:0], none.offset[:0], *empty)
 
     x, estimable = fixed_effects(design).estimable(design.fixed.matrix(rows.frame))
-    offset = sum((evaluate(term, rows.frame) for term in formula.offsets), np.zeros(len(rows)))
+    offset = sum(
+        (evaluate(term, rows.frame, design.source.rows.frame) for term in formula.offsets), np.zeros(len(rows))
+    )
     codes, values = [], []
     for position, group in enumerate(groupings):
         own = _group_codes(design, group, rows.frame) if position in used else np.full(len(rows), -1)

@@ -55,9 +55,9 @@ class Coding:
             return np.where(high, 1.0, -1.0)
         return _rounded((np.asarray(settings, float) - self.middle) / self.half_range)
 
-    def code_column(self, column: pd.Series) -> Floats:
+    def code_column(self, column: pd.Series, fitted: Any) -> Floats:
         """Code a column without missing values, or name the cell that cannot be coded."""
-        return self.code(column if self.categorical else numeric(column))
+        return self.code(column if self.categorical else numeric(column, fitted))
 
     def setting(self, coded: float) -> Any:
         """The setting that a coded value stands for."""

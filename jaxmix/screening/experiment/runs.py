@@ -78,6 +78,8 @@ class Runs:
         for name, settings in covariates.items():
             if name not in positions:
                 raise DataError(f"Only factors can differ between datasets, not '{name}'.")
+            if {settings.dtype.kind, (fitted := self.rows.frame[name].dtype).kind} & {"M", "m"}:
+                settings = numeric(pd.Series(settings.ravel(), name=name), fitted).reshape(settings.shape)
             coded[..., positions[name]] = self.factors[positions[name]].code(settings)
         return coded
 
@@ -89,7 +91,7 @@ class Runs:
             column = select(frame, [coding.name])[coding.name]
             present = column.notna().to_numpy()
             coded[:, index] = np.nan
-            coded[present, index] = coding.code_column(column[present])
+            coded[present, index] = coding.code_column(column[present], self.rows.frame[coding.name].dtype)
         count = len(self.block_levels)
         shares = np.full((len(frame), count), 1 / count)
         if self.block is not None and self.block in frame:
