@@ -16,6 +16,7 @@ from jaxmix.inference.fixed_effects import FixedEffects
 from jaxmix.inference.uncertainty import JointTest, Uncertainty
 from jaxmix.inference.wald import wald_table
 from jaxmix.marginalized import notes, prediction, rules, simulation
+from jaxmix.marginalized.base import PanelModel
 from jaxmix.marginalized.covariance import covariances
 from jaxmix.marginalized.refine import Boundary, Fitted
 from jaxmix.numerics.arrays import Floats, Ints
@@ -36,9 +37,9 @@ class MREMFit(Fit):
     most that it moves an estimate, in standard errors.
     """
 
-    model: Any
+    model: PanelModel
 
-    def __init__(self, model: Any, codes: Ints, fitted: Fitted) -> None:
+    def __init__(self, model: PanelModel, codes: Ints, fitted: Fitted) -> None:
         parameters, count = model.parameters, len(model.parameters.labels["coef"])
         if np.isnan(fitted.loglik):
             raise ModelError(

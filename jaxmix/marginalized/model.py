@@ -17,6 +17,7 @@ from jaxmix.formula.design import evaluate
 from jaxmix.formula.parser import Formula, parse_formula
 from jaxmix.inference.likelihood_ratio import NullDistribution
 from jaxmix.marginalized import nesting, refine, response, simulation
+from jaxmix.marginalized.base import PanelModel
 from jaxmix.marginalized.batch import MREMBatch, fit_batch
 from jaxmix.marginalized.dependence import Cholesky, Dependence, as_dependence
 from jaxmix.marginalized.engine import Engine
@@ -35,7 +36,7 @@ from jaxmix.results.response import Pairing, ResponseForm
 _SMALL, _CAUTION = 5000, 1.6
 
 
-class MREM(Model):
+class MREM(PanelModel):
     """A marginal regression for repeated categorical responses, whose dependence gives it a full likelihood.
 
     `group` names the subjects and `time` orders their visits. `family` is `binary`, `ordinal` or `nominal`.
@@ -71,11 +72,6 @@ class MREM(Model):
         order = int(self.dependence.order) if isinstance(self.dependence, Cholesky) else 0
         self.terms = Terms(self.formula, formulas, family, order, self.panel, self.rows.frame, whole)
         self._check_sd(self.terms.columns)
-
-    @property
-    def response_name(self) -> str:
-        (expression,) = self.formula.response
-        return expression.variables[0] if expression.is_column else str(expression)
 
     def _read_response(
         self, whole: pd.DataFrame, listed: Sequence[Any] | None
