@@ -20,8 +20,14 @@ class PanelModel(Model):
     dependence: Dependence
     panel: Panel
     terms: Terms
-    parameters: Parameters
-    engine: Engine
+
+    @property
+    @abstractmethod
+    def parameters(self) -> Parameters: ...
+
+    @property
+    @abstractmethod
+    def engine(self) -> Engine: ...
 
     @property
     def response_name(self) -> str:
