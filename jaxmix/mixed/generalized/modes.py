@@ -23,6 +23,8 @@ Effects = list[Array]
 # The step δ that ends the search is still taken. It leaves an error of δ²/2 in η, and so of Wδ⁴/4 in the deviance.
 _LAST_STEP = 4e-4
 _LAST_ERROR = 1e-10
+# Where effects are confounded, a solve misplaces them by the rounding of W times its change in η.
+_EXACT_SOLVE = 1e7
 _MOST_STEPS = 80
 
 
@@ -128,13 +130,16 @@ def conditional_modes(groups: Groups, response: Response, fixed: Array, loadings
     def iterate(state: tuple[Array, Effects, Array, Array]) -> tuple[Array, Effects, Array, Array]:
         predictor, previous, moving, count = state
         score, curvature = response.derivatives(predictor)
-        right = groups.collect(loadings, curvature * (predictor - fixed) + score)
-        effects = solve(groups, groups.products(loadings, curvature), right)
+        # Solving for the change in u, not for u, lets each step correct the rounding of the one before.
+        current = fixed + groups.spread(loadings, previous)
+        pull = groups.collect(loadings, curvature * (predictor - current) + score)
+        changes = solve(groups, groups.products(loadings, curvature), jax.tree.map(jnp.subtract, pull, previous))
         # A lane that has settled stays as it is, so that no dataset's result depends on its neighbours.
-        effects = [jnp.where(moving, new, old) for new, old in zip(effects, previous, strict=True)]
+        effects = [jnp.where(moving, old + change, old) for change, old in zip(changes, previous, strict=True)]
         target = fixed + groups.spread(loadings, effects)
         squares = jnp.where(response.weight > 0, target - predictor, 0.0) ** 2
-        moving &= sum_lanes(squares * (_LAST_STEP**-2 + curvature * squares / _LAST_ERROR)) > 1
+        errors = squares * (_LAST_STEP**-2 + curvature * squares / _LAST_ERROR)
+        moving &= sum_lanes(errors + (curvature * (target - current) / _EXACT_SOLVE) ** 2) > 1
         # A reach that shrinks in the end breaks any cycle.
         return approach(predictor, target, jnp.minimum(1.0, 20 / (count + 1))), effects, moving, count + 1
 

@@ -72,7 +72,7 @@ class ProbingSearch(Search):
 class Point(NamedTuple):
     """For each dataset, the square root of the covariances that the search sees, and the free parameters.
 
-    `rounding` is the error of the deviance there. It matters where vast counts are far from their fitted means.
+    `rounding` is the error of the deviance there. It matters with vast counts.
     """
 
     factor: Floats
@@ -121,7 +121,10 @@ class Surface:
         minimum = found.minimum.unpack()
         point.factor[datasets], point.singular[datasets] = found.factor, singular
         point.free[datasets] = minimum.x[-free.x.shape[1] :].T
-        point.rounding[datasets] = np.nan_to_num(_ROUNDING * np.abs(minimum.value), posinf=0.0)
+        # Between confounded effects, the determinant is a small difference of the rows' whole curvature.
+        variances, information = (found.factor**2).sum(2), search.information
+        cancelled = variances @ (information.groups / information.noise) * (variances.shape[1] > 1)
+        point.rounding[datasets] = np.nan_to_num(_ROUNDING * (np.abs(minimum.value) + cancelled), posinf=0.0)
         self.statistics.unpack().data.start[..., datasets] = minimum.aux
 
     def _try_contained_models(
