@@ -15,6 +15,10 @@ from jax import Array
 
 from jaxmix.numerics.namespace import AnyArray, namespace
 
+# −log(1 − s)/s for 0 ≤ s ≤ ½ in powers of t = 4s − 1, economized from its Taylor series. It needs no division.
+_TAYLOR = np.polynomial.Polynomial(1 / np.arange(1.0, 61))(np.polynomial.Polynomial([0.25, 0.25]))
+_LOG_RATIO = np.polynomial.chebyshev.cheb2poly(np.polynomial.chebyshev.poly2cheb(_TAYLOR.coef)[:20]).tolist()
+
 
 def _polynomial(coefficients: Sequence[float], x: AnyArray) -> AnyArray:
     """Σ cₖ xᵏ"""
@@ -24,10 +28,13 @@ def _polynomial(coefficients: Sequence[float], x: AnyArray) -> AnyArray:
     return total
 
 
-def _log1p_series(x: Array, terms: int) -> Array:
-    """log(1 + x) = 2 artanh z, for z = x / (2 + x)."""
-    z = x / (2 + x)
-    return z * _polynomial([2 / (2 * k + 1) for k in range(terms)], z * z)
+@jax.custom_jvp
+def reciprocal(x: Array) -> Array:
+    """1/x, whose derivatives divide no further."""
+    return 1 / x
+
+
+reciprocal.defjvps(lambda change, inverse, _: change * -(inverse * inverse))
 
 
 @jax.custom_jvp
@@ -37,10 +44,13 @@ def log1p(x: Array) -> Array:
     bits = jax.lax.bitcast_convert_type(1 + x, jnp.int64)
     power = (bits - np.sqrt(0.5).view(np.int64)) >> 52
     mantissa = jax.lax.bitcast_convert_type(bits - (power << 52), x.dtype)
-    return power.astype(x.dtype) * math.log(2) + _log1p_series(jnp.where(power == 0, x, mantissa - 1), 10) + 0 * x
+    rest = jnp.where(power == 0, x, mantissa - 1)
+    z = rest / (2 + rest)
+    # log m = 2 artanh z. The last term passes on a NaN, which the bits have lost.
+    return power.astype(x.dtype) * math.log(2) + z * _polynomial([2 / k for k in range(1, 20, 2)], z * z) + 0 * x
 
 
-log1p.defjvps(lambda change, _, x: change * (1 / (1 + x)))
+log1p.defjvps(lambda change, _, x: change * reciprocal(1 + x))
 
 
 @jax.custom_jvp
@@ -54,17 +64,17 @@ def expm1(x: Array) -> Array:
 expm1.defjvps(lambda change, _, x: change * jnp.exp(x))
 
 
-def _lesser_odds(x: Array) -> Array:
-    return jnp.exp(-jnp.minimum(jnp.abs(x), 700.0))
+def _lesser_share(x: Array) -> Array:
+    odds = jnp.exp(-jnp.minimum(jnp.abs(x), 700.0))
+    return odds / (1 + odds)
 
 
 @jax.custom_jvp
 @jax.jit
 def _logistic_pair(x: Array) -> tuple[Array, Array]:
     """p = 1 / (1 + exp(−x)) and 1 − p, each to full relative precision."""
-    odds = _lesser_odds(x)
-    greater = 1 / (1 + odds)
-    return jnp.where(x > 0, greater, odds * greater), jnp.where(x > 0, odds * greater, greater)
+    lesser = _lesser_share(x)
+    return jnp.where(x > 0, 1 - lesser, lesser), jnp.where(x > 0, lesser, 1 - lesser)
 
 
 @_logistic_pair.defjvp
@@ -78,7 +88,10 @@ def _logistic_pair_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[A
 @jax.jit
 def softplus(x: Array) -> Array:
     """log(1 + exp x)"""
-    return jnp.maximum(x, 0.0) + _log1p_series(_lesser_odds(x), 16)
+    lesser = _lesser_share(x)
+    t = 4 * lesser - 1
+    even, odd = (_polynomial(_LOG_RATIO[first::2], t * t) for first in (0, 1))
+    return jnp.maximum(x, 0.0) + lesser * (even + t * odd)
 
 
 softplus.defjvps(lambda change, _, x: change * _logistic_pair(x)[0])
@@ -89,8 +102,8 @@ def stirling_remainder(z: AnyArray) -> AnyArray:
 
     Ten steps of Γ(z + 1) = z Γ(z) bring any z > 0 within reach of Stirling's series.
     """
-    log = np.log1p if namespace(z) is np else log1p
-    inverse, shifted = 1 / z, 1 / (z + 10)
+    log, invert = (np.log1p, np.reciprocal) if namespace(z) is np else (log1p, reciprocal)
+    inverse, shifted = invert(z), invert(z + 10)
     series = shifted * _polynomial([1 / 12, -1 / 360, 1 / 1260, -1 / 1680, 1 / 1188], shifted * shifted)
     # The polynomial is Π (1 + j/z) − 1 over j = 1, ..., 9.
     steps = inverse * _polynomial(np.poly(-np.arange(1.0, 10))[1:].tolist(), inverse)

@@ -5,18 +5,20 @@ but two decimals of its log density to rounding.
 """
 
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxmix.numerics.elementary import expm1, log1p, softplus, stirling_remainder
+from jaxmix.numerics.elementary import expm1, log1p, reciprocal, softplus, stirling_remainder
 from jaxmix.numerics.namespace import AnyArray, namespace
+from jaxmix.numerics.precision import broadcasting
 
 _LARGEST_EXPONENT = 200.0
-# A row's αy is at least this, which keeps θ finite and changes no digit that matters.
-_LEAST_EXCESS = 1e-12
+# This keeps θ finite, and changes no digit that matters even at the largest count.
+_LEAST_DISPERSION = 1e-26
 
 LogShares = Callable[[Array], tuple[Array, Array]]
 """Maps η to log p and log(1 − p)."""
@@ -91,32 +93,47 @@ def saturated_poisson(y: AnyArray, trials: AnyArray = None) -> AnyArray:
     return xp.where(y > 0, -xp.log(2 * np.pi * positive) / 2 - stirling_remainder(positive), 0.0)
 
 
-def negative_binomial(y: Array, trials: Array, mean: Array, dispersion: Array) -> Array:
-    """y d − (y + θ) log(1 + q (exp d − 1)), for θ = 1/α, m = max(y, 1), d = log(μ/m) and q = m / (m + θ).
+@jax.custom_jvp
+def _negative_binomial(y: Array, eta: Array, theta: Array) -> tuple[Array, Array]:
+    """Return y d − (y + θ) L and L = log((μ + θ) / (m + θ)), for m = max(y, 1) and d = log(μ/m).
 
-    Where m > θ the two terms nearly cancel, and the equal form in (θ, −d, 1 − q) takes the place of (y, d, q).
+    L is log(1 + q (exp d − 1)) for q = m / (m + θ). Where m > θ the two terms nearly cancel, and the equal form in
+    (θ, −d, 1 − q) takes the place of (y, d, q).
     """
-    anchor, theta = _anchor_and_shape(y, dispersion)
+    anchor = jnp.maximum(y, 1.0)
     turned = anchor > theta
-    excess = jnp.where(turned, -1.0, 1.0) * (mean - jnp.log(anchor))
-    share = jnp.where(turned, theta, anchor) / (anchor + theta)
-    cap = _LARGEST_EXPONENT / 2
-    capped, beyond = jnp.where(excess < cap, excess, cap), jnp.where(excess < cap, 0.0, excess - cap)
-    return jnp.where(turned, theta, y) * excess - (y + theta) * (log1p(share * expm1(capped)) + beyond)
+    excess = jnp.where(turned, -1.0, 1.0) * (eta - jnp.log(anchor))
+    share = jnp.where(turned, theta, anchor) * reciprocal(anchor + theta)
+    capped = jnp.minimum(excess, _LARGEST_EXPONENT)
+    ratio = log1p(share * expm1(capped)) + (excess - capped)
+    return jnp.where(turned, theta, y) * excess - (y + theta) * ratio, jnp.where(turned, ratio - excess, ratio)
+
+
+@_negative_binomial.defjvp
+@broadcasting
+def _negative_binomial_jvp(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Any, Any]:
+    """The derivatives in η and θ have short forms that do not cancel, and take half the time of autodiff's."""
+    (y, eta, theta), (_, in_eta, in_theta) = primals, tangents
+    value, ratio = _negative_binomial(*primals)
+    anchor, mean = jnp.maximum(y, 1.0), jnp.exp(jnp.minimum(eta, _LARGEST_EXPONENT / 2))
+    inverse = reciprocal(mean + theta)
+    gap = (mean - anchor) * inverse * reciprocal(anchor + theta)
+    change = theta * inverse * (y - mean) * in_eta + ((y + theta) * gap - ratio) * in_theta
+    return (value, ratio), (change, mean * inverse * in_eta - gap * in_theta)
+
+
+def negative_binomial(y: Array, trials: Array, mean: Array, dispersion: Array) -> Array:
+    """The log density less its value at μ = max(y, 1)."""
+    return _negative_binomial(y, mean, 1 / (dispersion + _LEAST_DISPERSION))[0]
 
 
 def negative_binomial_term(y: Array, dispersion: Array) -> Array:
     """The log density at μ = max(y, 1), less `saturated_poisson`."""
-    anchor, theta = _anchor_and_shape(y, dispersion)
-    inflation = log1p(anchor / theta)
+    alpha = dispersion + _LEAST_DISPERSION
+    theta, inflation = 1 / alpha, log1p(jnp.maximum(y, 1.0) * alpha)
     return jnp.where(
         y > 0, stirling_remainder(y + theta) - stirling_remainder(theta) - inflation / 2, -theta * inflation
     )
-
-
-def _anchor_and_shape(y: Array, dispersion: Array) -> tuple[Array, Array]:
-    anchor = jnp.maximum(y, 1.0)
-    return anchor, 1 / (dispersion + _LEAST_EXCESS / anchor)
 
 
 def negative_binomial_moments(

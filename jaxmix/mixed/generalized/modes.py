@@ -131,19 +131,21 @@ def conditional_modes(groups: Groups, response: Response, fixed: Array, loadings
         predictor, previous, moving, count = state
         score, curvature = response.derivatives(predictor)
         # Solving for the change in u, not for u, lets each step correct the rounding of the one before.
-        current = fixed + groups.spread(loadings, previous)
+        current = fixed + groups.spread(loadings, base := previous if can_be_confounded else zeros)
         pull = groups.collect(loadings, curvature * (predictor - current) + score)
-        changes = solve(groups, groups.products(loadings, curvature), jax.tree.map(jnp.subtract, pull, previous))
+        changes = solve(groups, groups.products(loadings, curvature), jax.tree.map(jnp.subtract, pull, base))
         # A lane that has settled stays as it is, so that no dataset's result depends on its neighbours.
-        effects = [jnp.where(moving, old + change, old) for change, old in zip(changes, previous, strict=True)]
+        effects = jax.tree.map(lambda u, change, old: jnp.where(moving, u + change, old), base, changes, previous)
         target = fixed + groups.spread(loadings, effects)
         squares = jnp.where(response.weight > 0, target - predictor, 0.0) ** 2
         errors = squares * (_LAST_STEP**-2 + curvature * squares / _LAST_ERROR)
-        moving &= sum_lanes(errors + (curvature * (target - current) / _EXACT_SOLVE) ** 2) > 1
+        if can_be_confounded:
+            errors += (curvature * (target - current) / _EXACT_SOLVE) ** 2
+        moving &= sum_lanes(errors) > 1
         # A reach that shrinks in the end breaks any cycle.
         return approach(predictor, target, jnp.minimum(1.0, 20 / (count + 1))), effects, moving, count + 1
 
-    lanes = start.shape[-1]
+    lanes, can_be_confounded = start.shape[-1], sum(map(len, loadings)) > 1
     zeros = [
         jnp.zeros((len(a), count, lanes), start.dtype) for a, count in zip(loadings, groups.order.counts, strict=True)
     ]

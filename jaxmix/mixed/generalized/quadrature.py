@@ -77,7 +77,7 @@ def correction(
     root = _inverse_root(gram)
     slopes = matmul(transpose(to_rows(root, codes)), loadings[:, None])[:, 0]
     peak = sum_rows(response.loglik(predictor), codes, count) - jnp.sum(modes**2, axis=0) / 2
-    others = {name: jnp.broadcast_to(values, predictor.shape) for name, values in response.others.items()}
+    others = {name: values + jnp.zeros(predictor.shape[1:]) for name, values in response.others.items()}
     return _log_sums(rule, groups, response, _ByRow(predictor, slopes, others), _ByGroup(modes, root, peak))
 
 
