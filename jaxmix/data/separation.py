@@ -82,7 +82,10 @@ def refuse_separation(signed: Floats, labels: Sequence[str], response: str, rows
         raise DataError(f"The response '{response}' takes one value only, so there is nothing to estimate.")
     if terms:
         subject = f"the term {listed(terms)} predicts" if len(terms) == 1 else f"the terms {listed(terms)} predict"
-        place = _place(rows, _predicted(signed[:, np.isin(labels, ["Intercept", *terms])]), terms)
+        # The margins of an interaction can separate further cells of it.
+        named = _variables(" ".join(terms), rows)
+        within = [set(_variables(label, rows)) <= set(named) for label in labels]
+        place = _place(rows[named], _predicted(signed[:, within]))
         raise DataError(
             f"The data are separated: {subject} '{response}' without error {place}, so "
             "the likelihood has no finite maximum. Leave out the term, merge its levels, or drop those rows."
@@ -105,11 +108,14 @@ def _predicted(signed: Floats) -> Bools:
     return found
 
 
-def _place(rows: pd.DataFrame, predicted: Bools, terms: Sequence[str]) -> str:
+def _variables(label: str, rows: pd.DataFrame) -> list[Any]:
+    return [name for name in rows if re.search(rf"(?<![\w.]){re.escape(str(name))}(?![\w.])", label)]
+
+
+def _place(rows: pd.DataFrame, predicted: Bools) -> str:
     """Name the levels or cells that hold the predicted rows, or else the rows themselves."""
     labels, total = rows.index[predicted].unique(), rows.index.nunique()
-    named = [name for name in rows if re.search(rf"(?<![\w.]){re.escape(str(name))}(?![\w.])", " ".join(terms))]
-    factors = [name for name in named if rows[name].dtype.kind not in "iuf" or 2 * rows[name].nunique() <= total]
+    factors = [name for name in rows if rows[name].dtype.kind not in "iuf" or 2 * rows[name].nunique() <= total]
     cells = rows.loc[predicted, factors].drop_duplicates()
     if factors and (len(cells) < len(rows[factors].drop_duplicates()) or len(cells) <= _MOST_CELLS):
         described = [

@@ -115,9 +115,12 @@ def _negative_binomial_jvp(primals: tuple[Array, ...], tangents: tuple[Array, ..
     """The derivatives in η and θ have short forms that do not cancel, and take half the time of autodiff's."""
     (y, eta, theta), (_, in_eta, in_theta) = primals, tangents
     value, ratio = _negative_binomial(*primals)
-    anchor, mean = jnp.maximum(y, 1.0), jnp.exp(jnp.minimum(eta, _LARGEST_EXPONENT / 2))
+    anchor = jnp.maximum(y, 1.0)
+    # The terms in θ cancel to first order only if they share the rounding of d.
+    excess = jnp.minimum(eta - jnp.log(anchor), _LARGEST_EXPONENT / 2)
+    mean = anchor * jnp.exp(excess)
     inverse = reciprocal(mean + theta)
-    gap = (mean - anchor) * inverse * reciprocal(anchor + theta)
+    gap = anchor * expm1(excess) * inverse * reciprocal(anchor + theta)
     change = theta * inverse * (y - mean) * in_eta + ((y + theta) * gap - ratio) * in_theta
     return (value, ratio), (change, mean * inverse * in_eta - gap * in_theta)
 
