@@ -4,6 +4,7 @@ import re
 import unicodedata
 from collections.abc import Sequence
 from contextlib import suppress
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -91,12 +92,12 @@ def read_numbers(words: Sequence[str], marks: str) -> dict[str, NDArray[np.numbe
 
     Whole numbers stay exact. Those past 64 bits can only be identifiers, and count as no numbers.
     """
-    readings = {}
+    readings: dict[str, Any] = {}
     joined = "".join(words)
-    for mark in marks:
-        if is_plain(joined) and (mark == "." or "." not in joined):
-            readings[mark] = _parse_plain(words, joined)
-            continue
+    if is_plain(joined) and ("." in marks or "." not in joined):
+        values = _parse_plain(words, joined)
+        readings = dict.fromkeys(marks.replace(",", "") if "." in joined else marks, values)
+    for mark in (mark for mark in marks if mark not in readings):
         narrow = words if joined.isascii() else [word.translate(_TO_ASCII) for word in words]
         if all(map(_NUMBER[mark].fullmatch, narrow)):
             plain = "\n".join(narrow).translate(_TO_PLAIN[mark])

@@ -11,6 +11,7 @@ from itertools import groupby, islice
 import numpy as np
 import pandas as pd
 
+from jaxmix.data.columns import compact
 from jaxmix.data.spelling import are_numbers
 from jaxmix.errors import DataError
 from jaxmix.io.grid import Cells, Grid, check_size
@@ -32,8 +33,10 @@ def split_text(encoded: bytes) -> tuple[Grid, str]:
     scores = {separator: _regularity(_masked(head, separator), separator) for separator in _SEPARATORS}
     separator = max(scores, key=scores.__getitem__) if any(scores.values()) else ","
     text = _masked(encoded, separator)
+    check_size(count := text.count(b"\n") - 1, 1 + text.count(separator.encode()) // count)
     octets = np.frombuffer(text, np.uint8)
-    bounds = np.flatnonzero((octets == ord(separator)) | (octets == ord("\n"))).astype(np.int32)
+    bounds = np.flatnonzero((octets == ord(separator)) | (octets == ord("\n")))
+    bounds = bounds.astype(np.min_scalar_type(-len(text) - 2**16))
     first = np.flatnonzero(octets[bounds] == ord("\n"))
     widths, lines = np.diff(first), np.arange(1, len(first))
     check_size(len(widths), widths.max())
@@ -66,16 +69,21 @@ def _quoted(separator: str) -> re.Pattern[bytes]:
 def _cells(text: bytes, starts: Ints, lengths: Ints, separator: str) -> Cells:
     """Find equal cells by their bytes, eight at a time, so that only the different ones become Python strings."""
     eights = np.ndarray(len(text) - 7, "<u8", text, strides=1)
-    codes, rows = np.zeros(len(starts), int), np.arange(len(starts))
-    for offset in range(0, lengths.max(), 8):
-        part = eights[np.minimum(starts + offset, len(eights) - 1)] & _FIRST_BYTES[np.clip(lengths - offset, 0, 8)]
-        own, distinct = pd.factorize(part)
-        codes = pd.factorize(codes * len(distinct) + own)[0] if offset else own
-        if 2 * len(distinct) > len(rows) or offset > _LONGEST_COMPARED:
-            codes = rows
+    codes, distinct = pd.factorize(eights[starts] & _FIRST_BYTES[np.minimum(lengths, 8)])
+    rows, count, known = np.flatnonzero(lengths > 8), len(distinct), len(distinct)
+    for offset in range(8, lengths.max(), 8):
+        if 2 * known > len(codes) or offset > _LONGEST_COMPARED:  # Where few repeat, looking for them does not pay.
+            codes[rows], count = count + np.arange(len(rows)), count + len(rows)
             break
-    examples = np.empty(codes.max() + 1, int)
-    examples[codes] = rows
+        own, distinct = pd.factorize(
+            eights[starts[rows] + offset] & _FIRST_BYTES[np.minimum(lengths[rows] - offset, 8)]
+        )
+        own, distinct = pd.factorize(codes[rows] * len(distinct) + own)
+        codes[rows], count, known = count + own, count + len(distinct), len(distinct)
+        rows = rows[lengths[rows] > offset + 8]
+    codes, used = compact(codes, count)
+    examples = np.empty(len(used), int)
+    examples[codes] = np.arange(len(codes))
     spans = zip(starts[examples].tolist(), (starts + lengths)[examples].tolist(), strict=True)
     words = b"\n".join([text[start:stop] for start, stop in spans]).decode()
     if '"' in words:

@@ -1,6 +1,6 @@
 """Finding the table among a file's cells: its header, and the rows that hold data."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from statistics import median_high
 from typing import Any, NamedTuple
 
@@ -28,7 +28,8 @@ def find_table(grid: Grid) -> Table:
     rows = np.flatnonzero(_filled_rows(grid.columns, np.arange(len(grid.lines))))
     if not len(rows):
         raise DataError("The file is empty.")
-    start = _header_position([_shown(grid.row(row)) for row in rows[:_SAMPLE]], rows)
+    sample = zip(*(_shown(column.words[column.codes[rows[:_SAMPLE]]]) for column in grid.columns), strict=True)
+    start = _header_position(list(map(list, sample)), rows)
     header, rows = rows[start], rows[start + 1 :]
     titles = _shown(grid.row(header))
     names = [" ".join(name.split()) for name in titles]
@@ -56,7 +57,7 @@ def _place(grid: Grid, row: int) -> str:
     return f"{grid.lines.name} {grid.lines[row]}"
 
 
-def _shown(cells: Sequence[Any]) -> list[str]:
+def _shown(cells: Iterable[Any]) -> list[str]:
     return tidy([str(cell) for cell in cells])
 
 
