@@ -126,7 +126,9 @@ class Design:
 
     def encode(self, name: str, column: pd.Series) -> NDArray[Any]:
         """A predictor's numbers, or the codes of its levels."""
-        return recode(column, self.levels[name]).codes if name in self.levels else numeric(column, self._types[name])
+        return (
+            recode(column, self.levels[name]).codes if name in self.levels else numeric(column, self._types.get(name))
+        )
 
     def matrix(
         self, values: Mapping[str, NDArray[Any]], weights: Floats | None = None, groups: Groups | None = None
