@@ -11,6 +11,9 @@ from jaxmix.errors import ModelError
 
 Seed = int | Sequence[int]
 
+STREAM = "counter-1"
+"""The name that a study stores with its replicates. It must change whenever a seed gives other datasets."""
+
 _VALUES_PER_BLOCK = 1 << 15
 _MOST_PER_BLOCK = 64
 

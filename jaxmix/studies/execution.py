@@ -1,32 +1,34 @@
-"""Cutting a study into chunks, and running them on threads, processes or a Dask cluster."""
+"""Cutting a study into chunks, and running them."""
 
 import threading
 from collections import OrderedDict, defaultdict
 from collections.abc import Generator, Iterator, Sequence
-from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, Executor, Future, ThreadPoolExecutor, wait
-from contextlib import ExitStack, contextmanager
-from itertools import chain, count, islice
+from concurrent.futures import (
+    FIRST_COMPLETED,
+    BrokenExecutor,
+    Future,
+    ThreadPoolExecutor,
+    wait,
+)
+from itertools import chain, islice
 from pickle import PicklingError
 from typing import Any, NamedTuple
 
-from jaxmix.errors import JaxmixError, ModelError, import_extra
-from jaxmix.numerics.batching import as_worker, chosen_device, chunk_size, on_accelerator, worker_count
-from jaxmix.numerics.blas import single_threaded_blas
+from jaxmix.errors import JaxmixError, ModelError
+from jaxmix.numerics.batching import as_worker, chosen_device, chunk_size, on_accelerator
 from jaxmix.studies.analysis import Chunk
 from jaxmix.studies.scenario import Scenario, Setup
 from jaxmix.studies.specification import Specification
 from jaxmix.studies.storage import Span
+from jaxmix.studies.workers import Workers, device_number
 
 _SETUPS_KEPT = 64
 _CHUNKS_PER_WORKER = 4
 _LEAST_CHUNKS = 12
 _CPU_CHUNK_BYTES = 1 << 24
-_SECONDS_TO_CONNECT = 10
 
 _setups: OrderedDict[tuple[str, str], Setup] = OrderedDict()
 _setups_lock = threading.Lock()
-_thread = threading.local()
-_thread_numbers = count()
 
 
 def setup_for(run: str, scenario: Scenario) -> Setup:
@@ -57,9 +59,7 @@ class Task(NamedTuple):
 
 def run_task(run: str, scenario: Scenario, task: Task) -> Chunk:
     """Simulate and fit one chunk. Each thread keeps to one device."""
-    if not hasattr(_thread, "number"):
-        _thread.number = next(_thread_numbers)
-    with as_worker(_thread.number, task.device):
+    with as_worker(device_number(), task.device):
         setup = setup_for(run, scenario)
         chunk = setup.fit(scenario, setup.draw(scenario, task.span.start, task.drawn))
     return chunk._replace(values=chunk.values[:, : task.span.stop - task.span.start])
@@ -84,51 +84,6 @@ def tasks_between(scenario: int, start: int, stop: int, length: int, replicates:
         yield Task(Span(scenario, first, last), max(last - first, least if last - first < length else 0))
 
 
-class Workers(NamedTuple):
-    executor: Executor
-    size: int
-
-
-@contextmanager
-def workers_for(executor: Any, scheduler: str | None) -> Iterator[Workers]:
-    """Give the user's executor, a Dask cluster, or else a thread for each core or device."""
-    with ExitStack() as stack:
-        if scheduler is not None:
-            if executor is not None:
-                raise ModelError("Give an executor or a scheduler, not both.")
-            executor = stack.enter_context(_connect(scheduler))
-        if executor is None:
-            executor = ThreadPoolExecutor(worker_count())
-            stack.callback(executor.shutdown, wait=False, cancel_futures=True)
-        if hasattr(executor, "get_executor"):
-            # Each task runs once, so Dask need not hash its arguments to find a twin.
-            yield Workers(executor.get_executor(pure=False), max(sum(executor.nthreads().values()), 1))
-            return
-        _check_executor(executor)
-        if isinstance(executor, ThreadPoolExecutor):
-            stack.enter_context(single_threaded_blas())
-        yield Workers(executor, getattr(executor, "_max_workers", None) or 16)
-
-
-def _connect(address: str) -> Any:
-    distributed = import_extra("distributed", "dask")
-    try:
-        return distributed.Client(address, timeout=_SECONDS_TO_CONNECT, set_as_default=False)
-    except (OSError, ValueError, TypeError) as error:
-        raise JaxmixError(f"Cannot reach a Dask scheduler at '{address}': {error}") from error
-
-
-def _check_executor(executor: Any) -> None:
-    if not isinstance(executor, Executor):
-        raise ModelError(f"executor must be a concurrent.futures.Executor or a Dask client, not {executor!r}.")
-    context = getattr(executor, "_mp_context", None)
-    if context is not None and context.get_start_method() == "fork":
-        raise ModelError(
-            "JAX hangs in a forked process. Make the pool with "
-            "ProcessPoolExecutor(mp_context=multiprocessing.get_context('spawn'))."
-        )
-
-
 def _tasks(
     study: Specification, rows: Sequence[int], gaps: list[Span], workers: int, chunk: int | None
 ) -> Iterator[Task]:
@@ -147,32 +102,33 @@ def compute(
     workers: Workers, run: str, study: Specification, rows: Sequence[int], gaps: list[Span], chunk: int | None = None
 ) -> Generator[tuple[Span, Chunk], None, None]:
     """Yield the gaps' chunks as they finish. Only a few per worker are under way at once, so memory stays flat."""
-    waiting, scenarios = _tasks(study, rows, gaps, workers.size, chunk), study.scenarios
+    waiting, scenarios = _tasks(study, rows, gaps, workers.size(), chunk), study.scenarios
     if isinstance(workers.executor, ThreadPoolExecutor):  # Threads do not inherit `with jax.default_device(...)`.
         waiting = (task._replace(device=chosen_device()) for task in waiting)
     running: dict[Future[Chunk], Span] = {}
     try:
         while True:
-            for task in islice(waiting, _CHUNKS_PER_WORKER * workers.size - len(running)):
-                running[workers.executor.submit(run_task, run, scenarios[task.span.scenario], task)] = task.span
+            for task in islice(waiting, max(_CHUNKS_PER_WORKER * workers.size() - len(running), 0)):
+                running[workers.submit(run_task, run, scenarios[task.span.scenario], task)] = task.span
             if not running:
                 return
-            done = wait(running, return_when=FIRST_COMPLETED).done
+            done = wait(running, workers.seconds_between_counts, return_when=FIRST_COMPLETED).done
             # Chunks that succeeded come first, so that they are kept when another has raised.
             for future in sorted(done, key=lambda future: future.cancelled() or future.exception() is not None):
-                yield running.pop(future), _result(future)
+                yield running.pop(future), _result(future, workers)
     finally:
         for future in running:
             future.cancel()
 
 
-def _result(future: Future[Chunk]) -> Chunk:
+def _result(future: Future[Chunk], workers: Workers) -> Chunk:
     try:
         return future.result()
     except Exception as error:
         if isinstance(error, PicklingError) or (isinstance(error, AttributeError) and "local object" in str(error)):
             raise ModelError(f"A process pool needs functions defined at the top of a module: {error}") from error
         is_lost = isinstance(error, BrokenExecutor) or type(error).__module__.startswith("distributed")
+        workers.check_versions()
         if is_lost or future.cancelled():
             raise JaxmixError(
                 f"The workers were lost ({type(error).__name__}: {error}). With an output folder, the finished chunks "

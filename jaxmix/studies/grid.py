@@ -15,7 +15,7 @@ from jaxmix.errors import ModelError, SizeLimitError, suggestion
 from jaxmix.formula.design import evaluate
 from jaxmix.formula.parser import parse_formula
 from jaxmix.studies import keys
-from jaxmix.studies.fingerprint import describe
+from jaxmix.studies.description import OPAQUE, by_name, describe
 
 MOST_SCENARIOS = 100_000
 
@@ -46,7 +46,24 @@ class Grid:
             {name: value for entry in combination for name, value in entry.items()}
             for combination in itertools.product(*entries.values())
         ]
+        self._objects: dict[int, dict[str, Any]] = {}
+        describe(list(entries.values()), opaque=self._numbered)
         self._sources = {name: self._derive(name, expression) for name, expression in derived.items()}
+
+    def _numbered(self, value: Any) -> dict[str, Any]:
+        """Describe a Python object on the grid by its name, and by its place among those of the same name."""
+        if id(value) not in self._objects:
+            twins = sum(known[OPAQUE] == by_name(value)[OPAQUE] for known in self._objects.values())
+            self._objects[id(value)] = by_name(value) | ({"number": twins + 1} if twins else {})
+        return self._objects[id(value)]
+
+    def signature(self, point: Point, names: Collection[str]) -> str:
+        """Text that two points share exactly when they agree on the named variables."""
+        return json.dumps({name: describe(point[name], True, self._numbered) for name in names}, sort_keys=True)
+
+    def labels(self, point: Point) -> dict[str, Any]:
+        """A point's values as cells of a table."""
+        return {name: label(value, self._numbered) for name, value in point.items()}
 
     def _derive(self, name: str, expression: Any) -> tuple[str, ...]:
         """Add a variable to every point, and return those that it is computed from."""
@@ -126,11 +143,10 @@ def substitute(value: Any, point: Point) -> Any:
     return _REFERENCE.sub(lambda match: str(point.get(match[1] or match[2], match[0])), value)
 
 
-def signature(point: Point, names: Collection[str]) -> str:
-    """Text that two points share exactly when they agree on the named variables."""
-    return json.dumps({name: describe(point[name], canonical=True) for name in sorted(names)}, sort_keys=True)
-
-
-def label(value: Any) -> Any:
+def label(value: Any, opaque: Callable[[Any], Any] = by_name) -> Any:
     """A grid value as one cell of a table."""
-    return value if isinstance(value, str | int | float) else json.dumps(describe(value), ensure_ascii=False)
+    return (
+        value
+        if isinstance(value, str | int | float)
+        else json.dumps(describe(value, False, opaque), ensure_ascii=False)
+    )

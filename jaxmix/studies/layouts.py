@@ -13,7 +13,7 @@ import pandas as pd
 
 from jaxmix.data.columns import combine
 from jaxmix.data.frames import Data, as_frame, select
-from jaxmix.errors import DataError, ModelError, SizeLimitError
+from jaxmix.errors import DataError, ModelError, SizeLimitError, listed
 from jaxmix.numerics.arrays import Ints
 from jaxmix.studies import keys
 
@@ -83,26 +83,65 @@ def extend(data: Data, size: int, along: str | None = None, groups: Sequence[str
     The new levels are copies of the old ones. Copies are spread evenly over the data's order, so that arms keep
     their shares, also in data that are sorted by arm. Those of the grouping columns `groups` that are nested in
     `along` get new labels in every copy, so that a copied school has classes of its own.
+
+    A column of numbers or dates that is not among `groups`, such as a time, goes on in its own even steps.
     """
     frame, size = as_frame(data), keys.whole(size, "size")
-    codes = np.arange(len(frame)) if along is None else pd.factorize(select(frame, [along])[along])[0]
+    column = None if along is None else select(frame, [along])[along]
+    names = keys.texts(groups, "groups")
+    is_measure = column is not None and column.dtype.kind in "iufMm" and along not in names
+    codes, levels = (np.arange(len(frame)), frame.index) if column is None else pd.factorize(column, sort=is_measure)
     if not (codes >= 0).any():
         raise DataError("The data have no rows to copy.")
     counts = np.bincount(codes[codes >= 0])
     _checked_rows([size, round(counts.mean())])
-    copied = _spread(frame, codes, size)
+    labels, copied = _labels(size), _spread(frame, codes, size)
+    if is_measure:
+        # Where no groups are stated, whole numbers may as well be the identifiers of subjects.
+        may_be_labels = not names and levels.dtype.kind in "iuf" and not np.mod(levels, 1).any()
+        labels = _continued(levels, size, str(along), may_be_labels)
+        if not may_be_labels:
+            copied = np.arange(size) % len(counts)
+            _check_untied(frame.drop(columns=[along, *names], errors="ignore"), codes, size, str(along))
     lengths = counts[copied]
     level = np.repeat(np.arange(size), lengths)
     within = np.arange(len(level)) - (np.cumsum(lengths) - lengths)[level]
     order = np.argsort(codes, kind="stable")[(codes < 0).sum() :]
     rows = order[(np.cumsum(counts) - counts)[copied][level] + within]
     grown = frame.iloc[rows].reset_index(drop=True)
-    for name in [name for name in keys.texts(groups, "groups") if name in frame and name != along]:
+    for name in [name for name in names if name in frame and name != along]:
         inner = pd.factorize(frame[name])[0]
         if inner.min() >= 0 and combine([inner, codes + 1]).max() == inner.max():
             own = combine([level, inner[rows]])
             grown[name] = _labels(own.max() + 1).take(own)
-    return grown if along is None else grown.assign(**{along: _labels(size).take(level)})
+    return grown if along is None else grown.assign(**{along: labels.take(level)})
+
+
+def _continued(values: Any, size: int, along: str, may_be_labels: bool) -> Any:
+    """The first `size` of some sorted values, and of those that follow them in the same steps."""
+    if size <= len(values):
+        return values[:size]
+    values = values.astype(np.int64) if values.dtype.kind in "iu" else values
+    steps = values[1:] - values[:-1]
+    if not may_be_labels and (not len(steps) or not np.allclose(steps / steps[0], 1)):
+        raise DataError(
+            f"along = '{along}' has the values {listed(values)}, which are in no even steps, so it is not plain how "
+            "they go on. Give the whole design as data or, if they label groups, name the column in groups."
+        )
+    step = steps[-1] if len(steps) else 1
+    return values.append(pd.Index(values[-1] + step * np.arange(1, size - len(values) + 1)))
+
+
+def _check_untied(frame: pd.DataFrame, codes: Ints, size: int, along: str) -> None:
+    """A column that is a function of the extended one, such as its square, would be wrong in the copies."""
+    if size <= codes.max() + 1 or len(codes) == codes.max() + 1:
+        return
+    varies = frame[codes >= 0].groupby(codes[codes >= 0]).nunique().max() > 1
+    for name in frame.columns[~varies & (frame.nunique() > 1)] if frame.shape[1] else ():
+        raise DataError(
+            f"Column '{name}' is set by along = '{along}', so it has no values for the new levels. Compute it in the "
+            "formula, or give the whole design as data."
+        )
 
 
 def _spread(frame: pd.DataFrame, codes: Ints, size: int) -> Ints:

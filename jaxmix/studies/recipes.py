@@ -88,8 +88,10 @@ def pilot_recipe(pilot: Fit) -> Recipe:
 
 
 def _argument(model: Model, name: str) -> Any:
-    """A model's attribute as it was given: a parsed formula as its text, and a family as its name."""
+    """A model's attribute as it was given: a formula as its text, categories as labels and a family as its name."""
     value = getattr(model, name, None)
+    if name == "categories" and hasattr(value, "labels"):
+        return list(value.labels)
     return value.text if isinstance(value, Formula) else getattr(value, "name", value) if name == "family" else value
 
 
@@ -144,6 +146,13 @@ def group_columns(models: Mapping[str, Recipe]) -> list[str]:
         formula = formula_of(recipe, key)
         names += [*(formula.group_columns if formula else ()), *_named(recipe, "group", "block")]
     return list(dict.fromkeys(names))
+
+
+def pure_groups(models: Mapping[str, Recipe], along: Any) -> list[str]:
+    """The groups to relabel in a design that is extended `along` a column. A predictor keeps its values."""
+    formulas = [formula for key, recipe in models.items() if (formula := formula_of(recipe, key))]
+    is_predictor = any(along in formula.predictor_columns for formula in formulas)
+    return [name for name in group_columns(models) if not (is_predictor and name == along)]
 
 
 def label_columns(models: Mapping[str, Recipe]) -> list[str]:

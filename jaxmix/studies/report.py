@@ -10,7 +10,7 @@ import pandas as pd
 from jaxmix.errors import ModelError, listed
 from jaxmix.io.files import read_table
 from jaxmix.studies import keys
-from jaxmix.studies.fingerprint import describe
+from jaxmix.studies.description import describe
 from jaxmix.studies.sample_size import size_variable
 from jaxmix.studies.specification import Specification
 from jaxmix.studies.tables import COLUMNS, LABEL_COLUMNS, MAIN_VALUE

@@ -13,7 +13,8 @@ from jaxmix.errors import DataError, ModelError, SizeLimitError
 from jaxmix.results.summary import Summarized, Summary
 from jaxmix.studies import execution, keys
 from jaxmix.studies.analysis import Chunk
-from jaxmix.studies.fingerprint import is_plain
+from jaxmix.studies.description import is_plain
+from jaxmix.studies.identity import Identity
 from jaxmix.studies.report import choose_rows, separating
 from jaxmix.studies.sample_size import size_variable, smallest_sizes
 from jaxmix.studies.specification import Specification, specify
@@ -21,6 +22,7 @@ from jaxmix.studies.storage import Folder, Memory, Span, walk
 from jaxmix.studies.summary import summarize
 from jaxmix.studies.tables import COLUMNS, LABEL_COLUMNS, MAIN_VALUE, build_tables
 from jaxmix.studies.tally import Tally
+from jaxmix.studies.workers import workers_for
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -165,7 +167,7 @@ class StudyResult(Summarized):
         if gaps:
             run = uuid.uuid4().hex
             try:
-                with execution.workers_for(None, None) as workers:
+                with workers_for(None, None) as workers:
                     yield from execution.compute(
                         workers, run, self._specified(), self.scenarios["n_obs"].tolist(), gaps
                     )
@@ -174,8 +176,11 @@ class StudyResult(Summarized):
 
     def dataset(self, scenario: int, replicate: int) -> pd.DataFrame:
         """Draw one replicate again, exactly as the study fitted it."""
-        chosen = self._specified().scenarios[self._number(scenario)]
-        return execution.Setup(chosen).frame(chosen, keys.whole(replicate, "replicate", least=0))
+        number, replicate = self._number(scenario), keys.whole(replicate, "replicate", least=0)
+        if isinstance(self._store, Folder):
+            self._store.check_can_draw(number, replicate)
+        chosen = self._specified().scenarios[number]
+        return execution.Setup(chosen).frame(chosen, replicate)
 
     def _number(self, scenario: Any) -> int:
         if keys.whole(scenario, "scenario", least=0) >= len(self.scenarios):
@@ -188,11 +193,16 @@ class StudyResult(Summarized):
             if not is_plain(stated):
                 raise ModelError(
                     "The study holds Python objects, which are not stored. Call jaxmix.study again with the same "
-                    "arguments and folder: it fits nothing anew, and its result can draw replicates."
+                    "arguments and folder: it adds nothing, and its result can draw replicates."
                 )
             specification = specify(stated, Path(self.manifest["files_from"] or "."))
-            if specification.identity != self.manifest["identity"]:
-                raise DataError("A data file of the study has changed since it ran, so its replicates would differ.")
+            if specification.files and isinstance(self._store, Folder):
+                run = uuid.uuid4().hex
+                try:
+                    if Identity(specification, run).difference(self._store):
+                        raise DataError("A data file of the study has changed, so its replicates would differ.")
+                finally:
+                    execution.forget(run)
             self._specification = specification
         return self._specification
 

@@ -13,19 +13,20 @@ from typing import Any
 
 from tqdm import tqdm
 
-from jaxmix import __version__
 from jaxmix.errors import DataError, JaxmixError
 from jaxmix.io.files import write_table
 from jaxmix.numerics.precision import in_float64
 from jaxmix.studies import execution, keys, recipes, storage
-from jaxmix.studies.analysis import Chunk
-from jaxmix.studies.fingerprint import describe
+from jaxmix.studies.analysis import Chunk, Column
+from jaxmix.studies.description import describe
+from jaxmix.studies.identity import Identity
 from jaxmix.studies.report import read_report, terms_in
 from jaxmix.studies.result import StudyResult
 from jaxmix.studies.sources import noting_misplaced, read_source
 from jaxmix.studies.specification import Specification, specify
 from jaxmix.studies.storage import Folder, Memory, Span
 from jaxmix.studies.tally import Tallies
+from jaxmix.studies.workers import workers_for
 
 PathLike = str | os.PathLike[str]
 
@@ -60,17 +61,22 @@ def study(
         with noting_misplaced(from_source):
             specification = specify({**from_source, **{k: v for k, v in stated.items() if v is not None}}, folder)
             manifest = _manifest(specification, run)
-        store = _open_store(out, source, manifest, extend)
+        store = _open_store(out, source, manifest, extend, Identity(specification, run))
         tallies = Tallies(manifest["alpha"])
-        gaps = _tally_stored(store, manifest, tallies)
+        gaps, stored_columns = _tally_stored(store, manifest, tallies)
         if gaps:
             _try_doubtful_terms(specification, manifest["report"], run)
-            with execution.workers_for(executor, scheduler) as workers, _bar(manifest, gaps, progress) as bar:
+            with workers_for(executor, scheduler) as workers, _bar(manifest, gaps, progress) as bar:
                 rows = [scenario["n_obs"] for scenario in manifest["scenarios"]]
                 with closing(execution.compute(workers, run, specification, rows, gaps, chunk)) as finished:
                     for span, results in finished:
                         if specification.scenarios[span.scenario].setup_key == specification.scenarios[0].setup_key:
                             _check_terms(manifest["report"], results)
+                        if stored_columns.get(span.scenario, results.columns) != results.columns:
+                            raise DataError(
+                                "The folder's replicates have other terms than this jaxmix gives, so none can be "
+                                "added. jaxmix.load_study reads it as it is. To go on, choose another folder."
+                            )
                         store.write(span, results)
                         tallies.add(span.scenario, span.start, results)
                         bar.update(span.stop - span.start)
@@ -95,7 +101,7 @@ def load_study(folder: PathLike) -> StudyResult:
 def _manifest(specification: Specification, run: str) -> dict[str, Any]:
     """Describe the study. On the way every model is built and given its parameters, so that mistakes show now."""
     scenarios, notes = [], []
-    sizes = {specification.pilot_rows} - {None}
+    sizes = set() if specification.pilot_response is None else {len(specification.pilot_response)}
     for scenario, labels in zip(specification.scenarios, specification.labels, strict=True):
         try:
             setup = execution.setup_for(run, scenario)
@@ -113,13 +119,16 @@ def _manifest(specification: Specification, run: str) -> dict[str, Any]:
     return {
         "format": storage.FORMAT,
         "version": storage.FORMAT_VERSION,
-        "jaxmix": __version__,
-        "identity": specification.identity,
+        **storage.ORIGIN,
+        "identity": run,
+        "record": None,
         "seed": specification.seed,
         "replicates": specification.replicates,
+        "most_replicates": specification.replicates,
+        "finished_replicates": 0,
         "alpha": specification.analysis.alpha,
         "specification": describe(specification.stated),
-        "files_from": str(specification.folder) if specification.reads_files else None,
+        "files_from": str(specification.folder) if specification.files else None,
         "report": read_report(specification, scenarios),
         "notes": list(dict.fromkeys(notes)),
         "axes": specification.axes,
@@ -127,27 +136,34 @@ def _manifest(specification: Specification, run: str) -> dict[str, Any]:
     }
 
 
-def _open_store(out: PathLike | bool | None, source: Any, manifest: dict[str, Any], extend: bool) -> Folder | Memory:
+def _open_store(
+    out: PathLike | bool | None, source: Any, manifest: dict[str, Any], extend: bool, identity: Identity
+) -> Folder | Memory:
     if out is None or out is False:
         return Memory()
+    manifest |= identity.manifest_entries()
+    open_folder = partial(Folder, manifest=manifest, difference=identity.difference)
     if out is True:
         name = Path(source).stem if isinstance(source, str | os.PathLike) else "study"
-        return storage.first_free(f"{name}-results", manifest, extend)
+        return storage.first_free(f"{name}-results", open_folder, extend)
     with keys.at_key("out"):
-        folder = Folder(out, manifest)
+        folder = open_folder(out)
     folder.check(extend)
     return folder
 
 
-def _tally_stored(store: Folder | Memory, manifest: Mapping[str, Any], tallies: Tallies) -> list[Span]:
-    """Add the chunks that are already there, and return the spans that are not."""
-    gaps = []
+def _tally_stored(
+    store: Folder | Memory, manifest: Mapping[str, Any], tallies: Tallies
+) -> tuple[list[Span], dict[int, list[Column]]]:
+    """Add the chunks that are already there, and return the spans that are not, with each scenario's stored columns."""
+    gaps, columns = [], {}
     for span, chunk in storage.walk(store, range(len(manifest["scenarios"])), manifest["replicates"]):
         if chunk is None:
             gaps.append(span)
         else:
             tallies.add(span.scenario, span.start, chunk)
-    return gaps
+            columns[span.scenario] = chunk.columns
+    return gaps, columns
 
 
 def _try_doubtful_terms(specification: Specification, report: Mapping[str, Any], run: str) -> None:

@@ -20,7 +20,7 @@ from jaxmix.results.comparison import null_statistics
 from jaxmix.results.model import Model
 from jaxmix.studies import keys, recipes
 from jaxmix.studies.analysis import Analysis, Chunk, analyse
-from jaxmix.studies.fingerprint import digest
+from jaxmix.studies.description import digest
 from jaxmix.studies.grid import Point, label
 from jaxmix.studies.nested import NestedTest, comparable
 from jaxmix.studies.recipes import Recipe
@@ -137,7 +137,7 @@ class Setup:
 
     def check(self, scenario: Scenario) -> None:
         """Refuse unusable parameters and true values, and such tests as are plainly wrong without a fit."""
-        values = self._model_values(scenario)
+        values = self.model_values(scenario)
         for name in self.candidates:
             scenario.stated_truth(name)
         terms = [getattr(model, "names", values if model is self.model else ()) for model in self.candidates.values()]
@@ -147,9 +147,9 @@ class Setup:
     def sure_terms(self, scenario: Scenario) -> set[str]:
         """The terms that the fits are known to have. Only a fit tells whether there are others."""
         names = chain.from_iterable(getattr(model, "names", ()) for model in self.candidates.values())
-        return {*names, *self._model_values(scenario), *(pair.term for pair in scenario.analysis.lrt)}
+        return {*names, *self.model_values(scenario), *(pair.term for pair in scenario.analysis.lrt)}
 
-    def _model_values(self, scenario: Scenario) -> dict[str, float]:
+    def model_values(self, scenario: Scenario) -> dict[str, float]:
         if self.model is None or scenario.params is None:
             return {}
         with keys.at_key("params"):
@@ -214,7 +214,7 @@ class Setup:
             test = self.tests[pair]
             both = fit_once(pair.smaller, test.smaller), fit_once(pair.larger, test.larger)
             p_values[pair] = test.p(*both, scenario.number, partial(self._bootstrap, scenario, test))
-        from_model = self._model_values(scenario)
+        from_model = self.model_values(scenario)
         terms = {term: None for batch in batches.values() for term in [*batch.names, *batch.parameters]}
 
         def true_values(name: str, batch: BatchFit) -> dict[str, float]:

@@ -15,8 +15,8 @@ from jaxmix.results.fit import Fit
 from jaxmix.results.model import Model
 from jaxmix.studies import keys, recipes
 from jaxmix.studies.analysis import Analysis, read_analysis
-from jaxmix.studies.fingerprint import digest
-from jaxmix.studies.grid import Grid, Point, label, signature, substitute
+from jaxmix.studies.description import digest
+from jaxmix.studies.grid import Grid, Point, substitute
 from jaxmix.studies.scenario import Scenario
 from jaxmix.studies.tables import RESERVED_NAMES
 
@@ -24,29 +24,24 @@ MOST_DATASETS = 10_000_000_000
 
 _SETUP = ("design", "covariates", "missing", "model", "candidates")
 _PER_SCENARIO = (*_SETUP, "params", "generator", "truth")
-_COMPUTED = ("seed", "grid", "derived", "pilot", *_PER_SCENARIO, "criteria", "tests", "alpha", "lrt")
-KEYS = ("title", "replicates", *_COMPUTED, "report")
+COMPUTED = ("seed", "grid", "derived", "pilot", *_PER_SCENARIO, "criteria", "tests", "alpha", "lrt")
+KEYS = ("title", "replicates", *COMPUTED, "report")
 
 
 @dataclass(frozen=True)
 class Specification:
-    """A checked study. `identity` is a hash of all that decides a replicate's results."""
+    """A checked study. `files` are the data that it read, and `labels` the grid values of each scenario."""
 
     stated: dict[str, Any]
     folder: Path
-    reads_files: bool
-    pilot_rows: int | None
+    files: list[pd.DataFrame]
+    pilot_response: Any
     replicates: int
     seed: int
     axes: dict[str, list[str]]
     analysis: Analysis
     scenarios: list[Scenario]
-    identity: str
-
-    @property
-    def labels(self) -> list[dict[str, Any]]:
-        """The grid values of each scenario."""
-        return [{name: label(value) for name, value in scenario.point.items()} for scenario in self.scenarios]
+    labels: list[dict[str, Any]]
 
 
 def specify(stated: Mapping[str, Any], folder: Path) -> Specification:
@@ -66,7 +61,7 @@ def specify(stated: Mapping[str, Any], folder: Path) -> Specification:
     grid.check_used(in_scenario)
     distinct: dict[str, Point] = {}
     for point in grid.points:
-        distinct.setdefault(signature(point, in_scenario), point)
+        distinct.setdefault(grid.signature(point, in_scenario), point)
     if len(distinct) * replicates > MOST_DATASETS:
         raise SizeLimitError(f"The study has {len(distinct) * replicates:,} datasets; the limit is {MOST_DATASETS:,}.")
 
@@ -76,17 +71,12 @@ def specify(stated: Mapping[str, Any], folder: Path) -> Specification:
         parts["design"] = _completed_design(parts, files)
         parts["params"] = _true_params(*parts["params"])
         # A scenario's stream depends on its own values alone, so adding others to the grid leaves its datasets alone.
-        stream = int(digest(signature(point, grid.stated))[:16], 16)
-        scenarios.append(Scenario(number, point, (seed, stream), signature(point, in_setup), analysis, **parts))
+        stream = int(digest(grid.signature(point, grid.stated))[:16], 16)
+        scenarios.append(Scenario(number, point, (seed, stream), grid.signature(point, in_setup), analysis, **parts))
 
-    computed = {key: stated[key] for key in _COMPUTED if key in stated} | {"seed": seed}
-    if isinstance(stated.get("pilot"), Fit):
-        computed["pilot"] = [stated["pilot"].response, stated["pilot"].model.rows.frame, template["model"]]
-    identity = digest([computed, list(files.frames.values())])
-    pilot_rows = None if pilot is None else pilot.model.nobs
-    return Specification(
-        stated, folder, bool(files.frames), pilot_rows, replicates, seed, grid.axes, analysis, scenarios, identity
-    )
+    frames, labels = list(files.frames.values()), [grid.labels(scenario.point) for scenario in scenarios]
+    response = None if pilot is None else pilot.response
+    return Specification(stated, folder, frames, response, replicates, seed, grid.axes, analysis, scenarios, labels)
 
 
 class _Files:
@@ -188,7 +178,7 @@ def _completed_design(parts: Mapping[str, Any], files: _Files) -> recipes.Recipe
     if "data" not in design:
         return design
     models = {"model": parts["model"] or {}} | {f"candidates.{name}": r for name, r in parts["candidates"].items()}
-    groups = {"groups": recipes.group_columns(models)} if design.get("layout") == "extend" else {}
+    groups = {"groups": recipes.pure_groups(models, design.get("along"))} if design.get("layout") == "extend" else {}
     return {**groups, **design, "data": files.read(design["data"], "design.data", recipes.label_columns(models))}
 
 

@@ -4,25 +4,31 @@ import io
 import json
 import os
 import re
+import shutil
 import time
 import zipfile
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
+from jaxmix import __version__
 from jaxmix.errors import DataError, JaxmixError
+from jaxmix.numerics.random import STREAM
 from jaxmix.studies.analysis import Chunk, Column
 
 FORMAT = "jaxmix-study"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST = "manifest.json"
 MOST_BYTES_IN_MEMORY = 1 << 25
+ORIGIN = {"stream": STREAM, "jaxmix": __version__, "jax": jax.__version__, "numpy": np.__version__}
 
+_ORIGIN_OF_FORMAT_1 = {"stream": "numpy-sfc64", "jaxmix": "0.2.0"}
 _CHUNK_NAME = re.compile(r"s(\d+)-r(\d+)-(\d+)\.npz")
 _UNFINISHED = ".unfinished-"
 _LEFT_BY_FILE_BROWSERS = {".DS_Store", "Thumbs.db", "desktop.ini"}
@@ -56,11 +62,25 @@ class Memory:
 
 
 class Folder:
-    """A study's folder. Every file in it appears whole or not at all."""
+    """A study's folder. Every file in it appears whole or not at all.
 
-    def __init__(self, path: str | os.PathLike[str], manifest: Mapping[str, Any]) -> None:
-        self.path, self._manifest = Path(path).expanduser().absolute(), manifest
+    `difference` names what the study in a folder differs in from that of `manifest`, if anything. Where the folder
+    already holds this study, `manifest` takes over its identity.
+    """
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        manifest: dict[str, Any],
+        difference: Callable[["Folder"], str | None] | None = None,
+    ) -> None:
+        self.path, self.manifest, self._difference = Path(path).expanduser().absolute(), manifest, difference
         self._claimed, self._opened = False, time.time()
+        self._held: dict[str, Any] = {}
+        self._spans: dict[int, list[Span]] | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_difference": None}
 
     def conflict(self, extend: bool = False) -> str | None:
         """Say why this study may not be written here, if there is a reason."""
@@ -75,14 +95,26 @@ class Folder:
             held = read_manifest(self.path)
         except DataError:
             return f"holds a {MANIFEST} that this version of jaxmix cannot read"
-        if held["seed"] != self._manifest["seed"]:
+        if held["seed"] != self.manifest["seed"]:
             return f"holds a study with seed {held['seed']}"
-        if held["identity"] != self._manifest["identity"]:
-            return f"holds a different study{_difference(held['specification'], self._manifest['specification'])}"
-        more = self._manifest["replicates"] - held["replicates"]
-        if more < 0 or (more and not extend):
-            hint = " (to add to them, use --extend or extend=True)" if more > 0 else ""
-            return f"holds this study with {held['replicates']:,} replicates{hint}"
+        if held == self._held:
+            return None
+        stored = Folder(self.path, held)
+        if self._difference and (difference := self._difference(stored)):
+            return f"holds a different study (it differs in {difference})"
+        wanted, most = self.manifest["replicates"], held.get("most_replicates", held["replicates"])
+        finished = held.get("finished_replicates", 0)
+        if wanted != held["replicates"]:
+            spans = walk(stored, range(len(held["scenarios"])), held["replicates"])
+            finished = held["replicates"] if all(chunk is not None for _, chunk in spans) else finished
+        if wanted < finished:
+            return f"holds this study with {finished:,} replicates"
+        if wanted > most and not extend:
+            return f"holds this study with {most:,} replicates (to add to them, use --extend or extend=True)"
+        kept = ["identity", "notes_on_format", *(["record", *ORIGIN] if held.get("stream") == STREAM else [])]
+        self.manifest |= {key: held[key] for key in kept if key in held}
+        self.manifest |= {"finished_replicates": finished, "most_replicates": max(most, wanted)}
+        self._held = held
         return None
 
     def check(self, extend: bool) -> None:
@@ -93,27 +125,67 @@ class Folder:
         """Write the manifest. Of two studies that reach an empty folder at once, one is turned away."""
         if self._claimed:
             return
-        content = json.dumps(self._manifest, indent=1, ensure_ascii=False).encode()
         target = self.path / MANIFEST
         with self._writing():
             self.path.mkdir(parents=True, exist_ok=True)
-            with self._unfinished(".json") as temporary:
-                with temporary.open("wb") as file:
-                    file.write(content)
-                    file.flush()
-                    os.fsync(file.fileno())
-                with suppress(OSError):  # Unlike a rename, a link never replaces a file. Some disks have none.
-                    os.link(temporary, target)
-                self.check(extend=True)
-                if not target.exists() or target.read_bytes() != content:
+            if not target.exists():
+                with self._unfinished(".json") as temporary, suppress(OSError):
+                    self._write_manifest(temporary)
+                    os.link(temporary, target)  # Unlike a rename, a link never replaces a file. Some disks have none.
+                    self._held = read_manifest(self.path)
+            self.check(extend=True)
+            if self._held.get("version") == 1:
+                self._keep_earlier(target, shutil.copyfile)
+            if self._held != self.manifest:
+                with self._unfinished(".json") as temporary:
+                    self._write_manifest(temporary)
                     temporary.replace(target)
             (self.path / "chunks").mkdir(exist_ok=True)
         self._claimed = True
+
+    def _write_manifest(self, path: Path) -> None:
+        with path.open("wb") as file:
+            file.write(json.dumps(self.manifest, indent=1, ensure_ascii=False).encode())
+            file.flush()
+            os.fsync(file.fileno())
 
     def spans(self) -> list[Span]:
         matches = (_CHUNK_NAME.fullmatch(path.name) for path in (self.path / "chunks").glob("*.npz"))
         spans = (Span(*map(int, match.groups())) for match in matches if match)
         return sorted(span for span in spans if span.start < span.stop)
+
+    def _origin(self, span: Span) -> dict[str, str]:
+        with self._file(span).open("rb") as file, np.load(file, allow_pickle=False) as stored:
+            return {key: stored[key].item() for key in ORIGIN} if "stream" in stored else _ORIGIN_OF_FORMAT_1
+
+    def check_can_draw(self, scenario: int, replicate: int) -> None:
+        """Refuse a stored replicate that came from another random stream."""
+        for span in self.spans():
+            is_stored = span.scenario == scenario and span.start <= replicate < span.stop and self.read(span)
+            if is_stored and (origin := self._origin(span))["stream"] != STREAM:
+                raise DataError(
+                    f"Replicate {replicate} of scenario {scenario} came from the random stream '{origin['stream']}', "
+                    f"which this jaxmix does not have. To draw it, run the study under jaxmix {origin['jaxmix']}."
+                )
+
+    def first_replicates(self, scenario: int, most: int) -> tuple[int, str, Chunk] | None:
+        """The first stored replicates of a scenario that follow each other in one stream, with their start and it."""
+        self._spans = self._spans or _by_scenario(self.spans())
+        start, stream, chunks = 0, "", list[Chunk]()
+        for span in self._spans[scenario]:
+            count = sum(chunk.values.shape[1] for chunk in chunks)
+            if count >= most or (chunks and span.start != start + count):
+                break
+            if (chunk := self.read(span)) is None:
+                continue
+            if not chunks:
+                start, stream = span.start, self._origin(span)["stream"]
+            elif self._origin(span)["stream"] != stream or chunk.columns != chunks[0].columns:
+                break
+            chunks.append(chunk)
+        if not chunks:
+            return None
+        return start, stream, chunks[0]._replace(values=np.hstack([chunk.values for chunk in chunks])[:, :most])
 
     def _file(self, span: Span) -> Path:
         return self.path / "chunks" / f"s{span.scenario:05d}-r{span.start:09d}-{span.stop:09d}.npz"
@@ -123,7 +195,7 @@ class Folder:
         try:
             with self._file(span).open("rb") as file, np.load(file, allow_pickle=False) as stored:
                 chunk = Chunk([Column(*row) for row in stored["columns"].tolist()], stored["values"], stored["true"])
-                is_own = stored["identity"].item() == self._manifest["identity"]
+                is_own = stored["identity"].item() == self.manifest["identity"]
         except (FileNotFoundError, ValueError, KeyError, TypeError, EOFError, zipfile.BadZipFile):
             return None
         return chunk if is_own and chunk.values.shape == (len(chunk.columns), span.stop - span.start) else None
@@ -131,23 +203,29 @@ class Folder:
     def write(self, span: Span, chunk: Chunk) -> None:
         self.claim()
         buffer = io.BytesIO()
-        columns, identity = np.array(chunk.columns, str), np.array(self._manifest["identity"])
-        np.savez(buffer, columns=columns, values=chunk.values, true=chunk.true, identity=identity)
+        columns, identity = np.array(chunk.columns, str), np.array(self.manifest["identity"])
+        origin: dict[str, Any] = {key: np.array(value) for key, value in ORIGIN.items()}
+        np.savez(buffer, columns=columns, values=chunk.values, true=chunk.true, identity=identity, **origin)
         with self._writing(), self._unfinished(".npz") as temporary:
             temporary.write_bytes(buffer.getbuffer())
             temporary.replace(self._file(span))
 
     def publish(self, name: str, write: Callable[[Path], object]) -> None:
         """Add a table or figure. A file of that name with other content moves to `earlier/`, so no edit is lost."""
-        self.claim()
+        # A folder that gains no replicate keeps its format, so the version that wrote it can still read it.
+        if self._held.get("version") != 1 or self._held["replicates"] != self.manifest["replicates"]:
+            self.claim()
         target = self.path / name
         with self._writing(), self._unfinished(target.suffix) as temporary:
             write(temporary)
             if target.exists() and target.read_bytes() != temporary.read_bytes():
-                (self.path / "earlier").mkdir(exist_ok=True)
-                numbered = (self.path / "earlier" / f"{target.stem}-{number}{target.suffix}" for number in count(1))
-                target.rename(next(path for path in numbered if not path.exists()))
+                self._keep_earlier(target, os.rename)
             temporary.replace(target)
+
+    def _keep_earlier(self, target: Path, transfer: Callable[[Path, Path], object]) -> None:
+        (self.path / "earlier").mkdir(exist_ok=True)
+        numbered = (self.path / "earlier" / f"{target.stem}-{number}{target.suffix}" for number in count(1))
+        transfer(target, next(path for path in numbered if not path.exists()))
 
     def sweep(self) -> None:
         """Remove the half-written files that a killed run left."""
@@ -177,19 +255,26 @@ class Folder:
 
 def walk(store: Folder | Memory, scenarios: Iterable[int], replicates: int) -> Iterator[tuple[Span, Chunk | None]]:
     """Cover each scenario's replicates once and in order: with stored chunks, and with None for the gaps."""
-    stored = defaultdict(list)
-    for span in store.spans():
-        stored[span.scenario].append(span)
+    stored = _by_scenario(store.spans())
     for scenario in scenarios:
         reached = 0
         for span in stored[scenario]:
-            if reached <= span.start and span.stop <= replicates and (chunk := store.read(span)) is not None:
-                if reached < span.start:
-                    yield Span(scenario, reached, span.start), None
-                yield span, chunk
-                reached = span.stop
+            start, stop = max(span.start, reached), min(span.stop, replicates)
+            if start < stop and (chunk := store.read(span)) is not None:
+                if reached < start:
+                    yield Span(scenario, reached, start), None
+                wanted = chunk.values[:, start - span.start : stop - span.start]
+                yield Span(scenario, start, stop), chunk._replace(values=wanted)
+                reached = stop
         if reached < replicates:
             yield Span(scenario, reached, replicates), None
+
+
+def _by_scenario(spans: Iterable[Span]) -> dict[int, list[Span]]:
+    grouped = defaultdict(list)
+    for span in spans:
+        grouped[span.scenario].append(span)
+    return grouped
 
 
 def read_manifest(folder: Path) -> dict[str, Any]:
@@ -199,21 +284,21 @@ def read_manifest(folder: Path) -> dict[str, Any]:
         raise DataError(f"'{folder}' holds no study: its {MANIFEST} cannot be read ({error}).") from error
     if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
         raise DataError(f"'{folder}' holds no study: its {MANIFEST} was written by something else.")
-    if manifest.get("version") != FORMAT_VERSION:
-        raise DataError(f"'{folder}' has format version {manifest.get('version')}; this jaxmix reads {FORMAT_VERSION}.")
-    for key in ["identity", "seed", "replicates", "specification", "scenarios", "alpha", "notes", "report", "axes"]:
+    if (version := manifest.get("version")) not in range(1, FORMAT_VERSION + 1):
+        raise DataError(f"'{folder}' has format version {version}; this jaxmix reads up to {FORMAT_VERSION}.")
+    needed = ["identity", "seed", "replicates", "specification", "scenarios", "alpha", "notes", "report", "axes"]
+    for key in needed + ["record", "stream"] * (version > 1):
         if key not in manifest:
             raise DataError(f"The {MANIFEST} of '{folder}' is damaged: it lacks '{key}'.")
+    if version == 1 and "lrt" in manifest["specification"]:
+        manifest["notes_on_format"] = [
+            "The replicates that jaxmix 0.2.0 or earlier stored keep its likelihood-ratio test, which differs from "
+            "jaxmix.lrt on a boundary. To have one test throughout, run the study in a new folder."
+        ]
     return manifest
 
 
-def first_free(base: str | os.PathLike[str], manifest: Mapping[str, Any], extend: bool) -> Folder:
+def first_free(base: str, open_folder: Callable[[str], Folder], extend: bool) -> Folder:
     """The first of `base`, `base-2`, ... that is new or holds this study."""
-    folders = (Folder(f"{base}-{number}" if number > 1 else base, manifest) for number in count(1))
+    folders = (open_folder(f"{base}-{number}" if number > 1 else base) for number in count(1))
     return next(folder for folder in folders if folder.conflict(extend) is None)
-
-
-def _difference(held: Mapping[str, Any], wanted: Mapping[str, Any]) -> str:
-    changed = [key for key in {**held, **wanted} if held.get(key) != wanted.get(key)]
-    changed = [key for key in changed if key not in ("title", "replicates", "report")]
-    return f" (it differs in {', '.join(changed)})" if changed else " (its data or the order of its keys differ)"

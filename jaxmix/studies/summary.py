@@ -20,7 +20,7 @@ _RATES = ("power", "mcse", "power_lower", "power_upper", "power_least", "power_m
 
 def summarize(result: "StudyResult") -> Summary:
     fits = result.wide("fits")
-    notes = list(result.manifest["notes"])
+    notes = [*result.manifest["notes"], *result.manifest.get("notes_on_format", ())]
     facts = {
         "Scenarios": f"{len(result.scenarios):,}",
         "Replicates of each": f"{result.manifest['replicates']:,}",

@@ -6,15 +6,18 @@ import signal
 import subprocess
 import sys
 import time
-from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures import Future, ProcessPoolExecutor, ThreadPoolExecutor
+from pathlib import Path
 
 import pandas as pd
 import pytest
 
 import jaxmix as jm
 from jaxmix.numerics import batching
-from jaxmix.studies import execution
-from tests.studies.toy import SMALL_LMM, line_study
+from jaxmix.studies import execution, workers
+from jaxmix.studies.specification import specify
+from jaxmix.studies.storage import Span
+from tests.studies.toy import SMALL_LMM, Meeting, line_study
 
 CHUNK = 25
 CHUNKS = 2 * 2400 // CHUNK
@@ -94,6 +97,66 @@ def test_a_dask_worker_can_die_midway(source, unbroken, tmp_path):
         os.kill(cluster.workers[0].pid, signal.SIGKILL)
         assert chunks_in(out) < CHUNKS
         assert_same(running.result(timeout=300), unbroken)
+
+
+@pytest.fixture
+def local_cluster(tmp_path, monkeypatch):
+    """Worker processes on this machine, each of which sees two devices."""
+    distributed = pytest.importorskip("distributed")
+    monkeypatch.setenv("JAX_NUM_CPU_DEVICES", "2")
+    monkeypatch.setenv("JAX_PLATFORMS", "cpu")
+    options = {"host": "127.0.0.1", "dashboard_address": None, "threads_per_worker": 1, "local_directory": tmp_path}
+    with (
+        distributed.LocalCluster(n_workers=0, **options) as cluster,
+        distributed.Client(cluster, set_as_default=False) as client,
+    ):
+        yield cluster, client
+
+
+def assert_each_process_has_its_device(result):
+    used = result.replicates()[["estimate[pid]", "estimate[device]"]].drop_duplicates()
+    assert len(used) == 2 and sorted(used["estimate[device]"]) == [0, 1]
+
+
+def meeting(folder):
+    return line_study(model={"type": Meeting, "folder": str(folder)})
+
+
+def test_dask_workers_may_join_later_get_their_own_devices_and_must_have_this_version(local_cluster, tmp_path):
+    cluster, client = local_cluster
+    with ThreadPoolExecutor(1) as background:
+        running = background.submit(jm.study, meeting(tmp_path), executor=client, chunk=10)
+        cluster.scale(2)
+        assert running.result(timeout=300).complete
+    assert_each_process_has_its_device(jm.study(meeting(tmp_path), executor=client, chunk=10))
+    client.run(lambda: setattr(jm, "__version__", "0.0.1"), workers=list(client.nthreads())[:1])
+    with pytest.raises(jm.JaxmixError, match=r"has jaxmix 0\.0\.1"):
+        jm.study(line_study(), executor=client)
+
+
+def test_the_tasks_under_way_grow_with_the_workers():
+    class Growing(workers.Workers):
+        seconds_between_counts, submitted, counts = 0.01, 0, iter([1, 1, 1])
+
+        def size(self):
+            return next(self.counts, 3)
+
+        def submit(self, function, *arguments):
+            self.submitted += 1
+            if self.submitted == 12:
+                raise InterruptedError
+            return Future()
+
+    study = specify(line_study(), Path())
+    with pytest.raises(InterruptedError):
+        next(execution.compute(Growing(None), "run", study, [10] * 4, [Span(0, 0, 300)], chunk=1))
+
+
+def test_each_process_of_a_pool_gets_its_own_device(tmp_path, monkeypatch):
+    monkeypatch.setenv("JAX_NUM_CPU_DEVICES", "2")
+    monkeypatch.setenv("JAX_PLATFORMS", "cpu")
+    with ProcessPoolExecutor(2, mp_context=multiprocessing.get_context("spawn")) as pool:
+        assert_each_process_has_its_device(jm.study(meeting(tmp_path), executor=pool, chunk=10))
 
 
 def test_a_process_pool_gives_the_same_results(source, unbroken):

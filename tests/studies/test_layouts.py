@@ -54,3 +54,22 @@ def test_extend_keeps_the_arms_even_in_any_order(arms, size):
 def test_bad_layouts_are_named(build, message):
     with pytest.raises(jm.JaxmixError, match=message):
         build()
+
+
+@pytest.mark.parametrize("groups", [[], ["subject"]])
+@pytest.mark.parametrize("times", [[0.0, 0.5, 1.0], [2, 4, 6], pd.date_range("2024-01-01", periods=3, freq="7D")])
+def test_extending_along_a_measure_goes_on_in_its_steps(times, groups):
+    data = pd.DataFrame({"subject": list("aaabbb"), "time": [*times[::-1], *times]})
+    for size in [2, 5]:
+        grown = jm.layouts.extend(data, size, "time", groups)
+        assert grown["time"].dtype.kind == data["time"].dtype.kind
+        wanted = [times[0] + step * (times[1] - times[0]) for step in range(size)]
+        assert grown.groupby("subject")["time"].agg(list).tolist() == [wanted, wanted]
+
+
+def test_a_measure_whose_further_values_are_unknown_is_refused():
+    data = jm.layouts.longitudinal(3, [0, 1, 2])
+    with pytest.raises(jm.DataError, match=r"along.*no even steps"):
+        jm.layouts.extend(data.assign(time=data["time"] ** 2), 5, "time", ["subject"])
+    with pytest.raises(jm.DataError, match="'square' is set by along"):
+        jm.layouts.extend(data.assign(square=data["time"] ** 2), 5, "time", ["subject"])

@@ -245,3 +245,16 @@ def test_mixed_models_take_fresh_covariates_and_dropout():
     assert fit.table()["p"].tolist() == pytest.approx([row[f"p[{term}]"] for term in fit.coef.index], abs=1e-4)
     coefficients = result.estimates.dropna(subset="coverage")
     assert (coefficients["bias"].abs() < 4 * coefficients["bias_mcse"]).all()
+
+
+@pytest.mark.parametrize(("along", "size", "rows"), [("id", 60, 180), ("time", 4, 160)])
+def test_a_marginalized_pilot_is_extended(along, size, rows):
+    rng = np.random.default_rng(1)
+    data = jm.layouts.crossed({"id": list(range(40)), "time": [0, 1, 2]})
+    data["y"] = np.where(rng.normal(size=40).repeat(3) + rng.normal(size=120) > 0, "yes", "no")
+    pilot = jm.mrem("y ~ time", data, "id", "time")
+    result = jm.study(pilot=pilot, design={"layout": "extend", "along": along, "size": size}, replicates=4)
+    grown = result.dataset(0, 0)
+    assert (len(grown), grown[along].nunique(), grown["time"].dtype.kind) == (rows, size, "f")
+    assert result.estimates.set_index("term").loc["time", "true"] == pytest.approx(pilot.coef["time"])
+    assert result.fits["failed"].item() == 0

@@ -10,6 +10,7 @@ import pandas as pd
 import pytest
 
 import jaxmix as jm
+from jaxmix.numerics.random import STREAM
 from jaxmix.studies import execution, storage
 from jaxmix.studies.result import StudyResult
 from tests.studies.toy import SMALL_LMM, line_study
@@ -51,9 +52,10 @@ def test_a_second_run_fits_nothing_and_changes_nothing(tmp_path, computed):
 def test_the_format_is_json_and_plain_arrays(tmp_path):
     result = jm.study(line_study(), out=tmp_path, chunk=300)
     manifest = json.loads((tmp_path / "manifest.json").read_text())
-    assert (manifest["version"], manifest["seed"]) == (1, 3)
+    assert (manifest["version"], manifest["seed"], manifest["stream"]) == (2, 3, STREAM)
     assert manifest["specification"]["grid"] == line_study()["grid"]
     with np.load(tmp_path / "chunks" / "s00002-r000000000-000000300.npz", allow_pickle=False) as chunk:
+        assert [chunk[key].item() for key in ["stream", "jaxmix", "numpy"]] == [STREAM, jm.__version__, np.__version__]
         row = chunk["columns"].tolist().index(["fitted", "estimate", "x"])
         np.testing.assert_array_equal(chunk["values"][row], result.replicates(2)["estimate[x]"])
     pd.testing.assert_frame_equal(pd.read_csv(tmp_path / "power.csv"), result.power, check_dtype=False)
@@ -156,6 +158,21 @@ def test_extending_adds_replicates_and_keeps_the_earlier_tables(tmp_path, comput
     assert (tmp_path / "earlier" / "power-1.csv").read_text() == "my notes"
     pd.testing.assert_frame_equal(extended.estimates, jm.study(line_study(replicates=500)).estimates)
     assert jm.load_study(tmp_path).fits["datasets"].min() == 500
+
+
+def test_an_interrupted_extension_leaves_the_folder_open_to_smaller_requests(tmp_path, computed):
+    jm.study(line_study(), out=tmp_path)
+    jm.study(line_study(replicates=900), out=tmp_path, extend=True, chunk=200)
+    next(tmp_path.glob("chunks/s00001-*900.npz")).unlink()
+    with pytest.raises(jm.DataError, match="with 300 replicates"):
+        jm.study(line_study(replicates=200), out=tmp_path)
+    computed.clear()
+    for replicates in [300, 450, 900]:
+        result = jm.study(line_study(replicates=replicates), out=tmp_path)
+        assert jm.load_study(tmp_path).complete
+        pd.testing.assert_frame_equal(result.replicates(), jm.load_study(tmp_path).replicates())
+    assert sum(span.stop - span.start for span in computed) == 200
+    pd.testing.assert_frame_equal(result.replicates(), jm.study(line_study(replicates=900)).replicates())
 
 
 def test_a_study_without_a_folder_keeps_little_and_computes_the_rest_again(monkeypatch, computed):

@@ -1,9 +1,14 @@
 """A least-squares model in plain NumPy, whose every result a test can work out by hand and which compiles nothing."""
 
+import os
+import time
+from pathlib import Path
+
 import numpy as np
 
 from jaxmix.data.frames import complete_rows
 from jaxmix.data.params import check_keys
+from jaxmix.numerics.batching import current_device
 from jaxmix.numerics.random import draw_replicates
 from jaxmix.results.batch import BatchFit
 from jaxmix.results.model import Model
@@ -49,6 +54,24 @@ class Line(Model):
             parameters={"sigma": sigma},
             df=(n - 1.0)[:, None],
         )
+
+
+class Meeting(Line):
+    """Fits nothing until two processes are at it, and reports the process and the device of each fit."""
+
+    def __init__(self, data, folder):
+        super().__init__(data)
+        self.folder = Path(folder)
+
+    def fit_many(self, Y, **variation):
+        (self.folder / f"{os.getpid()}.pid").touch()
+        deadline = time.monotonic() + 120
+        while len(list(self.folder.glob("*.pid"))) < 2:
+            assert time.monotonic() < deadline
+            time.sleep(0.01)
+        batch = super().fit_many(Y, **variation)
+        batch.parameters |= {"pid": np.full(len(Y), os.getpid()), "device": np.full(len(Y), current_device().id)}
+        return batch
 
 
 def line_study(**changes):
