@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 from concurrent.futures import Future, ProcessPoolExecutor, ThreadPoolExecutor
+from importlib import import_module
 from pathlib import Path
 
 import pandas as pd
@@ -17,7 +18,7 @@ from jaxmix.numerics import batching
 from jaxmix.studies import execution, workers
 from jaxmix.studies.specification import specify
 from jaxmix.studies.storage import Span
-from tests.studies.toy import SMALL_LMM, Meeting, line_study
+from tests.studies.toy import SMALL_LMM, line_study
 
 CHUNK = 25
 CHUNKS = 2 * 2400 // CHUNK
@@ -118,20 +119,23 @@ def assert_each_process_has_its_device(result):
     assert len(used) == 2 and sorted(used["estimate[device]"]) == [0, 1]
 
 
-def meeting(folder):
-    return line_study(model={"type": Meeting, "folder": str(folder)})
+@pytest.fixture
+def meeting(tmp_path, monkeypatch):
+    """A study that needs two processes, under a module name that they can import."""
+    monkeypatch.syspath_prepend(Path(__file__).parent)
+    return line_study(model={"type": import_module("toy").Meeting, "folder": str(tmp_path)})
 
 
-def test_dask_workers_may_join_later_get_their_own_devices_and_must_have_this_version(local_cluster, tmp_path):
+def test_dask_workers_may_join_later_get_their_own_devices_and_must_have_this_version(meeting, local_cluster):
     cluster, client = local_cluster
     with ThreadPoolExecutor(1) as background:
-        running = background.submit(jm.study, meeting(tmp_path), executor=client, chunk=10)
+        running = background.submit(jm.study, meeting, executor=client, chunk=10)
         cluster.scale(2)
         assert running.result(timeout=300).complete
-    assert_each_process_has_its_device(jm.study(meeting(tmp_path), executor=client, chunk=10))
+    assert_each_process_has_its_device(jm.study(meeting, executor=client, chunk=10))
     client.run(lambda: setattr(jm, "__version__", "0.0.1"), workers=list(client.nthreads())[:1])
     with pytest.raises(jm.JaxmixError, match=r"has jaxmix 0\.0\.1"):
-        jm.study(line_study(), executor=client)
+        jm.study(meeting, executor=client)
 
 
 def test_the_tasks_under_way_grow_with_the_workers():
@@ -152,11 +156,11 @@ def test_the_tasks_under_way_grow_with_the_workers():
         next(execution.compute(Growing(None), "run", study, [10] * 4, [Span(0, 0, 300)], chunk=1))
 
 
-def test_each_process_of_a_pool_gets_its_own_device(tmp_path, monkeypatch):
+def test_each_process_of_a_pool_gets_its_own_device(meeting, monkeypatch):
     monkeypatch.setenv("JAX_NUM_CPU_DEVICES", "2")
     monkeypatch.setenv("JAX_PLATFORMS", "cpu")
     with ProcessPoolExecutor(2, mp_context=multiprocessing.get_context("spawn")) as pool:
-        assert_each_process_has_its_device(jm.study(meeting(tmp_path), executor=pool, chunk=10))
+        assert_each_process_has_its_device(jm.study(meeting, executor=pool, chunk=10))
 
 
 def test_a_process_pool_gives_the_same_results(source, unbroken):
