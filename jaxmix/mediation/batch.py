@@ -1,8 +1,9 @@
 """Many datasets of one design, for power and coverage studies."""
 
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from functools import cache
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -10,14 +11,16 @@ from numpy.typing import NDArray
 
 from jaxmix.inference.wald import Wald
 from jaxmix.mediation.design.checks import least_rows
-from jaxmix.mediation.design.estimands import Estimands, MultilevelEstimands
+from jaxmix.mediation.design.estimands import Comparison
 from jaxmix.mediation.equations.estimate import Status, is_singular
 from jaxmix.mediation.methods import kernels
-from jaxmix.mediation.methods.dispatch import Method, exact_posterior, fit_equations, infer, pose
-from jaxmix.mediation.methods.intervals import GRID, read_tests
+from jaxmix.mediation.methods.dispatch import Method, fit_equations, infer, pose
+from jaxmix.mediation.methods.draws import bartlett_polynomials
+from jaxmix.mediation.methods.intervals import GRID, percentile_curve, read_tests
 from jaxmix.mediation.methods.resampling import Weigher, bootstrap_weights
 from jaxmix.numerics.arrays import Bools, Floats
 from jaxmix.numerics.batching import chunk_size, map_chunks, take_chunk
+from jaxmix.numerics.streams import stream_key
 from jaxmix.results.batch import BatchFit
 
 _DATASETS_A_TASK = 4
@@ -27,8 +30,9 @@ _MOST_KEPT_WEIGHTS = 1 << 24
 class MediationBatch(BatchFit):
     """A batch whose `coef` and `se` are those of the effects, and whose tests are the method's own."""
 
-    def __init__(self, names: Sequence[str], *arrays: Floats, curve: Floats | None, draws: int, **rest: Any) -> None:
-        super().__init__(names, *arrays, **rest)
+    def __init__(self, estimands: Comparison, *arrays: Floats, curve: Floats | None, draws: int, **rest: Any) -> None:
+        super().__init__(estimands.names, *arrays, **rest)
+        self.notes = (estimands.note,)
         self._curve, self._draws = curve, draws
 
     def tests(self, level: float = 0.95) -> Wald:
@@ -37,7 +41,7 @@ class MediationBatch(BatchFit):
 
 
 def fit_batch(
-    estimands: Estimands | MultilevelEstimands,
+    estimands: Comparison,
     method: Method,
     responses: Floats,
     covariates: Mapping[str, NDArray[Any]],
@@ -60,37 +64,58 @@ def fit_batch(
         used = None if observed is None else take(observed)
         own = {name: take(v) if used is None else np.where(used, take(v), 0) for name, v in varying.items()}
         weights = None if used is None else used.astype(float)
-        with np.errstate(all="ignore"):
-            return design.matrix({**design.values, **own}, weights), weights
+        return design.matrix({**design.values, **own}, weights), weights
 
-    def sobel(chunk: slice) -> tuple[Any, ...]:
-        with np.errstate(all="ignore"):
-            problem, _ = pose(estimands, *variables_of(lambda array: take_chunk(array, chunk, size)))
-            coef, se, loglik, status = kernels.sobel_many(system, problem.sample, problem.scenarios)
-            converged = np.asarray(status) == Status.CONVERGED
-            return coef, se, problem.in_units(np.asarray(loglik)), converged, np.zeros_like(converged), None
+    @np.errstate(all="ignore")
+    def together(chunk: slice) -> tuple[Any, ...]:
+        variables, weights = variables_of(lambda array: take_chunk(array, chunk, size))
+        keys = None if method.name == "sobel" else stream_key(method.seed) ^ _checksums(variables)
+        problem, _ = pose(estimands, variables, weights)
+        if keys is None:
+            (coef, se, loglik, status), curve = kernels.sobel_many(system, problem.sample, problem.scenarios), None
+        else:
+            chi = bartlett_polynomials(system, problem.sample.gram[:, 0, 0]) if method.name == "bayes" else None
+            datasets = problem.sample, problem.scenarios, keys, chi
+            coef, se, loglik, status, draws = kernels.draw_many(system, method.draws, *datasets)
+            # XLA sorts many times more slowly than NumPy.
+            curve = percentile_curve(np.asarray(draws).reshape(-1, method.draws).T).reshape(size, -1, len(GRID))
+        fitted = (np.asarray(status) == Status.CONVERGED) & np.isfinite(np.asarray(se)).all(axis=1)
+        loglik = np.where(fitted, problem.in_units(np.asarray(loglik)), np.nan)
+        return coef, se, loglik, fitted, np.zeros_like(fitted), curve
 
     def one_by_one(chunk: slice) -> tuple[Any, ...]:
-        results = [
-            _fit_one(
-                estimands, method, *variables_of(lambda array, index=index: array[index]), usable[index], resamples
-            )
-            for index in range(chunk.start, chunk.stop)
-        ]
+        results = []
+        for index in range(chunk.start, chunk.stop):
+            with np.errstate(all="ignore"):
+                variables, weights = variables_of(itemgetter(index))
+            results.append(_fit_one(estimands, method, variables, weights, usable[index], resamples))
         return tuple(np.array(part) for part in zip(*results, strict=True))
 
-    size = chunk_size(total, 16 * rows * system.width) if method.name == "sobel" else _DATASETS_A_TASK
-    work = sobel if method.name == "sobel" else one_by_one
-    coef, se, loglik, converged, singular, curve = map_chunks(work, total, size)
-    if method.name == "sobel":
-        converged &= usable & np.isfinite(se).all(axis=1)
-        coef[~converged] = se[~converged] = loglik[~converged] = np.nan
-    facts = {"loglik": loglik, "npar": system.npar, "nobs": nobs, "converged": converged, "singular": singular}
-    return MediationBatch(estimands.names, coef, se, curve=curve, draws=method.draws, **facts)
+    iterates = method.name == "bootstrap" or (
+        method.name == "bayes" and (system.binary or system.random or method.priors)
+    )
+    each = 2 * rows * system.width + len(system.column_of) ** 2
+    if method.name != "sobel":
+        each += method.draws * (len(estimands.names) + (rows if system.binary and system.covariates else 1))
+    size = _DATASETS_A_TASK if iterates else chunk_size(total, 8 * each)
+    coef, se, loglik, converged, singular, curve = map_chunks(one_by_one if iterates else together, total, size)
+    blank = ~usable | np.isnan(loglik)
+    for values in [coef, se, loglik, *([] if curve is None else [curve])]:
+        values[blank] = np.nan
+    facts = {"loglik": loglik, "npar": system.npar, "nobs": nobs, "converged": converged & ~blank, "singular": singular}
+    return MediationBatch(estimands, coef, se, curve=curve, draws=method.draws, **facts)
+
+
+def _checksums(variables: Floats) -> NDArray[np.uint32]:
+    """Name each dataset's stream by its own bytes, so that it is independent of the others and of a study's chunks.
+
+    Shared random numbers would give every dataset the same Monte Carlo error, which no study averages away.
+    """
+    return np.array([[zlib.crc32(one.data), 0] for one in variables], np.uint32)
 
 
 def _fit_one(
-    estimands: Estimands | MultilevelEstimands,
+    estimands: Comparison,
     method: Method,
     variables: Floats,
     weights: Floats | None,
@@ -104,20 +129,15 @@ def _fit_one(
         return failed
     if weights is not None and not system.random:
         variables, weights = np.ascontiguousarray(variables[:, weights > 0]), None
-    # Shared random numbers would give every dataset the same Monte Carlo error, which no study averages away.
-    # A stream named by the dataset's own bytes is independent of the others and of how a study is split up.
     seed = method.seed
     if method.name != "bootstrap":
-        seed = [*np.atleast_1d(seed).tolist(), zlib.crc32(variables)]  # type: ignore[arg-type]
+        seed = [*np.atleast_1d(seed).tolist(), _checksums(variables[None])[0, 0]]
     with np.errstate(all="ignore"):
         problem, columns = pose(estimands, variables, weights)
     fitted = fit_equations(problem)
     if fitted.status != Status.CONVERGED:
         return failed
-    if method.name == "bayes" and not (system.binary or system.random or method.priors):
-        result = exact_posterior(problem, fitted, seed, method.draws)
-    else:
-        result = infer(method, problem, columns, fitted, seed, resamples)
+    result = infer(method, problem, columns, fitted, seed, resamples)
     curve = blank if result.curve is None else result.curve
     se, loglik = np.sqrt(np.diagonal(result.vcov)), problem.in_units(fitted.loglik)
     return result.estimate, se, loglik, result.trusted, is_singular(fitted.parameters), curve

@@ -19,14 +19,14 @@ from jaxmix.mediation.design.estimands import Estimands, MultilevelEstimands
 from jaxmix.mediation.design.params import read_params, simulate
 from jaxmix.mediation.design.roles import Roles, as_names
 from jaxmix.mediation.design.scaling import Scaling, summarize
-from jaxmix.mediation.design.variables import DEFAULT_X_VALUES, Design
+from jaxmix.mediation.design.variables import Design
 from jaxmix.mediation.equations.estimate import Status
 from jaxmix.mediation.fit import MediationFit
 from jaxmix.mediation.methods import kernels
 from jaxmix.mediation.methods.dispatch import Method, Problem, fit_equations, infer, pose
 from jaxmix.mediation.results import report
+from jaxmix.mediation.results.tables import Analysis, formulas
 from jaxmix.numerics.arrays import Floats
-from jaxmix.numerics.precision import in_float64
 from jaxmix.numerics.random import Seed
 from jaxmix.results.model import Covariates, Model
 from jaxmix.results.response import Pairing, ResponseForm
@@ -34,7 +34,7 @@ from jaxmix.results.response import Pairing, ResponseForm
 Names = str | Iterable[str] | None
 
 
-class Mediation(Model):
+class Mediation(Analysis):
     """The effect of an exposure `x` on an outcome `y`, through the mediators `m` and past them.
 
     The columns of the mediators and the outcome may be absent, to plan a study. docs/mediation.md describes every
@@ -60,7 +60,7 @@ class Mediation(Model):
         interaction: bool = False,
         family: str = "gaussian",
         mediator_family: str = "gaussian",
-        x_values: Sequence[Any] = DEFAULT_X_VALUES,
+        x_values: Any = None,
         w_values: Sequence[Any] | None = None,
         categorical: Names = (),
         group: str | None = None,
@@ -68,7 +68,7 @@ class Mediation(Model):
         priors: Priors = None,
         interval: str = "percentile",
         draws: int | None = None,
-        chains: int = 4,
+        chains: int | None = None,
         warmup: int | None = None,
     ) -> None:
         self.roles = roles = Roles(
@@ -96,9 +96,14 @@ class Mediation(Model):
         self.priors = priors
         system = self.design.system
         self.method = Method.of(system, method, interval, draws, chains, warmup, seed, assign(self.design, priors))
-        self._check_x_values(x_values)
+        if note := self.estimands.unsuited(self.design.values[x]):
+            self._notes.append(note)
+            warn(note, DataWarning)
 
-    @in_float64
+    @property
+    def estimand_notes(self) -> tuple[str, ...]:
+        return (self.estimands.note,)
+
     def fit(self, y: ArrayLike | None = None) -> MediationFit:
         """Fit the data's mediators and outcome, or new ones of shape (rows, mediators + 1)."""
         responses = self._own_responses() if y is None else self._new_responses(y)
@@ -120,7 +125,12 @@ class Mediation(Model):
         """Fit every dataset of `Y`, of shape (datasets, rows, mediators + 1). A bad one is flagged."""
         responses = self._aligned(Y, "Y", leading=1)
         varied, used = self._variation(len(responses), covariates, observed)
-        return fit_batch(self.estimands, self.method, responses, self._encoded(varied), used)
+        varied = self._encoded(varied)
+        if (x := varied.get(self.roles.x)) is not None and self.roles.x not in self.design.levels:
+            seen = np.isfinite(x) if used is None else np.isfinite(x) & used
+            if reason := self.estimands.unsuited(x[seen], reach=0):
+                raise ModelError(f"The exposures of this batch are unlike those of the model's data. {reason}")
+        return fit_batch(self.estimands, self.method, responses, varied, used)
 
     def simulate(
         self, params: Params, n: int = 1, seed: Seed = 0, *, start: int = 0, covariates: Covariates | None = None
@@ -129,7 +139,6 @@ class Mediation(Model):
         values = {**self.design.values, **self._encoded(self._variation(n, covariates)[0])}
         return simulate(self.design, read_params(self.design, params), values, n, seed, start)
 
-    @in_float64
     def true_values(self, params: Params) -> dict[str, float]:
         """The effects that `params` imply, averaged over this design's covariates."""
         system = self.design.system
@@ -139,7 +148,6 @@ class Mediation(Model):
         values = Problem(self.estimands, plain, sample, scenarios).effects_at(read_params(self.design, params))
         return dict(zip(self.estimands.names, values.tolist(), strict=True))
 
-    @in_float64
     def loglik(self, params: Params) -> float:
         """The joint log-likelihood of the mediators and the outcome."""
         problem, _ = self._pose(self._own_responses())
@@ -167,7 +175,7 @@ class Mediation(Model):
         return None if self.roles.group and not smaller.roles.group else chi_square(df)
 
     def __repr__(self) -> str:
-        return f"Mediation({'; '.join(report.formulas(self.design))}; {self.nobs} rows; method='{self.method.name}')"
+        return f"Mediation({'; '.join(formulas(self.design))}; {self.nobs} rows; method='{self.method.name}')"
 
     def _pose(self, responses: Floats) -> tuple[Problem, Floats]:
         values = {**self.design.values, **dict(zip(self.roles.responses, responses.T, strict=True))}
@@ -227,20 +235,6 @@ class Mediation(Model):
         for name in others:
             check_not_numbers(frame[name], "name the column in `categorical`")
         return [*names, *others]
-
-    def _check_x_values(self, x_values: Sequence[Any]) -> None:
-        x = self.roles.x
-        if self.roles.linear or x in self.design.levels or tuple(x_values) != DEFAULT_X_VALUES:
-            return
-        low, high = self.design.values[x].min(), self.design.values[x].max()
-        margin = 0.1 * (high - low)
-        if margin and (low - margin > 0 or high + margin < 1):
-            note = (
-                f"The effects compare {x} = 1 with {x} = 0, but '{x}' runs from {low:g} to {high:g}, and in this model "
-                "they depend on the values compared. Give x_values=(control, treated)."
-            )
-            self._notes.append(note)
-            warn(note, DataWarning)
 
 
 def mediate(

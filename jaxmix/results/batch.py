@@ -20,6 +20,8 @@ class BatchFit(Summarized):
     degrees of freedom of the t tests, or a function that computes them when a test is first asked for.
     """
 
+    notes: Sequence[str] = ()
+
     def __init__(
         self,
         names: Sequence[str],
@@ -88,4 +90,6 @@ class BatchFit(Summarized):
         estimates = pd.DataFrame({**dict(zip(self.names, self.coef.T, strict=True)), **self.parameters}, dtype=float)
         spread = estimates[self.converged].agg(["mean", "std", "min", "max"]).T.rename(columns={"std": "sd"})
         facts = {"Failed": int((~self.converged).sum()), "Singular": int(self.singular.sum())}
-        return Summary.of(f"Fits of {len(self):,} datasets", facts, {"Estimates of the converged fits": spread})
+        return Summary.of(
+            f"Fits of {len(self):,} datasets", facts, {"Estimates of the converged fits": spread}, self.notes
+        )

@@ -46,6 +46,11 @@ class Model(Immutable, ABC):
         """The number of rows that the model uses."""
         return len(self.rows)
 
+    @property
+    def estimand_notes(self) -> tuple[str, ...]:
+        """What a reader of a study must know of the quantities that this model estimates."""
+        return ()
+
     @abstractmethod
     def fit(self, y: ArrayLike | None = None) -> Any:
         """Fit the data's response, or a new one, and return a `Fit`."""

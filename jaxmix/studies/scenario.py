@@ -98,6 +98,7 @@ class Setup:
             pair: NestedTest(pair, self.candidates[pair.smaller], self.candidates[pair.larger])
             for pair in scenario.analysis.lrt
         }
+        notes = [*notes, *chain.from_iterable(model.estimand_notes for model in self.candidates.values())]
         self.notes = list(dict.fromkeys(chain(notes, *(test.notes for test in self.tests.values()))))
 
     def _build(self, recipe: Recipe, key: str) -> Model:

@@ -34,7 +34,7 @@ def test_a_coefficient_has_its_t_posterior(data, ols, rows):
 
 
 def test_units_change_nothing_but_the_units(data, posterior):
-    moved = jm.mediate(data.assign(x=data.x * 1e7, m=data.m * 1e-7, y=data.y * 1e7), "x", "m", "y")
+    moved = jm.mediate(data.assign(x=data.x * 1e7, m=data.m * 1e-7, y=data.y * 1e7), "x", "m", "y", x_values=(0, 1))
     np.testing.assert_allclose(moved.effects, posterior.effects, atol=0.15 * posterior.se.min())
 
 

@@ -35,6 +35,9 @@ GROUPS = np.arange(160) % 10
         ({"x": "arm", "x_values": ("none", "tip")}, "Did you mean 'top'"),
         ({"draws": 5}, "draws must be a whole number"),
         ({"draws": 10**9}, "past the limit"),
+        ({"chains": 2}, "no use for chains"),
+        ({"method": "bootstrap", "warmup": 100}, "no use for warmup"),
+        ({"separate": False}, "no group is given"),
         ({"seed": -1}, "seed"),
     ],
 )
@@ -76,11 +79,6 @@ def test_missing_rows_are_dropped_once_for_all_equations(data):
     assert fit.equations().equals(jm.mediate(data[7:], "x", "m", "y", method="sobel").equations())
     assert fit.nobs == 153 and "7 of 160 rows were dropped for missing values in 'y'" in fit.summary()
     assert holed.equals(before)
-
-
-def test_default_exposures_outside_the_data_are_pointed_out(data):
-    with pytest.warns(jm.DataWarning, match="'c' runs from"):
-        jm.Mediation(data, "c", "m", "y", interaction=True)
 
 
 def test_a_planned_model_checks_what_it_is_given(data):

@@ -109,9 +109,9 @@ def test_blocks_and_categorical_factors_against_least_squares():
     everything = ["block", *main, *second_order(main)]
     error_ss = fit.error["sigma"] ** 2 * fit.error["df"]
     assert error_ss == pytest.approx(rss(coded, y, everything))
-    for name in main:
+    for name, label in zip(main, [*"ABCD", "E[old]", "F[y]"], strict=True):
         extra = rss(coded, y, [term for term in everything if term != name]) - error_ss
-        assert fit.stage_one.loc[name.replace("E", "E[old]"), "p"] == pytest.approx(
+        assert fit.stage_one.loc[label, "p"] == pytest.approx(
             stats.f.sf(extra / fit.error["sigma"] ** 2, 1, fit.error["df"])
         )
     pooled = rss(coded, y, ["block", "A", "E", *second_order(main)])

@@ -10,6 +10,7 @@ from jaxmix.numerics.arrays import Floats
 
 LARGEST_RHAT = 1.01
 LEAST_EFFECTIVE = 400
+_VALUES_AT_ONCE = 1 << 19
 
 
 class Diagnostics(NamedTuple):
@@ -28,6 +29,12 @@ class Diagnostics(NamedTuple):
 
 def diagnose(draws: Floats) -> Diagnostics:
     """Diagnose draws of shape (quantities, chains, draws). Each chain is split in two."""
+    # The spectra take many times the memory of the draws, so they are made for a few quantities at a time.
+    pieces = np.array_split(draws, min(len(draws), -(-draws.size // _VALUES_AT_ONCE)))
+    return Diagnostics(*map(np.concatenate, zip(*map(_diagnose, pieces), strict=True)))
+
+
+def _diagnose(draws: Floats) -> Diagnostics:
     half = draws.shape[-1] // 2
     split = np.concatenate([draws[..., :half], draws[..., -half:]], axis=1)
     scores, ordered = _normal_scores(split)

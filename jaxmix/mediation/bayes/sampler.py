@@ -9,13 +9,14 @@ from jax import Array
 
 from jaxmix.mediation.bayes.coordinates import layout, unpack
 from jaxmix.mediation.bayes.priors import Prior, confine, log_prior
-from jaxmix.mediation.equations.estimate import Estimate
-from jaxmix.mediation.equations.likelihood import Parameters, Sample, loglik
-from jaxmix.mediation.equations.system import System
+from jaxmix.mediation.equations.estimate import Estimate, covariance_roots
+from jaxmix.mediation.equations.likelihood import Parameters, Sample, loglik, times
+from jaxmix.mediation.equations.system import System, runs
 from jaxmix.numerics.arrays import Floats, pad
 from jaxmix.numerics.batching import map_lanes
 
 _LARGEST_DENSE = 40
+_LARGEST_UNFACTORED = 64
 _START_ENERGY = 1e30
 _LEAST_START_SD = 0.02
 
@@ -47,11 +48,28 @@ def approximate_posterior(system: System, fitted: Estimate, sample: Sample) -> t
     return centre, root
 
 
+def factored(system: System, fitted: Estimate, root: Floats) -> Any:
+    """A large R as Kronecker factors by equation and the rest of its diagonal, which multiply far faster."""
+    if system.random or len(root) <= _LARGEST_UNFACTORED:
+        return root
+    return covariance_roots(system, fitted), np.diagonal(root)[len(fitted.vcov) :]
+
+
+def _scale(root: Any, z: Array) -> Array:
+    """Rz, for R as `factored` gives it."""
+    if not isinstance(root, tuple):
+        return times(root, z)
+    blocks, rest = root
+    places = runs([len(left) * len(right) for left, right in blocks])
+    parts = [left @ z[at].reshape(len(left), -1) @ right.T for at, (left, right) in zip(places, blocks, strict=True)]
+    return jnp.concatenate([*map(jnp.ravel, parts), rest * z[places[-1].stop :]])
+
+
 def run_chains(
     system: System,
     prior: Prior,
     sample: Sample,
-    approximation: tuple[Array, Array],
+    approximation: tuple[Array, Any],
     starts: Array,
     seeds: Array,
     target_accept: Array,
@@ -73,9 +91,9 @@ def run_chains(
     scaled_by = pad(1.0 * (system.response_of[:, None] == system.gaussian), places.size)
 
     def locate(z: Array) -> tuple[Array, Array]:
-        step = jnp.sum(root * z, axis=1)
+        step = _scale(root, z)
         if approximated:
-            log_ratio = jnp.sum(scaled_by * step[places.log_sigma], axis=1)
+            log_ratio = times(scaled_by, step[places.log_sigma])
             return centre + step * jnp.exp(log_ratio), jnp.sum(log_ratio)
         return (centre + step, jnp.zeros(())) if prior.walls is None else confine(prior.walls, centre + step)
 

@@ -6,32 +6,63 @@ from typing import Any
 import numpy as np
 
 from jaxmix.data.params import numbers
-from jaxmix.errors import ModelError, listed
+from jaxmix.errors import ModelError, SizeLimitError, listed
 from jaxmix.mediation.design.scaling import Scaling
 from jaxmix.mediation.design.variables import Design
 from jaxmix.mediation.equations.effects import Scenarios, chains_of
 from jaxmix.mediation.equations.likelihood import Parameters
 from jaxmix.numerics.arrays import Floats
 
+MOST_EFFECTS = 5000
+
+_MARGIN = 0.1
 _PERCENTILES = (16, 50, 84)
 _NATURAL_PARTS = ("indirect_control", "indirect_treated", "direct_control", "direct_treated")
 
 
-class Estimands:
-    """The named effects of a single-level model.
+class Comparison:
+    """The values of the exposure and of the moderator at which effects are stated.
 
     `contrasts` maps a suffix of the names to the exposure's variables under control and treatment, and `points`
     maps one to the moderator's. `comparison` and `w_values` say the same in the user's terms.
     """
 
-    def __init__(self, design: Design, x_values: Sequence[Any], w_values: Sequence[Any] | None) -> None:
-        self.design = design
+    names: tuple[str, ...]
+
+    def __init__(self, design: Design, x_values: Any, w_values: Sequence[Any] | None) -> None:
+        self.design, self._by_default = design, x_values is None and design.roles.x not in design.levels
         self.contrasts, self.comparison = _contrasts(design, x_values)
         self.points, self.w_values = _points(design, w_values)
+        self.note = f"The effects compare {self.comparison}."
+
+    def unsuited(self, exposures: Floats, reach: float = 1.0) -> str | None:
+        """Why the default comparison does not suit these exposures, which must cover its middle `reach`."""
+        if not self._by_default or not len(exposures) or (low := exposures.min()) == (high := exposures.max()):
+            return None
+        pair = self.contrasts[""][:, 0]
+        as_wide = np.isclose(np.ptp(pair), np.ptp(default_exposures(exposures)[0]), atol=0)
+        margin = _MARGIN * (high - low) - reach * np.ptp(pair) / 2
+        if as_wide and (self.design.roles.linear or low - margin <= pair.mean() <= high + margin):
+            return None
+        return (
+            f"{self.note} But '{self.design.roles.x}' runs from {low:g} to {high:g}. Give x_values=(control, treated)."
+        )
+
+
+class Estimands(Comparison):
+    """The named effects of a single-level model."""
+
+    def __init__(self, design: Design, x_values: Any, w_values: Sequence[Any] | None) -> None:
+        super().__init__(design, x_values, w_values)
         roles = design.roles
         stages = sum(path in roles.moderated for path in ["a", "b"]) + ("d" in roles.moderated) * (len(roles.m) - 1)
         continuous = roles.moderator is not None and roles.moderator not in design.levels
         self._per_unit = continuous and stages == 1 and not design.system.binary
+        if (count := len(self.contrasts) * len(self.points) * len(self._parts())) > MOST_EFFECTS:
+            raise SizeLimitError(
+                f"These mediators, exposures and moderator values make about {count:,} effects, past the limit of "
+                f"{MOST_EFFECTS:,}. Name fewer in x_values or w_values."
+            )
         rows = self._define()
         self.names = tuple(rows)
         self._readout = np.array([row.reshape(-1) for row in rows.values()])
@@ -119,13 +150,11 @@ class Estimands:
         return {f"{name}{level}{labels[-1]}-{labels[0][1:]}": (len(labels) - 1, 0, 1.0)} if len(labels) > 1 else {}
 
 
-class MultilevelEstimands:
+class MultilevelEstimands(Comparison):
     """The named effects of a 1-1-1 model, in which the mean of the groups' products aⱼbⱼ is ab + cov(a, b)."""
 
-    def __init__(self, design: Design, x_values: Sequence[Any], w_values: Sequence[Any] | None) -> None:
-        self.design = design
-        self.contrasts, self.comparison = _contrasts(design, x_values)
-        self.w_values = _points(design, w_values)[1]
+    def __init__(self, design: Design, x_values: Any, w_values: Sequence[Any] | None) -> None:
+        super().__init__(design, x_values, w_values)
         blank = Parameters(np.zeros(len(design.system.column_of)), np.ones(2), None, np.eye(5))
         self.names = tuple(self._named(blank))
 
@@ -152,13 +181,24 @@ class MultilevelEstimands:
         return named | {"sigma_m": parameters.sigma[..., 0], "sigma_y": parameters.sigma[..., 1]}
 
 
-def _contrasts(design: Design, x_values: Sequence[Any]) -> tuple[dict[str, Floats], str]:
+def default_exposures(values: Floats) -> tuple[tuple[float, float], str]:
+    """The control and the treated value of a numeric exposure, and the rule that gave them."""
+    low, high, mean = values.min(), values.max(), values.mean()
+    if low < high and ((values == low) | (values == high)).all():
+        return (low, high), "its two values"
+    return (mean - 0.5, mean + 0.5), "one unit around its mean"
+
+
+def _contrasts(design: Design, x_values: Any) -> tuple[dict[str, Floats], str]:
     x = design.roles.x
     if x not in design.levels:
+        x_values, rule = default_exposures(design.values[x]) if x_values is None else (x_values, "")
         if np.shape(x_values) != (2,) or np.ptp(numbers(x_values, "x_values", (2,))) == 0:
             raise ModelError(f"x_values must be two different values of '{x}', the control and the treated.")
         control, treated = map(float, x_values)
-        return {"": np.array([[control], [treated]])}, f"{x} = {treated:g} against {control:g}"
+        digits = 4 + round(np.log10(max(abs(control), abs(treated)) / abs(treated - control)) + 0.5)
+        words = f"{x} = {treated:.{digits}g} against {control:.{digits}g}" + f", {rule}" * bool(rule)
+        return {"": np.array([[control], [treated]])}, words
     levels = design.levels[x]
     first, *others = design.compared_levels(x_values)
     coding = np.eye(len(levels))[:, 1:]

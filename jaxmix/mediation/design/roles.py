@@ -99,6 +99,8 @@ class Roles:
             raise ModelError(f"moderates names {listed(self.moderates)}, but no moderator is given.")
         if self.moderator is not None and not self.moderates:
             raise ModelError(f"Name the paths that '{self.moderator}' moderates: any of 'a', 'b' and 'direct'.")
+        if self.group is None and not self.separate:
+            raise ModelError("separate=False is about effects within and between groups, but no group is given.")
         if self.serial and len(self.m) < 2:
             raise ModelError("serial=True needs two or more mediators, in their causal order.")
         if "d" in self.moderated and not self.serial:

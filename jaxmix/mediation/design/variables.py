@@ -1,6 +1,6 @@
 """Named columns to numbered variables, and the equations that the roles imply."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,7 +13,6 @@ from jaxmix.mediation.design.roles import Roles
 from jaxmix.mediation.equations.system import Equation, System
 from jaxmix.numerics.arrays import Floats, Ints
 
-DEFAULT_X_VALUES = (0, 1)
 MOST_COLUMNS = 300
 MOST_CELLS = 500_000_000
 
@@ -60,7 +59,7 @@ class Design:
         frame: pd.DataFrame,
         categorical: Collection[str],
         responses: Floats | None,
-        x_values: Sequence[Any],
+        x_values: Any,
     ) -> None:
         self.roles = roles
         self.levels = {name: _levels(frame[name]) for name in roles.predictors if name in categorical}
@@ -113,12 +112,12 @@ class Design:
                 return code
         raise ModelError(f"{argument} names '{value}', which is no level of '{column}'. {suggestion(value, levels)}")
 
-    def compared_levels(self, x_values: Sequence[Any]) -> list[int]:
+    def compared_levels(self, x_values: Any) -> list[int]:
         """The codes of a categorical exposure's control, and then of the levels to compare with it."""
         x, levels = self.roles.x, self.levels[self.roles.x]
+        if x_values is None:
+            x_values = 0 if 0 in list(levels) else levels[0]
         given = [x_values] if np.ndim(x_values) == 0 else list(x_values)
-        if tuple(given) == DEFAULT_X_VALUES:
-            given = [0 if 0 in list(levels) else levels[0]]
         codes = [self.level_code(x, value, "x_values") for value in given]
         if not codes or len(set(codes)) < len(codes):
             raise ModelError(f"x_values must name different levels of '{x}', the control first: {listed(levels)}.")

@@ -14,6 +14,7 @@ from jaxmix.mediation.equations.likelihood import Parameters, Sample, log_cdf, l
 from jaxmix.mediation.equations.system import Equation, System
 from jaxmix.numerics import optimize
 from jaxmix.numerics.linalg import cholesky, inverse_and_logdet, solve, sweep
+from jaxmix.numerics.namespace import namespace
 from jaxmix.numerics.precision import pure
 
 LEAST_SHARE = 1e-10
@@ -53,11 +54,12 @@ class _Regression(NamedTuple):
 
 
 @pure
-def estimate(system: System, sample: Sample, resampled_from: Array | None = None) -> Estimate:
+def estimate(system: System, sample: Sample, resampled_from: Array | None = None, second_try: bool = False) -> Estimate:
     """Fit each equation to standardized columns. Residual variances divide by n − p, as in least squares.
 
     For a resample, `resampled_from` gives the whole sample's coefficients. They are the starting point, and the
     covariates' own coefficients then need not be identified: a resample may well lack a rare level.
+    For a multilevel model's `second_try`, Optax's L-BFGS searches before BFGS does.
     """
     fits = []
     for equation, own in system.spans():
@@ -81,13 +83,24 @@ def estimate(system: System, sample: Sample, resampled_from: Array | None = None
         sum(fit.loglik for fit in fits),
         jnp.max(jnp.stack([fit.status for fit in fits])),
     )
-    return _maximize_multilevel(system, sample, result) if system.random else result
+    return _maximize_multilevel(system, sample, result, second_try) if system.random else result
 
 
 def is_singular(parameters: Parameters) -> bool:
     """Whether the covariance of the group effects, in standardized variables, is on its boundary."""
     random = parameters.random
     return bool(random.size and np.linalg.svd(random)[1][-1] < _SINGULAR * parameters.sigma.min())
+
+
+def covariance_roots(system: System, fitted: Estimate) -> list[tuple[Array, Array]]:
+    """For each equation of a single-level model, the R and U that give its coefficients' covariance RR' ⊗ UU'."""
+    roots, (_, sigma, correlation, _) = [], fitted.parameters
+    factor = np.linalg.cholesky if namespace(fitted.vcov) is np else cholesky
+    for equation, own in system.spans():
+        first = system.position[own.start, 0] + np.array([0, len(equation.predictors)])
+        unscaled = factor(fitted.vcov[slice(*first), slice(*first)]) / sigma[own.start]
+        roots.append((sigma[own, None] * (1.0 if own.start else correlation), unscaled))
+    return roots
 
 
 def _least_squares(equation: Equation, gram: Array, ridge: Array, checked: ArrayLike) -> _Regression:
@@ -152,7 +165,7 @@ def _binary_regression(
     )
 
 
-def _maximize_multilevel(system: System, sample: Sample, pooled: Estimate) -> Estimate:
+def _maximize_multilevel(system: System, sample: Sample, pooled: Estimate, second_try: bool) -> Estimate:
     """Maximize over a free triangular factor, in which a singular covariance is an ordinary point.
 
     The covariance of the coefficients is BFGS's rough one, which serves only to scale the sampler.
@@ -168,9 +181,14 @@ def _maximize_multilevel(system: System, sample: Sample, pooled: Estimate) -> Es
     sigma = pooled.parameters.sigma
     spread = 0.3 * sigma[system.response_of[list(system.random)]][rows]
     groups = jnp.sum(sample.by_group[-1, 0] > 0)
+
+    def objective(x: Array) -> Array:
+        return -loglik(system, unpack(x), sample)
+
+    start = jnp.concatenate([pooled.parameters.coef, jnp.log(sigma), spread * (rows == columns)])
     best = optimize.minimize(
-        lambda x: -loglik(system, unpack(x), sample),
-        jnp.concatenate([pooled.parameters.coef, jnp.log(sigma), spread * (rows == columns)]),
+        objective,
+        optimize.minimize_lbfgs(objective, start, max_iterations=5000) if second_try else start,
         block_diag(pooled.vcov, jnp.eye(2) / (2 * sample.gram[0, 0]), jnp.diag(spread**2 / groups)),
         tolerance=1e-8,
         max_evaluations=2000,

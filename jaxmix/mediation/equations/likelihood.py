@@ -14,6 +14,7 @@ from jaxmix.numerics.precision import pure
 
 # The normal distribution function underflows beyond this.
 _FARTHEST_PROBIT = 37.0
+_LARGEST_FUSED = 1024
 
 
 class Parameters(NamedTuple):
@@ -54,7 +55,7 @@ def loglik(system: System, parameters: Parameters, sample: Sample) -> Array:
     coef = coefficient_matrix(system, parameters.coef)
     residual = np.eye(system.width)[list(system.responses)] - coef
     scaled = residual / parameters.sigma[:, None]
-    projected = jnp.sum(scaled[:, None, :] * sample.gram, axis=-1)
+    projected = times(sample.gram, scaled)
     n, total = sample.gram[0, 0], jnp.zeros(())
     for equation, own in system.spans():
         if equation.binary:
@@ -75,6 +76,11 @@ def loglik(system: System, parameters: Parameters, sample: Sample) -> Array:
 def coefficient_matrix(system: System, coef: Array) -> Array:
     """Spread the coefficients over a matrix of shape (responses, columns)."""
     return jnp.concatenate([coef, jnp.zeros(1)])[system.position]
+
+
+def times(matrix: Array, vectors: Array) -> Array:
+    """Multiply the vectors along the last axis. XLA fuses a small sum, but under `vmap` would store a large one."""
+    return jnp.sum(vectors[..., None, :] * matrix, axis=-1) if matrix.size <= _LARGEST_FUSED else vectors @ matrix.T
 
 
 def log_cdf(family: str, eta: Array) -> Array:

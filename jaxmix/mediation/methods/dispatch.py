@@ -10,18 +10,20 @@ from jaxmix.arguments import whole_number
 from jaxmix.errors import ModelError, SizeLimitError, check_choice
 from jaxmix.mediation.bayes.diagnostics import Diagnostics, diagnose
 from jaxmix.mediation.bayes.priors import build_prior
-from jaxmix.mediation.bayes.sampler import Chains, approximate_posterior
-from jaxmix.mediation.design.estimands import Estimands, MultilevelEstimands
+from jaxmix.mediation.bayes.sampler import Chains, approximate_posterior, factored
+from jaxmix.mediation.design.estimands import Comparison, Estimands, MultilevelEstimands
 from jaxmix.mediation.design.scaling import Scaling, standardize, summarize
 from jaxmix.mediation.equations.effects import Scenarios
 from jaxmix.mediation.equations.estimate import Estimate, Status
 from jaxmix.mediation.equations.likelihood import Parameters, Sample
 from jaxmix.mediation.equations.system import System
 from jaxmix.mediation.methods import kernels, resampling
+from jaxmix.mediation.methods.draws import bartlett_polynomials
 from jaxmix.mediation.methods.intervals import bca_curve, percentile_curve
 from jaxmix.numerics.arrays import Floats, Ints
 from jaxmix.numerics.batching import map_chunks, on_cpu
 from jaxmix.numerics.random import Seed, generator
+from jaxmix.numerics.streams import stream_key
 
 METHODS = ("bayes", "bootstrap", "monte_carlo", "sobel")
 MOST_DRAWN_VALUES = 200_000_000
@@ -29,6 +31,7 @@ MOST_FAILED_SHARE = 0.05
 
 _LEAST_DRAWS = 100
 _CAUTIOUS_ACCEPTANCE = 0.99
+_AS_HIGH = 1e-4
 
 
 @dataclass(frozen=True)
@@ -50,7 +53,7 @@ class Method:
         name: str,
         interval: str,
         draws: int | None,
-        chains: int,
+        chains: int | None,
         warmup: int | None,
         seed: Seed,
         priors: list[tuple[Any, list[int]]],
@@ -65,6 +68,10 @@ class Method:
             raise ModelError(f"interval='bca' needs method='bootstrap', not '{name}'.")
         if priors and name != "bayes":
             raise ModelError(f"Priors have no part in method='{name}'. Leave them out, or use method='bayes'.")
+        for option, value in {"chains": chains, "warmup": warmup}.items():
+            if value is not None and name != "bayes":
+                raise ModelError(f"method='{name}' runs no Markov chain and has no use for {option}. Leave it out.")
+        chains = 4 if chains is None else chains
         usual = {"bayes": 4000 if system.binary or system.random else 8000, "bootstrap": 5000}.get(name, 10_000)
         draws = usual if draws is None else draws
         warmup = (700 if priors else 400 if system.random else 200) if warmup is None else warmup
@@ -82,7 +89,7 @@ class Method:
 class Problem(NamedTuple):
     """One dataset in standardized variables, with the effects that are wanted of it."""
 
-    estimands: Estimands | MultilevelEstimands
+    estimands: Comparison
     scaling: Scaling
     sample: Sample
     scenarios: Scenarios | None
@@ -127,9 +134,7 @@ class Inference(NamedTuple):
     resample_status: Ints | None = None
 
 
-def pose(
-    estimands: Estimands | MultilevelEstimands, variables: Floats, weights: Floats | None = None
-) -> tuple[Problem, Floats]:
+def pose(estimands: Comparison, variables: Floats, weights: Floats | None = None) -> tuple[Problem, Floats]:
     """Standardize and summarize variables of shape (..., variables, rows). Also return the columns."""
     design = estimands.design
     columns, scaling = standardize(design.system, variables, weights)
@@ -138,7 +143,12 @@ def pose(
 
 
 def fit_equations(problem: Problem) -> Estimate:
-    return jax.device_get(kernels.point_estimate(problem.system, problem.sample))
+    """Estimate the parameters. A multilevel search that does not converge gets a second try."""
+    fitted = jax.tree.map(np.asarray, kernels.point_estimate(problem.system, problem.sample))
+    if not problem.system.random or fitted.status != Status.NOT_CONVERGED:
+        return fitted
+    again = jax.tree.map(np.asarray, kernels.point_estimate(problem.system, problem.sample, second_try=True))
+    return again if again.loglik > fitted.loglik - _AS_HIGH else fitted
 
 
 def infer(
@@ -156,15 +166,17 @@ def infer(
         resamples = resamples or resampling.bootstrap_weights(columns.shape[1], seed)
         return _bootstrap(method, problem, columns, fitted, resamples)
     if method.name == "monte_carlo":
-        draws = resampling.normal_draws(fitted, generator(seed), method.draws)
-        return _from_draws(draws, problem.effects_of(draws), problem.effects_at(fitted.parameters))
+        return _from_draws(*closed_form_draws(problem, fitted, seed, method.draws, posterior=False))
     return Inference(*jax.device_get(kernels.delta(problem.system, fitted, problem.sample, problem.scenarios)))
 
 
-def exact_posterior(problem: Problem, fitted: Estimate, seed: Seed, count: int) -> Inference:
-    """The posterior of a single-level Gaussian model under flat priors, from independent draws."""
-    draws = resampling.exact_draws(problem.system, fitted, problem.sample.gram[0, 0], generator(seed), count)
-    return _from_draws(draws, problem.effects_of(draws))
+def closed_form_draws(
+    problem: Problem, fitted: Estimate, seed: Seed, count: int, posterior: bool
+) -> tuple[Parameters, Floats, Floats]:
+    """Normal draws of the coefficients, or the `posterior` under flat priors; their effects; and the estimates."""
+    chi = bartlett_polynomials(problem.system, problem.sample.gram[:1, 0])[0] if posterior else None
+    drawn = kernels.draw(problem.system, count, fitted, problem.sample, problem.scenarios, stream_key(seed), chi)
+    return jax.tree.map(np.asarray, drawn)
 
 
 def monitored(system: System, parameters: Parameters) -> Floats:
@@ -190,11 +202,11 @@ def _nuts(method: Method, problem: Problem, fitted: Estimate, seed: Seed) -> Inf
     prior, centre = build_prior(system, method.priors, problem.scaling, problem.sample, centre, root)
     starts = rng.uniform(-2, 2, (method.chains, len(centre)))
     keys = rng.integers(1 << 32, size=(method.chains, 2), dtype=np.uint32)
-    length = method.draws // method.chains
+    length, scale = method.draws // method.chains, factored(system, fitted, root)
 
     def run_chains(acceptance: float) -> Chains:
         def work(own: slice) -> Chains:
-            arguments = (prior, problem.sample, (centre, root), starts[own], keys[own], acceptance)
+            arguments = (prior, problem.sample, (centre, scale), starts[own], keys[own], acceptance)
             # A chain is a long series of tiny steps, on which a GPU is many times slower.
             with on_cpu():
                 return kernels.sample_posterior(system, *arguments, method.warmup, length)

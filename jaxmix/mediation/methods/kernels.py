@@ -1,5 +1,8 @@
 """The compiled steps that the methods are made of."""
 
+from functools import partial
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jax import Array
@@ -9,10 +12,13 @@ from jaxmix.mediation.equations.effects import Scenarios, effects
 from jaxmix.mediation.equations.estimate import Estimate, estimate
 from jaxmix.mediation.equations.likelihood import Parameters, Sample, loglik
 from jaxmix.mediation.equations.system import System
+from jaxmix.mediation.methods.draws import draw_parameters
 from jaxmix.numerics.batching import map_lanes
 from jaxmix.numerics.compilation import compiled
 
 _BINARY_LANES = 16
+_MOST_FORWARD = 32
+_VALUES_AT_ONCE = 1 << 23
 
 
 def _delta(system: System, fitted: Estimate, sample: Sample, scenarios: Scenarios) -> tuple[Array, Array]:
@@ -22,7 +28,9 @@ def _delta(system: System, fitted: Estimate, sample: Sample, scenarios: Scenario
         values = effects(system, fitted.parameters._replace(coef=coef), sample, scenarios)
         return values, values
 
-    jacobian, values = jax.jacfwd(named, has_aux=True)(fitted.parameters.coef)
+    # Memory grows with the directions that are differentiated, so a large model takes the fewer.
+    differentiate = jax.jacrev if len(fitted.vcov) > max(_MOST_FORWARD, len(scenarios.readout)) else jax.jacfwd
+    jacobian, values = differentiate(named, has_aux=True)(fitted.parameters.coef)
     return values, jacobian @ fitted.vcov @ jacobian.T
 
 
@@ -35,9 +43,38 @@ def _sobel_many(system: System, samples: Sample, scenarios: Scenarios) -> tuple[
     return map_lanes(one, (samples, scenarios), _BINARY_LANES if system.binary else len(samples.gram))
 
 
+def _block(count: int, values_each: int) -> int:
+    """The most draws to work on at once. It divides `count`, since a remainder would be compiled a second time."""
+    return next(size for size in range(max(1, min(count, _VALUES_AT_ONCE // values_each)), 0, -1) if count % size == 0)
+
+
 def _effects_of_draws(system: System, draws: Parameters, sample: Sample, scenarios: Scenarios) -> Array:
-    lanes = 1 if system.binary and system.covariates else len(draws.coef)
+    each = scenarios.columns.size * len(system.responses) + scenarios.readout.size
+    lanes = 1 if system.binary and system.covariates else _block(len(draws.coef), each)
     return map_lanes(lambda parameters: effects(system, parameters, sample, scenarios), draws, lanes)
+
+
+def _draw(
+    system: System, count: int, fitted: Estimate, sample: Sample, scenarios: Scenarios, key: Array, chi: Array | None
+) -> tuple[Parameters, Array, Array]:
+    """`draw_parameters` with their effects, and the estimates: plug-in, or with `chi` the posterior means."""
+    size = _block(count, 8 * system.npar)
+    draw = partial(draw_parameters, system, fitted, sample.gram[0, 0], key, count=size, chi=chi)
+    blocks = map_lanes(draw, jnp.arange(0, count, size), 1)
+    draws = Parameters(*(values.reshape(count, *values.shape[2:]) for values in blocks))
+    values = _effects_of_draws(system, draws, sample, scenarios)
+    return draws, values, effects(system, fitted.parameters, sample, scenarios) if chi is None else values.mean(axis=0)
+
+
+def _draw_many(system: System, count: int, *datasets: Any) -> tuple[Array, ...]:
+    """As `_sobel_many`, and the draws (datasets, effects, count). Each has a sample, scenarios, key and `chi`."""
+
+    def one(dataset: tuple[Any, ...]) -> tuple[Array, ...]:
+        fitted = estimate(system, dataset[0])
+        _, values, centre = _draw(system, count, fitted, *dataset)
+        return centre, jnp.std(values.T, axis=1, ddof=1), fitted.loglik, fitted.status, values.T
+
+    return map_lanes(one, datasets, 1)
 
 
 def _refit(
@@ -53,10 +90,12 @@ def _refit(
     return map_lanes(one, (grams, weights), _BINARY_LANES if system.binary else len(grams))
 
 
-point_estimate = compiled(estimate, ["system"], many_small=True)
+point_estimate = compiled(estimate, ["system", "second_try"], many_small=True)
 log_likelihood = compiled(loglik, ["system"], many_small=True)
 delta = compiled(_delta, ["system"], many_small=True)
 sobel_many = compiled(_sobel_many, ["system"], many_small=True)
 effects_of_draws = compiled(_effects_of_draws, ["system"], many_small=True)
+draw = compiled(_draw, ["system", "count"], many_small=True)
+draw_many = compiled(_draw_many, ["system", "count"], many_small=True)
 refit = compiled(_refit, ["system"], many_small=True)
 sample_posterior = compiled(run_chains, ["system", "warmup", "draws"], many_small=True)

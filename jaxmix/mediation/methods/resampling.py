@@ -1,4 +1,4 @@
-"""Draws of the parameters without a Markov chain: refits to resampled rows, and closed-form distributions."""
+"""Refits to resampled rows: the bootstrap and the jackknife."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxmix.mediation.equations.effects import Scenarios
-from jaxmix.mediation.equations.estimate import Estimate, Status
+from jaxmix.mediation.equations.estimate import Status
 from jaxmix.mediation.equations.likelihood import Parameters, Sample
 from jaxmix.mediation.equations.system import System
 from jaxmix.mediation.methods import kernels
@@ -68,38 +68,3 @@ def refit(
     good = status == Status.CONVERGED
     kept = Parameters._make([*(values[good] for values in parameters[:3]), np.zeros((good.sum(), 0, 0))])
     return Refits(kept, effects[good], status)
-
-
-def normal_draws(fitted: Estimate, rng: np.random.Generator, count: int) -> Parameters:
-    """Draw the coefficients from N(estimate, vcov), and hold the rest at their estimates."""
-    noise = rng.standard_normal((count, len(fitted.vcov))) @ np.linalg.cholesky(fitted.vcov).T
-    held = (np.broadcast_to(value, (count, *value.shape)) for value in fitted.parameters[1:])
-    return Parameters(fitted.parameters.coef + noise, *held)
-
-
-def exact_draws(system: System, fitted: Estimate, rows: float, rng: np.random.Generator, count: int) -> Parameters:
-    """Draw from the posterior of Gaussian equations under flat priors on coefficients and log standard deviations.
-
-    Each equation has Σ ~ inverse Wishart(n − p, E'E), by Bartlett's decomposition, and B ~ N(B̂, Σ ⊗ (X'X)⁻¹).
-    """
-    coefs, roots = [], []
-    for equation, own in system.spans():
-        size, p = len(equation.responses), len(equation.predictors)
-        first = system.position[own.start, 0]
-        sigma = fitted.parameters.sigma[own]
-        bartlett = np.zeros((count, size, size))
-        (i, j), diagonal = np.tril_indices(size, -1), np.arange(size)
-        bartlett[:, i, j] = rng.standard_normal((count, len(i)))
-        bartlett[:, diagonal, diagonal] = np.sqrt(rng.chisquare(rows - p - diagonal, (count, size)))
-        spread = np.linalg.cholesky(fitted.vcov[first : first + p, first : first + p]) / sigma[0]
-        noise = (rng.standard_normal((count * size, p)) @ spread.T).reshape(count, size, p)
-        if size == 1:
-            roots.append(np.sqrt(rows - p) * sigma / bartlett)
-            coefs.append((roots[-1] * noise)[:, 0])
-        else:
-            residual_root = np.sqrt(rows - p) * sigma[:, None] * fitted.parameters.correlation
-            roots.append(residual_root @ np.linalg.inv(bartlett).swapaxes(1, 2))
-            coefs.append((roots[-1] @ noise).reshape(count, -1))
-    sigmas = [np.sqrt((root**2).sum(axis=-1)) for root in roots]
-    coef = fitted.parameters.coef + np.hstack(coefs)
-    return Parameters(coef, np.hstack(sigmas), roots[0] / sigmas[0][..., None], np.zeros((count, 0, 0)))

@@ -1,17 +1,15 @@
 """The path diagram, and plots of the draws and of a sensitivity analysis."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 from matplotlib.patches import FancyArrowPatch
 
+from jaxmix.mediation.results.tables import Tables
 from jaxmix.results.lettering import width_of, wrapped
 from jaxmix.results.plots import COLOURS, GREY, figure, panels
-
-if TYPE_CHECKING:
-    from jaxmix.mediation.fit import MediationFit
 
 _MOST_PANELS = 12
 _MOST_CAPTIONED = 6
@@ -22,7 +20,7 @@ _MARGIN = 0.07
 Point = tuple[float, float]
 
 
-def paths(fit: "MediationFit") -> Figure:
+def paths(fit: Tables) -> Figure:
     """Each arrow carries its coefficient and standard error, and is dashed where every interval includes zero."""
     roles, arrows = fit.model.roles, _arrows(fit)
     with figure(layout=None) as (plot, grid):
@@ -60,7 +58,7 @@ def paths(fit: "MediationFit") -> Figure:
     return plot
 
 
-def _places(fit: "MediationFit", across: float, up: float) -> dict[str, Point]:
+def _places(fit: Tables, across: float, up: float) -> dict[str, Point]:
     """A chain lies on an arch, so that no arrow meets a box. Parallel mediators lie above and below the direct path."""
     roles, count = fit.model.roles, len(fit.model.roles.m)
     if roles.serial:
@@ -72,7 +70,7 @@ def _places(fit: "MediationFit", across: float, up: float) -> dict[str, Point]:
     return {roles.x: (0, 0), **middle, roles.y: (2 * across, 0)}
 
 
-def _arrows(fit: "MediationFit") -> dict[tuple[str, str], tuple[str, bool]]:
+def _arrows(fit: Tables) -> dict[tuple[str, str], tuple[str, bool]]:
     """For each cause and response, a line for every term of that path, and whether any interval excludes zero."""
     design, roles = fit.model.design, fit.model.roles
     system = design.system
@@ -92,7 +90,7 @@ def _arrows(fit: "MediationFit") -> dict[tuple[str, str], tuple[str, bool]]:
     return arrows
 
 
-def _caption(fit: "MediationFit") -> list[str]:
+def _caption(fit: Tables) -> list[str]:
     roles = fit.model.roles
     main = [name for name in fit.effects.index if name.startswith(("indirect", "index")) and "_" not in name[:9]]
     shown = sorted(main, key=lambda name: ":" in name)[:_MOST_CAPTIONED]
@@ -106,7 +104,7 @@ def _caption(fit: "MediationFit") -> list[str]:
     return [*lines, "Coefficient (standard error); dashed where the 95% interval includes zero", *scales]
 
 
-def posterior(fit: "MediationFit") -> Figure:
+def posterior(fit: Tables) -> Figure:
     """A histogram of each effect's draws, with its estimate and interval."""
     effects, draws = fit.effects.head(_MOST_PANELS), fit.draws
     with panels(len(effects), (2.8, 2.1)) as (plot, grid):
@@ -124,7 +122,7 @@ def posterior(fit: "MediationFit") -> Figure:
     return plot
 
 
-def trace(fit: "MediationFit") -> Figure:
+def trace(fit: Tables) -> Figure:
     """Each effect's draws in order, one colour a chain."""
     names, chains = fit.effects.index[:_MOST_PANELS], fit.model.method.chains
     with figure(len(names), size=(8.0, 1.3 * len(names) + 0.4), sharex=True) as (plot, grid):
@@ -136,7 +134,7 @@ def trace(fit: "MediationFit") -> Figure:
     return plot
 
 
-def _omitted(fit: "MediationFit") -> str:
+def _omitted(fit: Tables) -> str:
     return f" (the first {_MOST_PANELS} of {len(fit.effects)} effects)" * (len(fit.effects) > _MOST_PANELS)
 
 

@@ -1,7 +1,6 @@
 """A fit in words: its summary, and the warnings about sampling and resampling."""
 
 from itertools import compress
-from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
@@ -13,47 +12,11 @@ from jaxmix.mediation.design.scaling import lost_to_centring
 from jaxmix.mediation.design.variables import Design
 from jaxmix.mediation.equations.estimate import Estimate, Status
 from jaxmix.mediation.methods.dispatch import Inference, Method, Run
+from jaxmix.mediation.results.tables import Analysis, Tables, quantities, shares
 from jaxmix.results.summary import Summary, format_value
 
-if TYPE_CHECKING:
-    from jaxmix.mediation.fit import MediationFit
-    from jaxmix.mediation.model import Mediation
 
-
-def formulas(design: Design) -> list[str]:
-    return [f"{name} ~ {' + '.join(design.terms(own)[1:])}" for own, name in enumerate(design.roles.responses)]
-
-
-def quantities(model: "Mediation") -> list[str]:
-    """The names of the effects, the coefficients and the residual standard deviations."""
-    design, responses = model.design, model.roles.responses
-    coefs = [f"{name} ~ {term}" for own, name in enumerate(responses) for term in design.terms(own)]
-    return [*model.estimands.names, *coefs, *(f"sigma[{responses[own]}]" for own in design.system.gaussian)]
-
-
-def shares(effects: pd.DataFrame) -> dict[str, tuple[str, str, str | None]]:
-    """By suffix, the names of an indirect and a total effect, and why their ratio is no share, if it is none."""
-    found = {}
-    for total in (name for name in effects.index if name.startswith("total")):
-        suffix = total.removeprefix("total")
-        indirect = max((name for name in effects.index if _pairs_with(name, suffix)), key=len)
-        whole, part = effects.loc[total], effects.loc[indirect, "estimate"]
-        obstacle = None
-        if not (whole["lower"] > 0 or whole["upper"] < 0):
-            obstacle = "the interval of the total effect includes zero"
-        elif not 0 <= part / whole["estimate"] <= 1:
-            obstacle = "the direct and indirect effects have opposite signs"
-        found[suffix] = (indirect, total, obstacle)
-    return found
-
-
-def _pairs_with(name: str, suffix: str) -> bool:
-    """Whether this is the indirect effect with the total's suffix, or one that the moderator leaves alone."""
-    own = name.removeprefix("indirect")
-    return own != name and (own == suffix or suffix.startswith(own + "@"))
-
-
-def concerns(model: "Mediation", fitted: Estimate, inference: Inference) -> list[str]:
+def concerns(model: Analysis, fitted: Estimate, inference: Inference) -> list[str]:
     """What makes the result doubtful, in plain words."""
     found = [] if inference.run is None else _sampling_concerns(inference.run, quantities(model))
     if fitted.status != Status.CONVERGED:
@@ -107,7 +70,7 @@ def _failures(status: np.ndarray) -> str:
     return f"{np.count_nonzero(status):,} of {len(status):,} resamples could not be fitted ({', '.join(counts)})."
 
 
-def summary(fit: "MediationFit") -> Summary:
+def summary(fit: Tables) -> Summary:
     model, design, inference = fit.model, fit.model.design, fit._inference
     roles, params = model.roles, fit.params
     facts: dict[str, object] = {"Rows": f"{fit.nobs:,}"}
@@ -166,7 +129,7 @@ def _priors(priors: Priors) -> str:
     return priors if isinstance(priors, str) else f"given for {', '.join(priors or ())}; otherwise weak"
 
 
-def _explanations(fit: "MediationFit") -> list[str]:
+def _explanations(fit: Tables) -> list[str]:
     design, roles, status = fit.model.design, fit.model.roles, fit._inference.resample_status
     notes = []
     if roles.group is not None:

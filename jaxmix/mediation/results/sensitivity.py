@@ -13,7 +13,7 @@ from jaxmix.inference.wald import check_level
 from jaxmix.mediation.design.roles import Roles
 from jaxmix.mediation.equations.estimate import Estimate
 from jaxmix.mediation.equations.likelihood import Parameters
-from jaxmix.mediation.methods.dispatch import Inference, Method, Problem, exact_posterior
+from jaxmix.mediation.methods.dispatch import Inference, Method, Problem, closed_form_draws
 from jaxmix.numerics.arrays import Floats
 from jaxmix.results.summary import Summarized, Summary
 
@@ -28,6 +28,7 @@ class Sensitivity(Summarized):
     table: pd.DataFrame
     rho_at_zero: pd.Series
     level: float
+    comparison: str
 
     def summary(self) -> Summary:
         tables = {
@@ -37,7 +38,7 @@ class Sensitivity(Summarized):
             "Each row assumes that the errors of the mediator and the outcome have the correlation rho. The data "
             f"cannot tell rho, and the main analysis assumes that it is zero. Intervals are {100 * self.level:g}%."
         )
-        return Summary.of("Sensitivity to mediator-outcome confounding", None, tables, [note])
+        return Summary.of("Sensitivity to mediator-outcome confounding", {"Exposure": self.comparison}, tables, [note])
 
     def plot(self) -> "Figure":
         """Draw each indirect effect with its interval against rho."""
@@ -84,8 +85,7 @@ def sensitivity(
     draws = inference.parameters
     if draws is None or method.name == "monte_carlo":
         # These methods hold the residual standard deviations fixed, but their ratio matters here.
-        draws = exact_posterior(problem, fitted, method.seed, method.draws).parameters
-    assert draws is not None
+        draws = closed_form_draws(problem, fitted, method.seed, method.draws, posterior=True)[0]
     start, slope = line(draws)
     point = (start, slope) if method.name == "bayes" else line(Parameters(*(v[None] for v in fitted.parameters)))
     mean_start, mean_slope = (part.mean(axis=0) for part in point)
@@ -101,7 +101,8 @@ def sensitivity(
     moves = np.abs(mean_slope) > 1e-9 * np.abs(mean_start)
     zero = -mean_start * np.sign(mean_slope) / np.where(moves, np.hypot(mean_start, mean_slope), np.nan)
     kept = [label for label, own in zip(labels, moves, strict=True) if own]
-    return Sensitivity(table.loc[kept], pd.Series(zero[moves], kept, name="rho_at_zero"), level)
+    rho_at_zero = pd.Series(zero[moves], kept, name="rho_at_zero")
+    return Sensitivity(table.loc[kept], rho_at_zero, level, problem.estimands.comparison)
 
 
 def _deconfounded(problem: Problem, draws: Parameters) -> Parameters:
