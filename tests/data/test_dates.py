@@ -53,3 +53,12 @@ def test_means_offsets_and_dates_as_text():
         fit.predict(data.assign(wait=2))
     with pytest.raises(DataError, match="'t' held dates"):
         fit.emmeans("t", at={"t": [45306, 45307]})
+
+
+def test_the_exposures_to_compare_are_dates_too():
+    options = {"x": "t", "m": "m", "y": "y", "method": "bootstrap"}
+    in_days = jm.mediate(panel("numbers"), x_values=(0, 2), **options)
+    by_date = jm.mediate(panel("dates"), x_values=("2024-01-15", "2024-01-17"), **options)
+    np.testing.assert_allclose(by_date.effects["estimate"], in_days.effects["estimate"], rtol=1e-6)
+    with pytest.raises(DataError, match="'t' held dates"):
+        jm.mediate(panel("dates"), x_values=(45306, 45308), **options)

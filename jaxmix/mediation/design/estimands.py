@@ -192,7 +192,7 @@ def default_exposures(values: Floats) -> tuple[tuple[float, float], str]:
 def _contrasts(design: Design, x_values: Any) -> tuple[dict[str, Floats], str]:
     x = design.roles.x
     if x not in design.levels:
-        x_values, rule = default_exposures(design.values[x]) if x_values is None else (x_values, "")
+        x_values, rule = default_exposures(design.values[x]) if x_values is None else (design.in_days(x, x_values), "")
         if np.shape(x_values) != (2,) or np.ptp(numbers(x_values, "x_values", (2,))) == 0:
             raise ModelError(f"x_values must be two different values of '{x}', the control and the treated.")
         control, treated = map(float, x_values)
@@ -224,7 +224,8 @@ def _points(design: Design, w_values: Sequence[Any] | None) -> tuple[dict[str, F
     values = design.values[w]
     low, high = values.min(), values.max()
     if w_values is not None:
-        named = {f"{value:.12g}": value for value in numbers(w_values, "w_values", (len(w_values),))}
+        given = numbers(design.in_days(w, w_values), "w_values", (len(w_values),))
+        named = {f"{value:.12g}": value for value in given}
     elif low < high and ((values == low) | (values == high)).all():
         named = {"low": low, "high": high}
     else:

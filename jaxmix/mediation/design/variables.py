@@ -123,6 +123,10 @@ class Design:
             raise ModelError(f"x_values must name different levels of '{x}', the control first: {listed(levels)}.")
         return codes if len(codes) > 1 else codes + [code for code in range(len(levels)) if code != codes[0]]
 
+    def in_days(self, name: str, given: Any) -> Any:
+        """Values that the user names for a column of dates or durations, as the numbers that stand for them."""
+        return self.encode(name, pd.Series(given, name=name)) if self._types[name].kind in "Mm" else given
+
     def encode(self, name: str, column: pd.Series) -> NDArray[Any]:
         """A predictor's numbers, or the codes of its levels."""
         return (
