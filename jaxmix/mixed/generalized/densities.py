@@ -64,14 +64,14 @@ def binomial(shares: LogShares, y: Array, trials: Array, mean: Array) -> Array:
 
 def log_choose(y: AnyArray, trials: AnyArray) -> AnyArray:
     xp = namespace(y)
-    saturated = sum(share * xp.log(xp.where(share > 0, share, 1.0)) for share in (y, 1 - y))
+    saturated = sum(xp.where(p > 0, p * xp.log(xp.where(p > 0, p, 1.0)), -1 / trials) for p in (y, 1 - y))
     return saturated_binomial(y, trials) - trials * saturated
 
 
 def vast_binomial(shares: LogShares, y: Array, trials: Array, mean: Array) -> Array:
-    """`binomial` less its value at p = y. Successes and failures are Poisson counts, given their sum."""
-    success, failure = shares(mean)
-    return trials * (poisson(y, trials, success) + poisson(1 - y, trials, failure))
+    """`binomial` less its value near p = y. Successes and failures are Poisson counts, given their sum."""
+    successes, (success, failure) = jnp.rint(y * trials), (jnp.log(trials) + share for share in shares(mean))
+    return poisson(successes, trials, success) + poisson(trials - successes, trials, failure)
 
 
 def saturated_binomial(y: AnyArray, trials: AnyArray) -> AnyArray:
@@ -80,17 +80,17 @@ def saturated_binomial(y: AnyArray, trials: AnyArray) -> AnyArray:
 
 
 def poisson(y: Array, trials: Array, mean: Array) -> Array:
-    """y d − y (exp d − 1), for d = log(μ/y); and −μ where y is zero."""
-    excess = mean - jnp.log(jnp.where(y > 0, y, 1.0))
-    capped = jnp.where(excess < _LARGEST_EXPONENT, excess, _LARGEST_EXPONENT)
-    return jnp.where(y > 0, y * (excess - expm1(capped)), -jnp.exp(capped))
+    """y d − m (exp d − 1), for m = max(y, 1) and d = log(μ/m)."""
+    anchor = jnp.maximum(y, 1.0)
+    excess = mean - jnp.log(anchor)
+    return y * excess - anchor * expm1(jnp.where(excess < _LARGEST_EXPONENT, excess, _LARGEST_EXPONENT))
 
 
 def saturated_poisson(y: AnyArray, trials: AnyArray = None) -> AnyArray:
-    """y log y − y − log y!"""
+    """The log density at μ = max(y, 1)."""
     xp = namespace(y)
     positive = xp.maximum(y, 1.0)
-    return xp.where(y > 0, -xp.log(2 * np.pi * positive) / 2 - stirling_remainder(positive), 0.0)
+    return xp.where(y > 0, -xp.log(2 * np.pi * positive) / 2 - stirling_remainder(positive), -1.0)
 
 
 @jax.custom_jvp
@@ -135,7 +135,7 @@ def negative_binomial_term(y: Array, dispersion: Array) -> Array:
     alpha = dispersion + _LEAST_DISPERSION
     theta, inflation = 1 / alpha, log1p(jnp.maximum(y, 1.0) * alpha)
     return jnp.where(
-        y > 0, stirling_remainder(y + theta) - stirling_remainder(theta) - inflation / 2, -theta * inflation
+        y > 0, stirling_remainder(y + theta) - stirling_remainder(theta) - inflation / 2, 1 - theta * inflation
     )
 
 

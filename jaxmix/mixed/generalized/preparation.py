@@ -1,9 +1,10 @@
 """Responses to what the search starts from, and which datasets have no maximum to search for."""
 
 from enum import IntEnum
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from jaxmix.data.separation import is_separated, signed_rows
 from jaxmix.mixed.base.simulation import varied_columns
@@ -88,7 +89,7 @@ class Preparation:
         data = Observations(y_tiled, weight * tiling.real, constant * tiling.real, start, columns)
         return Arranged(data, y, present, x, flaws)
 
-    def signed(self, x: Floats, y: Floats) -> Floats:
+    def signed(self, x: NDArray[Any], y: Floats) -> NDArray[Any]:
         """The signed matrix of `separation`. A mean count cannot grow without limit, so every row is also a failure."""
         return signed_rows(x, y, 1 - y if self._outcome.family.bounded else np.ones_like(y))
 

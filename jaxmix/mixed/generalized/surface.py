@@ -139,7 +139,7 @@ class Surface:
         ended = minimum.x[-self.free.x.shape[1] :].T.copy()
         alpha, rivals = ended[:, -1] ** 2, self.rivals
         weak = np.abs(ended[:, -1]) < _WEAK_DISPERSION * self.least[datasets, -1]
-        starts = [(covariance + np.log1p(alpha)[:, None, None] * np.diag(rivals), 0 * alpha, None)]
+        starts = [(covariance + np.log1p(alpha)[:, None, None] * np.diag(rivals), 0 * alpha, search.held)]
         if rivals.any():
             rest = np.maximum(alpha + np.einsum("dii->di", covariance) @ rivals, self.free.x[datasets, -1] ** 2)
             held = rivals if search.held is None else rivals | search.held
@@ -148,8 +148,7 @@ class Surface:
         for guess, dispersion, held in starts if len(again) else ():
             x = np.column_stack([ended[:, :-1], np.sqrt(dispersion)])
             free = Free(x[again], self.free.inverse_hessian[datasets[again]])
-            own = search if held is None else replace(search, held=held)
-            other, at_zero = own.run(statistics.take(again), guess[again], free)
+            other, at_zero = replace(search, held=held).run(statistics.take(again), guess[again], free)
             better = other.minimum.unpack().value < minimum.value[again] - search.tolerance
             found.put(again, other, better)
             singular[again[better]] = at_zero[better]
@@ -182,11 +181,9 @@ class Surface:
         with np.errstate(invalid="ignore"):
             change, shift = other.value - one.value, np.abs((other.gradient - one.gradient).T * scale).max(1)
         noise = _ROUNDING_OF_RULES * point.rounding[datasets]
-        change, shift = np.where(np.abs(change) < noise, 0.0, change), shift - noise
         # A dataset that cannot be evaluated needs no finer rule.
-        return np.asarray(change), ~(
-            (np.abs(change) > 2 * INTEGRATION_TOLERANCE) | (shift > 20 * INTEGRATION_TOLERANCE)
-        )
+        settled = ~((np.abs(change) > 2 * INTEGRATION_TOLERANCE + noise) | (shift > 20 * INTEGRATION_TOLERANCE + noise))
+        return np.where(np.abs(change) < noise, 0.0, change), settled
 
     def deviance(self, nodes: int, datasets: Ints, point: Point) -> Floats:
         basis, x, _ = self._coordinates(datasets, point)
