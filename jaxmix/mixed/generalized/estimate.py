@@ -20,7 +20,7 @@ from jaxmix.numerics.packing import Packed, pack
 
 _FIRST_VARIANCE = 0.5
 _FIRST_DISPERSION = 0.3
-_CLOSE_ENOUGH = 0.1
+_CLOSE_ENOUGH = 0.4
 _MOST_STEPS = 20
 
 

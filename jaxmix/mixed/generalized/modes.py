@@ -26,6 +26,7 @@ _LAST_ERROR = 1e-10
 # Where effects are confounded, a solve misplaces them by the rounding of W times its change in η.
 _EXACT_SOLVE = 1e7
 _MOST_STEPS = 80
+_DEEPEST_FUSED = 8
 
 
 class Groups(NamedTuple):
@@ -96,8 +97,9 @@ class Response(NamedTuple):
 
 
 def sum_lanes(rows: Array) -> Array:
-    """Each lane's sum over the rows. XLA fuses a sum down the tiles with its terms, but not one over two axes."""
-    return jnp.ones(rows.shape[1], rows.dtype) @ jnp.sum(rows, axis=0)
+    """Each lane's sum over the rows. XLA vectorizes a short sum down the tiles with its terms, but no longer one."""
+    parts = jnp.sum(rows, axis=0) if len(rows) <= _DEEPEST_FUSED else rows.reshape(-1, rows.shape[-1])
+    return jnp.ones(len(parts), rows.dtype) @ parts
 
 
 def load(factors: Sequence[Array], values: Sequence[Array]) -> list[Array]:
