@@ -17,7 +17,7 @@ class ResponseForm(NamedTuple):
     each label, in the model's order, and `columns` names the last axis of a response that has several.
     """
 
-    trials: Floats | None = None
+    trials: Any = None
     weights: Floats | None = None
     is_proportion: bool = False
     categories: Mapping[str, float] | None = None
@@ -47,7 +47,7 @@ def recodings(source: ResponseForm, target: ResponseForm) -> Iterator[tuple[Reco
     if source.columns != target.columns and sorted(source.columns) == sorted(target.columns):
         yield (lambda counts: counts[..., [source.columns.index(name) for name in target.columns]]), 1
     if source.categories and target.categories and len(source.categories) == len(target.categories):
-        own, wanted = (np.array(list(form.categories.values())) for form in (source, target))
+        own, wanted = (np.array(list(each.values())) for each in (source.categories, target.categories))
         ranks = np.argsort(own)
 
         def to(numbers: Any) -> Recode:

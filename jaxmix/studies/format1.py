@@ -56,8 +56,7 @@ def _objects(described: Any) -> Iterator[tuple[str, str | None]]:
 def _by_hash(value: Any) -> dict[str, Any]:
     if by_name(value)[OPAQUE] not in _DATA or not isinstance(value, pd.DataFrame | pd.Series | np.ndarray):
         return {**by_name(value), "sha256": None}
-    is_frame = isinstance(value, pd.DataFrame)
-    content = [[name, _cells(column)] for name, column in value.items()] if is_frame else _cells(value)
+    content = [[name, _cells(c)] for name, c in value.items()] if isinstance(value, pd.DataFrame) else _cells(value)
     return {**by_name(value), "sha256": digest(content)}
 
 

@@ -89,7 +89,7 @@ def pilot_recipe(pilot: Fit) -> Recipe:
 
 def _argument(model: Model, name: str) -> Any:
     """A model's attribute as it was given: a formula as its text, categories as labels and a family as its name."""
-    value = getattr(model, name, None)
+    value: Any = getattr(model, name, None)
     if name == "categories" and hasattr(value, "labels"):
         return list(value.labels)
     return value.text if isinstance(value, Formula) else getattr(value, "name", value) if name == "family" else value

@@ -284,7 +284,7 @@ def read_manifest(folder: Path) -> dict[str, Any]:
         raise DataError(f"'{folder}' holds no study: its {MANIFEST} cannot be read ({error}).") from error
     if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
         raise DataError(f"'{folder}' holds no study: its {MANIFEST} was written by something else.")
-    if (version := manifest.get("version")) not in range(1, FORMAT_VERSION + 1):
+    if (version := manifest.get("version", 0)) not in range(1, FORMAT_VERSION + 1):
         raise DataError(f"'{folder}' has format version {version}; this jaxmix reads up to {FORMAT_VERSION}.")
     needed = ["identity", "seed", "replicates", "specification", "scenarios", "alpha", "notes", "report", "axes"]
     for key in needed + ["record", "stream"] * (version > 1):

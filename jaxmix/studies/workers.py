@@ -97,6 +97,17 @@ class _Cluster(Workers):
             self.check_versions()
         return self._size
 
+    def submit(self, function: Callable[..., Any], *arguments: Any) -> Future[Any]:
+        # A task that a worker cannot unpickle would restart it without end. Unpickled inside the task, it raises.
+        def unpack_and_run(packed: bytes) -> Any:
+            import pickle
+
+            function, *arguments = pickle.loads(packed)
+            return function(*arguments)
+
+        task = (_in_other_process, jaxmix.__version__, 0, function, *arguments)
+        return self.executor.submit(unpack_and_run, import_extra("cloudpickle", "dask").dumps(task))
+
     def check_versions(self) -> None:
         # A lost scheduler cannot be asked. Its tasks fail, and tell of that.
         with suppress(OSError):

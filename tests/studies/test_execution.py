@@ -9,6 +9,7 @@ import time
 from concurrent.futures import Future, ProcessPoolExecutor, ThreadPoolExecutor
 from importlib import import_module
 from pathlib import Path
+from types import ModuleType
 
 import pandas as pd
 import pytest
@@ -126,13 +127,20 @@ def meeting(tmp_path, monkeypatch):
     return line_study(model={"type": import_module("toy").Meeting, "folder": str(tmp_path)})
 
 
-def test_dask_workers_may_join_later_get_their_own_devices_and_must_have_this_version(meeting, local_cluster):
+def test_dask_workers_may_join_later_get_their_own_devices_and_must_have_this_version(
+    meeting, local_cluster, monkeypatch
+):
     cluster, client = local_cluster
     with ThreadPoolExecutor(1) as background:
         running = background.submit(jm.study, meeting, executor=client, chunk=10)
         cluster.scale(2)
         assert running.result(timeout=300).complete
     assert_each_process_has_its_device(jm.study(meeting, executor=client, chunk=10))
+    local = ModuleType("only_here")
+    exec("def generator(rng, design): pass", vars(local))
+    monkeypatch.setitem(sys.modules, "only_here", local)
+    with pytest.raises(ModuleNotFoundError, match="only_here"):
+        jm.study(meeting, executor=client, generator=local.generator)
     client.run(lambda: setattr(jm, "__version__", "0.0.1"), workers=list(client.nthreads())[:1])
     with pytest.raises(jm.JaxmixError, match=r"has jaxmix 0\.0\.1"):
         jm.study(meeting, executor=client)
