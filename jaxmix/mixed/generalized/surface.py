@@ -142,8 +142,8 @@ class Surface:
         starts = [(covariance + np.log1p(alpha)[:, None, None] * np.diag(rivals), 0 * alpha, search.held)]
         if rivals.any():
             rest = np.maximum(alpha + np.einsum("dii->di", covariance) @ rivals, self.free.x[datasets, -1] ** 2)
-            held = rivals if search.held is None else rivals | search.held
-            starts.append((covariance * np.outer(~rivals, ~rivals), np.minimum(rest, _LARGEST_START), held))
+            without = rivals if search.held is None else rivals | search.held
+            starts.append((covariance * np.outer(~rivals, ~rivals), np.minimum(rest, _LARGEST_START), without))
         again = np.flatnonzero((weak | rivals.any()) & np.isfinite(minimum.value))
         for guess, dispersion, held in starts if len(again) else ():
             x = np.column_stack([ended[:, :-1], np.sqrt(dispersion)])
