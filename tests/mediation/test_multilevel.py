@@ -4,6 +4,9 @@ import pytest
 from scipy import linalg, stats
 
 import jaxmix as jm
+from jaxmix.mediation.equations.estimate import Status
+from jaxmix.mediation.methods import kernels
+from jaxmix.mediation.methods.dispatch import fit_equations
 
 SD = {"a": 0.4, "b": 0.3, "direct": 0.2, "intercept_m": 1.0, "intercept_y": 0.7}
 PARAMS = {
@@ -80,3 +83,18 @@ def test_centring_in_groups_beforehand_leaves_the_posterior_as_it_was():
     assert ((fit.coef - raw.coef[fit.coef.index]).abs() < 0.2 * fit.se).all()
     np.testing.assert_allclose(fit.se, raw.se[fit.se.index], rtol=0.12)
     assert "removed beforehand" in fit.summary() and "removed" not in raw.summary()
+
+
+def test_lbfgs_goes_on_where_bfgs_stalls(float64):
+    """Groups lie thousands of residual standard deviations apart, where one search in forty stops short."""
+    g, gains = np.repeat(np.arange(8), 8), []
+    for seed in range(300):
+        rng = np.random.default_rng(seed)
+        x, m, y = (
+            rng.normal(size=(3, 64)) * rng.exponential(size=(3, 8))[:, g] ** 2 + 3000 * rng.normal(size=(3, 8))[:, g]
+        )
+        problem, _ = jm.Mediation({"g": g, "x": x}, "x", "m", "y", group="g", separate=False)._pose(np.c_[m, y])
+        first = kernels.point_estimate(problem.system, problem.sample)
+        if int(first.status) == Status.NOT_CONVERGED and (both := fit_equations(problem)).status == Status.CONVERGED:
+            gains.append(both.loglik - float(first.loglik))
+    assert min(gains) > -1e-3 and 0.05 < max(gains) < 20

@@ -24,6 +24,7 @@ _RIDGE = 1e-12
 _DECREMENT = 1e-9
 _MOST_NEWTON_STEPS = 60
 _RUNAWAY_STEP = 1e-2
+_REACH = 2.0
 _SINGULAR = 1e-3
 
 
@@ -54,12 +55,14 @@ class _Regression(NamedTuple):
 
 
 @pure
-def estimate(system: System, sample: Sample, resampled_from: Array | None = None, second_try: bool = False) -> Estimate:
+def estimate(
+    system: System, sample: Sample, resampled_from: Array | None = None, stuck_at: Parameters | None = None
+) -> Estimate:
     """Fit each equation to standardized columns. Residual variances divide by n − p, as in least squares.
 
     For a resample, `resampled_from` gives the whole sample's coefficients. They are the starting point, and the
     covariates' own coefficients then need not be identified: a resample may well lack a rare level.
-    For a multilevel model's `second_try`, Optax's L-BFGS searches before BFGS does.
+    Where a multilevel search got `stuck_at` some point, Optax's L-BFGS goes on from there.
     """
     fits = []
     for equation, own in system.spans():
@@ -83,7 +86,7 @@ def estimate(system: System, sample: Sample, resampled_from: Array | None = None
         sum(fit.loglik for fit in fits),
         jnp.max(jnp.stack([fit.status for fit in fits])),
     )
-    return _maximize_multilevel(system, sample, result, second_try) if system.random else result
+    return _maximize_multilevel(system, sample, result, stuck_at) if system.random else result
 
 
 def is_singular(parameters: Parameters) -> bool:
@@ -165,7 +168,7 @@ def _binary_regression(
     )
 
 
-def _maximize_multilevel(system: System, sample: Sample, pooled: Estimate, second_try: bool) -> Estimate:
+def _maximize_multilevel(system: System, sample: Sample, pooled: Estimate, stuck_at: Parameters | None) -> Estimate:
     """Maximize over a free triangular factor, in which a singular covariance is an ordinary point.
 
     The covariance of the coefficients is BFGS's rough one, which serves only to scale the sampler.
@@ -186,9 +189,14 @@ def _maximize_multilevel(system: System, sample: Sample, pooled: Estimate, secon
         return -loglik(system, unpack(x), sample)
 
     start = jnp.concatenate([pooled.parameters.coef, jnp.log(sigma), spread * (rows == columns)])
+    if stuck_at is not None:
+        stuck = jnp.concatenate([stuck_at.coef, jnp.log(stuck_at.sigma), stuck_at.random[rows, columns]])
+        # Its long trial steps must not reach a σ so small that the likelihood is all rounding error.
+        start = optimize.minimize_lbfgs(lambda z: objective(stuck + _REACH * jnp.tanh(z)), jnp.zeros_like(stuck))
+        start = stuck + _REACH * jnp.tanh(start)
     best = optimize.minimize(
         objective,
-        optimize.minimize_lbfgs(objective, start, max_iterations=5000) if second_try else start,
+        start,
         block_diag(pooled.vcov, jnp.eye(2) / (2 * sample.gram[0, 0]), jnp.diag(spread**2 / groups)),
         tolerance=1e-8,
         max_evaluations=2000,

@@ -108,6 +108,7 @@ def _gain_from_groups(system: System, parameters: Parameters, scaled: Array, by_
             continue
         precision = np.eye(size)[..., None] + lanes.matmul(lanes.transpose(factor), lanes.matmul(zz, factor))
         g = lanes.matmul(lanes.transpose(factor), ze)
-        swept = lanes.sweep(precision, size)
-        gain += 0.5 * (jnp.sum(g * swept.inverse * lanes.transpose(g)) - jnp.sum(swept.logdet))
+        # Elimination gives −g'A⁻¹g with far less rounding than the inverse would, where σ is small.
+        swept = lanes.sweep(lanes.extended(precision, jnp.concatenate([g[:, 0], jnp.zeros_like(g[0])])), size)
+        gain -= 0.5 * jnp.sum(swept.schur[0, 0] + swept.logdet)
     return gain

@@ -31,7 +31,6 @@ MOST_FAILED_SHARE = 0.05
 
 _LEAST_DRAWS = 100
 _CAUTIOUS_ACCEPTANCE = 0.99
-_AS_HIGH = 1e-4
 
 
 @dataclass(frozen=True)
@@ -147,8 +146,8 @@ def fit_equations(problem: Problem) -> Estimate:
     fitted = jax.tree.map(np.asarray, kernels.point_estimate(problem.system, problem.sample))
     if not problem.system.random or fitted.status != Status.NOT_CONVERGED:
         return fitted
-    again = jax.tree.map(np.asarray, kernels.point_estimate(problem.system, problem.sample, second_try=True))
-    return again if again.loglik > fitted.loglik - _AS_HIGH else fitted
+    again = jax.tree.map(np.asarray, kernels.point_estimate(problem.system, problem.sample, stuck_at=fitted.parameters))
+    return again if again.status == Status.CONVERGED else fitted
 
 
 def infer(

@@ -90,7 +90,7 @@ def _refit(
     return map_lanes(one, (grams, weights), _BINARY_LANES if system.binary else len(grams))
 
 
-point_estimate = compiled(estimate, ["system", "second_try"], many_small=True)
+point_estimate = compiled(estimate, ["system"], many_small=True)
 log_likelihood = compiled(loglik, ["system"], many_small=True)
 delta = compiled(_delta, ["system"], many_small=True)
 sobel_many = compiled(_sobel_many, ["system"], many_small=True)
