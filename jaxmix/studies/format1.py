@@ -24,7 +24,7 @@ def changed_keys(held: Mapping[str, Any], study: Specification, tolerance: float
         and not (
             agree(before.get(key), now.get(key), tolerance * (key != "grid"))
             and list(_objects(before.get(key))) == list(_objects(now.get(key)))
-            and (key not in ("grid", "covariates", "candidates") or list(before.get(key, ())) == list(now.get(key, ())))
+            and (key in ("params", "truth") or _key_order(before.get(key)) == _key_order(now.get(key)))
         )
     ]
     if changed or _has_fitted_pilot(before):
@@ -42,6 +42,13 @@ def runs_python(held: Mapping[str, Any]) -> bool:
 def _has_fitted_pilot(stated: Mapping[str, Any]) -> bool:
     """Such a study's identity took in the inner state of the fit, so it cannot be computed again."""
     return not is_plain(stated.get("pilot")) and stated["pilot"].get(OPAQUE) not in (None, *_DATA)
+
+
+def _key_order(described: Any) -> list[Any]:
+    """The order of keys decides which factor is nested in which, and how scenarios are numbered."""
+    if isinstance(described, dict):
+        return [(key, _key_order(item)) for key, item in described.items()]
+    return list(map(_key_order, described)) if isinstance(described, list) else []
 
 
 def _objects(described: Any) -> Iterator[tuple[str, str | None]]:
