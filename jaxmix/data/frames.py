@@ -169,3 +169,12 @@ def _check_distinct(name: str, array: pd.Categorical, index: pd.Index) -> None:
         "decimal zeros or type. Spell them alike. If they are different groups, declare the column categorical, or "
         "read the file with --distinct (in Python, distinct=)."
     )
+
+
+def without_missing(observed: NDArray[Any] | None, *arrays: NDArray[Any]) -> NDArray[Any] | None:
+    """Take out of `observed`, (datasets, rows) or None for all, the rows in which any of the arrays has a NaN."""
+    for array in arrays:
+        if array.dtype.kind == "f" and (missing := np.isnan(array)).any():
+            present = ~missing.reshape(*array.shape[:2], -1).any(axis=-1)
+            observed = present if observed is None else observed & present
+    return observed

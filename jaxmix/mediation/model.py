@@ -8,7 +8,7 @@ import pandas as pd
 from numpy.typing import ArrayLike, NDArray
 
 from jaxmix.data.columns import check_not_numbers, is_numeric
-from jaxmix.data.frames import Data, as_frame, complete_rows
+from jaxmix.data.frames import Data, as_frame, complete_rows, without_missing
 from jaxmix.data.params import Params
 from jaxmix.errors import ConvergenceWarning, DataError, DataWarning, ModelError, listed, suggestion, warn
 from jaxmix.inference.likelihood_ratio import NullDistribution, chi_square
@@ -122,13 +122,14 @@ class Mediation(Analysis):
     def fit_many(
         self, Y: ArrayLike, *, covariates: Covariates | None = None, observed: ArrayLike | None = None
     ) -> MediationBatch:
-        """Fit every dataset of `Y`, of shape (datasets, rows, mediators + 1). A bad one is flagged."""
+        """Fit every dataset of `Y`, of shape (datasets, rows, mediators + 1). NaN is a missing value."""
         responses = self._aligned(Y, "Y", leading=1)
         varied, used = self._variation(len(responses), covariates, observed)
         varied = self._encoded(varied)
+        used = without_missing(used, responses, *varied.values())
         if (x := varied.get(self.roles.x)) is not None and self.roles.x not in self.design.levels:
             seen = np.isfinite(x) if used is None else np.isfinite(x) & used
-            if reason := self.estimands.unsuited(x[seen], reach=0):
+            if reason := self.estimands.unsuited(x if seen.all() else x[seen], reach=0):
                 raise ModelError(f"The exposures of this batch are unlike those of the model's data. {reason}")
         return fit_batch(self.estimands, self.method, responses, varied, used)
 

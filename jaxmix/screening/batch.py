@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from jaxmix.inference.wald import Wald, wald
+from jaxmix.inference.wald import Wald, check_level, wald
 from jaxmix.numerics.arrays import Bools, Floats, Ints
 from jaxmix.results.batch import BatchFit
 from jaxmix.results.summary import Summary
@@ -74,11 +74,14 @@ class ScreeningBatch(BatchFit):
     def tests(self, level: float = 0.95) -> Wald:
         """The tests of the chosen terms. A term left out is not rejected."""
         assert self.df is not None
-        chosen = wald(self.coef[self.selected], self.se[self.selected], self.df[self.selected], level)
+        check_level(level)
         left_out = np.where(self.converged[:, None], np.zeros(self.coef.shape), np.nan)
         tests = Wald(left_out.copy(), left_out + 1, left_out.copy(), left_out)
-        for whole, part in zip(tests, chosen, strict=True):
-            whole[self.selected] = part
+        # A t quantile costs far more than a test, so it is computed once for each number of degrees of freedom.
+        for df in np.unique(self.df[self.converged, 0]):
+            own = np.flatnonzero(self.selected & (self.df == df))
+            for whole, part in zip(tests, wald(self.coef.take(own), self.se.take(own), df, level), strict=True):
+                whole.put(own, part)
         return tests
 
     def summary(self) -> Summary:

@@ -101,7 +101,7 @@ def main_effects(
     active. `by_rank` says whether that can happen, and `orthogonal` whether X'X is diagonal.
     """
     estimate, even = jnp.dot(split.slopes, y), jnp.dot(split.even, y)
-    error_ss = squared_length(split.error @ y)
+    error_ss = squared_length(jnp.dot(split.error, y))
     size = estimate**2 / jnp.sum(split.slopes**2, axis=1)
     active = size * split.error_df > critical_f * jnp.maximum(error_ss, floor)
     # Single precision makes equal effects equal, so that their order does not turn on rounding.

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike, NDArray
 
-from jaxmix.data.frames import Data, finite
+from jaxmix.data.frames import Data, finite, without_missing
 from jaxmix.data.params import Params, check_keys, numbers
 from jaxmix.errors import DataError, ModelError, SizeLimitError, listed
 from jaxmix.numerics.arrays import Floats
@@ -77,7 +77,9 @@ class Screening(Selector):
             )
         chosen = self.choose(data)
         positions, found = refit(self.runs.columns, data, chosen.positions, keep_inverse=True)
-        return ScreeningFit(self, values, data, chosen, positions[0], found, notes(self, data, chosen, found.rss[0]))
+        return ScreeningFit(
+            self, values, data, chosen, positions[0], found, notes(self, data, chosen, float(found.rss[0]))
+        )
 
     def _response(self, y: ArrayLike | None) -> Floats:
         if y is None:
@@ -95,7 +97,8 @@ class Screening(Selector):
         """Analyse every row of `Y`, of shape (datasets, runs).
 
         `covariates` gives settings of factors that differ between datasets, and `observed` the runs that each has.
-        A dataset fails where its response is constant or not finite, or its runs do not suit the method.
+        NaN marks a missing run too. A dataset fails where its response is constant or infinite, or its runs do not
+        suit the method.
         """
         responses = self.rows.align(Y, "Y", leading=1)
         if responses.ndim != 2:
@@ -107,6 +110,7 @@ class Screening(Selector):
                 "Analyse them in several batches."
             )
         settings, seen = self._variation(total, covariates, observed)
+        seen = without_missing(seen, responses, *settings.values())
         varies = bool(settings) or (seen is not None and not seen.all())
         each = self.nobs * (len(terms) + self.nobs) if varies else len(terms)
         step = 1 << max(_VALUES_AT_ONCE // each, 1).bit_length() - 1

@@ -66,7 +66,7 @@ def test_simulation_follows_the_params_however_it_is_split(data):
 def test_a_batch_equals_its_single_fits_and_flags_bad_datasets(data, method):
     model = planned(data, method)
     datasets = model.simulate(PARAMS, 6)
-    datasets[1, 3, 0], datasets[2, :, 1], datasets[3, :, 0] = np.nan, 1.0, 2 * data.x
+    datasets[1, 3, 0], datasets[2, :, 1], datasets[3, :, 0] = np.inf, 1.0, 2 * data.x
     batch = pickle.loads(pickle.dumps(model.fit_many(datasets)))
     assert batch.converged.tolist() == [True, False, False, False, True, True] and np.isnan(batch.p[1:4]).all()
     fit, tests = model.fit(datasets[4]), batch.tests(0.9)
@@ -86,6 +86,7 @@ def test_each_dataset_may_have_its_own_exposure_and_rows(data, method):
     datasets = model.simulate(PARAMS, 6, covariates={"x": x})
     datasets[~observed], observed[0, 4:] = np.nan, False
     batch = model.fit_many(datasets, covariates={"x": x}, observed=observed)
+    np.testing.assert_array_equal(model.fit_many(datasets, covariates={"x": x}).coef[1:], batch.coef[1:])
     rows = observed[2]
     single = jm.mediate(
         {"x": x[2, rows], "m": datasets[2, rows, 0], "y": datasets[2, rows, 1]}, "x", "m", "y", method=method

@@ -51,3 +51,12 @@ def test_the_command_refuses_it_too(data, tmp_path, run_cli):
     data.to_csv(tmp_path / "runs.csv", index=False)
     done = run_cli("screen", tmp_path / "runs.csv", "--criterion", "BIC")
     assert done.returncode and "no use for criterion" in done.stderr
+
+
+def test_nan_in_a_batch_is_a_missing_run(data):
+    y = data["Y"].where(data.index != 3)
+    batch, fit = (
+        jm.Screening(data, "Y", method="forward").fit_many([y]),
+        jm.screen(data.assign(Y=y), "Y", method="forward"),
+    )
+    assert batch.nobs[0] == 16 and batch.loglik[0] == pytest.approx(fit.loglik) and batch.found(fit.terms)[0]

@@ -156,7 +156,7 @@ def test_an_exact_fit_has_no_nan(truth, method):
 def test_a_batch_equals_its_single_fits_and_flags_bad_datasets(truth, method):
     model = jm.Screening(jm.dsd(6, 2), method=method)
     responses = model.simulate(truth | {"sigma": 0.7}, 60)
-    responses[3, 0], responses[4], responses[5, 2] = np.nan, 0.1, np.inf
+    responses[3, 0], responses[4], responses[5, 2] = np.inf, 0.1, np.inf
     batch = model.fit_many(responses)
     assert np.flatnonzero(~batch.converged).tolist() == [3, 4, 5]
     assert np.isnan(batch.p[3:6]).all()

@@ -54,5 +54,5 @@ def correlation_factor(free: Array, size: int) -> tuple[Array, Array]:
     rows, columns = np.tril_indices(size, -1)
     angle = jnp.zeros((size, size)).at[rows, columns].set(free)
     log_rest = np.log(2) - jnp.logaddexp(angle, -angle)
-    earlier = matmul(log_rest, np.tri(size, k=-1).T)
+    earlier = matmul(log_rest, jnp.asarray(np.tri(size, k=-1).T))
     return (jnp.tanh(angle) + np.eye(size)) * jnp.exp(earlier), jnp.sum((size - np.arange(size)) * log_rest)

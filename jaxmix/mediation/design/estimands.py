@@ -184,7 +184,7 @@ class MultilevelEstimands(Comparison):
 def default_exposures(values: Floats) -> tuple[tuple[float, float], str]:
     """The control and the treated value of a numeric exposure, and the rule that gave them."""
     low, high, mean = values.min(), values.max(), values.mean()
-    if low < high and ((values == low) | (values == high)).all():
+    if low < high and not ((values > low) & (values < high)).any():
         return (low, high), "its two values"
     return (mean - 0.5, mean + 0.5), "one unit around its mean"
 

@@ -78,7 +78,7 @@ def coefficient_matrix(system: System, coef: Array) -> Array:
     return jnp.concatenate([coef, jnp.zeros(1)])[system.position]
 
 
-def times(matrix: Array, vectors: Array) -> Array:
+def times(matrix: Any, vectors: Array) -> Array:
     """Multiply the vectors along the last axis. XLA fuses a small sum, but under `vmap` would store a large one."""
     return jnp.sum(vectors[..., None, :] * matrix, axis=-1) if matrix.size <= _LARGEST_FUSED else vectors @ matrix.T
 
@@ -106,7 +106,7 @@ def _gain_from_groups(system: System, parameters: Parameters, scaled: Array, by_
             precision = 1 + factor**2 * zz
             gain += 0.5 * jnp.sum((factor * ze) ** 2 / precision - jnp.log(precision))
             continue
-        precision = np.eye(size)[..., None] + lanes.matmul(lanes.transpose(factor), lanes.matmul(zz, factor))
+        precision = lanes.matmul(lanes.transpose(factor), lanes.matmul(zz, factor)) + np.eye(size)[..., None]
         g = lanes.matmul(lanes.transpose(factor), ze)
         # Elimination gives −g'A⁻¹g with far less rounding than the inverse would, where σ is small.
         swept = lanes.sweep(lanes.extended(precision, jnp.concatenate([g[:, 0], jnp.zeros_like(g[0])])), size)

@@ -12,7 +12,7 @@ from jaxmix.mediation.equations.estimate import Estimate, covariance_roots
 from jaxmix.mediation.equations.likelihood import Parameters
 from jaxmix.mediation.equations.system import System, runs
 from jaxmix.numerics import lanes, streams
-from jaxmix.numerics.arrays import Floats
+from jaxmix.numerics.arrays import Floats, pad
 from jaxmix.numerics.namespace import unfused
 
 _FARTHEST_NORMAL = 6.7
@@ -30,7 +30,7 @@ def chi_polynomial(df: int) -> Floats:
         tail = special.ndtr(-_FARTHEST_NORMAL * np.abs(x))
         return np.sqrt(2 * np.where(x < 0, special.gammaincinv(df / 2, tail), special.gammainccinv(df / 2, tail)))
 
-    return np.resize(Chebyshev.interpolate(chi, _DEGREE).convert(kind=Polynomial).coef, _DEGREE + 1)[::-1]
+    return pad(Chebyshev.interpolate(chi, _DEGREE).convert(kind=Polynomial).coef, _DEGREE + 1)[::-1]
 
 
 def bartlett_polynomials(system: System, rows: Floats) -> Floats:
@@ -57,7 +57,9 @@ def draw_parameters(
         z, root = normal[place].reshape(-1, k, count), root[..., None]
         if chi is not None:
             x = z[p + np.arange(k), np.arange(k)] / _FARTHEST_NORMAL
-            diagonal = reduce(lambda total, coefficient: total * x + coefficient[:, None], chi[own].T, 0.0)
+            diagonal = reduce(
+                lambda total, coefficient: total * x + coefficient[:, None], chi[own].T, jnp.zeros_like(x)
+            )
             root = jnp.sqrt(rows - p) * _over_bartlett(root, z[p:], diagonal)
         noise = lanes.matmul(unscaled[..., None], z[:p])
         coefs.append(lanes.matmul(root, lanes.transpose(noise)).reshape(k * p, count))
