@@ -15,7 +15,7 @@ import pandas as pd
 import jaxmix as jm
 from benchmarks.layouts import Case
 from benchmarks.peers import glmm_logliks
-from jaxmix.mixed.linear.engine import Datasets
+from jaxmix.results.datasets import Datasets
 
 DATASETS = 200
 DESIGNS_PER_FORMULA = 6

@@ -13,7 +13,7 @@ from jaxmix.data.columns import finite as finite
 from jaxmix.data.conversion import foreign_frame, standard
 from jaxmix.data.spelling import NO_LABEL, folded, tidy, without_zero_decimals
 from jaxmix.errors import DataError, listed, suggestion
-from jaxmix.numerics.arrays import Bools, Ints
+from jaxmix.numerics.arrays import Bools, Ints, namespace
 
 Data = Any
 """A pandas or polars frame, an Arrow table or a dict of arrays."""
@@ -39,10 +39,12 @@ class Rows:
             return []
         return [f"{dropped} of {self.total} rows were dropped for missing values in {listed(self.incomplete_columns)}."]
 
-    def align(self, values: ArrayLike, what: str, leading: int = 0, dtype: Any = float) -> NDArray[Any]:
+    def align(
+        self, values: ArrayLike, what: str, leading: int = 0, dtype: Any = float, keep_jax: bool = False
+    ) -> NDArray[Any]:
         """Check an array with one entry per row after `leading` axes, and cut it from all rows to the used ones."""
         try:
-            array = np.asarray(values, dtype)
+            array = (namespace(values) if keep_jax else np).asarray(values, dtype)
         except (TypeError, ValueError) as error:
             raise DataError(f"{what} must be a rectangular array of numbers: {error}.") from error
         if array.ndim <= leading or array.shape[leading] not in (len(self), self.total) or not array.size:

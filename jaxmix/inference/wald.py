@@ -9,6 +9,7 @@ from scipy import special
 
 from jaxmix.errors import ModelError
 from jaxmix.numerics.arrays import Floats
+from jaxmix.numerics.student import tail_and_quantile
 
 
 class Wald(NamedTuple):
@@ -23,16 +24,21 @@ def check_level(level: float) -> None:
         raise ModelError(f"The level must lie between 0 and 1, as in 0.95, not {level!r}.")
 
 
-def wald(estimate: Floats, se: Floats, df: Any = None, level: float = 0.95) -> Wald:
-    """Test each estimate against zero and give its interval. Without `df` the reference is the normal."""
+def wald(estimate: Floats, se: Floats, df: Any = None, level: float = 0.95, compiled: bool = False) -> Wald:
+    """Test each estimate against zero and give its interval. Without `df` the reference is the normal.
+
+    `compiled` is several times faster for thousands of t tests, once its kernel has been compiled.
+    """
     check_level(level)
     with np.errstate(divide="ignore", invalid="ignore"):
         statistic = estimate / se
     if df is None:
-        tail, quantile = special.ndtr(-np.abs(statistic)), special.ndtri((1 + level) / 2)
+        p, quantile = 2 * special.ndtr(-np.abs(statistic)), special.ndtri((1 + level) / 2)
+    elif compiled and statistic.size:
+        p, quantile = tail_and_quantile(statistic, df, level)
     else:
-        tail, quantile = special.stdtr(df, -np.abs(statistic)), special.stdtrit(df, (1 + level) / 2)
-    return Wald(statistic, 2 * tail, estimate - quantile * se, estimate + quantile * se)
+        p, quantile = 2 * special.stdtr(df, -np.abs(statistic)), special.stdtrit(df, (1 + level) / 2)
+    return Wald(statistic, p, estimate - quantile * se, estimate + quantile * se)
 
 
 def wald_table(

@@ -24,15 +24,15 @@ from jaxmix.numerics.precision import pure
 
 
 class Solution(NamedTuple):
-    """What the criterion finds on its way: the penalized sum of squares, and the coefficients with their spread.
+    """What the criterion finds on its way: the penalized sum of squares, and the coefficients with their covariance.
 
-    `shift` is the step from least squares, on the orthonormal basis of X. `spread` is (X'V⁻¹X)⁻¹ on that basis, or
+    `shift` is the step from least squares, on the orthonormal basis of X. `vcov` is (X'V⁻¹X)⁻¹ on that basis, or
     for strata, where `shift` is empty, the variance of each stratum relative to σ².
     """
 
     rss: Array
     shift: Array
-    spread: Array
+    vcov: Array
 
 
 class Strata(NamedTuple):
@@ -85,7 +85,7 @@ class Entrywise(NamedTuple):
 
     For each entry j ≤ i of a k × k matrix, `growth[i][j]` maps ΛΛ', flattened, to that entry of RΛΛ'R' in every
     group, and `outer[i][j]` maps that entry of every M to Σ C_g'M C_g. `coupling[i]` is row i of C_g, (m, groups).
-    The statistics are the k entries of Q_g'y, each (groups, lanes), and y's products within groups.
+    The statistics are those of `Grouped`.
     """
 
     order: Order
@@ -96,8 +96,8 @@ class Entrywise(NamedTuple):
     reml: Array
     df: Array
 
-    def solve(self, factors: Sequence[Array], statistics: tuple[list[Array], Array]) -> tuple[Array, Array, Solution]:
-        between, within = statistics
+    def solve(self, factors: Sequence[Array], statistics: tuple[Array, Array, Array]) -> tuple[Array, Array, Solution]:
+        between, within = list(statistics[0]), statistics[2]
         factor = factors[self.order.nested[0]]
         covariance = matmul(factor, transpose(factor)).reshape(len(factor) ** 2, -1)
         weight, leading_logdet = invert(symmetric(len(factor), lambda i, j: self.growth[i][j] @ covariance + (i == j)))

@@ -10,10 +10,20 @@ Ints = NDArray[np.integer[Any]]
 Bools = NDArray[np.bool_]
 
 
+AnyArray = Any
+"""A NumPy array, a JAX array or a tracer."""
+
+
 def namespace(*values: Any) -> Any:
     """Return `jax.numpy` if any of the values is a JAX array or a tracer, and otherwise NumPy."""
-    spaces = (value.__array_namespace__() for value in values if hasattr(value, "__array_namespace__"))
-    return next((space for space in spaces if space is not np), np)
+    for value in values:
+        if (
+            type(value) is not np.ndarray
+            and hasattr(value, "__array_namespace__")
+            and type(value).__module__ != "numpy"
+        ):
+            return value.__array_namespace__()
+    return np
 
 
 def bucket(size: int, smallest: int = 8, steps: int = 2) -> int:

@@ -20,6 +20,9 @@ T = TypeVar("T")
 _CPU_CHUNK_BYTES = 1 << 23
 _CPU_CHUNK_MOST = 1024
 _ACCELERATOR_CHUNK_MOST = 1 << 14
+_PIPELINE_MOST = 1 << 14
+_PIPELINE_BYTES = 1 << 24
+_ACCELERATOR_WIDENING = 16
 _worker = threading.local()
 
 
@@ -69,8 +72,26 @@ def chunk_size(total: int, bytes_each: int) -> int:
         fits = min(_ACCELERATOR_CHUNK_MOST, memory // (8 * worker_count() * bytes_each))
     else:
         fits = min(_CPU_CHUNK_MOST, _CPU_CHUNK_BYTES // bytes_each)
-    wanted = 4 ** -(-(total - 1).bit_length() // 2)
-    return min(wanted, 1 << max(fits, 1).bit_length() - 1)
+    return min(power_of_four(total), 1 << max(fits, 1).bit_length() - 1)
+
+
+def power_of_four(count: int) -> int:
+    """The least that is no smaller."""
+    return int(4 ** -(-(count - 1).bit_length() // 2))
+
+
+def most_per_chunk(bytes_held: int) -> int:
+    """Datasets in one call of a pipeline that works through them in tiles, given the bytes that each is passed as.
+
+    So many make the cost of calling it from Python negligible.
+    """
+    widening = _ACCELERATOR_WIDENING if on_accelerator() else 1
+    return widening * min(_PIPELINE_MOST, _PIPELINE_BYTES // max(bytes_held, 1))
+
+
+def threads_at_hand() -> int:
+    """A caller that is itself a worker has no threads to share its work with."""
+    return 1 if getattr(_worker, "active", False) else worker_count()
 
 
 def take_chunk(array: NDArray[Any], rows: slice, size: int) -> NDArray[Any]:
@@ -116,6 +137,8 @@ def map_chunks(work: Callable[[slice], T], total: int, size: int) -> T:
     `work` returns a tree of arrays with one row per dataset. Rows past the end of its slice are padding.
     """
     slices = [slice(first, min(first + size, total)) for first in range(0, total, size)]
+    if len(slices) == 1:
+        return jax.tree.map(lambda leaf: np.require(np.asarray(leaf)[:total], requirements="W"), work(slices[0]))
     joined: list[NDArray[Any]] = []
     structure: list[Any] = []
     lock, device = threading.Lock(), chosen_device()
@@ -134,7 +157,7 @@ def map_chunks(work: Callable[[slice], T], total: int, size: int) -> T:
         with as_worker(index, device):
             run(slices[index])
 
-    if len(slices) == 1 or getattr(_worker, "active", False):
+    if getattr(_worker, "active", False):
         for rows in slices:
             run(rows)
     else:
@@ -148,5 +171,4 @@ def map_lane_chunks(work: Callable[[slice], T], total: int, lanes: int, most_cal
 
     A caller that is itself a worker has no threads to share with, so its chunks stay whole.
     """
-    threads = 1 if getattr(_worker, "active", False) else worker_count()
-    return map_chunks(work, total, lanes * min(most_calls, -(-total // (lanes * threads))))
+    return map_chunks(work, total, lanes * min(most_calls, -(-total // (lanes * threads_at_hand()))))

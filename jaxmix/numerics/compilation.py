@@ -74,6 +74,9 @@ def _options(many_small: bool, one_thread: bool) -> dict[str, Any]:
         # YNNPACK is kept for lone matrix products. Fused with a sum they can be wrong
         # (github.com/jax-ml/jax/issues/39103), and its short sums are several times slower than a fused loop.
         options["xla_cpu_experimental_ynn_fusion_type"] = "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"
+    if many_small:
+        # XLA stops at 256 bits where a processor has more, which makes loops over the lanes up to twice as slow.
+        options["xla_cpu_prefer_vector_width"] = 512
     if many_small and jax.__version_info__ < (0, 11):
         # The older code generator compiles in half the time.
         options["xla_cpu_use_fusion_emitters"] = False

@@ -1,10 +1,18 @@
-"""Eigenvalues of many small symmetric matrices on the host."""
+"""Decompositions of many small symmetric matrices, with the lanes last, in NumPy or in compiled code."""
 
+from collections.abc import Callable
+from typing import Any
+
+import jax
 import numpy as np
 
-from jaxmix.numerics.arrays import Floats
+from jaxmix.numerics.arrays import AnyArray, Floats, namespace
+from jaxmix.numerics.batching import on_accelerator
+from jaxmix.numerics.control import repeat
+from jaxmix.numerics.lanes import diagonal
 
 _FEW = 16
+_TINY = 1e-300
 
 
 def descending_eigh(matrices: Floats) -> tuple[Floats, Floats]:
@@ -20,3 +28,60 @@ def descending_eigh(matrices: Floats) -> tuple[Floats, Floats]:
     cross, cos2, sin2 = 2 * b * cos * sin, cos * cos, sin * sin
     values = np.array([a * cos2 + cross + d * sin2, a * sin2 - cross + d * cos2])
     return values.T, np.array([[cos, -sin], [sin, cos]]).transpose(2, 0, 1)
+
+
+def principal_axes(matrix: AnyArray) -> tuple[AnyArray, AnyArray]:
+    """The eigenvalues of symmetric matrices (k, k, lanes), largest first, and their eigenvectors as columns."""
+    if len(matrix) == 2:
+        return _rotated(matrix[0, 0], matrix[1, 0], matrix[1, 1])
+    values, vectors = _each(namespace(matrix).linalg.eigh, matrix)
+    return values[::-1], vectors[:, ::-1]
+
+
+def principal_axes_of_root(root: AnyArray) -> tuple[AnyArray, AnyArray]:
+    """`principal_axes` of root root'. A small eigenvalue keeps the digits that forming that product would lose."""
+    xp = namespace(root)
+    if len(root) != 2:
+        vectors, deviations = _each(lambda matrix: xp.linalg.svd(matrix)[:2], root)
+        return deviations * deviations, vectors
+    (a, b), (c, d) = root
+    (large, _), vectors = _rotated(a * a + b * b, a * c + b * d, c * c + d * d)
+    return xp.array([large, (a * d - b * c) ** 2 / xp.maximum(large, _TINY)]), vectors
+
+
+def _rotated(a: AnyArray, b: AnyArray, d: AnyArray) -> tuple[AnyArray, AnyArray]:
+    """Diagonalize [[a, b], [b, d]] by one rotation, in a fraction of the time of a call of LAPACK for each."""
+    xp, half = namespace(a), (a - d) / 2
+    radius = xp.sqrt(half * half + b * b)
+    longer = radius + abs(half) + _TINY**0.5
+    leaning = xp.where(half > 0, xp.array([longer, b]), xp.array([b, longer]))
+    cos, sin = leaning / xp.sqrt(longer * longer + b * b)
+    return xp.array([a - half + radius, a - half - radius]), xp.array([[cos, -sin], [sin, cos]])
+
+
+def _each(decompose: Callable[[AnyArray], Any], matrix: AnyArray) -> tuple[AnyArray, ...]:
+    """LAPACK on every lane, which NumPy refuses for NaN. In compiled code a CPU goes one by one, lest it deadlock."""
+    xp = namespace(matrix)
+    stack = xp.where(xp.isfinite(matrix), matrix, 0.0).transpose(2, 0, 1)
+    parts = decompose(stack) if xp is np or on_accelerator() else jax.lax.map(decompose, stack)
+    return tuple(part.transpose(*range(1, part.ndim), 0) for part in parts)
+
+
+def inverse_root(matrix: AnyArray, flat: float) -> tuple[AnyArray, AnyArray]:
+    """Return an upper triangular R with RR' the inverse of symmetric matrices (n, n, lanes), and their pivots.
+
+    A column whose pivot is below `flat` times its diagonal entry depends on the earlier ones, and is zero in R.
+    """
+    xp, index = namespace(matrix), np.arange(len(matrix))[:, None]
+    least = flat * abs(diagonal(matrix))
+
+    def eliminate(j: AnyArray, state: tuple[AnyArray, AnyArray]) -> tuple[AnyArray, AnyArray]:
+        rest, root = state
+        row = rest[j]
+        share = xp.where(index > j, row, 0.0) / xp.where(row[j] > least[j], row[j], np.inf)
+        return rest - share[:, None] * row, root - root[:, j, None] * share
+
+    identity = xp.broadcast_to(np.eye(len(matrix))[:, :, None], matrix.shape)
+    rest, root = repeat(len(matrix) - 1, eliminate, (matrix, identity))
+    pivots = diagonal(rest)
+    return root / xp.sqrt(xp.where(pivots > least, pivots, np.inf)), pivots

@@ -5,6 +5,7 @@ times faster than the leading batch axis of `vmap`. Batched LAPACK calls can dea
 small matrices are factored in plain `jnp`, and large ones go to LAPACK one at a time.
 """
 
+from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -14,6 +15,7 @@ import numpy as np
 from jax import Array
 from jax.custom_batching import sequential_vmap
 
+from jaxmix.numerics.arrays import AnyArray, namespace
 from jaxmix.numerics.batching import on_accelerator
 from jaxmix.numerics.precision import broadcasting
 
@@ -43,8 +45,32 @@ def across(constant: np.ndarray, like: Array) -> np.ndarray:
     return constant.reshape(constant.shape + (1,) * (like.ndim - constant.ndim))
 
 
-def transpose(matrix: Array) -> Array:
-    return jnp.swapaxes(matrix, 0, 1)
+def transpose(matrix: AnyArray) -> AnyArray:
+    return matrix.swapaxes(0, 1)
+
+
+def diagonal(matrix: AnyArray) -> AnyArray:
+    """(k, k, ...) to (k, ...)."""
+    return matrix.reshape(len(matrix) ** 2, *matrix.shape[2:])[:: len(matrix) + 1]
+
+
+def along_diagonal(matrices: Sequence[AnyArray]) -> AnyArray:
+    """The block-diagonal matrix of square ones, (k, k, lanes)."""
+    if len(matrices) == 1:
+        return matrices[0]
+    xp, size, before, rows = namespace(*matrices), sum(map(len, matrices)), 0, []
+    for matrix in matrices:
+        left, right = (xp.zeros((len(matrix), n, matrix.shape[2])) for n in (before, size - before - len(matrix)))
+        rows.append(xp.concatenate([left, matrix, right], axis=1))
+        before += len(matrix)
+    return xp.concatenate(rows)
+
+
+def sum_squares(columns: AnyArray) -> AnyArray:
+    """(n, lanes) to (lanes,)."""
+    if namespace(columns) is not np:
+        return jnp.sum(columns * columns, axis=0)
+    return np.vecdot(columns.T, columns.T) if columns.shape[1] == 1 else np.einsum("ij,ij->j", columns, columns)
 
 
 def extended(block: Array, last: Array) -> Array:
@@ -52,8 +78,10 @@ def extended(block: Array, last: Array) -> Array:
     return jnp.concatenate([jnp.concatenate([block, last[:-1, None]], axis=1), last[None]])
 
 
-def matmul(left: Array, right: Array) -> Array:
+def matmul(left: AnyArray, right: AnyArray) -> AnyArray:
     """Multiply (i, k, ...) by (k, j, ...). Thin products are summed elementwise, which XLA fuses and vectorizes."""
+    if namespace(left, right) is np:
+        return np.einsum("ik...,kj...->ij...", left, right)
     sizes = (len(left), *right.shape[:2])
     if sizes[1] <= LARGEST_UNROLLED or (min(sizes) <= LARGEST_UNROLLED and max(sizes) <= _LARGEST_THIN):
         return jnp.sum(left[:, :, None] * right[None], axis=1)

@@ -1,15 +1,20 @@
-"""Linear maps on the host, stored in the form that applies them fastest."""
+"""Linear maps, stored in the form that applies them fastest: on the host, and through `to_device` in compiled code."""
 
-from typing import TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
+import jax
 import numpy as np
 from scipy import sparse
 
-from jaxmix.numerics.arrays import Floats, Ints
+from jaxmix.numerics.arrays import AnyArray, Floats, Ints, namespace
+from jaxmix.numerics.packing import static, tree_of_arrays
 
 LinearMap: TypeAlias = Floats | sparse.sparray
 
+T = TypeVar("T")
+
 _LARGEST_DENSE = 8192
+_MOST_PADDING = 4
 
 
 def is_small(rows: int, columns: int) -> bool:
@@ -27,6 +32,47 @@ def linear_map(values: Floats, rows: Ints, columns: Ints, shape: tuple[int, int]
     return sparse.coo_array((values, (rows, columns)), shape=shape)
 
 
-def apply_each(matrix: LinearMap, stack: Floats) -> Floats:
+def apply_each(matrix: Any, stack: AnyArray) -> AnyArray:
     """Multiply each matrix of a stack, (count, columns, n)."""
-    return matrix @ stack if isinstance(matrix, np.ndarray) else np.stack([matrix @ one for one in stack])
+    return matrix @ stack if isinstance(matrix, np.ndarray) else namespace(stack).stack([matrix @ one for one in stack])
+
+
+@tree_of_arrays
+class _EqualRows:
+    """A sparse matrix whose rows are padded to one length, so that a product only gathers: (length, rows)."""
+
+    columns: AnyArray
+    values: AnyArray
+
+    def __matmul__(self, right: jax.Array) -> jax.Array:
+        return (right.at[self.columns].get(mode="promise_in_bounds") * self.values[..., None]).sum(0)
+
+
+@tree_of_arrays
+class _Entries:
+    """A sparse matrix as its entries. Scattering them takes several times as long as gathering."""
+
+    rows: AnyArray
+    columns: AnyArray
+    values: AnyArray
+    height: int = static()
+
+    def __matmul__(self, right: jax.Array) -> jax.Array:
+        terms = right.at[self.columns].get(mode="promise_in_bounds") * self.values[:, None]
+        return jax.ops.segment_sum(terms, self.rows, self.height, indices_are_sorted=True)
+
+
+def to_device(tree: T) -> T:
+    """Place a tree of arrays on the device. Its sparse matrices become ones that compiled code can multiply by."""
+    return jax.device_put(jax.tree.map(lambda leaf: _for_jax(leaf.tocsr()) if sparse.issparse(leaf) else leaf, tree))
+
+
+def _for_jax(matrix: sparse.csr_array) -> _EqualRows | _Entries:
+    lengths, columns = np.diff(matrix.indptr), matrix.indices.astype(np.uint32)
+    rows = np.repeat(np.arange(len(lengths), dtype=np.uint32), lengths)
+    if lengths.max(initial=0) * len(lengths) > _MOST_PADDING * matrix.nnz:
+        return _Entries(rows, columns, matrix.data, len(lengths))
+    shape, place = (lengths.max(initial=0), len(lengths)), np.arange(matrix.nnz) - matrix.indptr[rows]
+    padded = _EqualRows(np.zeros(shape, np.uint32), np.zeros(shape))
+    padded.columns[place, rows], padded.values[place, rows] = columns, matrix.data
+    return padded

@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
+from jaxmix.numerics.arrays import AnyArray, namespace
 from jaxmix.numerics.lanes import across
 
 _SUFFICIENT_DECREASE = 1e-4
@@ -40,6 +41,33 @@ class Minimum(NamedTuple):
     status: Array
 
 
+class Descent(NamedTuple):
+    """All that BFGS knows between two evaluations: its best point, and the step `length × direction` to try next."""
+
+    best: Minimum
+    direction: Array
+    length: Array
+
+
+def begin_descent(start: AnyArray, inverse_hessian: AnyArray, aux: Any) -> Descent:
+    """The first turn takes a step of zero from an infinite value, which evaluates the start."""
+    xp, lanes = namespace(start), start.shape[1:]
+    zeros, infinite = xp.zeros(start.shape, start.dtype), xp.full(lanes, np.inf, start.dtype)
+    counts = xp.zeros(lanes, np.int32)
+    first = Minimum(start, infinite, zeros, aux, inverse_hessian, infinite, counts, counts + Status.RUNNING.value)
+    return Descent(first, zeros, xp.ones(lanes, start.dtype))
+
+
+def with_gradient(objective: Callable[..., tuple[Array, Any]]) -> Callable[..., tuple[Array, Array, Any]]:
+    """Turn (x, ...) ↦ (value, aux) into (x, ...) ↦ (value, gradient, aux), for one problem or one in each lane."""
+
+    def evaluate(x: Array, *others: Any) -> tuple[Array, Array, Any]:
+        value, pull_back, aux = jax.vjp(lambda x: objective(x, *others), x, has_aux=True)
+        return value, pull_back(jnp.ones_like(value))[0], aux
+
+    return evaluate
+
+
 def minimize(
     objective: Callable[..., Any],
     start: Array,
@@ -64,20 +92,37 @@ def minimize(
     when no more than `stragglers` lanes are still `RUNNING`; their `x` and `inverse_hessian` resume them.
     """
 
-    warm = first_aux is not None
+    def with_aux(x: Array, aux: Any) -> tuple[Array, Any]:
+        return objective(x, aux) if first_aux is not None else objective(x) if has_aux else (objective(x), None)
 
-    @jax.jit
-    def evaluate(x: Array, *earlier: Any) -> tuple[Array, Array, Any]:
-        def with_aux(x: Array) -> Any:
-            return objective(x, *earlier) if has_aux else (objective(x), None)
+    evaluate, aux = jax.jit(with_gradient(with_aux)), first_aux
+    if aux is None and has_aux:
+        aux = jax.tree.map(jnp.zeros_like, jax.eval_shape(evaluate, start, None)[2])
+    if inverse_hessian is None:
+        inverse_hessian = across(np.eye(len(start)), start[None]) * jnp.ones_like(start)
+    descent = begin_descent(jnp.asarray(start), inverse_hessian, aux)
+    handed = evaluate if first_aux is not None else lambda x, _: evaluate(x, None)
+    return descend(handed, descent, tolerance, max_evaluations, max_step, stragglers).best
 
-        value, pull_back, aux = jax.vjp(with_aux, x, has_aux=True)
-        return value, pull_back(jnp.ones_like(value))[0], aux
 
-    def turn(state: tuple[Minimum, Array, Array]) -> tuple[Minimum, Array, Array]:
+def descend(
+    evaluate: Callable[[Array, Any], tuple[Array, Array, Any]],
+    descent: Descent,
+    tolerance: ArrayLike,
+    max_evaluations: ArrayLike,
+    max_step: ArrayLike,
+    stragglers: ArrayLike = 0,
+) -> Descent:
+    """The loop of `minimize`. `evaluate(x, aux)` gets the aux of the best point so far.
+
+    It ends when no more than `stragglers` lanes are still `RUNNING`. Those go on exactly as they would have when
+    they are passed in again, so no lane's result depends on its neighbours. Each lane may have its own settings.
+    """
+
+    def turn(state: Descent) -> Descent:
         best, direction, length = state
         step = length * direction
-        value, gradient, aux = evaluate(best.x + step, *([best.aux] if warm else []))
+        value, gradient, aux = evaluate(best.x + step, best.aux)
         slope = _dot(best.gradient, step)
         running = best.status == Status.RUNNING.value
         finite = jnp.isfinite(value + _dot(gradient, gradient))
@@ -97,28 +142,13 @@ def minimize(
         status = jnp.where(~accept & (-slope < 1e-3 * tolerance), Status.STALLED.value, status)
         status = jnp.where(~finite & (evaluations == 1), Status.NOT_FINITE.value, status)
         status = jnp.where(accept & (jnp.abs(decrement) < tolerance), Status.CONVERGED.value, status)
-        return (
+        return Descent(
             Minimum._make((*kept, evaluations, jnp.where(running, status, best.status).astype(jnp.int32))),
             jnp.where(accept, new_direction, direction),
             jnp.where(accept, full, shorter),
         )
 
-    if inverse_hessian is None:
-        inverse_hessian = across(np.eye(len(start)), start[None]) * jnp.ones_like(start)
-    # The first turn takes a step of zero from an infinite value, which evaluates the start.
-    infinite = jnp.full(start.shape[1:], jnp.inf, start.dtype)
-    first = Minimum(
-        x=start,
-        value=infinite,
-        gradient=jnp.zeros_like(start),
-        aux=first_aux if warm else jax.tree.map(jnp.zeros_like, jax.eval_shape(evaluate, start)[2]),
-        inverse_hessian=inverse_hessian,
-        decrement=infinite,
-        evaluations=jnp.zeros(start.shape[1:], jnp.int32),
-        status=jnp.full(start.shape[1:], Status.RUNNING.value, jnp.int32),
-    )
-    state = (first, jnp.zeros_like(start), jnp.ones(start.shape[1:], start.dtype))
-    return jax.lax.while_loop(lambda s: jnp.sum(s[0].status == Status.RUNNING.value) > stragglers, turn, state)[0]
+    return jax.lax.while_loop(lambda s: jnp.sum(s.best.status == Status.RUNNING.value) > stragglers, turn, descent)
 
 
 def _dot(left: Array, right: Array) -> Array:

@@ -1,24 +1,35 @@
-"""A tree of arrays as one matrix with a column per lane, so that a call of compiled code moves a single buffer."""
+"""Trees of arrays, and packing one into a matrix with a column per lane, so that a kernel moves a single buffer."""
 
 import math
 from dataclasses import dataclass, field
 from functools import lru_cache
-from typing import Any
+from typing import Any, TypeVar, dataclass_transform
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from jaxmix.numerics.arrays import Ints
+from jaxmix.numerics.arrays import Ints, namespace
+
+T = TypeVar("T")
 
 
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
+def static() -> Any:
+    """Mark a field of a `tree_of_arrays` as fixed at compile time. It must be hashable, and compare by value."""
+    return field(metadata={"static": True})
+
+
+@dataclass_transform(frozen_default=True, field_specifiers=(static,))
+def tree_of_arrays(cls: type[T]) -> type[T]:
+    """Make a frozen dataclass that compiled code can take as an argument."""
+    return jax.tree_util.register_dataclass(dataclass(frozen=True)(cls))
+
+
+@tree_of_arrays
 class Packed:
     """`matrix` has shape (values, lanes). `layout` holds the tree, and each leaf's leading shape and type."""
 
     matrix: Any
-    layout: Any = field(metadata={"static": True})
+    layout: Any = static()
 
     def take(self, lanes: Ints) -> "Packed":
         """Select lanes."""
@@ -48,7 +59,6 @@ def _places(kinds: Any) -> list[tuple[int | slice, Any, Any]]:
 def pack(tree: Any) -> Packed:
     """Join NumPy or JAX arrays whose last axis runs over the lanes."""
     leaves, structure = jax.tree_util.tree_flatten(tree)
-    module: Any = np if all(type(leaf) is np.ndarray for leaf in leaves) else jnp
     rows = [leaf if leaf.ndim == 2 else leaf.reshape(math.prod(leaf.shape[:-1]), leaf.shape[-1]) for leaf in leaves]
     kinds = tuple([(leaf.shape[:-1], leaf.dtype) for leaf in leaves])
-    return Packed(module.concatenate(rows, dtype=float), (structure, kinds))
+    return Packed(namespace(*leaves).concatenate(rows, dtype=float), (structure, kinds))

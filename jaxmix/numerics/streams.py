@@ -16,8 +16,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxmix.numerics.arrays import AnyArray, namespace
 from jaxmix.numerics.compilation import compiled
-from jaxmix.numerics.namespace import AnyArray, namespace, unfused
+from jaxmix.numerics.control import unfused
 from jaxmix.numerics.precision import in_float64
 from jaxmix.numerics.random import Seed, seed_sequence
 

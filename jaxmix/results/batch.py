@@ -1,6 +1,7 @@
 """The result of fitting many datasets."""
 
 from collections.abc import Callable, Mapping, Sequence
+from enum import IntEnum
 from typing import Any
 
 import numpy as np
@@ -8,16 +9,38 @@ import pandas as pd
 from numpy.typing import ArrayLike, NDArray
 
 from jaxmix.inference.wald import Wald, wald
-from jaxmix.numerics.arrays import Bools, Floats
+from jaxmix.numerics.arrays import Bools, Floats, Ints
 from jaxmix.results.criteria import information_criterion
 from jaxmix.results.summary import Summarized, Summary
+
+
+class Failure(IntEnum):
+    """Why a dataset of a batch has no answer."""
+
+    NONE = 0
+    NOT_CONVERGED = 1
+    NOT_FINITE = 2
+    NO_RESIDUAL = 3
+    TOO_FEW_ROWS = 4
+    ALIASED = 5
+
+
+_REASONS = {
+    Failure.NONE: "",
+    Failure.NOT_CONVERGED: "the optimizer did not converge",
+    Failure.NOT_FINITE: "a value or the likelihood is not finite",
+    Failure.NO_RESIDUAL: "the response is constant or fitted exactly",
+    Failure.TOO_FEW_ROWS: "too few rows are left",
+    Failure.ALIASED: "the predictors are aliased",
+}
 
 
 class BatchFit(Summarized):
     """Arrays with one row per dataset. `coef` and `se` have one column for each of `names`.
 
     `parameters` holds the other estimates by name, such as variances, each of shape (datasets,). `df` gives the
-    degrees of freedom of the t tests, or a function that computes them when a test is first asked for.
+    degrees of freedom of the t tests, or a function that computes them when a test is first asked for. `failure`
+    holds a `Failure` for each dataset. A batch that was fitted `on_device` is tested there too.
     """
 
     notes: Sequence[str] = ()
@@ -36,6 +59,8 @@ class BatchFit(Summarized):
         parameters: Mapping[str, NDArray[Any]] | None = None,
         df: Floats | Callable[[], Floats] | None = None,
         sample_size: ArrayLike | None = None,
+        failure: Ints | None = None,
+        on_device: bool = False,
     ) -> None:
         self.names, self.coef, self.se, self.loglik = tuple(names), coef, se, loglik
         self.npar: Any = npar
@@ -43,10 +68,16 @@ class BatchFit(Summarized):
         self.sample_size: Any = nobs if sample_size is None else sample_size
         self.converged, self.singular = converged, singular
         self.parameters = dict(parameters or {})
-        self._df = df
+        self._df, self._on_device = df, on_device
+        self.failure = np.where(converged, Failure.NONE, Failure.NOT_CONVERGED) if failure is None else failure
 
     def __len__(self) -> int:
         return len(self.converged)
+
+    @property
+    def reason(self) -> NDArray[Any]:
+        """Why each dataset failed, in words, or "" where it did not."""
+        return np.array([_REASONS[failure] for failure in Failure], object)[self.failure]
 
     @property
     def df(self) -> Floats | None:
@@ -72,7 +103,7 @@ class BatchFit(Summarized):
 
     def tests(self, level: float = 0.95) -> Wald:
         """The statistic, p-value and interval of every coefficient, each of the shape of `coef`."""
-        return wald(self.coef, self.se, self.df, level)
+        return wald(self.coef, self.se, self.df, level, self._on_device)
 
     @property
     def p(self) -> Floats:

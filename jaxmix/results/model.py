@@ -1,7 +1,7 @@
 """What every model offers, so that comparisons and studies need no branch per family."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -16,6 +16,7 @@ from jaxmix.numerics.arrays import Bools
 from jaxmix.numerics.precision import InFloat64
 from jaxmix.numerics.random import Seed
 from jaxmix.results.batch import BatchFit
+from jaxmix.results.datasets import Datasets, Sampler, Source
 from jaxmix.results.response import Pairing, ResponseForm
 
 Covariates = Mapping[str, ArrayLike]
@@ -70,6 +71,16 @@ class Model(Immutable, ABC):
         self, params: Params, n: int = 1, seed: Seed = 0, *, start: int = 0, covariates: Covariates | None = None
     ) -> NDArray[Any]:
         """Draw datasets `start` to `start + n - 1` of a seed, as an array of shape (n, rows)."""
+
+    def sampler(self, params: Params, varied: Collection[str] = ()) -> Sampler | None:
+        """The model as a sampler for compiled code, where it has one. It draws what `simulate` does."""
+        return None
+
+    def fit_source(self, source: Source, on_device: bool) -> "BatchFit":
+        """`fit_many` for checked datasets, which a model with a compiled pipeline reads `on_device` if asked to."""
+        responses, covariates, observed = Datasets.read_from(source)
+        used = {name: values for name, values in covariates.items() if name in self.rows.frame}
+        return self.fit_many(responses, covariates=used or None, observed=observed)
 
     @abstractmethod
     def true_values(self, params: Params) -> dict[str, float]:

@@ -4,15 +4,20 @@ import threading
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
-from jaxmix.mixed.linear.engine import Datasets
+import jax
+import numpy as np
+from numpy.typing import ArrayLike
+
 from jaxmix.mixed.solvers.planning import MOST_BYTES
 from jaxmix.numerics.arrays import Floats
-from jaxmix.numerics.batching import map_lane_chunks
+from jaxmix.numerics.batching import map_chunks, map_lane_chunks, most_per_chunk, power_of_four, threads_at_hand
 from jaxmix.results.batch import BatchFit
+from jaxmix.results.datasets import Source
 
 T = TypeVar("T")
 
 _BYTES_PER_CHUNK = 1e9
+_HOST_TILES = 16
 
 
 def map_datasets(work: Callable[[slice], T], count: int, lanes: int, memory: float, most_calls: int) -> T:
@@ -27,27 +32,60 @@ def map_datasets(work: Callable[[slice], T], count: int, lanes: int, memory: flo
     return map_lane_chunks(work_in_turn, count, lanes, min(most_calls, max(1, int(_BYTES_PER_CHUNK / each_call))))
 
 
+class Chunks:
+    """Cuts a source's datasets into chunks, for fits of `lanes` at a time that each need about `memory` bytes.
+
+    `device_size` is the count that the stages are compiled for, or None where they run in NumPy.
+    """
+
+    def __init__(self, source: Source, lanes: int, memory: float, on_device: bool) -> None:
+        self._count, each = source.count, max(memory, 1.0)
+        fitting = min(_BYTES_PER_CHUNK / each, most_per_chunk(source.bytes_held) if on_device else _HOST_TILES * lanes)
+        share = lanes * -(-source.count // (lanes * threads_at_hand()))
+        self._size = max(min(share, 1 << max(int(fitting), 1).bit_length() - 1), lanes)
+        self.device_size = max(power_of_four(self._size), lanes) if on_device else None
+        if on_device and self.device_size > fitting:
+            self.device_size = 1 << (self._size - 1).bit_length()
+        self._room = max(1, int(MOST_BYTES / (each * self._size)))
+
+    def __len__(self) -> int:
+        return -(-self._count // self._size)
+
+    def map(self, work: Callable[[slice], T]) -> T:
+        """Join what `work` gives for each chunk, a tree of arrays with the datasets last. Large fits take turns."""
+        room = threading.Semaphore(self._room)
+
+        def work_in_turn(own: slice) -> T:
+            with room:
+                return jax.tree.map(np.transpose, work(own))
+
+        return jax.tree.map(np.transpose, map_chunks(work_in_turn, self._count, self._size))
+
+
 class MixedBatch(BatchFit):
-    """`estimates` is the engine's result for all the datasets."""
+    """`found` is the engine's result for all the datasets, which it has on the last axis."""
 
     def __init__(
         self,
         model: Any,
-        datasets: Datasets,
-        estimates: Any,
+        found: Any,
+        nobs: ArrayLike,
         parameters: Mapping[str, Floats],
         df: Callable[[], Floats] | None = None,
+        on_device: bool = False,
     ) -> None:
-        self.model, self.estimates = model, estimates
+        self.model = model
         super().__init__(
             model.names,
-            estimates.coef,
-            estimates.se,
-            loglik=estimates.loglik,
+            found.coef.T,
+            found.se.T,
+            loglik=found.loglik,
             npar=model.npar,
-            nobs=model.nobs if datasets.observed is None else datasets.observed.sum(1),
-            converged=estimates.converged,
-            singular=estimates.singular,
+            nobs=nobs,
+            converged=found.converged,
+            singular=found.singular,
             parameters=parameters,
             df=df,
+            failure=getattr(found, "failure", None),
+            on_device=on_device,
         )

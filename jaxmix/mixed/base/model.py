@@ -1,22 +1,34 @@
 """What linear and generalized mixed models share: the design, and reading parameters and batches against it."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
+import jax
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from jaxmix.arguments import whole_number
 from jaxmix.data.columns import finite
 from jaxmix.data.params import Params, check_keys, named_values
-from jaxmix.errors import DataError, ModelError, suggestion
+from jaxmix.errors import DataError, ModelError, SizeLimitError, suggestion
+from jaxmix.formula.varying import encode_covariates
 from jaxmix.mixed.covariance.parameters import named_components, read_factor
+from jaxmix.mixed.design.columns import Columns, formula_parts
 from jaxmix.mixed.design.matrices import MixedDesign
 from jaxmix.mixed.design.nesting import Nesting
 from jaxmix.mixed.inference import containment
-from jaxmix.mixed.linear.engine import Datasets
-from jaxmix.numerics.arrays import Bools, Floats
+from jaxmix.numerics.arrays import Floats
+from jaxmix.numerics.batching import map_chunks
+from jaxmix.numerics.random import Seed
+from jaxmix.numerics.stages import worth_compiling
+from jaxmix.numerics.streams import MOST_REPLICATES, stream_key
+from jaxmix.results.batch import BatchFit
+from jaxmix.results.datasets import Datasets
 from jaxmix.results.model import Covariates, Model
 from jaxmix.results.response import Pairing
+
+_VALUES_PER_DRAW = 1 << 17
 
 
 class MixedModel(Model):
@@ -47,30 +59,72 @@ class MixedModel(Model):
             raise DataError(f"y must have shape ({self.nobs},), not {response.shape}. For many datasets, use fit_many.")
         return finite(response.copy(), "y", self.rows.frame.index)
 
+    def fit_many(
+        self, Y: ArrayLike, *, covariates: Covariates | None = None, observed: ArrayLike | None = None
+    ) -> BatchFit:
+        datasets = self._datasets(Y, covariates, observed)
+        return self.fit_source(datasets, isinstance(Y, jax.Array) or worth_compiling(datasets.count))
+
+    def simulate(
+        self, params: Params, n: int = 1, seed: Seed = 0, *, start: int = 0, covariates: Covariates | None = None
+    ) -> Floats:
+        if whole_number("The number of datasets", n, 1) + whole_number("start", start) > MOST_REPLICATES:
+            raise SizeLimitError(f"A seed has {MOST_REPLICATES:,} datasets. Take further ones from another seed.")
+        varied, key = self.encode(self._variation(n, covariates)[0]), stream_key(seed)
+        sampler, step = self.sampler(params, varied), max(1, min(_VALUES_PER_DRAW // self.nobs, 256))
+
+        def draw(own: slice) -> Floats:
+            given = {name: values[own].T for name, values in varied.items()}
+            with np.errstate(all="ignore"):
+                return sampler.draw(key, start + own.start, own.stop - own.start, given).T
+
+        return np.ascontiguousarray(map_chunks(draw, n, 1 << step.bit_length() - 1))
+
+    @cached_property
+    def _columns(self) -> dict[frozenset[str], Columns]:
+        return {}
+
+    def _used(self, names: Collection[str]) -> frozenset[str]:
+        return frozenset(name for name in names if name in self.rows.frame)
+
+    def columns(self, varied: Collection[str]) -> Columns:
+        """The design's columns as a function of those of the `varied` ones that it uses."""
+        if (names := self._used(varied)) not in self._columns:
+            source = self.design.source
+            for name in names:
+                if name in source.formula.group_columns or name not in self._may_vary:
+                    raise DataError(
+                        f"covariates can vary predictors, weights and offsets, but not '{name}': the datasets of a "
+                        "batch share their groups. Build a model for each."
+                    )
+            self._columns[names] = Columns.of(self.design, names)
+        return self._columns[names]
+
+    @property
+    def _may_vary(self) -> set[str]:
+        return {*self.design.source.formula.predictor_columns, *self.design.source.roles.values()}
+
+    def encode(self, covariates: Mapping[str, NDArray[Any]]) -> dict[str, NDArray[Any]]:
+        """Turn columns of shape (datasets, rows) into the numbers and level codes that `columns` takes."""
+        if not self.columns(covariates).names:
+            return {}
+        encoded = encode_covariates(formula_parts(self.design), self.rows.frame, covariates)
+        return {name: values.T for name, values in encoded.items()}
+
     def _datasets(self, Y: ArrayLike, covariates: Covariates | None, observed: ArrayLike | None) -> Datasets:
-        responses = self.rows.align(Y, "Y", leading=1)
+        responses = self.rows.align(Y, "Y", leading=1, keep_jax=True)
         if responses.ndim != 2:
             raise DataError(f"Y must have shape (datasets, {self.nobs}), not {responses.shape}.")
-        varied, present = self._variation(len(responses), covariates, observed)
+        given, present = self._variation(len(responses), covariates, observed)
+        varied = self.encode(given)
         for name, values in varied.items():
-            if values.dtype.kind == "f" and not (known := np.isfinite(values)).all():
-                # A gap in a predictor counts as one in the response: it flags its dataset, unless the row is absent.
-                varied[name] = np.where(known, values, self.rows.frame[name].to_numpy())
-                responses = np.where(known, responses, np.nan)
-        return Datasets(responses, varied, present)
-
-    def _variation(
-        self, datasets: int, covariates: Covariates | None, observed: ArrayLike | None = None
-    ) -> tuple[dict[str, NDArray[Any]], Bools | None]:
-        varied, present = super()._variation(datasets, covariates, observed)
-        formula = self.design.source.formula
-        for name in varied:
-            if name in formula.group_columns or name not in formula.predictor_columns:
-                raise DataError(
-                    f"covariates can vary only predictors, and not '{name}': the datasets of a batch share their "
-                    "groups and weights. Build a model for each."
+            if (missing := np.isnan(values) if values.dtype.kind == "f" else values < 0).any():
+                # A row with a gap is dropped, as in a single fit. Any usable value may stand in for the gap.
+                varied[name] = np.where(
+                    missing, self.encode({name: self.rows.frame[name].to_numpy()[None]})[name], values
                 )
-        return varied, present
+                present = ~missing if present is None else present & ~missing
+        return Datasets(responses, varied, present)
 
     def _read_effects(self, params: Params, others: Sequence[str]) -> tuple[Floats, Floats]:
         """Return the coefficients and a square root of the conditioned covariances. `others` are further keys."""

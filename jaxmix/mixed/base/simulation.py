@@ -1,56 +1,58 @@
-"""Drawing the linear predictor of a mixed model."""
+"""Drawing the linear predictor of a mixed model, in NumPy or in compiled code."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
-from numpy.typing import NDArray
 
-from jaxmix.formula.design import evaluate
+from jaxmix.mixed.design.columns import Columns, RowValues
 from jaxmix.mixed.design.matrices import MixedDesign
-from jaxmix.numerics.arrays import Floats
-from jaxmix.numerics.random import Seed, draw_replicates
+from jaxmix.numerics.arrays import AnyArray, Floats, namespace
+from jaxmix.numerics.lanes import matmul, transpose
+from jaxmix.numerics.packing import static, tree_of_arrays
 
 
-def varied_columns(design: MixedDesign, covariates: Mapping[str, NDArray[Any]]) -> tuple[Floats, list[Floats], Floats]:
-    """Return X, each grouping's values and the offset, for predictors of shape (datasets, rows).
+@tree_of_arrays
+class Predictor:
+    """η = offset + Xβ + ZΛu, from `effects` standard normals u.
+
+    `coef` is on the conditioned X. Each grouping has its Λ in `roots`, and in `places` where each row finds its u.
+    """
+
+    columns: Columns
+    coef: AnyArray
+    roots: list[AnyArray]
+    places: list[AnyArray]
+    effects: int = static()
+
+    @classmethod
+    def of(cls, design: MixedDesign, columns: Columns, coef: Floats, factor: Floats) -> Self:
+        places, effects = [], 0
+        for grouping in design.groupings:
+            first = effects + grouping.count * np.arange(grouping.width)[:, None]
+            places.append((first + grouping.codes).astype(np.uint32))
+            effects += grouping.size
+        return cls(columns, design.basis.r @ coef, [factor[span, span] for span in design.spans], places, effects)
+
+    def draw(self, normals: AnyArray, rows: RowValues) -> AnyArray:
+        """η, (rows, lanes), from the first `effects` of some normals, (values, lanes), and the values of `columns`."""
+        total = rows.offset + namespace(normals).tensordot(self.coef, rows.x, 1)
+        for root, places, values in zip(self.roots, self.places, rows.values, strict=True):
+            loadings = matmul(transpose(root)[..., None, None], values[:, None])[:, 0]
+            for loading, place in zip(loadings, places, strict=True):
+                total = total + loading * normals[place]
+        return total
+
+
+def varied_columns(design: MixedDesign, covariates: Mapping[str, Any]) -> tuple[Floats, list[Floats], Floats]:
+    """Return X, each grouping's values and the offset, for encoded covariates of shape (datasets, rows).
 
     Their shapes are (datasets, rows, columns), (effects, datasets, rows) and (datasets, rows).
     """
-    source = design.source
-    frame, shape = source.rows.stacked(covariates), next(iter(covariates.values())).shape
-    x = design.fixed.matrix(frame)[:, design.basis.kept].reshape(*shape, -1)
-    values = [grouping.values_for(frame).reshape(-1, *shape) for grouping in design.groupings]
-    offset = np.zeros(shape) if source.offset is None else np.tile(source.offset, (shape[0], 1))
-    for term in source.formula.offsets:
-        offset += evaluate(term, frame).reshape(shape) - evaluate(term, source.rows.frame)
-    return x, values, offset
-
-
-def draw_responses(
-    design: MixedDesign,
-    coef: Floats,
-    factor: Floats,
-    noise: Floats | float,
-    n: int,
-    seed: Seed,
-    start: int,
-    covariates: Mapping[str, NDArray[Any]],
-) -> Floats:
-    """Draw Xβ + offset + Zb + noise × e, of shape (n, rows), where the conditioned effects have the root `factor`."""
-    rows = len(design.source.rows)
-    size = rows + sum(grouping.size for grouping in design.groupings)
-    step = max(1, (1 << 16) // size // 64) * 64
-    responses = np.empty((max(int(n), 0) if isinstance(n, int | np.integer) else 0, rows))
-    for first in range(0, max(len(responses), 1), step):
-        own = slice(first, first + step)
-        count = len(responses[own]) or n
-        normals = draw_replicates(
-            lambda rng, count: rng.standard_normal((count, size)), count, seed, start + first, size
-        )
-        total = np.multiply(normals[:, :rows], noise, out=responses[own])
-        add_predictor(total, design, coef, factor, normals[:, rows:], {name: v[own] for name, v in covariates.items()})
-    return responses
+    shape = next(iter(covariates.values())).shape
+    rows = Columns.of(design, covariates).at({name: values.T for name, values in covariates.items()})
+    x = np.broadcast_to(rows.x.T, (*shape, len(rows.x))) @ design.basis.r
+    return x, [np.broadcast_to(v.mT, (len(v), *shape)) for v in rows.values], np.broadcast_to(rows.offset.T, shape)
 
 
 def add_predictor(
@@ -59,7 +61,7 @@ def add_predictor(
     coef: Floats,
     factor: Floats,
     normals: Floats,
-    covariates: Mapping[str, NDArray[Any]],
+    covariates: Mapping[str, AnyArray],
 ) -> None:
     """Add Xβ + offset + Zb to `total`, (datasets, rows), making each dataset's b from its row of standard normals."""
     x, values, offset = design.x, [grouping.values for grouping in design.groupings], design.source.offset

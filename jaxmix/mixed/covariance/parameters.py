@@ -7,7 +7,8 @@ import numpy as np
 from jaxmix.data.params import Params, numbers
 from jaxmix.errors import ModelError, suggestion
 from jaxmix.mixed.design.matrices import Grouping, MixedDesign
-from jaxmix.numerics.arrays import Floats
+from jaxmix.numerics.arrays import AnyArray, Floats, namespace
+from jaxmix.numerics.lanes import along_diagonal, diagonal, matmul, transpose
 
 
 def read_factor(design: MixedDesign, params: Params) -> Floats:
@@ -68,18 +69,33 @@ def write_covariances(design: MixedDesign, factor: Floats) -> dict[str, Any]:
     return params
 
 
-def named_components(design: MixedDesign, factor: Floats) -> dict[str, Floats]:
-    """Standard deviations and correlations, named `sd[g]` for a lone intercept, `sd[x|g]` and `cor[Intercept,x|g]`."""
+def to_user_units(design: MixedDesign) -> Floats:
+    """The matrix that takes conditioned effects to the user's, (K, K, 1)."""
+    return along_diagonal([grouping.to_user[:, :, None] for grouping in design.groupings])
+
+
+def deviations_and_correlations(root: AnyArray) -> tuple[AnyArray, AnyArray]:
+    """Of covariances with square roots of shape (K, K, ...). A correlation with a constant effect is NaN."""
+    xp, covariance = namespace(root), matmul(root, transpose(root))
+    deviations = xp.sqrt(diagonal(covariance))
+    return deviations, xp.clip(covariance / (deviations[:, None] * deviations), -1, 1)
+
+
+def name_components(design: MixedDesign, deviations: Floats, correlations: Floats) -> dict[str, Floats]:
+    """Name the parameters `sd[g]` for a lone intercept, `sd[x|g]` and `cor[Intercept,x|g]`."""
     components = {}
-    for grouping, cov in zip(design.groupings, user_covariances(design, factor), strict=True):
-        effects, sd = grouping.effects, np.sqrt(np.diagonal(cov, axis1=-2, axis2=-1))
-        for i, effect in enumerate(effects):
-            components[f"sd[{grouping.name}]" if effects == ("Intercept",) else f"sd[{effect}|{grouping.name}]"] = sd[
-                ..., i
-            ]
+    for grouping, span in zip(design.groupings, design.spans, strict=True):
+        name, effects = grouping.name, grouping.effects
+        for effect, values in zip(effects, deviations[span], strict=True):
+            components[f"sd[{name}]" if effects == ("Intercept",) else f"sd[{effect}|{name}]"] = values
         block = np.repeat(np.arange(len(grouping.blocks)), grouping.blocks)
         for i, j in zip(*np.nonzero(np.triu(block[:, None] == block, 1)), strict=True):
-            with np.errstate(invalid="ignore", divide="ignore"):
-                correlation = np.clip(cov[..., i, j] / (sd[..., i] * sd[..., j]), -1, 1)
-            components[f"cor[{effects[i]},{effects[j]}|{grouping.name}]"] = correlation
+            components[f"cor[{effects[i]},{effects[j]}|{name}]"] = correlations[span, span][i, j]
     return components
+
+
+def named_components(design: MixedDesign, factor: Floats) -> dict[str, Floats]:
+    """The standard deviations and correlations by name, from conditioned square roots of shape (..., K, K)."""
+    root = np.moveaxis(to_user_units(design)[..., 0] @ factor, (-2, -1), (0, 1))
+    with np.errstate(invalid="ignore", divide="ignore"):
+        return name_components(design, *deviations_and_correlations(root))

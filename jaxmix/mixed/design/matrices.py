@@ -17,7 +17,7 @@ from jaxmix.data.frames import Data, Rows, as_frame, complete_rows
 from jaxmix.data.spelling import tidy
 from jaxmix.errors import DataError, FormulaError, ModelError, SizeLimitError, listed
 from jaxmix.formula.design import Design, build_design, evaluate
-from jaxmix.formula.parser import Formula, RandomTerm, parse_formula
+from jaxmix.formula.parser import Expression, Formula, RandomTerm, parse_formula
 from jaxmix.numerics.arrays import Floats, Ints
 from jaxmix.results.model import Immutable
 
@@ -72,7 +72,8 @@ def effects_matrix(codes: Ints, values: Floats, count: int) -> sparse.csr_array:
 class Source(NamedTuple):
     """The rows that a formula uses, with their weights and offset, which are None where there are none.
 
-    `columns` names the data's columns, to suggest one in place of a response that is absent.
+    `columns` names the data's columns, to suggest one in place of a response that is absent. `roles` names the
+    columns of `rows` that were given as the weights and the offset.
     """
 
     formula: Formula
@@ -81,10 +82,18 @@ class Source(NamedTuple):
     offset: Floats | None
     zero_weights: int
     columns: tuple[object, ...]
+    roles: dict[str, str]
 
     @property
     def has_response(self) -> bool:
         return all(name in self.rows.frame for name in self.formula.response_columns)
+
+    def offset_without(self, terms: Sequence[Expression], argument: bool) -> Floats:
+        """The offset less some of the formula's terms and, with `argument`, less the one given beside the formula."""
+        frame = self.rows.frame
+        parts = [evaluate(term, frame) for term in self.formula.offsets if term not in terms]
+        given = [numeric(frame[self.roles["offset"]])] if "offset" in self.roles and not argument else []
+        return sum([*parts, *given], np.zeros(len(frame)))
 
 
 def read_source(
@@ -119,7 +128,7 @@ def read_source(
     columns = {role: numeric(rows.frame[key]) for role, key in keys.items()}
     offsets = [evaluate(term, rows.frame) for term in parsed.offsets] + ([] if offset is None else [columns["offset"]])
     total = np.sum(offsets, axis=0) if offsets else None
-    return Source(parsed, rows, columns.get("weights"), total, zeros, tuple(frame.columns))
+    return Source(parsed, rows, columns.get("weights"), total, zeros, tuple(frame.columns), keys)
 
 
 def _check_order(key: str, array: object, index: pd.Index) -> None:

@@ -8,7 +8,6 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxmix.mixed import likelihood
 from jaxmix.mixed.covariance.unstructured import Pattern
 from jaxmix.numerics.compilation import compiled
 from jaxmix.numerics.optimize import minimize, minimize_lbfgs
@@ -31,11 +30,6 @@ class Start(NamedTuple):
     basis: Any
     x: Any
     inverse_hessian: Any
-
-
-def linear_criterion(factors: list[Array], free: Array, structure: Any, statistics: Any) -> tuple[Array, Any]:
-    """The linear model's deviance. Its coefficients are profiled out, so it has no further parameters."""
-    return likelihood.deviance(factors, structure, statistics)
 
 
 def _objective(

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 from jaxmix.mixed.base.batch import MixedBatch, map_datasets
 from jaxmix.mixed.generalized.preparation import Flaw
-from jaxmix.mixed.linear.engine import Datasets
+from jaxmix.results.datasets import Datasets
 
 if TYPE_CHECKING:
     from jaxmix.mixed.generalized.model import GLMM
@@ -23,4 +23,5 @@ class GLMMBatch(MixedBatch):
         parameters = model.named_parameters(found.factor, found.dispersion)
         if model.family.dispersion:
             self.theta = parameters["theta"]
-        super().__init__(model, datasets, found, parameters)
+        nobs = model.nobs if datasets.observed is None else datasets.observed.sum(1)
+        super().__init__(model, found._replace(coef=found.coef.T, se=found.se.T), nobs, parameters)

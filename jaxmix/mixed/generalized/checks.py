@@ -8,10 +8,10 @@ from scipy import special
 
 from jaxmix.arguments import whole_number
 from jaxmix.errors import ModelError
-from jaxmix.mixed.linear.engine import Datasets
 from jaxmix.numerics.arrays import Floats, Ints
 from jaxmix.numerics.batching import map_chunks
 from jaxmix.numerics.random import Seed, generator
+from jaxmix.results.datasets import Datasets
 from jaxmix.results.noted import NotedTable
 
 if TYPE_CHECKING:

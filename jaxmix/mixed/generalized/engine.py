@@ -16,10 +16,10 @@ from jaxmix.mixed.generalized.quadrature import gauss_hermite_rule
 from jaxmix.mixed.generalized.response import Outcome
 from jaxmix.mixed.generalized.surface import Local, Point, ProbingSearch, Surface
 from jaxmix.mixed.generalized.tiling import Tiling
-from jaxmix.mixed.linear.engine import Datasets
 from jaxmix.numerics.arrays import Bools, Floats, Ints, pad
 from jaxmix.numerics.batching import on_accelerator
 from jaxmix.numerics.packing import Packed, pack
+from jaxmix.results.datasets import Datasets
 
 LARGEST_INTEGRATION_ERROR = 0.01
 

@@ -26,11 +26,11 @@ from jaxmix.mixed.generalized.preparation import Flaw
 from jaxmix.mixed.generalized.quadrature import LADDERS
 from jaxmix.mixed.generalized.response import read_outcome
 from jaxmix.mixed.inference import containment
-from jaxmix.mixed.linear.engine import Datasets
 from jaxmix.numerics.arrays import Floats
 from jaxmix.numerics.blas import blas_for
 from jaxmix.numerics.precision import in_float64
 from jaxmix.numerics.random import Seed, draw_replicates, generator
+from jaxmix.results.datasets import Datasets
 from jaxmix.results.model import Covariates, Model
 from jaxmix.results.response import Pairing, ResponseForm
 
@@ -129,7 +129,11 @@ class GLMM(MixedModel):
     def fit_many(
         self, Y: ArrayLike, *, covariates: Covariates | None = None, observed: ArrayLike | None = None
     ) -> GLMMBatch:
-        return GLMMBatch(self, self._datasets(Y, covariates, observed))
+        return GLMMBatch(self, self._datasets(np.asarray(Y), covariates, observed))
+
+    @property
+    def _may_vary(self) -> set[str]:
+        return set(self.design.source.formula.predictor_columns)
 
     def _read(self, params: Params) -> tuple[Floats, Floats, float]:
         """Return the coefficients, a square root of the conditioned covariances, and α = 1/θ, or zero."""
@@ -152,7 +156,7 @@ class GLMM(MixedModel):
             )
         coef, factor, dispersion = self._read(params)
         self._check_scale(coef)
-        varied, family = self._variation(n, covariates)[0], self.family
+        varied, family = self.encode(self._variation(n, covariates)[0]), self.family
         effects = sum(grouping.size for grouping in self.design.groupings)
         normals = draw_replicates(lambda rng, count: rng.standard_normal((count, effects)), n, seed, start, effects)
         responses = np.zeros((n, self.nobs))

@@ -12,8 +12,8 @@ from jaxmix.mixed.design.matrices import MixedDesign, effects_matrix
 from jaxmix.mixed.generalized.likelihood import Observations, Structure
 from jaxmix.mixed.generalized.response import Outcome
 from jaxmix.mixed.generalized.tiling import Tiling
-from jaxmix.mixed.linear.engine import Datasets
 from jaxmix.numerics.arrays import Bools, Floats, Ints
+from jaxmix.results.datasets import Datasets
 
 _ALIASED = 1e-10
 

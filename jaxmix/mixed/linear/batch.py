@@ -1,78 +1,73 @@
 """The result of fitting a linear mixed model to many datasets."""
 
-from collections.abc import Callable
-from functools import cached_property, partial
-from typing import TYPE_CHECKING, TypeVar
+from functools import cached_property
+from typing import Any
 
+import jax
 import numpy as np
 
 from jaxmix.errors import DataError
-from jaxmix.mixed.base.batch import MixedBatch, map_datasets
-from jaxmix.mixed.covariance.parameters import named_components
-from jaxmix.mixed.linear.curvature import coefficient_df
-from jaxmix.mixed.linear.engine import Datasets, Engine, Estimates, Prepared
+from jaxmix.mixed.base.batch import Chunks, MixedBatch
+from jaxmix.mixed.covariance.parameters import name_components
+from jaxmix.mixed.linear.engine import Engine, Estimates
+from jaxmix.mixed.linear.reduction import Prepared
 from jaxmix.numerics.arrays import Floats
+from jaxmix.numerics.precision import in_float64
+from jaxmix.numerics.stages import Placed, to_host
+from jaxmix.numerics.tiles import take_lanes
+from jaxmix.results.datasets import Datasets, Source
 
-if TYPE_CHECKING:
-    from jaxmix.mixed.linear.model import LMM
-
-T = TypeVar("T")
-
-_CALLS_PER_CHUNK = 16
+_MOST_BYTES_KEPT = 1 << 26
 
 
 class LMMBatch(MixedBatch):
-    """Fits the datasets. It refers to them, without a copy, for what is computed only on request."""
+    """Fits the datasets. For what is computed only on request, it keeps their statistics or, where those are large,
+    refers to the datasets without a copy."""
 
-    def __init__(self, model: "LMM", datasets: Datasets) -> None:
-        self.model, self._datasets = model, datasets
+    def __init__(self, model: Any, engine: Engine, reduction: Placed[Any], source: Source, on_device: bool) -> None:
+        self.model, self._engine, self._reduction, self._source = model, engine, reduction, source
+        self._chunks = Chunks(source, engine.lanes, engine.route.memory, on_device)
+        self._kept: dict[int, Prepared] = {}
 
-        def fit(engine: Engine, prepared: Prepared, _: slice) -> tuple[Estimates, Floats]:
-            return engine.fit(prepared)[0], _fingerprint(prepared)
+        def fit(own: slice) -> Estimates:
+            prepared = engine.prepare(reduction, source.take(own), self._chunks.device_size)
+            if len(self._chunks) * sum(leaf.nbytes for leaf in jax.tree.leaves(prepared)) <= _MOST_BYTES_KEPT:
+                self._kept[own.start] = prepared
+            return engine.fit(prepared, own.stop - own.start)[0]
 
-        estimates, self._fingerprints = self._map(fit)
-        self.sigma = estimates.sigma
-        components = named_components(model.design, estimates.factor * estimates.sigma[:, None, None])
-        super().__init__(model, datasets, estimates, {**components, "sigma": self.sigma}, self._satterthwaite)
+        self.estimates = found = self._chunks.map(fit)
+        self.sigma = found.sigma
+        parameters = {**name_components(model.design, found.deviations, found.correlations), "sigma": self.sigma}
+        nobs = found.nobs.astype(int) if engine.varies else model.nobs
+        super().__init__(model, found, nobs, parameters, self._satterthwaite, on_device)
+
+    def _prepare_again(self, own: slice, size: int | None) -> Prepared:
+        prepared = self._engine.prepare(self._reduction, self._source.take(own), size)
+        fingerprint = to_host(prepared._replace(statistics=None), own.stop - own.start).fingerprint
+        if not np.allclose(fingerprint, self.estimates.fingerprint[own], rtol=1e-7, atol=0, equal_nan=True):
+            raise DataError("Y was changed after it was fitted. Call fit_many again.")
+        return prepared
 
     def _satterthwaite(self) -> Floats:
-        def compute(engine: Engine, prepared: Prepared, found: Estimates, _: Datasets) -> Floats:
-            df = coefficient_df(engine, prepared, np.nan_to_num(found.factor), (found.se / found.sigma[:, None]) ** 2)
-            return np.where(found.converged[:, None], df, np.nan)
+        def compute(own: slice) -> Floats:
+            prepared = self._kept.get(own.start) or self._prepare_again(own, self._chunks.device_size)
+            return self._engine.satterthwaite(prepared, take_lanes(self.estimates, own))
 
-        return self.revisit(compute)
+        return np.where(self.converged, self._chunks.map(compute), np.nan).T
 
     @cached_property
+    @in_float64
     def caic(self) -> Floats:
         """The conditional AIC of each dataset."""
         from jaxmix.mixed.linear.inference.conditional_aic import conditional_parts
 
-        cond_loglik, df, _ = self.revisit(partial(conditional_parts, self.model.nesting)).T
+        def compute(own: slice) -> Floats:
+            found, datasets = take_lanes(self.estimates, own), Datasets.read_from(self._source.take(own))
+            return conditional_parts(self.model.nesting, self._engine, self._prepare_again(own, None), found, datasets)
+
+        cond_loglik, df, _ = Chunks(self._source, self._engine.lanes, self._engine.route.memory, False).map(compute)
         return 2 * (df - cond_loglik)
 
     def criterion(self, name: str) -> Floats:
         """An information criterion by name: AIC, AICc, BIC, GIC or cAIC."""
         return self.caic if name == "cAIC" else super().criterion(name)
-
-    def _map(self, work: Callable[[Engine, Prepared, slice], T]) -> T:
-        datasets, count = self._datasets, len(self._datasets.responses)
-        varies = datasets.covariates or datasets.observed is not None
-        engine = self.model.varying_engine if varies else self.model.batch_engine
-        sizes = count, engine.lanes, engine.memory, _CALLS_PER_CHUNK
-        return map_datasets(lambda own: work(engine, engine.prepare(datasets.take(own)), own), *sizes)
-
-    def revisit(self, compute: Callable[[Engine, Prepared, Estimates, Datasets], T]) -> T:
-        """Compute more from each chunk of the datasets and its estimates, and join the arrays of the results."""
-
-        def work(engine: Engine, prepared: Prepared, which: slice) -> T:
-            if not np.allclose(_fingerprint(prepared), self._fingerprints[which], rtol=1e-7, atol=0, equal_nan=True):
-                raise DataError("Y was changed after it was fitted. Call fit_many again.")
-            found = Estimates._make(field[which] for field in self.estimates)
-            return compute(engine, prepared, found, self._datasets.take(which))
-
-        return self._map(work)
-
-
-def _fingerprint(prepared: Prepared) -> Floats:
-    """A number that changes with a dataset. Its spread alone would survive shuffling, as in a permutation test."""
-    return prepared.unit * (1 + np.abs(prepared.guess).sum((0, 1)))

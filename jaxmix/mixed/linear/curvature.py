@@ -1,108 +1,100 @@
-"""How sharply the likelihood determines the covariances of a linear mixed model.
+"""How sharply the likelihood determines the covariances of a linear mixed model, in NumPy or in compiled code.
 
-The optimizer's compiled code gives the autodiff gradient at any point, so the Hessian is taken as its
-differences and nothing more is compiled. In the optimizer's scaled coordinates one step suits every dataset.
+The Hessian is taken as differences of the autodiff gradient, so a small job compiles nothing beyond its descent. In the
+optimizer's scaled coordinates one step suits every dataset. Arrays have the lanes last.
 """
 
 from collections.abc import Callable
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 import numpy as np
 
-from jaxmix.mixed.covariance.unstructured import Information, Pattern
-from jaxmix.mixed.linear.engine import Engine, Prepared
-from jaxmix.numerics.arrays import Bools, Floats
-from jaxmix.numerics.precision import in_float64
+from jaxmix.mixed.fitting.information import Chart, Information
+from jaxmix.mixed.fitting.optimum import Search
+from jaxmix.mixed.likelihood import Solution
+from jaxmix.mixed.linear.reduction import Prepared
+from jaxmix.mixed.solvers.route import Readout
+from jaxmix.numerics.arrays import AnyArray, namespace
+from jaxmix.numerics.control import map_first_axis
+from jaxmix.numerics.eigen import inverse_root
+from jaxmix.numerics.lanes import matmul, transpose
+
+FLAT = 1e-7
 
 _STEP = 1e-4
 _ONE_SIDED_STEP = 1e-5
 _MOST_ROWS_CENTRAL = 20_000
 _LOST = 1e-6
-_FLAT = 1e-7
-
-
-class Chart(NamedTuple):
-    """Coordinates x, (datasets, n), in which the relative covariances have the square root `basis` × T(x)."""
-
-    pattern: Pattern
-    basis: Floats
-    x: Floats
-
-    @classmethod
-    def around(cls, information: Information, factor: Floats) -> Self:
-        """Chart the surroundings of square roots of shape (datasets, K, K)."""
-        axes = information.pattern.principal_axes(factor @ factor.mT)
-        return cls(information.pattern, *information.coordinates(*axes, 0.0)[:2])
-
-    @property
-    def free(self) -> Bools:
-        """The coordinates that do not belong to a direction in which the variance is zero."""
-        return self.x[:, self.pattern.on_diagonal][:, self.pattern.entries[1]] > _LOST
-
-    def factor(self, x: Floats) -> Floats:
-        return self.basis @ self.pattern.triangle(x)
-
-    def tangent(self, step: Floats) -> Floats:
-        """The derivative of the relative covariances along a step in x, (datasets, K, K)."""
-        half = self.factor(step) @ self.factor(self.x).mT
-        return half + half.mT
+_SADDLE = -1e-2
 
 
 class Curvature(NamedTuple):
     """Independent errors of the estimated covariances, each of unit variance.
 
-    Error r moves x by `errors[:, :, r]`, so errors errors' = 2H⁻¹ for the Hessian H of the profiled deviance. It
-    moves log σ² by `log_dispersion[:, r]`, and the tracked values by `tracked[:, r]`. Given x, log σ² has a further
-    error of variance 2 / `df`. Directions in which a variance is zero count as known.
+    Error r moves θ by `errors[:, r]`, so errors errors' = 2H⁻¹ for the Hessian H of the profiled deviance. It moves
+    log σ² by `log_dispersion[r]`, and the tracked values by `tracked[r]`. Given θ, log σ² has a further error of
+    variance 2 / `df`. Directions in which a variance is zero count as known. Where H shows no minimum, all is NaN.
     """
 
+    information: Information
     chart: Chart
-    errors: Floats
-    log_dispersion: Floats
-    tracked: Floats
-    df: Floats
+    errors: AnyArray
+    log_dispersion: AnyArray
+    tracked: AnyArray
+    df: AnyArray
 
-    def satterthwaite(self, log_slopes: Floats) -> Floats:
-        """2 / Var(log σ²v), from the slopes of log v along each error, of shape (datasets, errors, values)."""
-        total = log_slopes + self.log_dispersion[:, :, None]
-        return 1 / ((total * total).sum(1) / 2 + 1 / self.df[:, None])
+    def satterthwaite(self, log_slopes: AnyArray) -> AnyArray:
+        """2 / Var(log σ²v), from the slopes of log v along each error, of shape (errors, values, lanes)."""
+        total = log_slopes + self.log_dispersion[:, None]
+        return 1 / ((total * total).sum(0) / 2 + 1 / self.df)
+
+    def factor(self, step: AnyArray) -> AnyArray:
+        """The square root of the relative covariances a step away in θ."""
+        return self.information.factor(self.chart.basis, self.chart.theta + step)
+
+    def tangent(self, step: AnyArray) -> AnyArray:
+        """The derivative of the relative covariances along a step in θ, (K, K, lanes)."""
+        half = matmul(self.factor(_STEP * step) - self.factor(-_STEP * step), transpose(self.factor(0.0)))
+        return (half + transpose(half)) / (2 * _STEP)
 
 
-@in_float64
 def measure_curvature(
-    engine: Engine, prepared: Prepared, factor: Floats, track: Callable[[Floats], Floats] | None = None
+    search: Search,
+    readout: Readout,
+    prepared: Prepared,
+    factor: AnyArray,
+    track: Callable[[Solution], AnyArray] = lambda solution: solution.shift[:0],
 ) -> Curvature:
-    """Differentiate at each dataset's optimum. `track` maps a `Solution.spread` to values with one row per point."""
-    chart = Chart.around(engine.search.information, factor)
-    count, size = chart.x.shape
+    """Differentiate at each dataset's optimum, whose covariances have the square root `factor`."""
+    information, xp = search.information, namespace(factor)
+    chart = information.chart(information.covariance.spectrum_of_root(factor))
+    (size, lanes), blank = chart.theta.shape, readout.blank(factor)
 
-    def at(x: Floats) -> tuple[Floats, Floats, Floats]:
-        found = engine.search.evaluate(prepared.statistics, np.arange(count), chart.basis, x)
-        own = track(found.aux.spread).reshape(count, -1) if track else np.empty((count, 0))
-        rss = np.where(np.isfinite(found.value), found.aux.rss, np.nan)
-        return np.asarray(found.gradient).T, np.log(rss)[:, None], own
+    def at(step: AnyArray) -> AnyArray:
+        x = chart.theta + step[:, None]
+        value, gradient, solution = search.criterion.evaluate(prepared.statistics, chart.basis, x, blank)
+        rss = xp.where(value < np.inf, solution.rss, np.nan)
+        return xp.concatenate([gradient, rss[None], track(solution).reshape(-1, lanes)])
 
     # A large fit takes only a few evaluations, and one-sided differences keep its summary from taking more.
-    centre = at(chart.x) if engine.rows > _MOST_ROWS_CENTRAL else None
-    length, slopes = _ONE_SIDED_STEP if centre else 2 * _STEP, []
-    for step in (_ONE_SIDED_STEP if centre else _STEP) * np.eye(size):
-        pairs = zip(at(chart.x + step), centre or at(chart.x - step), strict=True)
-        slopes.append([(ahead - behind) / length for ahead, behind in pairs])
-    hessian, log_rss, tracked = (np.stack(parts, axis=1) for parts in zip(*slopes, strict=True))
-    free = chart.free
-    errors = np.sqrt(2) * inverse_root(np.where(free[:, None] & free[:, :, None], np.nan_to_num(hessian), 0.0))
-    return Curvature(chart, errors, (errors.mT @ log_rss)[:, :, 0], errors.mT @ tracked, prepared.df)
+    one_sided = xp is np and prepared.nobs[0] > _MOST_ROWS_CENTRAL
+    steps = _ONE_SIDED_STEP * np.eye(size + 1, size) if one_sided else _STEP * np.kron([[1], [-1]], np.eye(size))
+    values = map_first_axis(at, xp.asarray(steps))
+    ahead, behind = values[:size], values[size:]
+    slopes = (ahead - behind) / (_ONE_SIDED_STEP if one_sided else 2 * _STEP)
+    log_rss = 2 * slopes[:, size] / (ahead + behind)[:, size]
+
+    free = (chart.noise_share < 1 - _LOST**2)[information.covariance.directions]
+    hessian = xp.where(free[:, None] & free, (slopes[:, :size] + transpose(slopes[:, :size])) / 2, 0.0)
+    root, pivots = inverse_root(hessian, FLAT)
+    errors = xp.where((pivots >= _SADDLE * chart.curvature).all(0), np.sqrt(2) * root, np.nan)
+    log_dispersion, tracked = (errors * log_rss[:, None]).sum(0), matmul(transpose(errors), slopes[:, size + 1 :])
+    return Curvature(information, chart, errors, log_dispersion, tracked, prepared.df)
 
 
-def inverse_root(matrix: Floats) -> Floats:
-    """Return R with RR' the inverse of a symmetric matrix on the directions in which it is clearly positive."""
-    diagonal = np.diagonal(matrix, axis1=-2, axis2=-1)
-    scale = 1 / np.sqrt(np.where(diagonal > 0, diagonal, np.inf))[..., None]
-    values, axes = np.linalg.eigh(scale * (matrix + matrix.mT) / 2 * scale.mT)
-    return scale * axes / np.sqrt(np.where(values > _FLAT, values, np.inf))[..., None, :]
-
-
-def coefficient_df(engine: Engine, prepared: Prepared, factor: Floats, variances: Floats) -> Floats:
-    """Satterthwaite's degrees of freedom of coefficients whose variances over σ² are given, (datasets, columns)."""
-    curvature = measure_curvature(engine, prepared, factor, engine.readout.variances)
-    return curvature.satterthwaite(curvature.tracked / variances[:, None])
+def coefficient_df(
+    search: Search, readout: Readout, prepared: Prepared, factor: AnyArray, variances: AnyArray
+) -> AnyArray:
+    """Satterthwaite's degrees of freedom of coefficients whose `variances` over σ² are given, (columns, lanes)."""
+    curvature = measure_curvature(search, readout, prepared, factor, readout.variances)
+    return curvature.satterthwaite(curvature.tracked / variances)

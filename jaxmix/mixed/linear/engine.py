@@ -1,198 +1,207 @@
-"""Responses to estimates of a linear mixed model, as arrays. One dataset and a batch take the same steps."""
+"""Datasets to estimates of a linear mixed model, in stages: reduce, search, read out.
 
-from abc import ABC, abstractmethod
-from collections.abc import Mapping
-from functools import partial
+Each stage is one function of NumPy or JAX arrays. A small job runs them in NumPy around one compiled descent. A large
+one compiles each, and its arrays stay on the device from the first stage to the last.
+"""
+
+from collections.abc import Callable
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from numpy.typing import NDArray
 
+from jaxmix.mixed import likelihood
+from jaxmix.mixed.covariance.parameters import deviations_and_correlations, to_user_units
 from jaxmix.mixed.design.nesting import Nesting
-from jaxmix.mixed.fitting.estimate import linear_criterion
-from jaxmix.mixed.fitting.search import Search
-from jaxmix.mixed.likelihood import Solution, Strata, Structure
-from jaxmix.mixed.solvers.blocked import BlockedRoute
-from jaxmix.mixed.solvers.group_basis import sum_squares
-from jaxmix.mixed.solvers.route import Readout, Reduced, Responses
-from jaxmix.mixed.solvers.strata import StrataRoute
-from jaxmix.numerics.arrays import Bools, Floats
+from jaxmix.mixed.fitting.criterion import Criterion
+from jaxmix.mixed.fitting.information import Information
+from jaxmix.mixed.fitting.optimum import Optimum, Search, Start
+from jaxmix.mixed.likelihood import Solution, Strata
+from jaxmix.mixed.linear.curvature import coefficient_df
+from jaxmix.mixed.linear.reduction import Prepared
+from jaxmix.mixed.solvers.route import Readout, Route
+from jaxmix.numerics.arrays import AnyArray, Bools, Floats, namespace, pad
 from jaxmix.numerics.batching import on_accelerator
 from jaxmix.numerics.blas import blas_for
+from jaxmix.numerics.compilation import compiled
+from jaxmix.numerics.lanes import matmul
 from jaxmix.numerics.packing import Packed, pack
-
-ROUNDING = 1e-27
+from jaxmix.numerics.stages import Placed, to_host
+from jaxmix.numerics.tiles import map_tiles, tile_of
+from jaxmix.results.batch import Failure
+from jaxmix.results.datasets import Source, Tile
 
 # The tolerance is in deviance. Per group, it leaves a standard deviation a relative error of at most 5e-5, and ten
 # times less on strata, where evaluations cost little. Per row, it stays above the deviance's rounding error.
 _TOLERANCE_PER_GROUP = 5e-9
 _TOLERANCE_PER_ROW = 1e-11
 _LOOSEST_TOLERANCE = 1e-6
-_SUBTRACTION_LOSS = 1e-4
 _LEAST_RESIDUAL_SHARE = 1e-13
-_VALUES_PER_PASS = 1 << 18
+_VALUES_PER_TILE = 1 << 15
 _SMALL_BYTES = 1 << 19
 _ACCELERATOR_WIDENING = 64
-_MOST_TILED_LANES = 64
-
-
-class Datasets(NamedTuple):
-    """Responses of shape (datasets, rows), with the predictors and the rows present where those differ too."""
-
-    responses: Floats
-    covariates: Mapping[str, NDArray[Any]] = {}
-    observed: Bools | None = None
-
-    def take(self, which: slice) -> "Datasets":
-        covariates = {name: values[which] for name, values in self.covariates.items()}
-        return Datasets(self.responses[which], covariates, None if self.observed is None else self.observed[which])
-
-
-class Prepared(NamedTuple):
-    """Datasets reduced to what the criterion needs, on the last axis.
-
-    The statistics are those of the residuals from `least_squares`, over `unit`. `df` divides the sum of squares to
-    give σ², and `constant` is what the log-likelihood gains from the weights and, under REML, from conditioning X.
-    `usable` is false where a response is not finite or leaves no residual variation.
-    """
-
-    statistics: Packed
-    guess: Floats
-    least_squares: Floats
-    unit: Floats
-    df: Floats
-    constant: Floats
-    usable: Bools
-
-    def sigma(self, solution: Solution) -> Floats:
-        return self.unit * np.sqrt(solution.rss / self.df)
-
-    def loglik(self, deviance: Any) -> Floats:
-        return self.constant - self.df * np.log(self.unit) - deviance / 2
 
 
 class Estimates(NamedTuple):
-    """One row per dataset. `factor` is a square root of the conditioned covariances over σ², (datasets, K, K)."""
+    """Arrays with the datasets last, and NaN where a dataset could not be fitted.
 
-    coef: Floats
-    se: Floats
-    sigma: Floats
-    factor: Floats
-    loglik: Floats
-    converged: Bools
-    singular: Bools
+    `factor` is a square root of the conditioned covariances over σ². `deviations` and `correlations` are those of the
+    random effects in the user's units.
+    """
 
-
-def _fits_exactly(rows: int, solution: Solution) -> Bools:
-    """Elimination subtracts from a sum of squares of one a row, so a far smaller remainder is only rounding."""
-    return np.asarray(solution.rss) < _LEAST_RESIDUAL_SHARE * rows
-
-
-class Engine(ABC):
-    """A design with its search. `lanes` datasets go to the compiled code at a time, and `held` effects stay zero."""
-
-    memory: float
-    """About how many bytes the fit of one dataset needs."""
-
-    def __init__(
-        self, nesting: Nesting, reml: bool, held: Bools, readout: Readout, structure: Structure, lanes: int
-    ) -> None:
-        self.design, self.reml, self.readout = nesting.design, reml, readout
-        self.rows = len(self.design.source.rows)
-        self.lanes = lanes * (_ACCELERATOR_WIDENING if lanes > 1 and on_accelerator() else 1)
-        on_strata = isinstance(structure, Strata)
-        tolerance = _TOLERANCE_PER_GROUP * nesting.information.groups.min() * (0.01 if on_strata else 1)
-        tolerance = min(max(tolerance, _TOLERANCE_PER_ROW * self.rows), _LOOSEST_TOLERANCE)
-        tiled = 1 < self.lanes <= _MOST_TILED_LANES
-        settings = (nesting.information, self.lanes, tolerance, not on_strata, tiled)
-        self._bytes = sum(leaf.nbytes for leaf in jax.tree.leaves(structure))
-        # Placing arrays on the device takes longer than a small fit, which therefore passes them in each call.
-        placed = jax.device_put(structure) if self.lanes > 1 or self._bytes > _SMALL_BYTES else structure
-        is_void = None if on_strata else partial(_fits_exactly, self.rows)
-        self.search = Search(linear_criterion, placed, *settings, held=held if held.any() else None, is_void=is_void)
-        self._conditioning = -reml * np.log(np.diagonal(self.design.basis.r)).sum()
-
-    @abstractmethod
-    def _reduce(self, datasets: Datasets) -> Prepared: ...
+    coef: AnyArray
+    se: AnyArray
+    sigma: AnyArray
+    factor: AnyArray
+    deviations: AnyArray
+    correlations: AnyArray
+    loglik: AnyArray
+    nobs: AnyArray
+    singular: AnyArray
+    sigma_at_zero: AnyArray
+    failure: AnyArray
+    fingerprint: AnyArray
 
     @property
-    def _datasets_per_pass(self) -> int:
-        """As many as stay in the processor's cache, but enough to fill its vector units."""
-        return max(16, _VALUES_PER_PASS // self.rows) if self.rows < _VALUES_PER_PASS else 1
-
-    def prepare(self, datasets: Datasets) -> Prepared:
-        """Reduce the datasets. One that cannot be used gets statistics of NaN, which fail at the first evaluation."""
-        count, step = len(datasets.responses), self._datasets_per_pass
-        with np.errstate(all="ignore"), blas_for(self.design.basis.q.size):
-            if count <= step:
-                prepared = self._reduce(datasets)
-            else:
-                parts = [self._reduce(datasets.take(slice(first, first + step))) for first in range(0, count, step)]
-                prepared = jax.tree.map(lambda *leaves: np.concatenate(leaves, -1), *parts)
-        if np.count_nonzero(prepared.usable) < count:
-            prepared.guess[..., ~prepared.usable] = 0.0
-            prepared.unit[~prepared.usable] = prepared.statistics.matrix[:, ~prepared.usable] = np.nan
-        return prepared
-
-    def fit(self, prepared: Prepared) -> tuple[Estimates, Solution]:
-        with blas_for(self._bytes // 8 if self.lanes == 1 else 0):
-            found, singular = self.search.run(prepared.statistics, prepared.guess.T)
-        minimum = found.minimum.unpack()
-        evaluated = np.isfinite(minimum.value)
-        if np.count_nonzero(evaluated) < len(evaluated):
-            prepared = prepared._replace(unit=np.where(evaluated, prepared.unit, np.nan))
-        sigma = prepared.sigma(minimum.aux)
-        coef = self.design.to_coef.dot(self.coordinates(prepared, minimum.aux)).T
-        se = sigma[:, None] * np.sqrt(self.readout.variances(minimum.aux.spread))
-        loglik = prepared.loglik(minimum.value)
-        return Estimates(coef, se, sigma, found.factor, loglik, found.converged, singular & evaluated), minimum.aux
-
-    def coordinates(self, prepared: Prepared, solution: Solution) -> Floats:
-        """The coefficients on the orthonormal basis of X, (columns, datasets)."""
-        return prepared.least_squares + prepared.unit * self.readout.shift(solution.shift)
+    def converged(self) -> Bools:
+        return self.failure == Failure.NONE.value
 
 
-class FixedEngine(Engine):
-    """Datasets that share one design. It is sized for one at a time or, with `batch`, for many."""
+class _Reading(NamedTuple):
+    """A fit whose penalized sum of squares is below `least_rss` a row has only rounding error left."""
 
-    def __init__(self, nesting: Nesting, reml: bool, held: Bools, batch: bool) -> None:
-        with blas_for(nesting.design.basis.q.size):
-            self.route = route = StrataRoute.detect(nesting.design) or BlockedRoute(nesting, roomy=not batch)
-            super().__init__(nesting, reml, held, route, route.structure(reml), route.lanes if batch else 1)
-        self.memory, scale = route.memory, self.design.scale
-        df = self.rows - reml * len(self.design.names)
-        self._constants = np.array([[df], [self._conditioning + (0.0 if scale is None else np.log(scale).sum())]])
+    readout: Readout
+    to_user: AnyArray
+    least_rss: AnyArray
 
-    def _reduce(self, datasets: Datasets) -> Prepared:
-        design, responses = self.design, datasets.responses
-        if design.source.offset is not None:
-            responses = responses - design.source.offset
-        if design.scale is not None:
-            responses = responses * design.scale
-        # dot lets other threads run while it waits for memory; the @ operator does not.
-        least_squares, total = responses.dot(design.basis.q).T, np.vecdot(responses, responses)
-        reduced, squares = self._route_through(responses, least_squares, total, exact=False)
-        (shaky,) = (~(reduced.unexplained > _SUBTRACTION_LOSS * total)).nonzero()
-        if len(shaky):
-            if reduced.step is not None:
-                least_squares[:, shaky] += reduced.step[:, shaky]
-            exact, squares[shaky] = self._route_through(responses[shaky], least_squares[:, shaky], total[shaky], True)
-            for whole, part in zip(jax.tree.leaves(reduced[:3]), jax.tree.leaves(exact[:3]), strict=True):
-                whole[..., shaky] = part
-        df, constant = self._constants.repeat(len(total), axis=1)
-        usable = reduced.unexplained > ROUNDING * total
-        return Prepared(
-            reduced.statistics, reduced.guess, least_squares, np.sqrt(squares / self.rows), df, constant, usable
+
+def _deviance(factors: list[Any], free: Any, structure: Any, statistics: Any, aux: Any) -> tuple[Any, Solution]:
+    """The coefficients are profiled out, so there are no parameters besides the covariances'."""
+    return likelihood.deviance(factors, structure, statistics)
+
+
+def coordinates(readout: Readout, prepared: Prepared, solution: Solution) -> AnyArray:
+    """The coefficients on the orthonormal basis of X, (columns, datasets)."""
+    return prepared.least_squares + prepared.unit * readout.shift(solution)
+
+
+def _reduce(reduction: Callable[[Tile], Prepared], source: Source, count: AnyArray, size: int, lanes: int) -> Prepared:
+    return map_tiles(lambda first, lanes: reduction(source.tile(first, lanes)), count, size, lanes)
+
+
+def _search(search: Search, readout: Readout, prepared: Prepared, count: AnyArray) -> Optimum:
+    return search.run(prepared.statistics, Start(prepared.guess, readout.blank(prepared.unit)), count)
+
+
+def _read(reading: _Reading, prepared: Prepared, best: Optimum) -> Estimates:
+    xp, readout, factor = namespace(prepared.unit), reading.readout, best.factor
+    computed, exact = best.deviance < np.inf, best.aux.rss < reading.least_rss * prepared.nobs
+    failure = xp.where(best.converged, Failure.NONE.value, Failure.NOT_CONVERGED.value)
+    failure = xp.where(computed, xp.where(exact, Failure.NO_RESIDUAL.value, failure), Failure.NOT_FINITE.value)
+    failure = xp.where(prepared.failure == Failure.NONE.value, failure, prepared.failure)
+    fitted = computed & ~exact
+    fingerprint, prepared = prepared.fingerprint, prepared._replace(unit=xp.where(fitted, prepared.unit, np.nan))
+    sigma = prepared.sigma(best.aux)
+    components = None, None
+    if reading.to_user is not None:
+        components = deviations_and_correlations(matmul(reading.to_user, factor * sigma))
+    return Estimates(
+        readout.to_coef.dot(coordinates(readout, prepared, best.aux)),
+        sigma * xp.sqrt(readout.variances(best.aux)),
+        sigma,
+        factor,
+        *components,
+        prepared.loglik(best.deviance),
+        prepared.nobs,
+        best.singular & fitted,
+        best.sigma_at_zero,
+        failure,
+        fingerprint,
+    )
+
+
+def _satterthwaite(search: Search, readout: Readout, prepared: Prepared, found: Packed, count: AnyArray) -> AnyArray:
+    def compute(first: AnyArray, lanes: int) -> AnyArray:
+        own, (factor, variances) = tile_of((prepared, found.unpack()), first, lanes)
+        return coefficient_df(search, readout, own, factor, variances)
+
+    return map_tiles(compute, count, len(prepared.unit), search.criterion.lanes)
+
+
+_compiled_reduce = compiled(_reduce, static=["size", "lanes"], many_small=True)
+_compiled_search = compiled(_search, many_small=True)
+_compiled_read = compiled(lambda *arguments: pack(_read(*arguments)), many_small=True)
+_compiled_satterthwaite = compiled(_satterthwaite, many_small=True)
+
+
+class Engine:
+    """A route with its search, sized for one dataset at a time or, with `batch`, for many. `held` effects stay zero."""
+
+    def __init__(self, nesting: Nesting, route: Route, reml: bool, held: Bools, batch: bool) -> None:
+        self.design, self.route, self.readout = nesting.design, route, route.readout
+        self.rows, structure, information = len(self.design.source.rows), route.structure(reml), Information.of(nesting)
+        self._widening = _ACCELERATOR_WIDENING if on_accelerator() else 1
+        self.lanes = route.lanes * self._widening if batch and route.lanes > 1 else 1
+        on_strata = isinstance(structure, Strata)
+        tolerance = _TOLERANCE_PER_GROUP * information.groups.min() * (0.01 if on_strata else 1)
+        tolerance = min(max(tolerance, _TOLERANCE_PER_ROW * self.rows), _LOOSEST_TOLERANCE)
+        self._bytes = sum(leaf.nbytes for leaf in jax.tree.leaves(structure))
+        # Placing arrays on the device takes longer than a small fit, which therefore passes them in each call.
+        structure = jax.device_put(structure) if batch or self._bytes > _SMALL_BYTES else structure
+        criterion = Criterion(structure, _deviance, information.covariance, self.lanes)
+        effects = sum(grouping.size for grouping in self.design.groupings) + len(self.design.names)
+        self.varies = isinstance(structure, likelihood.Varying)
+        may_saturate = effects >= self.rows or self.varies
+        self.search = Search.plan(
+            criterion, information, tolerance, held, multimodal=not on_strata, may_saturate=may_saturate
         )
+        # Elimination subtracts from a sum of squares of one a row, so a far smaller remainder is only rounding.
+        least_rss = np.float64(0.0 if on_strata else _LEAST_RESIDUAL_SHARE)
+        self._reading = _Reading(self.readout, to_user_units(self.design) if batch else None, least_rss)
 
-    def _route_through(self, responses: Floats, fit: Floats, total: Floats, exact: bool) -> tuple[Reduced, Floats]:
-        remove_fit = exact or self.route.needs_residuals
-        if remove_fit:
-            rows = np.dot(self.design.basis.q, fit)
-            squares = sum_squares(np.subtract(responses.T, rows, out=rows))
+    @cached_property
+    def placed(self) -> Placed[tuple[Search, _Reading]]:
+        return Placed((self.search, self._reading))
+
+    def prepare(self, reduction: Placed[Any], source: Source, size: int | None = None) -> Prepared:
+        """Reduce the datasets in NumPy or, padded to `size`, on the device."""
+        count, lanes = source.count, 1 << max(_VALUES_PER_TILE * self._widening // self.rows, 1).bit_length() - 1
+        if size is None:
+            with np.errstate(all="ignore"), blas_for(self.design.basis.q.size):
+                return _reduce(reduction.host, source, count, count, max(8 * lanes, min(16, self.lanes)))
+        lanes = min(max(lanes, min(8, self.lanes)), 256 * self._widening, size)
+        return _compiled_reduce(reduction.device, source.on_device(size), np.int32(count), size=size, lanes=lanes)
+
+    def fit(self, prepared: Prepared, count: int) -> tuple[Estimates, Solution]:
+        """Search the first `count` datasets. The estimates are NumPy arrays wherever the work is done."""
+        if namespace(prepared.unit) is np:
+            with np.errstate(all="ignore"), blas_for(self._bytes // 8 if self.lanes == 1 else 0):
+                best = _search(self.search, self.readout, prepared, count)
+                estimates = _read(self._reading, prepared, best)
         else:
-            rows, squares = np.ascontiguousarray(responses.T), total - sum_squares(fit)
-        scale = np.sqrt(self.rows / squares)
-        reduced = self.route.reduce(Responses(rows, None if remove_fit else fit, squares, scale, exact))
-        return Reduced(pack(reduced.statistics), *reduced[1:]), squares
+            search, reading = self.placed.device
+            best = _compiled_search(search, reading.readout, prepared, np.int32(count))
+            estimates = to_host(_compiled_read(reading, prepared, best), count).unpack()
+        (unconverged,) = (estimates.failure == Failure.NOT_CONVERGED.value).nonzero()
+        if len(unconverged):
+            prepared, best = to_host((prepared, best), count)
+            with np.errstate(all="ignore"):
+                best = self.search.second_try(best, prepared.statistics, Start(None, best.aux), unconverged)
+                estimates = _read(self._reading, prepared, best)
+        return estimates, best.aux
+
+    def satterthwaite(self, prepared: Prepared, found: Estimates) -> Floats:
+        """The degrees of freedom of the coefficients, (columns, datasets)."""
+        count, variances = len(found.sigma), (found.se / found.sigma) ** 2
+        if namespace(prepared.unit) is np:
+            with np.errstate(all="ignore"):
+                return coefficient_df(self.search, self.readout, prepared, found.factor, variances)
+        (search, reading), given = self.placed.device, pack((found.factor, variances))
+        padded = Packed(pad(given.matrix, len(given.matrix), len(prepared.unit)), given.layout)
+        return to_host(_compiled_satterthwaite(search, reading.readout, prepared, padded, np.int32(count)), count)
+
+    def evaluate(self, prepared: Prepared, basis: Floats, theta: Floats) -> tuple[Floats, Floats, Solution]:
+        """One dataset's deviance, gradient and solution at several points, whose bases and θ have the points last."""
+        statistics = prepared.statistics.take(np.zeros(theta.shape[1], int))
+        return self.search.criterion.evaluate(statistics, basis, theta, self.readout.blank(theta))

@@ -17,7 +17,7 @@ from jaxmix.mixed.base.fit import Cluster, MixedFit
 from jaxmix.mixed.base.new_rows import Random
 from jaxmix.mixed.base.variances import r_squared
 from jaxmix.mixed.linear.curvature import Curvature, measure_curvature
-from jaxmix.mixed.linear.engine import Datasets, Estimates
+from jaxmix.mixed.linear.engine import Estimates, coordinates
 from jaxmix.mixed.linear.inference.estimates import (
     Criterion,
     LinearEstimates,
@@ -32,6 +32,7 @@ from jaxmix.mixed.solvers.strata import StrataRoute
 from jaxmix.numerics.arrays import Floats, Ints
 from jaxmix.numerics.precision import in_float64
 from jaxmix.numerics.random import Seed
+from jaxmix.results.datasets import Datasets
 from jaxmix.results.summary import Summary
 
 if TYPE_CHECKING:
@@ -56,9 +57,9 @@ class LMMFit(MixedFit):
         super().__init__(
             model,
             response,
-            estimates.coef[0],
+            estimates.coef[:, 0],
             self.sigma**2 * model.design.to_coef.dot(spread).dot(model.design.to_coef.T),
-            estimates.factor[0],
+            estimates.factor[..., 0],
             dispersion=self.sigma,
             loglik=estimates.loglik[0],
             converged=estimates.converged[0],
@@ -92,21 +93,29 @@ class LMMFit(MixedFit):
 
     @property
     def _record(self) -> LinearEstimates:
-        return LinearEstimates(self.model.nesting, self.response, self._coef, self.spread, self.factor, self.sigma)
+        return LinearEstimates(
+            self.model.nesting,
+            self.model.engine.search.information,
+            self.response,
+            self._coef,
+            self.spread,
+            self.factor,
+            self.sigma,
+        )
 
     def _criterion(self) -> Criterion:
         engine, prepared = self.model.engine, self.model.prepare(self.response)
 
         @in_float64
-        def evaluate(bases: Floats, x: Floats) -> Profiled:
-            at = engine.search.evaluate(prepared.statistics, np.zeros(len(x), int), bases, x)
-            gamma, vcov = engine.coordinates(prepared, at.aux).T, engine.readout.spread(at.aux.spread)
-            return Profiled(prepared.loglik(at.value), np.transpose(at.gradient), prepared.sigma(at.aux), gamma, vcov)
+        def evaluate(bases: Floats, theta: Floats) -> Profiled:
+            deviance, gradient, at = engine.evaluate(prepared, bases, theta)
+            gamma = np.broadcast_to(coordinates(engine.readout, prepared, at), (len(self._coef), len(deviance)))
+            return Profiled(prepared.loglik(deviance), gradient, prepared.sigma(at), gamma, engine.readout.vcov(at))
 
         return evaluate
 
     def _strata(self) -> Strata | None:
-        if not isinstance(route := self.model.engine.readout, StrataRoute):
+        if not isinstance(route := self.model.engine.route, StrataRoute):
             return None
         prepared = self.model.prepare(self.response)
         return Strata(
@@ -115,8 +124,8 @@ class LMMFit(MixedFit):
 
     @cached_property
     def curvature(self) -> Curvature:
-        engine = self.model.engine
-        return measure_curvature(engine, self.model.prepare(self.response), self.factor[None], engine.readout.spread)
+        engine, prepared = self.model.engine, self.model.prepare(self.response)
+        return measure_curvature(engine.search, engine.readout, prepared, self.factor[..., None], engine.readout.vcov)
 
     def uncertainty(self, df: str | None = None, cluster: Cluster = None) -> Uncertainty:
         """What the tests rest on. Every method that tests takes these two arguments and passes them here.
@@ -165,7 +174,10 @@ class LMMFit(MixedFit):
         from jaxmix.inference.bootstrap import Refits
 
         batch = self.model.fit_many(responses)
-        return Refits(linear_estimands(self.design, batch.coef, batch.estimates.factor, batch.sigma), batch.converged)
+        return Refits(
+            linear_estimands(self.design, batch.coef, batch.estimates.factor.transpose(2, 0, 1), batch.sigma),
+            batch.converged,
+        )
 
     def _profile_intervals(self, targets: Targets, level: float) -> pd.DataFrame:
         from jaxmix.inference.profile import profile_intervals
@@ -224,7 +236,7 @@ class LMMFit(MixedFit):
 
         model, response = self.model, self.response
         data = model.prepare(response), self._estimates, Datasets(response[None])
-        return ConditionalAIC(*conditional_parts(model.nesting, model.engine, *data)[0].tolist())
+        return ConditionalAIC(*conditional_parts(model.nesting, model.engine, *data)[:, 0].tolist())
 
     def criterion(self, name: str) -> float:
         """An information criterion by name: AIC, AICc, BIC, GIC or cAIC."""

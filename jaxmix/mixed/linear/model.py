@@ -2,9 +2,9 @@
 
 import copy
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import cached_property
-from typing import Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -15,18 +15,24 @@ from jaxmix.errors import ConvergenceWarning, DataError, FormulaError, ModelErro
 from jaxmix.formula.design import evaluate
 from jaxmix.inference.likelihood_ratio import NullDistribution
 from jaxmix.mixed.base.model import MixedModel
-from jaxmix.mixed.base.simulation import draw_responses
+from jaxmix.mixed.base.simulation import Predictor
 from jaxmix.mixed.design.identification import check_identified
 from jaxmix.mixed.design.matrices import MixedDesign, read_source
 from jaxmix.mixed.inference import containment
 from jaxmix.mixed.linear.batch import LMMBatch
-from jaxmix.mixed.linear.engine import Datasets, FixedEngine, Prepared
+from jaxmix.mixed.linear.engine import Engine, coordinates
 from jaxmix.mixed.linear.fit import LMMFit
-from jaxmix.mixed.linear.varying import VaryingEngine
-from jaxmix.numerics.arrays import Floats
+from jaxmix.mixed.linear.reduction import Prepared, SharedReduction, VaryingReduction, VaryingRoute
+from jaxmix.mixed.solvers.blocked import BlockedRoute
+from jaxmix.mixed.solvers.strata import StrataRoute
+from jaxmix.numerics import streams
+from jaxmix.numerics.arrays import AnyArray, Floats, namespace
+from jaxmix.numerics.blas import blas_for
 from jaxmix.numerics.precision import in_float64
 from jaxmix.numerics.random import Seed
-from jaxmix.results.model import Covariates, Model
+from jaxmix.numerics.stages import Placed
+from jaxmix.results.datasets import Datasets, Source
+from jaxmix.results.model import Model
 from jaxmix.results.response import Pairing, ResponseForm
 
 
@@ -55,20 +61,34 @@ class LMM(MixedModel):
     def npar(self) -> int:
         return len(self.names) + self.design.covariance_parameters + 1
 
-    @cached_property
-    @in_float64
-    def engine(self) -> FixedEngine:
-        return FixedEngine(self.nesting, self.reml, self._held, batch=False)
+    def _shared(self, batch: bool) -> tuple[Engine, Placed[SharedReduction]]:
+        with blas_for(self.design.basis.q.size):
+            route = StrataRoute.detect(self.design) or BlockedRoute(self.nesting, roomy=not batch)
+            engine = Engine(self.nesting, route, self.reml, self._held, batch)
+        return engine, Placed(SharedReduction.of(self.design, route.reducer, self.reml))
 
     @cached_property
-    @in_float64
-    def batch_engine(self) -> FixedEngine:
-        return FixedEngine(self.nesting, self.reml, self._held, batch=True)
+    def _single(self) -> tuple[Engine, Placed[SharedReduction]]:
+        return self._shared(batch=False)
 
     @cached_property
-    @in_float64
-    def varying_engine(self) -> VaryingEngine:
-        return VaryingEngine(self.nesting, self.reml, self._held)
+    def _pipelines(self) -> dict[frozenset[str] | None, tuple[Engine, Placed[Any]]]:
+        return {}
+
+    def pipeline(self, varied: frozenset[str] | None) -> tuple[Engine, Placed[Any]]:
+        """The engine and the reduction for batches: on one design, or where rows and the `varied` columns differ."""
+        if varied not in self._pipelines:
+            if varied is None:
+                self._pipelines[varied] = self._shared(batch=True)
+            else:
+                route = VaryingRoute(self.nesting)
+                reduction = VaryingReduction.of(self.design, route, self.columns(varied), self.reml)
+                self._pipelines[varied] = Engine(self.nesting, route, self.reml, self._held, True), Placed(reduction)
+        return self._pipelines[varied]
+
+    @property
+    def engine(self) -> Engine:
+        return self._single[0]
 
     @cached_property
     def response(self) -> Floats:
@@ -79,18 +99,18 @@ class LMM(MixedModel):
     @in_float64
     def fit(self, y: ArrayLike | None = None) -> LMMFit:
         response = self.response if y is None else self._one_response(y)
-        estimates, solution = self.engine.fit(self.prepare(response))
+        estimates, solution = self.engine.fit(self.prepare(response), 1)
         if not math.isfinite(estimates.loglik[0]):
             raise DataError(self._why_unusable(response))
-        fit = LMMFit(self, response, estimates, self.engine.readout.spread(solution.spread)[0])
+        fit = LMMFit(self, response, estimates, self.engine.readout.vcov(solution)[..., 0])
         if not fit.converged:
             warn(fit.notes[-1], ConvergenceWarning)
         return fit
 
     def prepare(self, response: Floats) -> Prepared:
         """Reduce one response for `engine`, or say why it cannot be fitted."""
-        prepared = self.engine.prepare(Datasets(response[None]))
-        if not prepared.usable[0]:
+        prepared = self.engine.prepare(self._single[1], Datasets(response[None]))
+        if prepared.failure[0]:
             raise DataError(self._why_unusable(response))
         return prepared
 
@@ -106,22 +126,19 @@ class LMM(MixedModel):
             "that term."
         )
 
-    def fit_many(
-        self, Y: ArrayLike, *, covariates: Covariates | None = None, observed: ArrayLike | None = None
-    ) -> LMMBatch:
-        return LMMBatch(self, self._datasets(Y, covariates, observed))
+    def fit_source(self, source: Source, on_device: bool) -> LMMBatch:
+        varied = self._used(source.varied)
+        pipeline = self.pipeline(varied if varied or source.lacks_rows else None)
+        return LMMBatch(self, *pipeline, source, on_device and (not varied or self.columns(varied).on_device))
 
     def _read(self, params: Params) -> tuple[Floats, Floats, float]:
         """Return the coefficients, a square root of the conditioned covariances, and σ."""
         coef, factor = self._read_effects(params, ["sigma"])
         return coef, factor, float(numbers(params["sigma"], "params['sigma']", least=0))
 
-    def simulate(
-        self, params: Params, n: int = 1, seed: Seed = 0, *, start: int = 0, covariates: Covariates | None = None
-    ) -> Floats:
+    def sampler(self, params: Params, varied: Collection[str] = ()) -> "_NormalSampler":
         coef, factor, sigma = self._read(params)
-        noise = sigma if self.design.scale is None else sigma / self.design.scale
-        return draw_responses(self.design, coef, factor, noise, n, seed, start, self._variation(n, covariates)[0])
+        return _NormalSampler(Predictor.of(self.design, self.columns(varied), coef, factor), np.float64(sigma))
 
     def true_values(self, params: Params) -> dict[str, float]:
         coef, factor, sigma = self._read(params)
@@ -134,13 +151,13 @@ class LMM(MixedModel):
         if sigma == 0:
             raise ModelError("params['sigma'] must be above zero for the likelihood to exist.")
         engine, prepared = self.engine, self.prepare(self.response)
-        identity = self.nesting.information.pattern.on_diagonal[None].astype(float)
-        at = engine.search.evaluate(prepared.statistics, np.zeros(1, int), factor[None] / sigma, identity)
-        ratio = (prepared.sigma(at.aux)[0] / sigma) ** 2
-        loglik = prepared.loglik(at.value)[0] - prepared.df[0] * (ratio - 1 - np.log(ratio)) / 2
+        spectrum = engine.search.information.covariance.spectrum_of_root(factor[..., None] / sigma)
+        deviance, _, solution = engine.evaluate(prepared, *engine.search.information.chart(spectrum)[:2])
+        ratio = (prepared.sigma(solution)[0] / sigma) ** 2
+        loglik = prepared.loglik(deviance)[0] - prepared.df[0] * (ratio - 1 - np.log(ratio)) / 2
         if not self.reml:
-            gap = self.design.basis.r @ coef - engine.coordinates(prepared, at.aux)[:, 0]
-            loglik -= gap @ np.linalg.solve(engine.readout.spread(at.aux.spread)[0], gap) / (2 * sigma**2)
+            gap = self.design.basis.r @ coef - coordinates(engine.readout, prepared, solution)[:, 0]
+            loglik -= gap @ np.linalg.solve(engine.readout.vcov(solution)[..., 0], gap) / (2 * sigma**2)
         return float(loglik)
 
     @cached_property
@@ -169,6 +186,18 @@ class LMM(MixedModel):
             "REML fits were refitted by ML, because restricted likelihoods compare only REML fits with the same "
             "fixed effects."
         )
+
+
+class _NormalSampler(NamedTuple):
+    predictor: Predictor
+    sigma: AnyArray
+
+    def draw(self, key: AnyArray, first: AnyArray, lanes: int, covariates: Mapping[str, AnyArray]) -> AnyArray:
+        rows, effects = self.predictor.columns.at(covariates), self.predictor.effects
+        normals = streams.normal(key, first, effects + len(rows.offset), lanes)
+        # A row with a weight of zero is not fitted, and gets no noise.
+        noise = self.sigma / namespace(key).sqrt(namespace(key).where(rows.weights == 0, np.inf, rows.weights))
+        return self.predictor.draw(normals, rows) + noise * normals[effects:]
 
 
 def lmer(formula: str, data: Data, reml: bool = True, weights: str | ArrayLike | None = None) -> LMMFit:

@@ -1,5 +1,7 @@
 """The route for any design: the sums that blocked elimination needs, in the form that makes it cheapest."""
 
+from typing import Any, NamedTuple
+
 import numpy as np
 from scipy import sparse
 
@@ -7,14 +9,26 @@ from jaxmix.mixed.design.matrices import MixedDesign, effects_matrix
 from jaxmix.mixed.design.nesting import Nesting
 from jaxmix.mixed.likelihood import Structure
 from jaxmix.mixed.solvers.elimination import Order
-from jaxmix.mixed.solvers.forms import EntrywiseForm, GroupedForm, PairedForm, PooledForm, equal_roots, gram
-from jaxmix.mixed.solvers.group_basis import GroupBasis, sum_squares
+from jaxmix.mixed.solvers.forms import (
+    ClassSums,
+    EntrywiseForm,
+    GroupedForm,
+    GroupSums,
+    PairedForm,
+    PooledForm,
+    equal_roots,
+    gram,
+)
+from jaxmix.mixed.solvers.group_basis import GroupBasis
 from jaxmix.mixed.solvers.moments import Moments
 from jaxmix.mixed.solvers.planning import plan_elimination, roomy_width
-from jaxmix.mixed.solvers.route import Readout, Reduced, Responses
-from jaxmix.numerics.arrays import bucket, pad
+from jaxmix.mixed.solvers.route import Readout, Reduced
+from jaxmix.numerics.arrays import AnyArray, bucket, namespace, pad
+from jaxmix.numerics.control import if_any
 from jaxmix.numerics.entrywise import LARGEST_ENTRYWISE, LOGARITHM_SHARING
+from jaxmix.numerics.lanes import sum_squares
 from jaxmix.numerics.linear_maps import is_small
+from jaxmix.numerics.packing import static, tree_of_arrays
 
 _LARGEST_DENSE_OUTER = 1 << 21
 _VALUES_PER_CALL = 24_000
@@ -25,7 +39,68 @@ _VARIES_WITHIN = 1e-8
 _DWARFS = 1e4
 
 
-class BlockedRoute(Readout):
+@tree_of_arrays
+class _BlockedReducer:
+    """`to_groups` is the leading grouping's Q', and `to_rows` its Q. `crossed` is the crossed effects' Z', or None.
+
+    `fixed_within` is X' within the leading groups, and `within_root` makes that orthonormal. It is None where those
+    two leave no residual. X has `padding` further columns.
+    """
+
+    to_groups: Any
+    to_rows: Any
+    crossed: Any
+    fixed_within: AnyArray
+    within_root: AnyArray
+    sums: ClassSums | GroupSums
+    moments: Moments
+    effects: int = static()
+    padding: int = static()
+
+    def reduce(self, residuals: AnyArray, q: AnyArray) -> Reduced:
+        xp, lanes, parts = namespace(residuals), residuals.shape[1], self._split(residuals)
+        step = xp.zeros((q.shape[1], lanes))
+        if self.within_root is not None:
+            # Under a huge group variance, least squares errs by far more than σ, and the fit within groups does not.
+            explained = sum_squares(parts.fit)
+            dwarfed = explained > _DWARFS * (parts.within - explained)
+
+            def refit() -> tuple[AnyArray, _Split]:
+                step = self.within_root.dot(parts.fit * dwarfed)
+                return step, self._split(residuals - q.dot(step))
+
+            step, parts = if_any(dwarfed, refit, (step, parts))
+        residuals, between, inside, fixed, fit, within = parts
+        squares = within + sum_squares(between)
+        scale = xp.sqrt(len(residuals) / squares)
+        crossed = [] if self.crossed is None else [self.crossed @ inside]
+        products = scale * xp.concatenate([*crossed, fixed, xp.zeros((self.padding, lanes)), (within * scale)[None]])
+        sums = self.sums((between * scale).reshape(self.effects, -1, lanes), inside, scale)
+        guess = self.moments.guess(residuals, between, squares, within)
+        return Reduced((*sums, products), guess, squares, squares if fit is None else within - sum_squares(fit), step)
+
+    def _split(self, residuals: AnyArray) -> "_Split":
+        between = self.to_groups @ residuals
+        # What varies within groups may be far smaller than the rounding error of a product with whole rows.
+        inside = residuals - self.to_rows @ between
+        fixed = self.fixed_within.dot(inside)
+        fit = None if self.within_root is None else self.within_root.T.dot(fixed)
+        return _Split(residuals, between, inside, fixed, fit, sum_squares(inside))
+
+
+class _Split(NamedTuple):
+    """Residuals; their parts between and inside the leading groups; and of the latter, the products with X, the
+    coordinates of the fit on X, and the sum of squares."""
+
+    residuals: AnyArray
+    between: AnyArray
+    inside: AnyArray
+    fixed: AnyArray
+    fit: AnyArray
+    within: AnyArray
+
+
+class BlockedRoute:
     """The leading grouping is split off by its `GroupBasis`. What is left are the outer nested effects, and m dense
     columns: the crossed effects and X.
 
@@ -34,35 +109,28 @@ class BlockedRoute(Readout):
 
     def __init__(self, nesting: Nesting, roomy: bool) -> None:
         self._design = design = nesting.design
-        super().__init__(design.to_coef)
-        fixed = (roomy_width(nesting, self._columns + 1) if roomy else bucket(self._columns + 1, smallest=2)) - 1
+        columns = len(design.names)
+        fixed = (roomy_width(nesting, columns + 1) if roomy else bucket(columns + 1, smallest=2)) - 1
         plan = plan_elimination(nesting, fixed)
         self.order = order = plan.order
-        self.memory = plan.memory
+        self.memory, self.readout = plan.memory, Readout(design.to_coef, fixed)
         bases = [GroupBasis(group.codes, design.scaled_values(group), group.count) for group in design.groupings]
-        self._leading = leading = bases[order.nested[0]]
-        self._moments = Moments(nesting, bases)
-        self.needs_residuals = len(bases) > 1
+        leading = bases[order.nested[0]]
 
-        self._fixed_between, fixed_within = leading.split(np.ascontiguousarray(design.basis.q))
-        self._fixed_within = np.ascontiguousarray(fixed_within.T)
+        fixed_between, fixed_within = leading.split(np.ascontiguousarray(design.basis.q))
         # A padded column of X is a unit vector that is orthogonal to everything else.
         self._within = np.eye(fixed)
-        self._within[: self._columns, : self._columns] = self._fixed_within @ fixed_within
-        spreads, axes = np.linalg.eigh(self._within[: self._columns, : self._columns])
-        self._within_root = axes[:, spreads > _VARIES_WITHIN] / np.sqrt(spreads[spreads > _VARIES_WITHIN])
+        self._within[:columns, :columns] = fixed_within.T @ fixed_within
+        variances, axes = np.linalg.eigh(self._within[:columns, :columns])
+        within_root = axes[:, variances > _VARIES_WITHIN] / np.sqrt(variances[variances > _VARIES_WITHIN])
         crossed = _stacked_effects(design, order.crossed)
-        self._crossed = crossed.T
         if order.crossed:
             crossed_between = leading.sparse.T.tocsr() @ crossed
-            self._crossed_between = crossed_between.T
-            side = pad(self._crossed @ fixed_within, crossed.shape[1], fixed)
-            corner = (self._crossed @ crossed).toarray() - gram(crossed_between)
+            side = pad(crossed.T @ fixed_within, crossed.shape[1], fixed)
+            corner = (crossed.T @ crossed).toarray() - gram(crossed_between)
             self._within = np.block([[corner, side], [side.T, self._within]])
-            if is_small(*crossed.shape):
-                self._crossed, self._crossed_between = self._crossed.toarray(), self._crossed_between.toarray()
 
-        coupling = pad(self._fixed_between, len(self._fixed_between), fixed)
+        coupling = pad(fixed_between, len(fixed_between), fixed)
         width, size = len(leading.root), len(self._within)
         classes, examples = equal_roots(leading.root)
         pooling_pays = _GROUPS_PER_CLASS * len(examples) <= leading.count or (width == 1 and bool(order.crossed))
@@ -90,46 +158,26 @@ class BlockedRoute(Readout):
                 self._form = GroupedForm(nesting, order, leading, coupling, crossed, fixed_within, slots)
         fitting = _VALUES_PER_CALL // self._form.values
         self.lanes = 1 << min(9, max(fitting.bit_length() - 1, 3 if fitting else 0))
+        self.reducer = _BlockedReducer(
+            leading.transposed,
+            leading.matrix,
+            None if not order.crossed else crossed.T.toarray() if is_small(*crossed.shape) else crossed.T,
+            np.ascontiguousarray(fixed_within.T),
+            within_root if leading.rank + within_root.shape[1] < len(fixed_within) else None,
+            self._form.sums,
+            Moments.of(nesting, bases),
+            width,
+            fixed - columns,
+        )
 
     def structure(self, reml: bool) -> Structure:
         # The leading count fixes no shape, so it is left out lest it cause a compilation.
         counts = tuple(0 if index == self.order.nested[0] else count for index, count in enumerate(self.order.counts))
-        scalars = np.float64(reml), np.float64(len(self._design.source.rows) - reml * self._columns)
+        scalars = np.float64(reml), np.float64(len(self._design.source.rows) - reml * len(self._design.names))
         structure: type = self._form.structure
         return structure(
             Order(self.order.nested, self.order.crossed, counts), *self._form.arrays, self._within, *scalars
         )
-
-    def reduce(self, responses: Responses) -> Reduced:
-        rows, fit, scale = responses.rows, responses.fit, responses.scale
-        crossed, datasets = self._crossed.shape[0], len(scale)
-        fixed = slice(crossed, crossed + self._columns)
-        within = np.zeros((len(self._within) + 1, datasets))
-        between = self._leading.transposed @ rows
-        # What varies within groups may be far smaller than the rounding error of a product with whole rows.
-        inside = rows - self._leading.matrix @ between if responses.exact else rows
-        if crossed:
-            within[:crossed] = self._crossed @ inside
-            if not responses.exact:
-                within[:crossed] -= self._crossed_between @ between
-        within[fixed] = self._fixed_within.dot(inside)
-        if fit is not None:
-            between -= self._fixed_between.dot(fit)
-            within[:-1] -= self._within[:, fixed].dot(fit)
-        within[-1] = sum_squares(inside) if responses.exact else responses.squares - sum_squares(between)
-        guess = self._moments.guess(responses, between, within[-1])
-        unexplained, step = responses.squares, None
-        if self._leading.rank + self._within_root.shape[1] < len(rows):
-            # Under a huge group variance, least squares errs by far more than σ, and the fit within groups does not.
-            coordinates = self._within_root.T.dot(within[fixed])
-            explained = sum_squares(coordinates)
-            unexplained = within[-1] - explained
-            if np.count_nonzero(dwarfed := explained > _DWARFS * unexplained):
-                step = self._within_root.dot(coordinates * dwarfed)
-        within *= scale
-        within[-1] *= scale
-        between = (between * scale).reshape(len(self._leading.root), -1, datasets)
-        return Reduced((*self._form.statistics(between, rows, scale), within), guess, unexplained, step)
 
 
 def _stacked_effects(design: MixedDesign, indices: tuple[int, ...]) -> sparse.csr_array:

@@ -4,7 +4,7 @@ Every form starts from the leading grouping's `GroupBasis` and from `coupling`, 
 shape (k × groups, m). `values` is about how many numbers an evaluation works on for each dataset.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import sparse
@@ -16,8 +16,9 @@ from jaxmix.mixed.solvers.elimination import Order
 from jaxmix.mixed.solvers.group_basis import GroupBasis
 from jaxmix.mixed.solvers.pairs import SparseCoupling
 from jaxmix.mixed.solvers.planning import FLOPS_PER_PAIR, Plan
-from jaxmix.numerics.arrays import Floats, Ints, pad
+from jaxmix.numerics.arrays import AnyArray, Floats, Ints, namespace, pad
 from jaxmix.numerics.linear_maps import apply_each, linear_map
+from jaxmix.numerics.packing import static, tree_of_arrays
 
 # A product for each class pays where it replaces more sparse multiply-adds than this.
 _WORK_PER_CLASS = 300_000
@@ -44,6 +45,33 @@ def equal_roots(root: Floats) -> tuple[Ints, Ints]:
     return classes, order[new]
 
 
+class ClassSums(NamedTuple):
+    """The statistics of `Pooled`. `coupled` maps the groups to Σ C_g in each class, and `members` to their classes."""
+
+    coupled: Any
+    members: Any
+
+    def __call__(self, between: AnyArray, inside: AnyArray, scale: AnyArray) -> tuple[AnyArray, AnyArray]:
+        width, count, lanes = between.shape
+        squares = apply_each(self.members, (between[:, None] * between).reshape(-1, count, lanes))
+        cross = apply_each(self.coupled, between).reshape(width, width, squares.shape[1], -1, lanes)
+        return cross.swapaxes(0, 1), squares.reshape(width, width, -1, lanes)
+
+
+@tree_of_arrays
+class GroupSums:
+    """The statistics of the other forms. `upper` maps the rows to the `nested` outer effects, where there are any."""
+
+    upper: Any
+    nested: int = static()
+    slots: int = static()
+
+    def __call__(self, between: AnyArray, inside: AnyArray, scale: AnyArray) -> tuple[AnyArray, AnyArray]:
+        xp, (width, count, lanes) = namespace(between), between.shape
+        upper = inside[:0] if self.upper is None else (self.upper @ inside * scale).reshape(self.nested, -1, lanes)
+        return xp.concatenate([between, xp.zeros((width, self.slots - count, lanes))], axis=1), upper
+
+
 class PooledForm:
     """Groups in `classes`, each with one of `examples`, padded to `slots` classes."""
 
@@ -58,25 +86,19 @@ class PooledForm:
                 np.indices((width, size, count), sparse=True),
                 coupling.reshape(width, count, size).mT,
             )
-        self._spread = linear_map(
+        coupled = linear_map(
             value, (effect * slots + classes[group]) * size + column, group, (width * slots * size, count)
         )
-        self._members = linear_map(np.ones(1), classes, np.arange(count), (slots, count))
+        self.sums = ClassSums(coupled, linear_map(np.ones(1), classes, np.arange(count), (slots, count)))
         if (value.size + count) * width * size > _WORK_PER_CLASS * len(examples):
             products = pad(_products_by_class(coupling, width, classes), width, width, slots)
         else:
             dense = (coupling.toarray() if sparse.issparse(coupling) else coupling).reshape(width, count, size)
-            products = apply_each(self._spread, dense).reshape(width, width, slots, size * size)
+            products = apply_each(coupled, dense).reshape(width, width, slots, size * size)
         outer = np.ascontiguousarray(products.transpose(3, 1, 0, 2)).reshape(size * size, -1)
         members = np.bincount(classes, minlength=slots).astype(float)
         self.arrays = (pad(leading.root[:, :, examples], width, width, slots), members, outer)
         self.values = size * size + width * width * slots * (size + width)
-
-    def statistics(self, between: Floats, rows: Floats, scale: Floats) -> tuple[Any, ...]:
-        width, count, datasets = between.shape
-        squares = apply_each(self._members, (between[:, None] * between).reshape(-1, count, datasets))
-        cross = apply_each(self._spread, between).reshape(width, width, squares.shape[1], -1, datasets)
-        return cross.swapaxes(0, 1), squares.reshape(width, width, -1, datasets)
 
 
 def _products_by_class(coupling: Any, width: int, classes: Ints) -> Floats:
@@ -105,10 +127,7 @@ class EntrywiseForm:
         growth = [[(root[i][:, None] * root[j]).reshape(-1, slots).T for j in range(i + 1)] for i in range(width)]
         self.arrays = (growth, [[outer(i, j) for j in range(i + 1)] for i in range(width)], list(rows))
         self.values = size * size + 2 * width * slots
-        self._slots = slots
-
-    def statistics(self, between: Floats, rows: Floats, scale: Floats) -> tuple[Any, ...]:
-        return (list(pad(between, len(between), self._slots)),)
+        self.sums = GroupSums(None, 0, slots)
 
 
 class GroupedForm:
@@ -129,15 +148,15 @@ class GroupedForm:
         design, width, size = nesting.design, len(leading.root), coupling.shape[1]
         chain = [design.groupings[index] for index in order.nested[1:]]
         nested, parents = sum(grouping.width for grouping in chain), nesting.chain_parents(order)
-        upper, self._upper = np.zeros((0, size, 0)), None
+        upper, to_upper = np.zeros((0, size, 0)), None
         within: Floats = np.zeros((len(leading.codes), 0))
         if chain:
             values = np.hstack([design.scaled_values(grouping).T for grouping in chain])
             between, within = leading.split(np.ascontiguousarray(values))
             coupling = np.hstack([between, coupling])
-            self._upper = effects_matrix(chain[0].codes, within.T, chain[0].count).T
-            by_crossed = [(self._upper @ crossed).toarray()] if order.crossed and crossed is not None else []
-            upper = np.hstack([self._upper @ within, *by_crossed, self._upper @ fixed_within])
+            to_upper = effects_matrix(chain[0].codes, within.T, chain[0].count).T
+            by_crossed = [(to_upper @ crossed).toarray()] if order.crossed and crossed is not None else []
+            upper = np.hstack([to_upper @ within, *by_crossed, to_upper @ fixed_within])
             upper = pad(upper, len(upper), nested + size).reshape(nested, chain[0].count, -1).transpose(0, 2, 1)
             parents = (pad(parents[0], slots), *parents[1:])
         coupling = coupling.reshape(width, leading.count, nested + size).transpose(0, 2, 1)
@@ -148,13 +167,7 @@ class GroupedForm:
             upper,
         )
         self.values = size * size + slots * (width + nested) * (width + nested + size)
-        self._slots, self._nested, self._outer_within = slots, nested, within
-
-    def statistics(self, between: Floats, rows: Floats, scale: Floats) -> tuple[Any, ...]:
-        upper = np.zeros((0, len(scale)))
-        if self._upper is not None:
-            upper = (self._upper @ rows).reshape(self._nested, -1, len(scale)) * scale
-        return pad(between, len(between), self._slots), upper
+        self.sums, self._outer_within = GroupSums(to_upper, nested, slots), within
 
 
 class PairedForm(GroupedForm):
@@ -178,4 +191,4 @@ class PairedForm(GroupedForm):
 
         self.arrays += (SparseCoupling(pairs, in_runs(leading.values)), in_runs(self._outer_within.T))
         self.values += nesting.crossed_effects(plan.order) ** 2
-        self.values += pairs.columns.size * (len(leading.root) + self._nested)
+        self.values += pairs.columns.size * (len(leading.root) + self.sums.nested)

@@ -61,8 +61,3 @@ class GroupBasis:
         between = self.transposed @ columns
         explained = self.matrix @ between
         return between, np.subtract(columns, explained, out=explained)
-
-
-def sum_squares(columns: Floats) -> Floats:
-    """The sum of squares of each column."""
-    return np.vecdot(columns.T, columns.T) if columns.shape[1] == 1 else np.einsum("ij,ij->j", columns, columns)

@@ -1,55 +1,72 @@
-"""What the routes to a linear mixed model's criterion have in common."""
+"""What the routes to a linear mixed model's criterion have in common.
 
-from typing import Any, NamedTuple
+A route is built once on the host. It is a tree of arrays whose methods take NumPy or JAX arrays, with the lanes last.
+"""
 
-from jaxmix.numerics.arrays import Floats
+from typing import Any, NamedTuple, Protocol
 
-
-class Responses(NamedTuple):
-    """Weighted responses as `rows`, (rows, datasets), to be reduced as if they were their least-squares residuals.
-
-    `fit` has the least-squares coordinates that `rows` still holds, or is None for true residuals. `squares` is the
-    residuals' sum of squares, and statistics are those of the residuals times `scale`. Unless `exact`, a route may
-    subtract one sum of squares from another, which saves passes over the rows but loses digits.
-    """
-
-    rows: Floats
-    fit: Floats | None
-    squares: Floats
-    scale: Floats
-    exact: bool
+from jaxmix.mixed.likelihood import Solution, Structure
+from jaxmix.numerics.arrays import AnyArray, namespace
+from jaxmix.numerics.packing import static, tree_of_arrays
 
 
 class Reduced(NamedTuple):
-    """What a route keeps of `Responses`, with the datasets on the last axis.
+    """What a route keeps of the residuals.
 
-    `guess` is a moment estimate of the covariances relative to σ², (K, K, datasets). `unexplained` is the sum of
-    squares that the route finds no effect to take; where it is zero the likelihood has no maximum. `step`, if any,
-    leads from least squares to coordinates whose residuals cost fewer digits.
+    `statistics` are those of the residuals scaled to a mean square of one, from a sum of `squares`. `guess` is a moment
+    estimate of the covariances relative to σ², (K, K, lanes). `within` is the sum of squares that neither X nor the
+    groups explain; where it is zero the likelihood has no maximum. `step` is what the route added to the coefficients
+    of least squares, for residuals that cost fewer digits.
     """
 
     statistics: Any
-    guess: Floats
-    unexplained: Floats
-    step: Floats | None = None
+    guess: AnyArray
+    squares: AnyArray
+    within: AnyArray
+    step: AnyArray = 0.0
 
 
+class Reducer(Protocol):
+    def reduce(self, residuals: AnyArray, q: AnyArray) -> Reduced:
+        """Reduce weighted residuals, (rows, lanes), from the orthonormal basis `q` of X."""
+
+
+@tree_of_arrays
 class Readout:
-    """Reads the coefficients off a `Solution`, in which X may have been padded with further columns."""
+    """Reads the coefficients off a `Solution`, in which X may be padded to `width` columns.
 
-    def __init__(self, to_coef: Floats) -> None:
-        self._to_coef, self._columns = to_coef, len(to_coef)
+    `to_coef` turns coefficients on the orthonormal basis of X into the user's.
+    """
 
-    def shift(self, shift: Any) -> Floats:
-        """The step from least squares on the orthonormal basis of X, (columns, datasets)."""
-        return shift[: self._columns]
+    to_coef: AnyArray
+    width: int = static()
 
-    def spread(self, spread: Any) -> Floats:
-        """(X'V⁻¹X)⁻¹ on the orthonormal basis of X, (datasets, columns, columns)."""
-        return spread[: self._columns, : self._columns].transpose(2, 0, 1)
+    def blank(self, like: AnyArray) -> Solution:
+        """A solution of zeros, for the lanes of `like`."""
+        xp = namespace(like)
+        return Solution(*(xp.zeros((*[self.width] * order, like.shape[-1])) for order in range(3)))
 
-    def variances(self, spread: Any) -> Floats:
-        """The variances of the coefficients over σ², (datasets, columns)."""
-        columns, datasets = self._columns, spread.shape[-1]
-        half = self._to_coef.dot(spread[:columns, :columns].reshape(columns, columns * datasets))
-        return (self._to_coef[:, None] @ half.reshape(columns, columns, datasets))[:, 0].T
+    def shift(self, solution: Solution) -> AnyArray:
+        """The step from least squares on the orthonormal basis of X, (columns, lanes)."""
+        return solution.shift[: len(self.to_coef)]
+
+    def vcov(self, solution: Solution) -> AnyArray:
+        """(X'V⁻¹X)⁻¹ on the orthonormal basis of X, (columns, columns, lanes)."""
+        return solution.vcov[: len(self.to_coef), : len(self.to_coef)]
+
+    def variances(self, solution: Solution) -> AnyArray:
+        """The variances of the coefficients over σ², (columns, lanes)."""
+        vcov = self.vcov(solution)
+        half = self.to_coef.dot(vcov.reshape(len(vcov), vcov.shape[1] * vcov.shape[2])).reshape(vcov.shape)
+        return (half * self.to_coef[:, :, None]).sum(1)
+
+
+class Route(Protocol):
+    """`lanes` datasets suit one call of the criterion, and one fit needs about `memory` bytes."""
+
+    reducer: Reducer
+    readout: Readout
+    lanes: int
+    memory: float
+
+    def structure(self, reml: bool) -> Structure: ...

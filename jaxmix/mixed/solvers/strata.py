@@ -5,52 +5,132 @@ and that of X commute, they share their eigenspaces, the strata. That is tested 
 matrices that differ also differ, so no matrix of rows by rows is formed.
 """
 
-from typing import Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from jaxmix.mixed.design.matrices import MixedDesign
-from jaxmix.mixed.likelihood import Strata
-from jaxmix.mixed.solvers.group_basis import GroupBasis, sum_squares
-from jaxmix.mixed.solvers.route import Readout, Reduced, Responses
-from jaxmix.numerics.arrays import Floats, bucket, pad
+from jaxmix.mixed.likelihood import Solution, Strata
+from jaxmix.mixed.solvers.group_basis import GroupBasis
+from jaxmix.mixed.solvers.route import Readout, Reduced
+from jaxmix.numerics.arrays import AnyArray, Floats, bucket, namespace, pad
+from jaxmix.numerics.control import if_any
+from jaxmix.numerics.lanes import sum_squares
+from jaxmix.numerics.packing import static, tree_of_arrays
 from jaxmix.numerics.random import generator
 
 _MOST_STRATA = 64
 _EQUAL = 1e-11
 _GLANCE = 64
+_SUBTRACTION_LOSS = 1e-4
 
 
-class StrataRoute(Readout):
+@tree_of_arrays
+class _Parts:
+    """Splits columns among the strata. Stratum i lies in a space with the basis `to_rows[i]`.
+
+    The coordinates of a space are `readers[i]` times those of the space `sources[i]` around it or, if that is None,
+    times the rows. An embedding takes a smaller space's part away from one of the `pairs` (outer, inner).
+    """
+
+    readers: list[Any]
+    embeddings: list[Any]
+    to_rows: list[Any]
+    sources: tuple[int | None, ...] = static()
+    pairs: tuple[tuple[int, int], ...] = static()
+
+    @classmethod
+    def of(cls, spaces: list[GroupBasis], contains: Floats) -> Self:
+        pairs = tuple(map(tuple, np.argwhere(np.tril(contains, -1)).tolist()))
+        overlaps = {(outer, inner): spaces[inner].transposed @ spaces[outer].matrix for outer, inner in pairs}
+        sources = tuple(min((o for o, inner in pairs if inner == i), default=None) for i in range(len(spaces)))
+        readers = [spaces[i].transposed if outer is None else overlaps[outer, i] for i, outer in enumerate(sources)]
+        return cls(readers, [overlaps[pair].T for pair in pairs], [space.matrix for space in spaces], sources, pairs)
+
+    def between(self, columns: AnyArray) -> list[AnyArray]:
+        """Each stratum's part of the columns, in its space's coordinates."""
+        parts: list[AnyArray] = [None] * len(self.sources)
+        for index, outer in reversed(list(enumerate(self.sources))):
+            parts[index] = self.readers[index] @ (columns if outer is None else parts[outer])
+        for (outer, inner), embedding in zip(self.pairs, self.embeddings, strict=True):
+            parts[outer] = parts[outer] - embedding @ parts[inner]
+        return parts
+
+    def within(self, columns: AnyArray, between: list[AnyArray]) -> AnyArray:
+        """The part in the residual stratum."""
+        return columns - sum(to_rows @ part for to_rows, part in zip(self.to_rows, between, strict=True))
+
+
+class _StrataReducer(NamedTuple):
+    """`present` marks the strata that X leaves a dimension. It is padded, as are the statistics.
+
+    `moment_map` turns their sums of squares into the variances and, in its last row, a stand-in for σ². `unexplained`
+    picks the residual stratum or, where that is empty, all of them.
+    """
+
+    parts: _Parts
+    present: AnyArray
+    moment_map: AnyArray
+    unexplained: AnyArray
+
+    def reduce(self, residuals: AnyArray, q: AnyArray) -> Reduced:
+        xp, between, total = namespace(residuals), self.parts.between(residuals), sum_squares(residuals)
+        sums = [sum_squares(part) for part in between]
+        rest = total - sum(sums)
+        shaky = rest < _SUBTRACTION_LOSS * total
+        rest = if_any(shaky, lambda: xp.where(shaky, sum_squares(self.parts.within(residuals, between)), rest), rest)
+        squares = xp.array([*sums, rest] + [0 * rest] * (len(self.present) - len(sums) - 1)) * self.present
+        moments = self.moment_map.dot(squares)
+        guess = np.eye(len(moments) - 1)[:, :, None] * (moments[:-1] / moments[-1])
+        return Reduced(squares * (len(residuals) / total), guess, total, self.unexplained.dot(squares))
+
+
+@tree_of_arrays
+class _StrataReadout(Readout):
+    """`fixed_parts` is X'X within each stratum, and `variance_parts` what it adds to each coefficient's variance."""
+
+    fixed_parts: AnyArray
+    variance_parts: AnyArray
+
+    def blank(self, like: AnyArray) -> Solution:
+        zeros = namespace(like).zeros((self.width, like.shape[-1]))
+        return Solution(zeros[0], zeros[:0], zeros)
+
+    def shift(self, solution: Solution) -> float:
+        return 0.0
+
+    def vcov(self, solution: Solution) -> AnyArray:
+        return self.fixed_parts.dot(solution.vcov)
+
+    def variances(self, solution: Solution) -> AnyArray:
+        return self.variance_parts.dot(solution.vcov)
+
+
+class StrataRoute:
     """Strata in the order of `spaces`, followed by the residual one.
 
     `dimension` and `df` are their sizes before and after X is fitted, and a stratum's variance over σ² is
     1 + `replication` @ the relative variances.
     """
 
-    lanes = 1024
+    lanes = 256
     memory = 0.0
-    needs_residuals = False
 
     def __init__(self, design: MixedDesign, spaces: list[GroupBasis], contains: Floats, replication: Floats) -> None:
-        super().__init__(design.to_coef)
-        self.spaces, self.replication = spaces, replication
+        self.replication, parts, q, to_coef = replication, _Parts.of(spaces, contains), design.basis.q, design.to_coef
         own = np.linalg.solve(contains, [space.rank for space in spaces])
-        self.dimension = np.rint([*own, len(design.source.rows) - own.sum()])
-        self._overlaps = {
-            (outer, inner): spaces[inner].transposed @ spaces[outer].matrix
-            for outer, inner in zip(*np.nonzero(np.tril(contains, -1)), strict=True)
-        }
-        self._embeddings = {pair: overlap.T for pair, overlap in self._overlaps.items()}
-        *self._fixed_between, fixed_within = self._parts(design.basis.q, exact=True)
-        self.fixed_parts = np.array([part.T @ part for part in (*self._fixed_between, fixed_within)])
-        self.df = self.dimension - np.rint(np.trace(self.fixed_parts, axis1=1, axis2=2))
-        self._variance_parts = (design.to_coef @ self.fixed_parts * design.to_coef).sum(2)
-        self._size = bucket(len(self.df), smallest=2, steps=1)
+        self.dimension = np.rint([*own, len(q) - own.sum()])
+        between = parts.between(q)
+        fixed_parts = np.array([part.T @ part for part in (*between, parts.within(q, between))])
+        self.df = df = self.dimension - np.rint(np.trace(fixed_parts, axis1=1, axis2=2))
+        size, fixed_parts = (size := bucket(len(df), smallest=2, steps=1)), pad(fixed_parts, size)
+        self.readout = _StrataReadout(to_coef, size, fixed_parts.T, (to_coef @ fixed_parts * to_coef).sum(2).T)
         # Mean squares are linear in (σ², variances); where they determine them, this is the ANOVA estimator.
-        root = np.sqrt(self.df)
-        expected = np.column_stack([np.ones(len(root)), replication])
-        self.moment_map = np.linalg.pinv(expected * root[:, None]) / np.maximum(root, 1)
+        root, expected = np.sqrt(df), np.column_stack([np.ones(len(df)), replication])
+        variances = (np.linalg.pinv(expected * root[:, None]) / np.maximum(root, 1))[1:]
+        unexplained = np.eye(len(df))[-1] if df[-1] else np.ones(len(df))
+        moment_map = pad(np.vstack([variances, unexplained / (df[-1] or 10 * df.sum())]), len(variances) + 1, size)
+        self.reducer = _StrataReducer(parts, pad(df > 0, size)[:, None], moment_map, pad(unexplained, size))
 
     @classmethod
     def detect(cls, design: MixedDesign) -> Self | None:
@@ -78,52 +158,9 @@ class StrataRoute(Readout):
         replication = np.array([[*(size * contains[at]), 0.0] for at, (_, size) in zip(own, terms, strict=True)]).T
         return cls(design, spaces, contains, replication)
 
-    def _parts(self, columns: Floats, exact: bool) -> list[Floats]:
-        """Each stratum's part of the columns in its space's coordinates, and if `exact`, the residual part too.
-
-        Only the spaces that no other contains are read from the rows.
-        """
-        parts: dict[int, Floats] = {}
-        for index in reversed(range(len(self.spaces))):
-            outer = min((outer for outer, inner in self._overlaps if inner == index), default=None)
-            parts[index] = (
-                self.spaces[index].transposed @ columns
-                if outer is None
-                else self._overlaps[outer, index] @ parts[outer]
-            )
-        for (outer, inner), embedding in self._embeddings.items():
-            parts[outer] -= embedding @ parts[inner]
-        ordered = [parts[index] for index in range(len(parts))]
-        if not exact:
-            return ordered
-        return [*ordered, columns - sum(space.matrix @ part for space, part in zip(self.spaces, ordered, strict=True))]
-
     def structure(self, reml: bool) -> Strata:
-        weight = self.df if reml else self.dimension
-        return Strata(pad(self.replication, self._size), pad(weight, self._size), weight.sum())
-
-    def reduce(self, responses: Responses) -> Reduced:
-        parts = self._parts(responses.rows, responses.exact)
-        if responses.fit is not None:
-            for part, fixed in zip(parts, self._fixed_between, strict=True):
-                part -= fixed.dot(responses.fit)
-        sums = [sum_squares(part) for part in parts]
-        squares = np.array(sums if responses.exact else [*sums, responses.squares - sum(sums)])
-        squares[self.df == 0] = 0.0
-        components = self.moment_map @ squares
-        unexplained = squares[-1] if self.df[-1] else responses.squares
-        error = unexplained / (self.df[-1] or 10 * self.df.sum())
-        guess = np.eye(len(components) - 1)[:, :, None] * (components[1:] / error)
-        return Reduced(pad(squares * responses.scale**2, self._size), guess, unexplained)
-
-    def shift(self, shift: Floats) -> Floats:
-        return np.zeros((self._columns, shift.shape[1]))
-
-    def spread(self, spread: Floats) -> Floats:
-        return np.einsum("sd,sij->dij", spread[: len(self.df)], self.fixed_parts)
-
-    def variances(self, spread: Floats) -> Floats:
-        return spread[: len(self.df)].T @ self._variance_parts
+        weight, size = self.df if reml else self.dimension, self.readout.width
+        return Strata(pad(self.replication, size), pad(weight, size), weight.sum())
 
 
 def _equal(left: Floats, right: Floats) -> bool:

@@ -18,10 +18,10 @@ _AT_THE_EDGE = 2e-10
 
 def _moved(fit: LinearEstimates, curvature: Curvature) -> tuple[Floats, Floats, Floats]:
     """The coefficients, factors and σ a small step ahead of and behind the estimates along each independent error."""
-    size = curvature.errors.shape[2]
+    size = len(curvature.errors)
     steps = _STEP * np.kron([[1], [-1]], np.eye(size + 1 + len(fit.unscaled_vcov)))
-    factor = curvature.chart.factor(curvature.chart.x + steps[:, :size] @ curvature.errors[0].T)
-    log_dispersion = steps[:, : size + 1] @ [*curvature.log_dispersion[0], np.sqrt(2 / curvature.df[0])]
+    factor = curvature.factor(curvature.errors[..., 0] @ steps[:, :size].T).transpose(2, 0, 1)
+    log_dispersion = steps[:, : size + 1] @ [*curvature.log_dispersion[:, 0], np.sqrt(2 / curvature.df[0])]
     root = fit.sigma * fit.design.to_coef @ np.linalg.cholesky(fit.unscaled_vcov)
     return fit.coef + steps[:, size + 1 :] @ root.T, factor, fit.sigma * np.exp(log_dispersion / 2)
 

@@ -11,13 +11,16 @@ from typing import Any, Self
 import numpy as np
 
 from jaxmix.errors import check_choice
-from jaxmix.mixed.base.simulation import varied_columns
+from jaxmix.mixed.design.columns import Columns
 from jaxmix.mixed.design.nesting import Nesting
 from jaxmix.mixed.linear.curvature import Curvature, measure_curvature
-from jaxmix.mixed.linear.engine import Datasets, Engine, Estimates, Prepared
+from jaxmix.mixed.linear.engine import Engine, Estimates
 from jaxmix.mixed.linear.inference.operators import RowCovariance
+from jaxmix.mixed.linear.reduction import Prepared, weighted_rows
 from jaxmix.mixed.solvers.strata import StrataRoute
 from jaxmix.numerics.arrays import Floats
+from jaxmix.numerics.tiles import take_lanes
+from jaxmix.results.datasets import Datasets
 
 _VALUES_AT_ONCE = 1 << 16
 _FIELDS = ("caic", "df", "cond_loglik", "hat_trace")
@@ -66,23 +69,22 @@ class _Strata:
 def conditional_parts(
     nesting: Nesting, engine: Engine, prepared: Prepared, found: Estimates, datasets: Datasets
 ) -> Floats:
-    """Return the conditional log-likelihood, df and the hat matrix's trace of each dataset, (datasets, 3)."""
-    design, count = nesting.design, len(found.sigma)
-    curvature = measure_curvature(engine, prepared, np.nan_to_num(found.factor))
-    good, parts = np.flatnonzero(np.isfinite(found.sigma)), np.full((3, count), np.nan)
-    if isinstance(route := engine.readout, StrataRoute):
+    """Return the conditional log-likelihood, df and the hat matrix's trace of each dataset, (3, datasets)."""
+    design, good, factor = nesting.design, np.flatnonzero(np.isfinite(found.sigma)), found.factor.transpose(2, 0, 1)
+    with np.errstate(all="ignore"):
+        curvature = measure_curvature(engine.search, engine.readout, prepared, found.factor)
+    parts, columns = np.full((3, len(factor)), np.nan), Columns.of(design, datasets.varied)
+    if isinstance(route := engine.route, StrataRoute):
         roots = (prepared.unit * np.sqrt(prepared.statistics.matrix[: len(route.df)]))[:, good]
-        parts[:, good] = _trace(_Strata(route, found.factor[good]), roots, curvature, found.sigma, good)
+        parts[:, good] = _trace(_Strata(route, factor[good]), roots, curvature, found.sigma, good)
     else:
         dense = len(design.names) + sum(design.groupings[index].size for index in nesting.order().crossed)
         step = max(1, _VALUES_AT_ONCE // (len(design.source.rows) + dense**2))
         for own in (good[first : first + step] for first in range(0, len(good), step)):
-            covariance, residuals = _rows(nesting, datasets, found, own)
+            covariance, residuals = _rows(nesting, columns, datasets.take(own), take_lanes(found, own))
             parts[:, own] = _trace(covariance, residuals, curvature, found.sigma, own)
-    observed = np.ones((1, len(design.source.rows)), bool) if datasets.observed is None else datasets.observed
-    constant = 0.0 if design.scale is None else observed @ np.log(design.scale)
-    parts[0] += constant - observed.sum(1) * np.log(2 * np.pi * found.sigma**2) / 2
-    return parts.T
+    parts[0] += prepared.log_weights / 2 - prepared.nobs * np.log(2 * np.pi * found.sigma**2) / 2
+    return parts
 
 
 def _trace(
@@ -90,23 +92,18 @@ def _trace(
 ) -> tuple[Floats, Floats, Floats]:
     """The part of the log-likelihood that is due to the residuals, df, and the hat matrix's trace."""
     residuals, hat_trace = covariance.whiten(response) / sigma[own], covariance.hat_trace()
-    chart, df = curvature.chart._replace(basis=curvature.chart.basis[own], x=curvature.chart.x[own]), 1 + hat_trace
-    for error in curvature.errors[own].transpose(2, 0, 1):
-        changed = covariance.derivative(chart.tangent(error), residuals)
+    df, curvature = 1 + hat_trace, curvature._replace(chart=take_lanes(curvature.chart, own))
+    for error in curvature.errors[..., own].swapaxes(0, 1):
+        changed = covariance.derivative(curvature.tangent(error).T, residuals)
         w = covariance.whiten(changed)
         df = df + (w * w).sum(0) - (changed * residuals).sum(0) * (w * residuals).sum(0) / curvature.df[own]
     return -(residuals * residuals).sum(0) / 2, df, hat_trace
 
 
-def _rows(nesting: Nesting, datasets: Datasets, found: Estimates, own: Any) -> tuple[RowCovariance, Floats]:
+def _rows(nesting: Nesting, columns: Columns, datasets: Datasets, found: Estimates) -> tuple[RowCovariance, Floats]:
     """The covariance of some datasets' rows, and their scaled y − Xβ. A row that one lacks has a weight of zero."""
-    design, (responses, covariates, observed) = nesting.design, datasets.take(own)
-    x, values, offset = design.x[None], [group.values[:, None] for group in design.groupings], design.source.offset
-    if covariates:
-        x, values, offset = varied_columns(design, covariates)
-    scale = np.ones(responses.shape) * (1.0 if design.scale is None else design.scale)
-    scale = scale if observed is None else scale * observed
-    residuals = responses - (0.0 if offset is None else offset) - (x @ found.coef[own, :, None])[:, :, 0]
-    fixed = ((x @ design.to_coef) * scale[:, :, None]).T
-    covariance = RowCovariance(nesting, found.factor[own], [(effects * scale).mT for effects in values], fixed)
-    return covariance, (np.where(scale > 0, residuals, 0.0) * scale).T
+    tile = datasets.tile(0, datasets.count)
+    with np.errstate(all="ignore"):
+        x, y, *values = weighted_rows(columns.at(tile.covariates), tile.responses, tile.observed)[1]
+    covariance = RowCovariance(nesting, found.factor.transpose(2, 0, 1), values, x)
+    return covariance, y - (x * (nesting.design.basis.r @ found.coef)[:, None]).sum(0)

@@ -11,6 +11,7 @@ from jaxmix.mixed.base.variances import random_variance
 from jaxmix.mixed.covariance.parameters import named_components
 from jaxmix.mixed.design.matrices import MixedDesign
 from jaxmix.mixed.design.nesting import Nesting
+from jaxmix.mixed.fitting.information import Information
 from jaxmix.numerics.arrays import Floats
 
 
@@ -20,6 +21,7 @@ class LinearEstimates:
     of the coefficients on the design's orthonormal basis."""
 
     nesting: Nesting
+    information: Information
     response: Floats
     coef: Floats
     unscaled_vcov: Floats
@@ -39,7 +41,7 @@ class LinearEstimates:
 
 
 class Profiled(NamedTuple):
-    """The criterion at some covariances, with β and σ at their best, one row for each point.
+    """The criterion at some covariances, with β and σ at their best, with the points last.
 
     `gradient` is that of −2 log L, and `gamma` holds the coefficients on the design's orthonormal basis.
     """
@@ -60,7 +62,7 @@ class Strata(NamedTuple):
 
 
 Criterion = Callable[[Floats, Floats], Profiled]
-"""Evaluates the covariances with the square roots basis × T(x), for bases (points, K, K) and x (points, n)."""
+"""Evaluates the covariances with the square roots basis × root(θ), for bases (K, K, points) and θ (n, points)."""
 
 
 def linear_estimands(design: MixedDesign, coef: Floats, factor: Floats, sigma: Floats) -> Estimands:

@@ -7,11 +7,14 @@ is what remains of the deviance's Hessian in the variances themselves once the t
 
 import numpy as np
 
-from jaxmix.mixed.linear.curvature import Chart, Curvature, inverse_root
+from jaxmix.mixed.fitting.information import Chart, Information
+from jaxmix.mixed.linear.curvature import FLAT, Curvature
 from jaxmix.mixed.linear.inference.estimates import Criterion, LinearEstimates
 from jaxmix.mixed.linear.inference.operators import RowCovariance
 from jaxmix.mixed.linear.inference.satterthwaite import Satterthwaite
 from jaxmix.numerics.arrays import Floats
+from jaxmix.numerics.eigen import inverse_root
+from jaxmix.numerics.lanes import matmul
 
 _STEP = 1e-6
 
@@ -20,7 +23,8 @@ class KenwardRoger(Satterthwaite):
     """A single contrast has Satterthwaite's degrees of freedom under the expected information."""
 
     def __init__(self, fit: LinearEstimates, criterion: Criterion) -> None:
-        design, spread, chart = fit.design, fit.unscaled_vcov, Chart.around(fit.nesting.information, fit.factor[None])
+        design, spread, information = fit.design, fit.unscaled_vcov, fit.information
+        chart = information.chart(information.covariance.spectrum_of_root(fit.factor[..., None]))
         values = [design.scaled_values(grouping)[:, :, None] for grouping in design.groupings]
         covariance = RowCovariance(fit.nesting, fit.factor[None], values)
         weighted = covariance.whiten(design.basis.q[:, None])[:, 0]
@@ -28,10 +32,10 @@ class KenwardRoger(Satterthwaite):
         def project(vectors: Floats) -> Floats:
             return covariance.whiten(vectors[:, None])[:, 0] - weighted @ (spread @ (weighted.T @ vectors))
 
-        entries = chart.pattern.triangle(np.eye(chart.x.shape[1]))
+        entries = information.covariance.root(np.eye(len(chart.theta))).transpose(2, 0, 1)
         entries = np.maximum(entries, entries.mT)
-        directions = chart.basis @ entries @ chart.basis.mT
-        gradient, hessian = _linear_derivatives(criterion, chart, entries)
+        directions = chart.basis[..., 0] @ entries @ chart.basis[..., 0].T
+        gradient, hessian = _linear_derivatives(criterion, information, chart, entries)
         residuals = project(fit.marginal_residuals)
         changed = np.array([covariance.derivative(direction[None], residuals / fit.sigma) for direction in directions])
         squares, df = changed @ residuals / fit.sigma, len(fit.response) - len(spread)
@@ -39,14 +43,18 @@ class KenwardRoger(Satterthwaite):
             2 * changed @ project(changed.T) - np.outer(squares, squares) / df - hessian,
             gradient + squares,
         )
-        errors = inverse_root((products - np.outer(traces, traces) / df) / 2)
+        errors = inverse_root((products + products.T - 2 * np.outer(traces, traces) / df)[..., None] / 4, FLAT)[0][
+            ..., 0
+        ]
 
         slopes, inflation = [], np.zeros_like(spread)
         for direction in np.tensordot(errors.T, directions, 1):
             moved = covariance.derivative(direction[None], weighted @ spread)
             slopes.append((spread @ (weighted.T @ moved)).ravel())
             inflation += moved.T @ project(moved)
-        curvature = Curvature(chart, errors[None], -traces[None] @ errors / df, np.array([slopes]), np.array([df]))
+        curvature = Curvature(
+            information, chart, *(np.asarray(part)[..., None] for part in (errors, -traces @ errors / df, slopes, df))
+        )
         super().__init__(fit.coef, spread, fit.sigma, design.to_coef, curvature)
         self.vcov = self.vcov + fit.sigma**2 * (inflation + inflation.T)
 
@@ -54,8 +62,8 @@ class KenwardRoger(Satterthwaite):
         """Scale F and choose its denominator df to match its first two moments."""
         q, curvature, root = len(rows), self._curvature, np.linalg.cholesky(self._spread)
         rows = np.linalg.solve(root.T, np.linalg.qr((rows @ root).T)[0]).T
-        changes = rows @ curvature.tracked[0].reshape(-1, *root.shape) @ rows.T
-        changes += curvature.log_dispersion[0, :, None, None] * np.eye(q)
+        changes = rows @ curvature.tracked.reshape(-1, *root.shape) @ rows.T
+        changes += curvature.log_dispersion[..., None] * np.eye(q)
         a1 = (np.trace(changes, axis1=1, axis2=2) ** 2).sum() + 2 * q * q / curvature.df[0]
         a2 = (changes**2).sum() + 2 * q / curvature.df[0]
         if a1 > (1 - 1e-7) * q * a2:
@@ -69,17 +77,20 @@ class KenwardRoger(Satterthwaite):
         return (df, scale) if scale > 0 else (np.nan, np.nan)
 
 
-def _linear_derivatives(criterion: Criterion, chart: Chart, entries: Floats) -> tuple[Floats, Floats]:
+def _linear_derivatives(
+    criterion: Criterion, information: Information, chart: Chart, entries: Floats
+) -> tuple[Floats, Floats]:
     """The deviance's gradient and Hessian in S, where Ψ = basis S basis' and `entries` are the changes in S.
 
     At Ψ = (basis L) TT' (basis L)' with T = I, the gradient in T is the lower triangle of 2 L'(∂/∂S)L.
     """
-    pattern = chart.pattern
-    centre = np.diag(np.maximum(chart.x[0, pattern.on_diagonal] ** 2, 2 * _STEP))
-    identity, gradients = np.tile(pattern.on_diagonal.astype(float), (2, 1)), []
+    structure = information.covariance
+    centre = np.diag(np.maximum(1 - chart.noise_share[:, 0], 2 * _STEP))
+    identity, gradients = np.tile(structure.is_scale[:, None], 2).astype(float), []
     for entry in entries:
         roots = np.linalg.cholesky([centre + _STEP * entry, centre - _STEP * entry])
-        lower = pattern.triangle(criterion(chart.basis @ roots, identity).gradient)
+        bases = matmul(chart.basis, roots.transpose(1, 2, 0))
+        lower = structure.root(criterion(bases, identity).gradient).transpose(2, 0, 1)
         inverse = np.linalg.inv(roots)
         gradients.append(
             np.tensordot(entries, inverse.mT @ (lower + np.tril(lower, -1).mT) @ inverse / 2, ([1, 2], [1, 2]))

@@ -58,22 +58,22 @@ def _error(
     conditional = np.any(rows.seen, axis=0)
 
     def variance(step: Floats) -> Floats:
-        factor = curvature.chart.factor(curvature.chart.x + curvature.errors @ step)[0]
+        factor = curvature.factor(step @ curvature.errors)[..., 0]
         if conditional.any():
             equations = Equations(fit.nesting, factor, design.scale, design.basis.q)
             estimated = equations.variances(equations.rows(rows.codes, values, fixed))
         else:
             estimated = quadratic(
-                fixed, fit.unscaled_vcov + (step @ curvature.tracked[0]).reshape(fit.unscaled_vcov.shape)
+                fixed, fit.unscaled_vcov + (step @ curvature.tracked[..., 0]).reshape(fit.unscaled_vcov.shape)
             )
         return estimated + rows.unseen_variance(design, factor, varying) + noise
 
-    steps = _STEP * np.eye(curvature.errors.shape[2])
+    steps = _STEP * np.eye(len(curvature.errors))
     central = variance(0 * steps[0])
-    slopes = np.array([[variance(step) - central for step in steps]]) / (_STEP * np.where(central > 0, central, np.inf))
-    df = curvature.satterthwaite(slopes)[0]
+    slopes = np.array([variance(step) - central for step in steps]) / (_STEP * np.where(central > 0, central, np.inf))
+    df = curvature.satterthwaite(slopes[..., None])[:, 0]
     # Near a variance of zero the match of moments breaks down, and would give fewer df than any term has.
-    return central, np.where(conditional, np.maximum(df, fit.nesting.information.groups.min()), df)
+    return central, np.where(conditional, np.maximum(df, fit.information.groups.min()), df)
 
 
 def _weights(fit: LinearEstimates, newdata: Data | None, rows: NewRows, weights: str | ArrayLike | None) -> Floats:

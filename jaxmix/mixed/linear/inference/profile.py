@@ -24,33 +24,32 @@ class LinearRegion:
 
     def __init__(self, estimates: LinearEstimates, loglik: float, criterion: Criterion) -> None:
         self._design, self._loglik, self._criterion = estimates.design, loglik, criterion
-        information = estimates.nesting.information
-        axes = information.pattern.principal_axes((estimates.factor @ estimates.factor.T)[None])
+        self._information = information = estimates.information
+        spectrum = information.covariance.spectrum_of_root(estimates.factor[..., None])
         # A variance of zero is a stationary point, so the searches start just beside it.
-        start = information.coordinates(*axes, _LEAST_START / np.sqrt(information.groups.max()))
-        self._pattern, self._basis, self._centre = information.pattern, start.basis, start.x[0]
-        self._scale = np.sqrt(2 * start.inverse_curvature[0])
+        self._basis, theta, curvature, _ = information.chart(spectrum, _LEAST_START / np.sqrt(information.groups.max()))
+        self._centre, self._scale = theta[:, 0], np.sqrt(2 / curvature[:, 0])
 
     def limits(self, coefficients: Sequence[int]) -> Floats:
         return np.repeat([_FARTHEST, _FARTHEST_LOG], [len(self._centre), 1 + len(coefficients)])
 
     def evaluate(self, points: Floats, coefficients: Sequence[int]) -> tuple[Estimands, float, Floats]:
         design, size, rows = self._design, len(self._centre), len(self._design.source.rows)
-        x, bases = self._centre + self._scale * points[: size + 1, :size], self._basis.repeat(size + 1, axis=0)
+        x, bases = (self._centre + self._scale * points[: size + 1, :size]).T, self._basis.repeat(size + 1, axis=2)
         found, rate = self._criterion(bases, x), np.sqrt(2 / rows)
         # The points that move τ or δ share the first one's x.
         source = np.where(np.arange(len(points)) <= size, np.arange(len(points)), 0)
         tau, delta = rate * points[:, size], points[:, size + 1 :]
-        sigma, gamma = found.sigma[source] * np.exp(tau / 2), found.gamma[source]
+        sigma, gamma = found.sigma[source] * np.exp(tau / 2), found.gamma.T[source]
         if coefficients:
             contrasts = design.to_coef[coefficients] if len(coefficients) == 1 else np.eye(len(design.names))
-            image = contrasts @ found.unscaled_vcov
+            image = contrasts @ found.unscaled_vcov.T
             roots = np.linalg.solve(np.linalg.cholesky(image @ contrasts.T), image)
             shift = np.vstack([(delta[: size + 1, None] @ roots)[:, 0], delta[size + 1 :] @ roots[0]])
             gamma = gamma + sigma[:, None] * shift
         parameters = linear_estimands(
-            design, gamma @ design.to_coef.T, (bases @ self._pattern.triangle(x))[source], sigma
+            design, gamma @ design.to_coef.T, self._information.factor(bases, x).transpose(2, 0, 1)[source], sigma
         )
         rise = 2 * (self._loglik - found.loglik[0]) + rows * (tau[0] + np.expm1(-tau[0])) + delta[0] @ delta[0]
-        gradient = [*(found.gradient[0] * self._scale), -rows * rate * np.expm1(-tau[0]), *(2 * delta[0])]
+        gradient = [*(found.gradient[:, 0] * self._scale), -rows * rate * np.expm1(-tau[0]), *(2 * delta[0])]
         return parameters, rise, np.array(gradient)

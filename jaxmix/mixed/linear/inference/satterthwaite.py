@@ -18,8 +18,8 @@ class Satterthwaite(Uncertainty):
         self._spread, self._curvature = spread, curvature
 
     def _df(self, rows: Floats) -> Floats:
-        slopes = [quadratic(rows, slope.reshape(self._spread.shape)) for slope in self._curvature.tracked[0]]
-        return self._curvature.satterthwaite(np.array([slopes]) / quadratic(rows, self._spread))[0]
+        slopes = [quadratic(rows, slope.reshape(self._spread.shape)) for slope in self._curvature.tracked]
+        return self._curvature.satterthwaite((slopes / quadratic(rows, self._spread))[..., None])[:, 0]
 
     def _denominator(self, rows: Floats) -> tuple[float, float]:
         """Match the mean of F to that of the squared t statistics of uncorrelated contrasts (Fai and Cornelius)."""

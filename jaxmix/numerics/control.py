@@ -1,29 +1,21 @@
-"""One function for NumPy and JAX arrays alike.
+"""Branches and loops that serve NumPy and JAX arrays alike.
 
 A small job runs in NumPy, which compiles nothing. A large one runs the same code under `jit`, on the device.
 """
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxmix.numerics.arrays import AnyArray, namespace
 from jaxmix.numerics.batching import on_accelerator
 
 T = TypeVar("T")
 
-AnyArray = Any
-"""A NumPy array, a JAX array or a tracer."""
-
-
-def namespace(*arrays: AnyArray) -> Any:
-    """`jax.numpy` if any of the arrays is JAX's, and otherwise NumPy."""
-    for array in arrays:
-        if type(array) is not np.ndarray and isinstance(array, jax.Array):
-            return jnp
-    return np
+_MOST_UNROLLED = 4
 
 
 def if_any(mask: AnyArray, compute: Callable[[], T], otherwise: T) -> T:
@@ -46,6 +38,15 @@ def map_first_axis(function: Callable[[AnyArray], T], values: AnyArray) -> T:
     if namespace(values) is np:
         return jax.tree.map(lambda *leaves: np.stack(leaves), *map(function, values))
     return jax.lax.map(function, values)
+
+
+def repeat(count: int, step: Callable[[AnyArray, T], T], state: T) -> T:
+    """Apply `step(index, state)` for each index below `count`. Under `jit`, only a few steps are written out."""
+    if count > _MOST_UNROLLED and namespace(*jax.tree.leaves(state)) is not np:
+        return jax.lax.fori_loop(0, count, step, state)
+    for index in range(count):
+        state = step(index, state)
+    return state
 
 
 def unfused(arrays: T) -> T:

@@ -1,0 +1,128 @@
+"""The forms that the covariance of some random effects can take.
+
+A structure is a square root Λ = basis × root(θ), where θ has no bounds, so that a variance of zero is an ordinary
+minimum. Nothing outside this module reads θ. The basis is chosen for each dataset from a guess at the answer, and makes
+the problem nearly spherical whatever the sizes of the variances. Arrays are NumPy's or JAX's, with the lanes last.
+"""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from functools import cached_property
+from typing import ClassVar, NamedTuple
+
+import numpy as np
+
+from jaxmix.numerics.arrays import AnyArray, Bools, Ints, namespace
+from jaxmix.numerics.eigen import principal_axes, principal_axes_of_root
+from jaxmix.numerics.lanes import diagonal, matmul, transpose
+
+
+class Spectrum(NamedTuple):
+    """A covariance as its principal `variances`, (k, lanes), and their `axes`, the columns of (k, k, lanes).
+
+    It is on the boundary of its structure where one of the variances is zero.
+    """
+
+    variances: AnyArray
+    axes: AnyArray
+
+    @property
+    def root(self) -> AnyArray:
+        return self.axes * namespace(self.axes).sqrt(self.variances)
+
+
+@dataclass(frozen=True)
+class Covariance(ABC):
+    """The structure of `size` effects."""
+
+    size: int
+
+    may_rotate: ClassVar[bool]
+    """Whether the structure is the same for any linear combinations of the effects, so they may be made orthogonal."""
+
+    @property
+    @abstractmethod
+    def directions(self) -> Ints:
+        """For each of θ, the principal direction that it belongs to. It has no effect once that has no variance."""
+
+    @property
+    @abstractmethod
+    def is_scale(self) -> Bools:
+        """Which of θ are the standard deviations of their directions."""
+
+    @abstractmethod
+    def root(self, theta: AnyArray) -> AnyArray:
+        """(parameters, lanes) to (k, k, lanes)."""
+
+    @abstractmethod
+    def spectrum(self, covariance: AnyArray) -> Spectrum:
+        """The spectrum of the nearest matrix of this structure, where a guess may have negative variances."""
+
+    def spectrum_of_root(self, root: AnyArray) -> Spectrum:
+        return self.spectrum(matmul(root, transpose(root)))
+
+    def start(self, spectrum: Spectrum, error: AnyArray) -> tuple[AnyArray, AnyArray]:
+        """The basis and θ of a covariance whose principal variances are seen through noise of variance `error`."""
+        xp, total = namespace(spectrum.axes), spectrum.variances + error
+        theta = xp.sqrt(spectrum.variances / total)[self.directions] * self.is_scale[:, None]
+        return spectrum.axes * xp.sqrt(total), theta
+
+
+@dataclass(frozen=True)
+class Diagonal(Covariance):
+    """Independent effects. θ holds their standard deviations."""
+
+    may_rotate = False
+
+    @cached_property
+    def directions(self) -> Ints:
+        return np.arange(self.size)
+
+    @cached_property
+    def is_scale(self) -> Bools:
+        return np.ones(self.size, bool)
+
+    @cached_property
+    def _identity(self) -> AnyArray:
+        return np.eye(self.size)[:, :, None]
+
+    def root(self, theta: AnyArray) -> AnyArray:
+        return theta * self._identity
+
+    def spectrum(self, covariance: AnyArray) -> Spectrum:
+        return Spectrum(diagonal(covariance), namespace(covariance).zeros(covariance.shape) + self._identity)
+
+
+@dataclass(frozen=True)
+class Unstructured(Covariance):
+    """Any covariance. θ is a lower triangle, column by column."""
+
+    may_rotate = True
+
+    @cached_property
+    def directions(self) -> Ints:
+        return np.triu_indices(self.size)[0]
+
+    @cached_property
+    def is_scale(self) -> Bools:
+        return np.equal(*np.triu_indices(self.size))
+
+    @cached_property
+    def _places(self) -> Ints:
+        """Where each entry of the triangle stands in θ, or −1 above the diagonal."""
+        places = np.full((self.size, self.size), -1)
+        places.T[np.triu_indices(self.size)] = np.arange(len(self.directions))
+        return places
+
+    def root(self, theta: AnyArray) -> AnyArray:
+        if (xp := namespace(theta)) is np:
+            return theta[self._places] * (self._places >= 0)[:, :, None]
+        # The gradient of a gather is a scatter, which XLA does not fuse.
+        entries = [theta[place] if place >= 0 else xp.zeros_like(theta[0]) for place in self._places.ravel()]
+        return xp.stack(entries).reshape(self.size, self.size, -1)
+
+    def spectrum(self, covariance: AnyArray) -> Spectrum:
+        return Spectrum(*principal_axes(covariance))
+
+    def spectrum_of_root(self, root: AnyArray) -> Spectrum:
+        return Spectrum(*principal_axes_of_root(root))

@@ -1,0 +1,107 @@
+"""The columns of a design for datasets in which some of its variables differ, in NumPy or in compiled code.
+
+A variable that differs does so in every role that it has: in X, in Z, as an offset and as the weights.
+"""
+
+from collections.abc import Collection, Mapping
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from jaxmix.formula.varying import Part, VaryingMatrix, varying_matrices
+from jaxmix.mixed.design.matrices import MixedDesign
+from jaxmix.numerics.arrays import AnyArray, namespace
+from jaxmix.numerics.lanes import matmul
+from jaxmix.numerics.packing import static, tree_of_arrays
+
+
+class RowValues(NamedTuple):
+    """X times `to_coef`, (columns, rows, lanes); each grouping's values, likewise; the offset and the weights.
+
+    An array that all lanes share has a last axis of length one.
+    """
+
+    x: AnyArray
+    values: list[AnyArray]
+    offset: AnyArray
+    weights: AnyArray
+
+
+class _Conditioned(NamedTuple):
+    """`conditioning` times the columns of `matrices` or, where none of those varies, the `shared` columns."""
+
+    matrices: list[VaryingMatrix]
+    conditioning: AnyArray
+    shared: AnyArray
+
+    def at(self, covariates: Mapping[str, AnyArray]) -> AnyArray:
+        if not self.matrices:
+            return self.shared[..., None]
+        columns = [matrix.matrix(covariates) for matrix in self.matrices]
+        stacked = namespace(*columns).concatenate(columns)
+        flat = matmul(self.conditioning[..., None], stacked.reshape(len(stacked), 1, -1))
+        return flat.reshape(-1, *stacked.shape[1:])
+
+
+@tree_of_arrays
+class Columns:
+    """`offset` is the part that does not vary. The weights and a further offset may be covariates, by name."""
+
+    x: _Conditioned
+    values: list[_Conditioned]
+    offsets: list[VaryingMatrix]
+    offset: AnyArray
+    weights: AnyArray
+    names: frozenset[str] = static()
+    offset_name: str | None = static()
+    weights_name: str | None = static()
+
+    @classmethod
+    def of(cls, design: MixedDesign, names: Collection[str] = ()) -> Self:
+        source, frame = design.source, design.source.rows.frame
+        names = frozenset(name for name in names if name in frame)
+        parts = formula_parts(design)
+        matrices = dict(zip(map(id, parts), varying_matrices(parts, frame, names), strict=True)) if names else {}
+
+        def conditioned(recipes: Collection[Part], conditioning: AnyArray, shared: AnyArray) -> _Conditioned:
+            own = [matrices[id(recipe)] for recipe in recipes] if names else []
+            varies = any(any(matrix.varies) for matrix in own)
+            return _Conditioned(own, conditioning, None) if varies else _Conditioned([], None, shared)
+
+        to_coef = np.zeros((len(design.names), len(design.fixed.names)))
+        to_coef[:, design.basis.kept] = design.to_coef.T
+        q = design.basis.q.T if design.scale is None else design.basis.q.T / design.scale
+        roles = {role: name if (name := source.roles.get(role)) in names else None for role in ("offset", "weights")}
+        offsets = [term for term in source.formula.offsets if names and any(matrices[id(term)].varies)]
+        return cls(
+            conditioned([design.fixed], to_coef, q),
+            [conditioned(grouping.recipes, grouping.to_user.T, grouping.values) for grouping in design.groupings],
+            [matrices[id(term)] for term in offsets],
+            source.offset_without(offsets, argument=bool(roles["offset"]))[:, None],
+            (np.ones(len(frame)) if source.weights is None else source.weights)[:, None],
+            names,
+            roles["offset"],
+            roles["weights"],
+        )
+
+    @property
+    def on_device(self) -> bool:
+        """Whether `at` can be compiled. A spline of a varying covariate cannot."""
+        matrices = [*self.offsets, *(matrix for part in (self.x, *self.values) for matrix in part.matrices)]
+        return all(matrix.on_device for matrix in matrices)
+
+    def at(self, covariates: Mapping[str, AnyArray]) -> RowValues:
+        """The columns for encoded covariates, each of shape (rows, lanes)."""
+        offset = sum((matrix.matrix(covariates)[0] for matrix in self.offsets), self.offset)
+        return RowValues(
+            self.x.at(covariates),
+            [values.at(covariates) for values in self.values],
+            offset if self.offset_name is None else offset + covariates[self.offset_name],
+            self.weights if self.weights_name is None else covariates[self.weights_name],
+        )
+
+
+def formula_parts(design: MixedDesign) -> list[Part]:
+    """All that the formula computes from the predictors."""
+    recipes = [recipe for grouping in design.groupings for recipe in grouping.recipes]
+    return [design.fixed, *recipes, *design.source.formula.offsets]

@@ -1,0 +1,154 @@
+"""The plan of a search: the first descent, the further starts, and the checks of the boundaries.
+
+An unbalanced design can have several optima, because its large and small groups tell different stories. That takes
+a variance that the data barely tell from zero, and it grows rare as the groups grow many. So can a slope that barely
+varies within groups: a small variance lets it stand in for the intercept, and only a far larger one lets it act as a
+slope. The plan is a table, so one compiled loop serves every design.
+"""
+
+from collections.abc import Iterator
+from enum import IntEnum
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxmix.mixed.covariance.structures import Spectrum
+from jaxmix.mixed.fitting.information import Information
+from jaxmix.numerics.arrays import AnyArray, Bools, Floats, bucket
+from jaxmix.numerics.random import generator
+
+# A fit is tried again where a zero variance would cost less deviance than the reach. These are empirical values:
+# benchmarks/optimum.py counts the better optima that they miss.
+_REACH_OF_FEW_GROUPS = 100.0
+_REACH_OF_IMBALANCE = 15.0
+EVEN = 1.5
+_UNEVEN = 3.0
+_FEW_GROUPS = 8
+_THIN_GROUPS_PER_EFFECT = 4
+_SCATTERED_STARTS = 12
+_INFLATED = 5.0
+_CLEARLY_SEEN = 30.0
+_MANY_GROUPS = 30
+_DIRECTIONS = 24
+
+
+class When(IntEnum):
+    """The datasets that get an attempt, judged by their best point so far."""
+
+    NEVER = 0
+    ALWAYS = 1
+    WEAK = 2
+    """A variance is within reach of zero."""
+    SEEN_BY_LARGEST = 3
+    """A weak variance stands out in the largest groups."""
+    FAINT = 4
+    """A variance looks negligible, but the largest groups might see it."""
+    DWARFS_RESIDUAL = 5
+
+
+class Goal(IntEnum):
+    FIRST = 0
+    """Descend from the guess."""
+    RESTART = 1
+    """Most restarts lead back to the optimum in hand, so they are first followed only far enough to tell."""
+    SIMPLIFY = 2
+    """Descend with an effect held at zero, and prefer the result if it is no worse."""
+    CHECK_ZEROS = 3
+    """Evaluate with the negligible variances at zero."""
+    CHECK_RESIDUAL = 4
+    """Evaluate with all variances far larger, which is σ near zero."""
+
+
+class Attempt(NamedTuple):
+    """A start, made from the best point so far. In a table, each field has the attempts on a last axis.
+
+    Weak variances that are `reset` become `growth` × (variance + error variance). The `replaced` ones come from
+    `fixed`, and the `held` ones are zero. With `by_largest` the coordinates suit the largest groups.
+    """
+
+    when: Any
+    goal: Any
+    reset: AnyArray
+    growth: Any
+    replaced: AnyArray
+    fixed: Spectrum
+    held: AnyArray
+    by_largest: Any
+
+
+def reach(information: Information) -> Floats:
+    """How far from zero, in deviance, a variance must be not to count as weak."""
+    unevenness = np.log(np.maximum(information.imbalance / EVEN, 1.0))
+    return _REACH_OF_FEW_GROUPS * information.imbalance / information.groups**2 + _REACH_OF_IMBALANCE * unevenness**2
+
+
+def plan_attempts(information: Information, held: Bools, multimodal: bool, may_saturate: bool) -> Attempt:
+    """Tabulate the attempts in their order. `held` marks the effects whose variance stays at zero in all of them.
+
+    `multimodal` designs can have local optima. In those that `may_saturate`, the effects can take all the variance.
+    """
+    none, size = np.zeros(len(held), bool), len(held)
+    first = Attempt(When.ALWAYS, Goal.FIRST, none, 0.0, none, Spectrum(np.zeros(size), np.eye(size)), held, False)
+    attempts = [first]
+    if multimodal:
+        restart = first._replace(goal=Goal.RESTART)
+        attempts += [*_slope_starts(information, restart), *_weak_starts(information, restart)]
+        # Independent effects on nearly equal columns share their variance along a ridge too flat to follow.
+        leak = information.leak[..., 0]
+        for effect in np.flatnonzero((leak * leak.T).any(1)):
+            attempts.append(first._replace(goal=Goal.SIMPLIFY, held=held | (np.arange(size) == effect)))
+    attempts.append(first._replace(when=When.FAINT, goal=Goal.CHECK_ZEROS))
+    attempts += [first._replace(when=When.DWARFS_RESIDUAL, goal=Goal.CHECK_RESIDUAL)] * may_saturate
+    attempts += [first._replace(when=When.NEVER)] * (bucket(len(attempts), steps=1) - len(attempts))
+
+    def table(entries: Any) -> AnyArray:
+        array = np.array(entries)
+        return array.transpose(*range(1, array.ndim), 0)
+
+    fields = zip(*attempts, strict=True)
+    return Attempt._make(
+        Spectrum._make(map(table, zip(*own, strict=True))) if name == "fixed" else table(own)
+        for name, own in zip(Attempt._fields, fields, strict=True)
+    )
+
+
+def _from_covariances(information: Information, base: Attempt, covariances: Floats) -> Iterator[Attempt]:
+    variances, axes = information.covariance.spectrum(covariances.transpose(1, 2, 0))
+    return (base._replace(fixed=Spectrum(variances[:, i], axes[..., i])) for i in range(len(covariances)))
+
+
+def _slope_starts(information: Information, restart: Attempt) -> Iterator[Attempt]:
+    """Make the inflated effects large enough to be seen within groups, and then each alone, large and small.
+
+    Among few groups, a correlated block has further optima in which it has one direction, so those are tried too.
+    """
+    noise, inflation, groups = information.noise[:, 0], information.inflation[:, 0], information.groups[:, 0]
+    if not (inflated := inflation > _INFLATED).any():
+        return
+    large, restart = _CLEARLY_SEEN * inflation * noise, restart._replace(replaced=inflated)
+    for variances in (large, *np.diag(large)[inflated], *np.diag(noise)[inflated]):
+        yield restart._replace(fixed=restart.fixed._replace(variances=variances))
+    if any(inflated[span.start] and groups[span.start] < _MANY_GROUPS for span in information.covariance.correlated):
+        rng = generator(0)
+        directions = rng.normal(size=(_DIRECTIONS, len(large), 1)) * rng.lognormal(size=(_DIRECTIONS, 1, 1))
+        roots = np.sqrt(large * inflated)[:, None] * directions
+        yield from _from_covariances(information, restart, roots @ roots.mT)
+
+
+def _weak_starts(information: Information, restart: Attempt) -> Iterator[Attempt]:
+    """The weak variances are made large, and then small on the scale of the largest groups. A correlated block with
+    few groups can point in quite another direction, so it also starts from scattered covariances.
+    """
+    groups, size = information.groups[:, 0], len(information.groups)
+    every, restart = np.ones(size, bool), restart._replace(when=When.WEAK)
+    yield restart._replace(reset=every, growth=4.0)
+    if any(groups[s.start] <= _THIN_GROUPS_PER_EFFECT * (s.stop - s.start) for s in information.covariance.correlated):
+        rng = generator(0)
+        scatter = rng.normal(size=(_SCATTERED_STARTS, size, size)) * rng.lognormal(0, 1.5, (_SCATTERED_STARTS, 1, size))
+        roots = np.sqrt(information.noise) * scatter
+        yield from _from_covariances(information, restart._replace(replaced=every), roots @ roots.mT)
+    small = restart._replace(when=When.WEAK if groups.min() <= _FEW_GROUPS else When.SEEN_BY_LARGEST, by_largest=True)
+    yield small._replace(reset=every)
+    # With several uneven groupings, each may be the one that the largest groups would do without.
+    for effect in np.flatnonzero(information.imbalance > _UNEVEN) if size > 1 else ():
+        yield small._replace(reset=np.arange(size) == effect)

@@ -1,0 +1,37 @@
+"""The stages of a pipeline that stays on the device: what they are given once, and how their results come back."""
+
+from typing import Any, Generic, TypeVar
+
+import jax
+import numpy as np
+
+from jaxmix.numerics.batching import current_device, on_accelerator
+from jaxmix.numerics.linear_maps import to_device
+
+T = TypeVar("T")
+
+FEWEST_COMPILED = 8192
+
+
+class Placed(Generic[T]):
+    """A tree of arrays on the `host`, with a copy for each `device` that asks for one."""
+
+    def __init__(self, host: T) -> None:
+        self.host = host
+        self._copies: dict[Any, T] = {}
+
+    @property
+    def device(self) -> T:
+        if (device := current_device()) not in self._copies:
+            self._copies[device] = to_device(self.host)
+        return self._copies[device]
+
+
+def worth_compiling(datasets: int) -> bool:
+    """Whether a job of so many datasets runs wholly on the device. A smaller one is done before that has compiled."""
+    return datasets >= FEWEST_COMPILED or (datasets > 1 and on_accelerator())
+
+
+def to_host(tree: T, count: int) -> T:
+    """The first `count` lanes of a stage's result, as NumPy arrays."""
+    return jax.tree.map(lambda leaf: np.asarray(leaf)[..., :count], tree)

@@ -1,0 +1,95 @@
+"""Working through many lanes a tile at a time, so that the work stays in the processor's cache.
+
+Arrays have their lanes last. Only the first `count` are computed. That is data, so a short chunk compiles nothing.
+"""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxmix.numerics.arrays import AnyArray, namespace
+from jaxmix.numerics.packing import Packed, pack
+
+T = TypeVar("T")
+
+
+def take_lanes(tree: T, lanes: Any) -> T:
+    """Select lanes of every array in a tree."""
+    return jax.tree.map(lambda leaf: leaf[..., lanes], tree)
+
+
+def tile_of(tree: T, first: Array, lanes: int) -> T:
+    return jax.tree.map(lambda leaf: jax.lax.dynamic_slice_in_dim(leaf, first, lanes, -1), tree)
+
+
+def map_tiles(compute: Callable[[Any, int], T], count: AnyArray, size: int, lanes: int) -> T:
+    """Join `compute(first lane, lanes)` over the tiles. In compiled code the result is padded to `size` lanes."""
+    if namespace(count) is np:
+        tiles = [compute(first, min(lanes, count - first)) for first in range(0, count, lanes)]
+        return tiles[0] if len(tiles) == 1 else jax.tree.map(lambda *leaves: np.concatenate(leaves, -1), *tiles)
+    one = jax.jit(lambda tile: compute(tile * lanes, lanes))
+
+    def fill(tile: Array, whole: T) -> T:
+        return jax.tree.map(lambda a, b: jax.lax.dynamic_update_slice_in_dim(a, b, tile * lanes, -1), whole, one(tile))
+
+    blank = jax.tree.map(lambda leaf: jnp.zeros((*leaf.shape[:-1], size), leaf.dtype), jax.eval_shape(one, count))
+    return jax.lax.fori_loop(jnp.zeros_like(count), -(-count // lanes), fill, blank)
+
+
+Step = Callable[[T, Any, Any], tuple[T, AnyArray]]
+"""Maps (state, constants, stragglers) to the next state and the lanes that are not finished.
+
+A step that iterates may stop when only `stragglers` of its lanes need more, since those get another turn.
+"""
+
+
+def drain(step: Step[T], state: T, constants: Any, count: AnyArray, lanes: int) -> T:
+    """Apply `step` to the lanes until all are finished. Those that need more are gathered, so none waits for another.
+
+    In compiled code the lanes wait in a queue, from which `lanes` are taken at a time. NumPy takes them all at once.
+    """
+    if namespace(count) is np:
+        return _drain_on_host(step, state, constants)
+    packed, fixed = pack(state), pack(constants)
+    size, positions = packed.matrix.shape[1], jnp.arange(lanes, dtype=count.dtype)
+    by_lane = fixed.matrix.T
+
+    def turn(carry: tuple[Array, Array, Array, Array]) -> tuple[Array, Array, Array, Array]:
+        rows, queue, head, waiting = carry
+        taken = jnp.minimum(waiting, lanes)
+        own = queue[(head + jnp.minimum(positions, taken - 1)) % size]
+        tile = Packed(rows[own].T, packed.layout).unpack(), Packed(by_lane[own].T, fixed.layout).unpack()
+        stepped, unfinished = step(*tile, jnp.where(waiting > lanes, lanes // 4, 0))
+        unfinished &= positions < taken
+        again = jnp.sum(unfinished, dtype=count.dtype)
+        # The places after the unfinished lanes are free, or hold the tile that was just taken.
+        queue = queue.at[(head + waiting + positions) % size].set(own[jnp.argsort(~unfinished)], unique_indices=True)
+        return rows.at[own].set(pack(stepped).matrix.T), queue, (head + taken) % size, waiting - taken + again
+
+    start = (packed.matrix.T, jnp.arange(size, dtype=count.dtype), jnp.zeros_like(count), count)
+    return Packed(jax.lax.while_loop(lambda carry: carry[3] > 0, turn, start)[0].T, packed.layout).unpack()
+
+
+def _drain_on_host(step: Step[T], state: T, constants: Any) -> T:
+    state, unfinished = step(state, constants, 0)
+    (lanes,) = unfinished.nonzero()
+    if not len(lanes):
+        return state
+    if len(lanes) == len(unfinished):
+        return _drain_on_host(step, state, constants)
+    return put_lanes(state, lanes, _drain_on_host(step, *take_lanes((state, constants), lanes)))
+
+
+def put_lanes(tree: T, lanes: Any, values: T) -> T:
+    """A copy of a tree of NumPy arrays, with some lanes replaced."""
+
+    def put(leaf: AnyArray, part: AnyArray) -> AnyArray:
+        leaf = np.array(leaf)
+        leaf[..., lanes] = part
+        return leaf
+
+    return jax.tree.map(put, tree, values)
