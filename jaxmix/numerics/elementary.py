@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxmix.numerics.namespace import AnyArray, namespace
+from jaxmix.numerics.arrays import AnyArray, namespace
 
 # −log(1 − s)/s for 0 ≤ s ≤ ½ in powers of t = 4s − 1, economized from its Taylor series. It needs no division.
 _TAYLOR = np.polynomial.Polynomial(1 / np.arange(1.0, 61))(np.polynomial.Polynomial([0.25, 0.25]))

@@ -118,14 +118,14 @@ def test_no_fixed_effects_and_the_round_trip_of_a_singular_fit():
     assert fit.singular and fit.model.loglik(fit.params) == pytest.approx(fit.loglik, abs=1e-5)
 
 
-def test_a_gap_in_a_covariate_flags_only_its_dataset():
+def test_a_gap_in_a_covariate_drops_its_row():
     model = jm.LMM("y ~ x + (1 | a)", UNEVEN, weights=np.ones(80))
     Y, X, observed = np.tile(UNEVEN["y"], (3, 1)), np.tile(UNEVEN["x"], (3, 1)), np.ones((3, 80), bool)
     X[1:, 0], observed[2, 0] = np.nan, False
     batch = model.fit_many(Y, covariates={"x": X}, observed=observed)
-    assert batch.converged.tolist() == [True, False, True]
-    assert batch.loglik[2] == pytest.approx(jm.lmer(model.formula, UNEVEN.iloc[1:]).loglik, abs=1e-7)
-    with pytest.raises(jm.DataError, match="only predictors, and not 'a'"):
+    assert batch.converged.tolist() == [True, True, True] and batch.nobs.tolist() == [80, 79, 79]
+    assert batch.loglik[1] == batch.loglik[2] == pytest.approx(jm.lmer(model.formula, UNEVEN.iloc[1:]).loglik, abs=1e-7)
+    with pytest.raises(jm.DataError, match="but not 'a'"):
         model.fit_many(Y, covariates={"a": X})
 
 

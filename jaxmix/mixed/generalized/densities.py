@@ -13,7 +13,7 @@ import numpy as np
 from jax import Array
 
 from jaxmix.numerics.elementary import expm1, log1p, reciprocal, softplus, stirling_remainder
-from jaxmix.numerics.namespace import AnyArray, namespace
+from jaxmix.numerics.arrays import AnyArray, namespace
 from jaxmix.numerics.precision import broadcasting
 
 _LARGEST_EXPONENT = 200.0

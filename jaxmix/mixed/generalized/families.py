@@ -18,8 +18,7 @@ from jax import Array
 from jaxmix.errors import ModelError, check_choice, listed
 from jaxmix.mixed.generalized import densities
 from jaxmix.mixed.generalized.links import CLOGLOG, LOG, LOGIT, PROBIT, Link
-from jaxmix.numerics.arrays import Bools, Floats
-from jaxmix.numerics.namespace import AnyArray
+from jaxmix.numerics.arrays import AnyArray, Bools, Floats
 
 LARGEST_COUNT = 1e15
 

@@ -6,11 +6,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxmix.mixed.covariance.blocks import BlockDiagonal, block_diagonal
 from jaxmix.mixed.design.columns import Columns, RowValues
 from jaxmix.mixed.design.matrices import MixedDesign
 from jaxmix.mixed.design.nesting import Nesting
 from jaxmix.mixed.likelihood import Solution, Varying
 from jaxmix.mixed.solvers.elimination import Order
+from jaxmix.mixed.solvers.moments import guess_from_products
 from jaxmix.mixed.solvers.planning import plan_from_rows
 from jaxmix.mixed.solvers.products import Cells, cross_products
 from jaxmix.mixed.solvers.route import Readout, Reducer
@@ -25,6 +27,7 @@ from jaxmix.results.datasets import Tile
 _ROUNDING = 1e-27
 _ALIASED = 1e-10
 _GUESS = 0.5
+_MOST_EFFECTS_GUESSED = 4
 _VALUES_PER_CALL = 1 << 16
 
 
@@ -106,6 +109,7 @@ class SharedReduction(NamedTuple):
 
 class _Grouping(NamedTuple):
     order: Order
+    covariance: BlockDiagonal
     codes: list[AnyArray]
     cells: Cells | None
 
@@ -124,7 +128,12 @@ class VaryingRoute:
             pairs, places = nesting.crossed_pairs(order, plan.sparse_levels)
             cells, coupling = Cells(pairs, places[:, None]), pairs.columns.size
         self.lanes = 1 << min(7, max(0, (_VALUES_PER_CALL // (nested * coupling + dense**2)).bit_length() - 1))
-        self.grouping = _Grouping(order, [grouping.codes for grouping in design.groupings], cells)
+        self.grouping = _Grouping(
+            order,
+            block_diagonal(tuple(g.blocks for g in design.groupings)),
+            [grouping.codes for grouping in design.groupings],
+            cells,
+        )
         self._fields = order, nesting.chain_parents(order), pairs
 
     def structure(self, reml: bool) -> Varying:
@@ -178,7 +187,10 @@ def _reduce_varying(grouping: _Grouping, constants: Any, rows: RowValues, respon
 
     border, ones = jnp.concatenate([x, (residuals / unit)[None]]), jnp.ones((len(y), 1))
     dense, chain, sparse = cross_products(grouping.order, grouping.codes, values, border, ones, grouping.cells)
-    guess = np.eye(sum(map(len, values)))[:, :, None] * jnp.full_like(unit, _GUESS)
+    guess = np.eye(grouping.covariance.size)[:, :, None] * jnp.full_like(unit, _GUESS)
+    if len(values) == 1 and len(values[0]) <= _MOST_EFFECTS_GUESSED:
+        sizes = tuple(n for b in grouping.covariance.blocks for n in ([b.size] if b.may_rotate else [1] * b.size))
+        guess = guess_from_products(chain, nobs, sizes)
     totals = nobs, df, constants[1] + 0 * df, jnp.sum(jnp.where(present, jnp.log(rows.weights), 0.0), axis=0)
     statistics = pack((dense, chain, sparse and sparse.values, df))
     return Prepared(statistics, guess, least_squares, unit, *totals, failure).checked()

@@ -6,17 +6,20 @@ import numpy as np
 
 from jaxmix.mixed.design.nesting import Nesting
 from jaxmix.mixed.solvers.group_basis import GroupBasis
-from jaxmix.numerics.arrays import AnyArray, Floats, namespace
+from jaxmix.numerics.arrays import AnyArray, namespace
+from jaxmix.numerics.eigen import inverse_root
 from jaxmix.numerics.lanes import along_diagonal, diagonal, matmul, sum_squares, transpose
 from jaxmix.numerics.packing import static, tree_of_arrays
 
 _PRIOR_VARIANCE = 0.5
+_SINGULAR = 1e-8
 
 
 class GroupMoments(NamedTuple):
-    """Solves Σ_g u_g u_g' = Σ_g (D_g Σ D_g + σ² N_g) for one grouping's Σ, where u_g = B_g Q_g'y.
+    """Solves Σ_g u_g u_g' = Σ_g (D_g Σ D_g + σ² N_g) for one grouping's Σ, where u_g = B_g Z_g'y.
 
-    B_g = R'(I + RΣ₀R')⁻¹ weighs the groups as a variance of Σ₀ would, D_g = B_g R and N_g = B_g B_g'.
+    With G_g = Z_g'Z_g, B_g = (I + σ₀²G_g)⁻¹ weighs the groups as a variance of σ₀² would, D_g = B_g G_g and
+    N_g = D_g B_g. Arrays have a last axis of lanes, of length one where all datasets share the design.
     """
 
     weights: AnyArray
@@ -24,35 +27,49 @@ class GroupMoments(NamedTuple):
     noise: AnyArray
 
     @classmethod
-    def of(cls, basis: GroupBasis, blocks: tuple[int, ...], groups: float) -> Self:
-        root, width = basis.root, len(basis.root)
-        total = np.eye(width)[:, :, None] + _PRIOR_VARIANCE * matmul(root, transpose(root))
-        weights = np.ascontiguousarray(transpose(_solve_each(total, root)))
-        gain = matmul(weights, root).reshape(width**2, -1)
-        operator = (gain @ gain.T).reshape(4 * [width]).transpose(0, 2, 1, 3).reshape(width**2, -1)
-        block = np.repeat(np.arange(len(blocks)), blocks)
-        free = (block[:, None] == block).ravel()
-        solve = np.linalg.pinv(operator * free * free[:, None], hermitian=True, rtol=1e-8)
-        noise = solve @ np.einsum("aig,big->ab", weights, weights).reshape(-1, 1)
-        return cls(weights[..., None], solve * (basis.count / groups), noise)
+    def of(cls, gram: AnyArray, blocks: tuple[int, ...]) -> Self:
+        """From every G_g, (k, k, groups, lanes), for correlated blocks of the given sizes."""
+        width, block = len(gram), np.repeat(np.arange(len(blocks)), blocks)
+        weights = _inverse(np.eye(width)[:, :, None, None] + _PRIOR_VARIANCE * gram)
+        gain = matmul(weights, gram)
+        flat, free = gain.reshape(width**2, *gram.shape[2:]), (block[:, None] == block).reshape(-1, 1)
+        operator = (
+            matmul(flat, transpose(flat)).reshape(*4 * [width], -1).swapaxes(1, 2).reshape(width**2, width**2, -1)
+        )
+        noise = matmul(gain, weights).sum(2).reshape(width**2, -1)
+        return cls(weights, _inverse(operator * free * free[:, None]), noise)
 
-    def covariance(self, between: AnyArray, error: AnyArray) -> AnyArray:
-        """Σ / σ², of shape (k, k, lanes), from Q'y of shape (k × groups, lanes) and σ²."""
+    def covariance(self, sums: AnyArray, error: AnyArray) -> AnyArray:
+        """Σ / σ², of shape (k, k, lanes), from Z'y of shape (k × groups, lanes) and σ²."""
         width = len(self.weights)
-        weighted = matmul(self.weights, between.reshape(width, 1, -1, between.shape[1]))[:, 0]
-        products = matmul(weighted, transpose(weighted)).reshape(width**2, -1)
-        return (self.solve.dot(products) / error - self.noise).reshape(width, width, -1)
+        weighted = matmul(self.weights, sums.reshape(width, 1, -1, sums.shape[-1]))[:, 0]
+        excess = matmul(weighted, transpose(weighted)).reshape(width**2, -1) / error - self.noise
+        return matmul(self.solve, excess[:, None]).reshape(width, width, -1)
 
 
-def _solve_each(matrix: Floats, right: Floats) -> Floats:
-    """Solve positive definite systems of shape (k, k, groups). LAPACK would take a call for each."""
-    joined = np.concatenate([matrix, right], axis=1)
-    for pivot in range(len(matrix)):
-        rest = joined[:, pivot + 1 :]
-        row = rest[pivot] / joined[pivot, pivot]
-        rest -= joined[:, pivot, None] * row
-        rest[pivot] = row
-    return joined[:, len(matrix) :]
+def _inverse(matrix: AnyArray) -> AnyArray:
+    """A generalized inverse of symmetric matrices (k, k, ...)."""
+    root = inverse_root(matrix.reshape(*matrix.shape[:2], -1), _SINGULAR)[0]
+    return matmul(root, transpose(root)).reshape(matrix.shape)
+
+
+def _on_group_basis(basis: GroupBasis, blocks: tuple[int, ...], groups: float) -> GroupMoments:
+    """The moments for Q'y in place of Z'y = R'Q'y, where X and the outer groupings leave `groups` of them free."""
+    root = basis.root[..., None]
+    weights, solve, noise = GroupMoments.of(matmul(transpose(root), root), blocks)
+    return GroupMoments(
+        matmul(weights, transpose(root)), solve * (basis.count / groups), noise * (groups / basis.count)
+    )
+
+
+def guess_from_products(chain: AnyArray, rows: AnyArray, blocks: tuple[int, ...]) -> AnyArray:
+    """Σ / σ² of a lone grouping, from a `Products.chain` that ends with residuals whose mean square is one."""
+    xp, gram, sums = namespace(chain), chain[:, : len(chain)], chain[:, -1]
+    root = inverse_root(gram.reshape(len(chain), len(chain), -1), _SINGULAR)[0].reshape(gram.shape)
+    within = rows - (matmul(transpose(root), sums[:, None]) ** 2).sum((0, 1, 2))
+    df = rows - (diagonal(root) > 0).sum((0, 1))
+    error = xp.where(df >= 1, xp.maximum(within, 1e-12 * rows) / df, 0.3)
+    return GroupMoments.of(gram, blocks).covariance(sums, error)
 
 
 @tree_of_arrays
@@ -77,7 +94,7 @@ class Moments:
         taken = sum(basis.rank * count / basis.count for basis, count in zip(bases, groups, strict=True))
         df = rows - taken - len(bases[sequence[0]].root)
         return cls(
-            list(map(GroupMoments.of, bases, [grouping.blocks for grouping in design.groupings], groups)),
+            list(map(_on_group_basis, bases, [grouping.blocks for grouping in design.groupings], groups)),
             [(basis.transposed, basis.matrix) for basis in bases] if len(bases) > 1 else [],
             [[leak[own.start, other] for other in design.spans] for own in design.spans],
             np.array([1 / df, 0.0] if df >= 1 else [1 / rows, 0.3 / rows]),

@@ -15,14 +15,13 @@ from jaxmix.mixed.linear.inference import robust
 
 
 def test_hessian_by_differences_is_that_of_autodiff(fit, float64):
-    chart, errors = fit.curvature.chart, fit.curvature.errors[0]
-    statistics, structure = fit.model.prepare(fit.response).statistics.unpack(), fit.model.engine.search.structure
+    chart, errors, search = fit.curvature.chart, fit.curvature.errors[..., 0], fit.model.engine.search
+    statistics, structure = fit.model.prepare(fit.response).statistics.unpack(), search.criterion.structure
 
     def profiled(x):
-        factors = chart.pattern.factors(chart.basis.transpose(1, 2, 0), x[:, None])
-        return deviance(factors, structure, statistics)[0][0]
+        return deviance([search.information.factor(chart.basis, x[:, None])], structure, statistics)[0][0]
 
-    hessian = jax.jit(jax.hessian(profiled))(jnp.asarray(chart.x[0]))
+    hessian = jax.jit(jax.hessian(profiled))(jnp.asarray(chart.theta[:, 0]))
     np.testing.assert_allclose(errors.T @ np.asarray(hessian) @ errors, 2 * np.eye(3), atol=1e-6)
 
 
@@ -70,12 +69,15 @@ def test_robust_f_tests_are_the_same_in_slices(fit, monkeypatch):
     np.testing.assert_allclose(fit.anova(cluster="g"), whole)
 
 
-def test_a_batch_notices_that_its_responses_were_shuffled(dyestuff):
+def test_a_batch_is_not_misled_by_responses_that_were_shuffled_later(dyestuff, monkeypatch):
     responses = dyestuff.simulate(5)
-    batch = dyestuff.model.fit_many(responses)
+    expected, small = dyestuff.model.fit_many(responses).p, dyestuff.model.fit_many(responses)
+    monkeypatch.setattr("jaxmix.mixed.linear.batch._MOST_BYTES_KEPT", 0)
+    large = dyestuff.model.fit_many(responses)
     np.random.default_rng(0).shuffle(responses, axis=1)
+    np.testing.assert_array_equal(small.p, expected)
     with pytest.raises(jm.DataError, match="changed after it was fitted"):
-        batch.tests()
+        large.tests()
 
 
 @pytest.mark.parametrize("options", [{}, {"df": "kenward_roger"}, {"cluster": "Batch"}])
