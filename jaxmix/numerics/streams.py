@@ -10,6 +10,7 @@ back as a NumPy array, from a kernel that serves every shape.
 import math
 from collections.abc import Callable
 from functools import reduce
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -75,7 +76,7 @@ def _normal_pair(radial: Array, angular: Array) -> Array:
     return jnp.sqrt(-2 * log_u) * (angle * _series(_SINE, angle * angle))
 
 
-def _series(coefficients: list[float], x: Array) -> AnyArray:
+def _series(coefficients: list[Any], x: AnyArray) -> AnyArray:
     return reduce(lambda total, coefficient: total * x + coefficient, reversed(coefficients))
 
 

@@ -43,9 +43,9 @@ class Chunks:
         fitting = min(_BYTES_PER_CHUNK / each, most_per_chunk(source.bytes_held) if on_device else _HOST_TILES * lanes)
         share = lanes * -(-source.count // (lanes * threads_at_hand()))
         self._size = max(min(share, 1 << max(int(fitting), 1).bit_length() - 1), lanes)
-        self.device_size = max(power_of_four(self._size), lanes) if on_device else None
-        if on_device and self.device_size > fitting:
-            self.device_size = 1 << (self._size - 1).bit_length()
+        padded = max(power_of_four(self._size), lanes)
+        padded = padded if padded <= fitting else 1 << (self._size - 1).bit_length()
+        self.device_size = padded if on_device else None
         self._room = max(1, int(MOST_BYTES / (each * self._size)))
 
     def __len__(self) -> int:

@@ -24,7 +24,7 @@ from jaxmix.numerics.random import Seed
 from jaxmix.numerics.stages import worth_compiling
 from jaxmix.numerics.streams import MOST_REPLICATES, stream_key
 from jaxmix.results.batch import BatchFit
-from jaxmix.results.datasets import Datasets
+from jaxmix.results.datasets import Datasets, Sampler
 from jaxmix.results.model import Covariates, Model
 from jaxmix.results.response import Pairing
 
@@ -79,6 +79,9 @@ class MixedModel(Model):
                 return sampler.draw(key, start + own.start, own.stop - own.start, given).T
 
         return np.ascontiguousarray(map_chunks(draw, n, 1 << step.bit_length() - 1))
+
+    def sampler(self, params: Params, varied: Collection[str] = ()) -> Sampler:
+        raise NotImplementedError
 
     @cached_property
     def _columns(self) -> dict[frozenset[str], Columns]:

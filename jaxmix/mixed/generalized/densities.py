@@ -12,8 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxmix.numerics.elementary import expm1, log1p, reciprocal, softplus, stirling_remainder
 from jaxmix.numerics.arrays import AnyArray, namespace
+from jaxmix.numerics.elementary import expm1, log1p, reciprocal, softplus, stirling_remainder
 from jaxmix.numerics.precision import broadcasting
 
 _LARGEST_EXPONENT = 200.0

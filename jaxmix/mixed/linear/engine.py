@@ -32,9 +32,9 @@ from jaxmix.numerics.tiles import map_tiles, tile_of
 from jaxmix.results.batch import Failure
 from jaxmix.results.datasets import Source, Tile
 
-# The tolerance is in deviance. Per group, it leaves a standard deviation a relative error of at most 5e-5, and ten
+# The tolerance is in deviance. Per group, it leaves a standard deviation a relative error of at most 3e-5, and ten
 # times less on strata, where evaluations cost little. Per row, it stays above the deviance's rounding error.
-_TOLERANCE_PER_GROUP = 5e-9
+_TOLERANCE_PER_GROUP = 2e-9
 _TOLERANCE_PER_ROW = 1e-11
 _LOOSEST_TOLERANCE = 1e-6
 _LEAST_RESIDUAL_SHARE = 1e-13

@@ -39,7 +39,7 @@ class Prepared(NamedTuple):
     A dataset with a `failure` has statistics of NaN, which end its search at the first evaluation.
     """
 
-    statistics: Packed
+    statistics: Any
     guess: AnyArray
     least_squares: AnyArray
     unit: AnyArray
@@ -101,9 +101,10 @@ class SharedReduction(NamedTuple):
         # dot lets other threads run while it waits for memory; the @ operator does not.
         least_squares = self.q.T.dot(y)
         reduced = self.reducer.reduce(y - self.q.dot(least_squares), self.q)
-        totals = self.totals + namespace(y).zeros(y.shape[1])
+        nobs, df, constant, log_weights = self.totals + namespace(y).zeros(y.shape[1])
         failure = _failure(reduced.within, reduced.squares + sum_squares(least_squares))
         unit, coordinates = (reduced.squares / len(y)) ** 0.5, least_squares + reduced.step
+        totals = nobs, df, constant, log_weights
         return Prepared(pack(reduced.statistics), reduced.guess, coordinates, unit, *totals, failure).checked()
 
 

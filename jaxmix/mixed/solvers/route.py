@@ -64,9 +64,10 @@ class Readout:
 class Route(Protocol):
     """`lanes` datasets suit one call of the criterion, and one fit needs about `memory` bytes."""
 
-    reducer: Reducer
-    readout: Readout
     lanes: int
     memory: float
+
+    @property
+    def readout(self) -> Readout: ...
 
     def structure(self, reml: bool) -> Structure: ...

@@ -41,7 +41,7 @@ class _Parts:
 
     @classmethod
     def of(cls, spaces: list[GroupBasis], contains: Floats) -> Self:
-        pairs = tuple(map(tuple, np.argwhere(np.tril(contains, -1)).tolist()))
+        pairs = tuple((outer, inner) for outer, inner in np.argwhere(np.tril(contains, -1)).tolist())
         overlaps = {(outer, inner): spaces[inner].transposed @ spaces[outer].matrix for outer, inner in pairs}
         sources = tuple(min((o for o, inner in pairs if inner == i), default=None) for i in range(len(spaces)))
         readers = [spaces[i].transposed if outer is None else overlaps[outer, i] for i, outer in enumerate(sources)]
