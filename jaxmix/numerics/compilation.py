@@ -67,7 +67,7 @@ def compiled(
 
 def _options(many_small: bool, one_thread: bool) -> dict[str, Any]:
     """XLA refuses options that it does not know, so each is given only to the versions that have it."""
-    options: dict[str, Any] = {"xla_cpu_prefer_vector_width": 512} if many_small else {}
+    options: dict[str, Any] = {}
     if one_thread:
         options |= {"xla_disable_hlo_passes": "cpu-parallel-task-assigner", "xla_cpu_multi_thread_eigen": False}
     if jax.__version_info__ < (0, 13):

@@ -20,7 +20,6 @@ from jax import Array
 from jaxmix.numerics.arrays import AnyArray, namespace
 from jaxmix.numerics.compilation import compiled
 from jaxmix.numerics.control import unfused
-from jaxmix.numerics.precision import in_float64
 from jaxmix.numerics.random import Seed, seed_sequence
 
 MOST_REPLICATES = 1 << 31
@@ -86,7 +85,7 @@ def _block(transform: Transform, pairs: int, lanes: int, key: Array, first: Arra
     return transform(*unfused(bits)).reshape(2 * pairs, lanes)
 
 
-_compiled_block = in_float64(compiled(_block, static=["transform", "pairs", "lanes"], many_small=True))
+_compiled_block = compiled(_block, static=["transform", "pairs", "lanes"], many_small=True, one_thread=True)
 
 
 def _draw(transform: Transform, key: AnyArray, first: AnyArray, size: int, lanes: int) -> AnyArray:

@@ -85,4 +85,4 @@ def _both(values: Array, series: Array) -> Array:
     return jnp.stack([_two_sided_tail(statistic, df), jnp.exp(series[0] + x * later - latest)])
 
 
-_kernel = compiled(_both, many_small=True)
+_kernel = compiled(_both, many_small=True, one_thread=True)

@@ -129,10 +129,10 @@ def _satterthwaite(search: Search, readout: Readout, prepared: Prepared, found: 
     return map_tiles(compute, count, len(prepared.unit), search.criterion.lanes)
 
 
-_compiled_reduce = compiled(_reduce, static=["size", "lanes"], many_small=True)
-_compiled_search = compiled(_search, many_small=True)
-_compiled_read = compiled(lambda *arguments: pack(_read(*arguments)), many_small=True)
-_compiled_satterthwaite = compiled(_satterthwaite, many_small=True)
+_compiled_reduce = compiled(_reduce, static=["size", "lanes"], many_small=True, one_thread=True)
+_compiled_search = compiled(_search, many_small=True, one_thread=True)
+_compiled_read = compiled(lambda *arguments: pack(_read(*arguments)), many_small=True, one_thread=True)
+_compiled_satterthwaite = compiled(_satterthwaite, many_small=True, one_thread=True)
 
 
 class Engine:
