@@ -69,16 +69,14 @@ def fit_batch(
     @np.errstate(all="ignore")
     def together(chunk: slice) -> tuple[Any, ...]:
         variables, weights = variables_of(lambda array: take_chunk(array, chunk, size))
-        keys = None if method.name == "sobel" else stream_key(method.seed) ^ _checksums(variables)
+        streams = []
+        if count:
+            chi = bartlett_polynomials(system, take_chunk(nobs, chunk, size)) if method.name == "bayes" else None
+            streams = [stream_key(method.seed) ^ _checksums(variables), chi]
         problem, _ = pose(estimands, variables, weights)
-        if keys is None:
-            (coef, se, loglik, status), curve = kernels.sobel_many(system, problem.sample, problem.scenarios), None
-        else:
-            chi = bartlett_polynomials(system, problem.sample.gram[:, 0, 0]) if method.name == "bayes" else None
-            datasets = problem.sample, problem.scenarios, keys, chi
-            coef, se, loglik, status, draws = kernels.draw_many(system, method.draws, *datasets)
-            # XLA sorts many times more slowly than NumPy.
-            curve = percentile_curve(np.asarray(draws).reshape(-1, method.draws).T).reshape(size, -1, len(GRID))
+        coef, se, loglik, status, draws = kernels.fit_many(system, count, problem.sample, problem.scenarios, *streams)
+        # XLA sorts many times more slowly than NumPy.
+        curve = percentile_curve(np.asarray(draws).reshape(-1, count).T).reshape(size, -1, len(GRID)) if count else None
         fitted = (np.asarray(status) == Status.CONVERGED) & np.isfinite(np.asarray(se)).all(axis=1)
         loglik = np.where(fitted, problem.in_units(np.asarray(loglik)), np.nan)
         return coef, se, loglik, fitted, np.zeros_like(fitted), curve
@@ -91,12 +89,10 @@ def fit_batch(
             results.append(_fit_one(estimands, method, variables, weights, usable[index], resamples))
         return tuple(np.array(part) for part in zip(*results, strict=True))
 
-    iterates = method.name == "bootstrap" or (
-        method.name == "bayes" and (system.binary or system.random or method.priors)
-    )
+    chains = method.name == "bayes" and bool(system.binary or system.random or method.priors)
+    iterates, count = chains or method.name == "bootstrap", 0 if method.name == "sobel" else method.draws
     each = 2 * rows * system.width + len(system.column_of) ** 2
-    if method.name != "sobel":
-        each += method.draws * (len(estimands.names) + (rows if system.binary and system.covariates else 1))
+    each += count * (len(estimands.names) + (rows if system.binary and system.covariates else 1))
     size = _DATASETS_A_TASK if iterates else chunk_size(total, 8 * each)
     coef, se, loglik, converged, singular, curve = map_chunks(one_by_one if iterates else together, total, size)
     blank = ~usable | np.isnan(loglik)

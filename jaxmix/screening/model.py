@@ -185,7 +185,7 @@ class Screening(Selector):
         coef, sigma = self._parameters(params)
         if not sigma:
             raise ModelError("params['sigma'] must be above zero for a log-likelihood.")
-        return loglik(coef, sigma, self.runs.columns, self._response(None))
+        return float(loglik(coef, sigma, self.runs.columns, self._response(None)))
 
     def check_contains(self, smaller: Model, pairing: Pairing) -> None:
         if not isinstance(smaller, Screening):

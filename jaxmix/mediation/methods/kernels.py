@@ -20,8 +20,14 @@ _BINARY_LANES = 16
 _MOST_FORWARD = 32
 _VALUES_AT_ONCE = 1 << 23
 
+_kernel = partial(compiled, static=["system"], many_small=True)
+_counted = partial(_kernel, static=["system", "count"])
+point_estimate, log_likelihood = _kernel(estimate), _kernel(loglik)
+sample_posterior = _kernel(run_chains, static=["system", "warmup", "draws"])
 
-def _delta(system: System, fitted: Estimate, sample: Sample, scenarios: Scenarios) -> tuple[Array, Array]:
+
+@_kernel
+def delta(system: System, fitted: Estimate, sample: Sample, scenarios: Scenarios) -> tuple[Array, Array]:
     """The effects at the estimates and their covariance J V J', which for one product is Sobel's formula."""
 
     def named(coef: Array) -> tuple[Array, Array]:
@@ -34,50 +40,51 @@ def _delta(system: System, fitted: Estimate, sample: Sample, scenarios: Scenario
     return values, jacobian @ fitted.vcov @ jacobian.T
 
 
-def _sobel_many(system: System, samples: Sample, scenarios: Scenarios) -> tuple[Array, ...]:
-    def one(dataset: tuple[Sample, Scenarios]) -> tuple[Array, ...]:
-        fitted = estimate(system, dataset[0])
-        values, vcov = _delta(system, fitted, *dataset)
-        return values, jnp.sqrt(jnp.diagonal(vcov)), fitted.loglik, fitted.status
-
-    return map_lanes(one, (samples, scenarios), _BINARY_LANES if system.binary else len(samples.gram))
-
-
 def _block(count: int, values_each: int) -> int:
     """The most draws to work on at once. It divides `count`, since a remainder would be compiled a second time."""
     return next(size for size in range(max(1, min(count, _VALUES_AT_ONCE // values_each)), 0, -1) if count % size == 0)
 
 
-def _effects_of_draws(system: System, draws: Parameters, sample: Sample, scenarios: Scenarios) -> Array:
+@_kernel
+def effects_of_draws(system: System, draws: Parameters, sample: Sample, scenarios: Scenarios) -> Array:
     each = scenarios.columns.size * len(system.responses) + scenarios.readout.size
     lanes = 1 if system.binary and system.covariates else _block(len(draws.coef), each)
     return map_lanes(lambda parameters: effects(system, parameters, sample, scenarios), draws, lanes)
 
 
-def _draw(
+@_counted
+def draw(
     system: System, count: int, fitted: Estimate, sample: Sample, scenarios: Scenarios, key: Array, chi: Array | None
 ) -> tuple[Parameters, Array, Array]:
     """`draw_parameters` with their effects, and the estimates: plug-in, or with `chi` the posterior means."""
     size = _block(count, 8 * system.npar)
-    draw = partial(draw_parameters, system, fitted, sample.gram[0, 0], key, count=size, chi=chi)
-    blocks = map_lanes(draw, jnp.arange(0, count, size), 1)
+    block = partial(draw_parameters, system, fitted, sample.gram[0, 0], key, count=size, chi=chi)
+    blocks = map_lanes(block, jnp.arange(0, count, size), 1)
     draws = Parameters(*(values.reshape(count, *values.shape[2:]) for values in blocks))
-    values = _effects_of_draws(system, draws, sample, scenarios)
+    values = effects_of_draws(system, draws, sample, scenarios)
     return draws, values, effects(system, fitted.parameters, sample, scenarios) if chi is None else values.mean(axis=0)
 
 
-def _draw_many(system: System, count: int, *datasets: Any) -> tuple[Array, ...]:
-    """As `_sobel_many`, and the draws (datasets, effects, count). Each has a sample, scenarios, key and `chi`."""
+@_counted
+def fit_many(system: System, count: int, *datasets: Any) -> tuple[Any, ...]:
+    """The estimates, standard errors, log-likelihood, status and (effects, count) draws of each dataset.
 
-    def one(dataset: tuple[Any, ...]) -> tuple[Array, ...]:
+    `datasets` are the arguments of `draw` from `sample` on, or with a `count` of zero those of `delta`.
+    """
+
+    def one(dataset: tuple[Any, ...]) -> tuple[Any, ...]:
         fitted = estimate(system, dataset[0])
-        _, values, centre = _draw(system, count, fitted, *dataset)
+        if not count:
+            centre, vcov = delta(system, fitted, *dataset)
+            return centre, jnp.sqrt(jnp.diagonal(vcov)), fitted.loglik, fitted.status, None
+        _, values, centre = draw(system, count, fitted, *dataset)
         return centre, jnp.std(values.T, axis=1, ddof=1), fitted.loglik, fitted.status, values.T
 
-    return map_lanes(one, datasets, 1)
+    return map_lanes(one, datasets, 1 if count else _BINARY_LANES if system.binary else len(datasets[0].gram))
 
 
-def _refit(
+@_kernel
+def refit(
     system: System, grams: Array, weights: Array | None, columns: Array | None, whole: Array, scenarios: Scenarios
 ) -> tuple[Parameters, Array, Array]:
     def one(resample: tuple[Array, Array | None]) -> tuple[Parameters, Array, Array]:
@@ -88,14 +95,3 @@ def _refit(
         return fitted.parameters._replace(random=None), values, fitted.status
 
     return map_lanes(one, (grams, weights), _BINARY_LANES if system.binary else len(grams))
-
-
-point_estimate = compiled(estimate, ["system"], many_small=True)
-log_likelihood = compiled(loglik, ["system"], many_small=True)
-delta = compiled(_delta, ["system"], many_small=True)
-sobel_many = compiled(_sobel_many, ["system"], many_small=True)
-effects_of_draws = compiled(_effects_of_draws, ["system"], many_small=True)
-draw = compiled(_draw, ["system", "count"], many_small=True)
-draw_many = compiled(_draw_many, ["system", "count"], many_small=True)
-refit = compiled(_refit, ["system"], many_small=True)
-sample_posterior = compiled(run_chains, ["system", "warmup", "draws"], many_small=True)

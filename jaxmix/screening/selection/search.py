@@ -47,7 +47,7 @@ def _over_datasets(function: Callable[..., Any], lanes: int, static: Any, shared
 
 
 _kernel = compiled(_over_datasets, static=["function", "lanes", "static"], many_small=True)
-_loglik = compiled(likelihood.loglik)
+loglik = compiled(likelihood.loglik)
 
 
 def _run(
@@ -193,8 +193,3 @@ def refit(columns: Floats, data: Responses, positions: Ints, keep_inverse: bool)
 def _refit(columns: Any, y: Any, positions: Any, keep_inverse: bool) -> LeastSquares:
     fit = least_squares(columns[positions], y, positions >= 0)
     return fit if keep_inverse else fit._replace(inverse=jnp.diagonal(fit.inverse))
-
-
-def loglik(coef: Floats, sigma: float, columns: Floats, y: Floats) -> float:
-    """The log-likelihood at given parameters."""
-    return float(_loglik(coef, sigma, columns, y))
