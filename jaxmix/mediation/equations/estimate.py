@@ -13,8 +13,8 @@ from jax.typing import ArrayLike
 from jaxmix.mediation.equations.likelihood import Parameters, Sample, log_cdf, loglik
 from jaxmix.mediation.equations.system import Equation, System
 from jaxmix.numerics import optimize
+from jaxmix.numerics.arrays import namespace
 from jaxmix.numerics.linalg import cholesky, inverse_and_logdet, solve, sweep
-from jaxmix.numerics.namespace import namespace
 from jaxmix.numerics.precision import pure
 
 LEAST_SHARE = 1e-10

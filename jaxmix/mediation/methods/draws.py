@@ -13,7 +13,7 @@ from jaxmix.mediation.equations.likelihood import Parameters
 from jaxmix.mediation.equations.system import System, runs
 from jaxmix.numerics import lanes, streams
 from jaxmix.numerics.arrays import Floats, pad
-from jaxmix.numerics.namespace import unfused
+from jaxmix.numerics.control import unfused
 
 _FARTHEST_NORMAL = 6.7
 _DEGREE = 32
