@@ -21,10 +21,11 @@ from jaxmix.mediation.methods.resampling import Weigher, bootstrap_weights
 from jaxmix.numerics.arrays import Bools, Floats
 from jaxmix.numerics.batching import chunk_size, map_chunks, take_chunk
 from jaxmix.numerics.streams import stream_key
-from jaxmix.results.batch import BatchFit
+from jaxmix.results.batch import BatchFit, Failure
 
 _DATASETS_A_TASK = 4
 _MOST_KEPT_WEIGHTS = 1 << 24
+_FAILURES = np.array([Failure[status.name] if status else Failure.NONE for status in Status])
 
 
 class MediationBatch(BatchFit):
@@ -52,10 +53,14 @@ def fit_batch(
     system, rows = design.system, responses.shape[1]
     nobs = np.full(total, rows) if observed is None else observed.sum(axis=1)
     varying = {**covariates, **{name: responses[..., own] for own, name in enumerate(design.roles.responses)}}
-    usable = nobs >= least_rows(design)
-    for name, family in zip(design.roles.responses, system.families, strict=True):
-        if family != "gaussian":
-            usable &= ((varying[name] == 0) | (varying[name] == 1) | (False if observed is None else ~observed)).all(1)
+    flaw = np.zeros(total, int)
+    for name, values in varying.items():
+        absent = False if observed is None else ~observed
+        if name in design.roles.responses and system.families[design.roles.responses.index(name)] != "gaussian":
+            flaw[~((values == 0) | (values == 1) | absent).all(axis=1)] = Failure.IMPOSSIBLE_VALUE
+        else:
+            flaw[~(np.isfinite(values) | absent).all(axis=1)] = Failure.NOT_FINITE
+    flaw[nobs < least_rows(design)] = Failure.TOO_FEW_ROWS
 
     shared = observed is None and rows * method.draws <= _MOST_KEPT_WEIGHTS
     resamples = cache(bootstrap_weights(rows, method.seed)) if shared else None
@@ -77,16 +82,21 @@ def fit_batch(
         coef, se, loglik, status, draws = kernels.fit_many(system, count, problem.sample, problem.scenarios, *streams)
         # XLA sorts many times more slowly than NumPy.
         curve = percentile_curve(np.asarray(draws).reshape(-1, count).T).reshape(size, -1, len(GRID)) if count else None
-        fitted = (np.asarray(status) == Status.CONVERGED) & np.isfinite(np.asarray(se)).all(axis=1)
-        loglik = np.where(fitted, problem.in_units(np.asarray(loglik)), np.nan)
-        return coef, se, loglik, fitted, np.zeros_like(fitted), curve
+        return (
+            coef,
+            se,
+            problem.in_units(np.asarray(loglik)),
+            _FAILURES[np.asarray(status)],
+            np.zeros(size, bool),
+            curve,
+        )
 
     def one_by_one(chunk: slice) -> tuple[Any, ...]:
         results = []
         for index in range(chunk.start, chunk.stop):
             with np.errstate(all="ignore"):
                 variables, weights = variables_of(itemgetter(index))
-            results.append(_fit_one(estimands, method, variables, weights, usable[index], resamples))
+            results.append(_fit_one(estimands, method, variables, weights, flaw[index], resamples))
         return tuple(np.array(part) for part in zip(*results, strict=True))
 
     chains = method.name == "bayes" and bool(system.binary or system.random or method.priors)
@@ -94,12 +104,13 @@ def fit_batch(
     each = 2 * rows * system.width + len(system.column_of) ** 2
     each += count * (len(estimands.names) + (rows if system.binary and system.covariates else 1))
     size = _DATASETS_A_TASK if iterates else chunk_size(total, 8 * each)
-    coef, se, loglik, converged, singular, curve = map_chunks(one_by_one if iterates else together, total, size)
-    blank = ~usable | np.isnan(loglik)
+    coef, se, loglik, failure, singular, curve = map_chunks(one_by_one if iterates else together, total, size)
+    failure = np.where(flaw, flaw, failure)
+    failure[(failure == Failure.NONE) & ~np.isfinite(se).all(axis=1)] = Failure.NOT_FINITE
     for values in [coef, se, loglik, *([] if curve is None else [curve])]:
-        values[blank] = np.nan
-    facts = {"loglik": loglik, "npar": system.npar, "nobs": nobs, "converged": converged & ~blank, "singular": singular}
-    return MediationBatch(estimands, coef, se, curve=curve, draws=method.draws, **facts)
+        values[(failure != Failure.NONE) & (failure != Failure.POOR_DRAWS)] = np.nan
+    facts = {"loglik": loglik, "npar": system.npar, "nobs": nobs, "failure": failure, "singular": singular}
+    return MediationBatch(estimands, coef, se, curve=curve, draws=method.draws, converged=failure == 0, **facts)
 
 
 def _checksums(variables: Floats) -> NDArray[np.uint32]:
@@ -115,14 +126,13 @@ def _fit_one(
     method: Method,
     variables: Floats,
     weights: Floats | None,
-    usable: bool,
+    flaw: int,
     resamples: Weigher | None,
-) -> tuple[Floats, Floats, float, bool, bool, Floats]:
+) -> tuple[Floats, Floats, float, int, bool, Floats]:
     system, count = estimands.design.system, len(estimands.names)
     blank = np.full((count, len(GRID)), np.nan)
-    failed = (blank[:, 0], blank[:, 0], np.nan, False, False, blank)
-    if not usable:
-        return failed
+    if flaw:
+        return blank[:, 0], blank[:, 0], np.nan, flaw, False, blank
     if weights is not None and not system.random:
         variables, weights = np.ascontiguousarray(variables[:, weights > 0]), None
     seed = method.seed
@@ -132,8 +142,15 @@ def _fit_one(
         problem, columns = pose(estimands, variables, weights)
     fitted = fit_equations(problem)
     if fitted.status != Status.CONVERGED:
-        return failed
+        return blank[:, 0], blank[:, 0], np.nan, _FAILURES[fitted.status], False, blank
     result = infer(method, problem, columns, fitted, seed, resamples)
     curve = blank if result.curve is None else result.curve
     se, loglik = np.sqrt(np.diagonal(result.vcov)), problem.in_units(fitted.loglik)
-    return result.estimate, se, loglik, result.trusted, is_singular(fitted.parameters), curve
+    return (
+        result.estimate,
+        se,
+        loglik,
+        0 if result.trusted else Failure.POOR_DRAWS,
+        is_singular(fitted.parameters),
+        curve,
+    )

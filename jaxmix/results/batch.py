@@ -23,6 +23,11 @@ class Failure(IntEnum):
     NO_RESIDUAL = 3
     TOO_FEW_ROWS = 4
     ALIASED = 5
+    COLLINEAR = 6
+    SEPARATED = 7
+    IMPOSSIBLE_VALUE = 8
+    POOR_DRAWS = 9
+    UNSUITED_RUNS = 10
 
 
 _REASONS = {
@@ -32,6 +37,11 @@ _REASONS = {
     Failure.NO_RESIDUAL: "the response is constant or fitted exactly",
     Failure.TOO_FEW_ROWS: "too few rows are left",
     Failure.ALIASED: "the predictors are aliased",
+    Failure.COLLINEAR: "a variable is constant or collinear with others",
+    Failure.SEPARATED: "the predictors separate the response",
+    Failure.IMPOSSIBLE_VALUE: "the response has a value that its family cannot take",
+    Failure.POOR_DRAWS: "the chains or resamples did not pass their checks",
+    Failure.UNSUITED_RUNS: "the runs that are left do not suit the method",
 }
 
 

@@ -24,7 +24,7 @@ class Estimates(NamedTuple):
     sigma: Floats
     loglik: Floats
     runs: Ints
-    converged: Bools
+    failure: Ints
     exact: Bools
     exhaustive: Bools
 
@@ -48,11 +48,12 @@ class ScreeningBatch(BatchFit):
             loglik=estimates.loglik,
             npar=size + 1,
             nobs=estimates.runs,
-            converged=estimates.converged,
+            converged=estimates.failure == 0,
+            failure=estimates.failure,
             singular=estimates.exact,
             parameters={"sigma": self.sigma, "terms": np.maximum(size - terms.forced, 0), **choices},
             df=np.broadcast_to(
-                np.where(estimates.converged, estimates.runs - size, np.nan)[:, None], self.selected.shape
+                np.where(estimates.failure, np.nan, estimates.runs - size)[:, None], self.selected.shape
             ),
         )
 

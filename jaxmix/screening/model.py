@@ -12,6 +12,7 @@ from jaxmix.data.params import Params, check_keys, numbers
 from jaxmix.errors import DataError, ModelError, SizeLimitError, listed
 from jaxmix.numerics.arrays import Floats
 from jaxmix.numerics.random import Seed, draw_replicates
+from jaxmix.results.batch import Failure
 from jaxmix.results.model import Covariates, Model
 from jaxmix.results.response import Pairing
 from jaxmix.screening.batch import Estimates, ScreeningBatch
@@ -123,7 +124,7 @@ class Screening(Selector):
                 columns = terms.columns(np.where(np.isfinite(coded), coded, np.nan), self.runs.blocks)
                 columns = columns if present is None else np.where(present[:, None], columns, 0.0)
                 sound = np.isfinite(columns).all(axis=(1, 2))
-                columns[~sound], data = self.runs.columns, data._replace(usable=data.usable & sound)
+                columns[~sound], data = self.runs.columns, data._replace(finite=data.finite & sound)
             parts.append(self._estimate(data, columns))
         return ScreeningBatch(terms, Estimates(*map(np.concatenate, zip(*parts, strict=True))))
 
@@ -132,7 +133,15 @@ class Screening(Selector):
         positions, found = refit(self.runs.columns if columns is None else columns, data, chosen.positions, False)
         size = (positions >= 0).sum(axis=1)
         enough_runs = (data.runs >= self.runs.least_runs(len(self.runs.factors))) & (data.runs > size)
-        converged = data.usable & enough_runs & (size >= terms.forced) & np.isfinite(found.rss)
+        causes = {
+            Failure.NOT_FINITE: ~data.finite,
+            Failure.TOO_FEW_ROWS: ~enough_runs,
+            Failure.NO_RESIDUAL: ~data.usable,
+            Failure.UNSUITED_RUNS: size < terms.forced,
+            Failure.ALIASED: ~np.isfinite(found.rss),
+        }
+        failure = np.select(list(causes.values()), list(causes))
+        converged = failure == Failure.NONE
         sigma, loglik = data.residual_summary(np.where(converged, found.rss, np.nan), size)
 
         def by_term(values: Any, failed: Any) -> NDArray[Any]:
@@ -147,7 +156,7 @@ class Screening(Selector):
         se = by_term(np.sqrt(np.abs(found.inverse)) * sigma[:, None], np.nan)
         exact = converged & (found.rss <= data.floor)
         selected = by_term(positions >= 0, False)
-        return Estimates(coef, se, selected, sigma, loglik, data.runs, converged, exact, chosen.exhaustive | ~converged)
+        return Estimates(coef, se, selected, sigma, loglik, data.runs, failure, exact, chosen.exhaustive | ~converged)
 
     def _parameters(self, params: Params) -> tuple[Floats, float]:
         check_keys(params, "params", ["coef", "sigma"])

@@ -69,6 +69,7 @@ def test_a_batch_equals_its_single_fits_and_flags_bad_datasets(data, method):
     datasets[1, 3, 0], datasets[2, :, 1], datasets[3, :, 0] = np.inf, 1.0, 2 * data.x
     batch = pickle.loads(pickle.dumps(model.fit_many(datasets)))
     assert batch.converged.tolist() == [True, False, False, False, True, True] and np.isnan(batch.p[1:4]).all()
+    assert "not finite" in batch.reason[1] and all("collinear" in reason for reason in batch.reason[2:4])
     fit, tests = model.fit(datasets[4]), batch.tests(0.9)
     # The two methods with random coefficients draw them afresh for each dataset.
     tolerance = 1e-10 if method in ("sobel", "bootstrap") else 0.12 * fit.se.max()
@@ -117,5 +118,6 @@ def test_a_binary_batch_is_unbiased_and_flags_separation(data):
     datasets[0, :, 1], datasets[1, 0, 1] = datasets[0, :, 0] > 0, 2
     batch = model.fit_many(datasets)
     assert batch.converged.tolist() == [False] * 2 + [True] * 254
+    assert "separate" in batch.reason[0] and "cannot take" in batch.reason[1]
     error = batch.coef[2:] - list(model.true_values(params).values())
     assert (np.abs(error.mean(axis=0)) < 0.25 * error.std(axis=0)).all()

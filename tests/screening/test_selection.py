@@ -159,6 +159,7 @@ def test_a_batch_equals_its_single_fits_and_flags_bad_datasets(truth, method):
     responses[3, 0], responses[4], responses[5, 2] = np.inf, 0.1, np.inf
     batch = model.fit_many(responses)
     assert np.flatnonzero(~batch.converged).tolist() == [3, 4, 5]
+    assert "constant" in batch.reason[4] and "not finite" in batch.reason[5]
     assert np.isnan(batch.p[3:6]).all()
     assert not batch.selected[3:6].any()
     assert "Failed: 3" in batch.summary()

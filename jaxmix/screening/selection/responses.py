@@ -21,6 +21,7 @@ class Responses(NamedTuple):
     scale: Floats
     floor: Floats
     runs: Ints
+    finite: Bools
     usable: Bools
 
     def residual_summary(self, rss: Floats, size: Ints) -> tuple[Floats, Floats]:
@@ -45,4 +46,4 @@ def standardize(Y: Floats, observed: Bools | None = None) -> Responses:
     total = np.where(usable, total, 1.0)
     y = values * (usable / np.sqrt(total))[:, None]
     floor = np.maximum(noise / total, _RELATIVE_FLOOR)
-    return Responses(y, mean * largest, np.sqrt(total) * largest, floor, runs, usable)
+    return Responses(y, mean * largest, np.sqrt(total) * largest, floor, runs, finite, usable)
