@@ -16,8 +16,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxmix.mixed.solvers.elimination import Order, Products, eliminate_effects, sum_groups, weigh_groups
-from jaxmix.mixed.solvers.pairs import Pairs, SparseCoupling
+from jaxmix.mixed.elimination.effects import Order, Products, eliminate_effects, sum_groups, weigh_groups
+from jaxmix.mixed.elimination.pairs import Pairs, SparseCoupling
 from jaxmix.numerics.entrywise import invert, symmetric, times, total
 from jaxmix.numerics.lanes import Swept, across, extended, matmul, sweep, transpose
 from jaxmix.numerics.precision import pure

@@ -13,7 +13,8 @@ from threadpoolctl import threadpool_info
 
 import jaxmix as jm
 from jaxmix.mixed import likelihood
-from jaxmix.mixed.solvers import blocked, forms, pairs, planning
+from jaxmix.mixed.elimination import pairs
+from jaxmix.mixed.solvers import blocked, forms, planning
 from jaxmix.mixed.solvers.equations import Solver
 from jaxmix.mixed.solvers.strata import StrataRoute
 

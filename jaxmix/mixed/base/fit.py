@@ -14,8 +14,8 @@ from jaxmix.inference.estimands import Estimands, Parameters, Targets
 from jaxmix.inference.uncertainty import Uncertainty
 from jaxmix.inference.wald import check_level
 from jaxmix.mixed.base.new_rows import NewRows, Random, chosen_groupings, fixed_effects, needed_columns, read_rows
-from jaxmix.mixed.covariance.parameters import named_components, user_covariances, write_covariances
 from jaxmix.mixed.design.matrices import MixedDesign
+from jaxmix.mixed.design.parameters import named_components, user_covariances, write_covariances
 from jaxmix.mixed.solvers.equations import Equations
 from jaxmix.numerics.arrays import Floats
 from jaxmix.numerics.random import Seed

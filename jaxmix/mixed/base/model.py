@@ -13,10 +13,10 @@ from jaxmix.data.columns import finite
 from jaxmix.data.params import Params, check_keys, named_values
 from jaxmix.errors import DataError, ModelError, SizeLimitError, suggestion
 from jaxmix.formula.varying import encode_covariates
-from jaxmix.mixed.covariance.parameters import named_components, read_factor
 from jaxmix.mixed.design.columns import Columns, formula_parts
 from jaxmix.mixed.design.matrices import MixedDesign
 from jaxmix.mixed.design.nesting import Nesting
+from jaxmix.mixed.design.parameters import named_components, read_factor
 from jaxmix.mixed.inference import containment
 from jaxmix.numerics.arrays import Floats
 from jaxmix.numerics.batching import map_chunks

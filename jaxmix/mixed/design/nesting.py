@@ -6,8 +6,8 @@ import numpy as np
 
 from jaxmix.mixed.covariance.unstructured import Information, Pattern
 from jaxmix.mixed.design.matrices import Grouping, MixedDesign
-from jaxmix.mixed.solvers.elimination import Order
-from jaxmix.mixed.solvers.pairs import Pairs
+from jaxmix.mixed.elimination.effects import Order
+from jaxmix.mixed.elimination.pairs import Pairs
 from jaxmix.numerics.arrays import Floats, Ints
 from jaxmix.results.model import Immutable
 

@@ -10,10 +10,10 @@ import numpy as np
 from jax import Array
 
 from jaxmix.mixed.covariance.unstructured import Pattern
+from jaxmix.mixed.elimination.effects import identities
 from jaxmix.mixed.fitting import estimate as shared
 from jaxmix.mixed.generalized.likelihood import Columns, Observations, Structure, deviance_at
 from jaxmix.mixed.generalized.modes import Response, approach
-from jaxmix.mixed.solvers.elimination import identities
 from jaxmix.numerics.compilation import compiled
 from jaxmix.numerics.lanes import sweep
 from jaxmix.numerics.packing import Packed, pack

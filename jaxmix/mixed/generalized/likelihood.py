@@ -14,10 +14,10 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
+from jaxmix.mixed.elimination.effects import identities
 from jaxmix.mixed.generalized.families import Family
 from jaxmix.mixed.generalized.modes import Groups, Response, conditional_modes, load, sum_lanes
 from jaxmix.mixed.generalized.quadrature import Rule, correction, lower_triangular
-from jaxmix.mixed.solvers.elimination import identities
 from jaxmix.numerics.precision import pure
 
 

@@ -15,9 +15,9 @@ from jaxmix.errors import ConvergenceWarning, DataError, ModelError, warn
 from jaxmix.inference.likelihood_ratio import NullDistribution, chi_square_mixture
 from jaxmix.mixed.base.model import MixedModel
 from jaxmix.mixed.base.simulation import add_predictor
-from jaxmix.mixed.covariance.parameters import named_components
 from jaxmix.mixed.design.identification import check_identified
 from jaxmix.mixed.design.matrices import MixedDesign
+from jaxmix.mixed.design.parameters import named_components
 from jaxmix.mixed.generalized.batch import GLMMBatch
 from jaxmix.mixed.generalized.engine import Engine
 from jaxmix.mixed.generalized.families import LARGEST_COUNT, find_family

@@ -17,8 +17,8 @@ import numpy as np
 from jax import Array
 from scipy import special
 
+from jaxmix.mixed.elimination.products import sum_rows, to_rows
 from jaxmix.mixed.generalized.modes import Groups, Response
-from jaxmix.mixed.solvers.products import sum_rows, to_rows
 from jaxmix.numerics.arrays import pad
 from jaxmix.numerics.lanes import matmul, transpose
 from jaxmix.numerics.precision import broadcasting

@@ -5,10 +5,10 @@ from dataclasses import replace
 import numpy as np
 
 from jaxmix.mixed.design.nesting import Nesting
+from jaxmix.mixed.elimination.products import Cells
 from jaxmix.mixed.generalized.likelihood import Columns
 from jaxmix.mixed.generalized.modes import Groups
 from jaxmix.mixed.solvers.planning import plan_from_rows, roomy_width
-from jaxmix.mixed.solvers.products import Cells
 from jaxmix.numerics.arrays import Floats, Ints, bucket, pad
 
 _DEPTHS = (1, 2, 4, 8, 16)

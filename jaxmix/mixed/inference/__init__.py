@@ -1,1 +1,1 @@
-"""Tests, intervals, predictions and diagnostics for fitted mixed models. The fits import each module on first use."""
+"""Which mixed models contain which, and the null distributions of the likelihood ratios between them."""

@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxmix.errors import DataError
 from jaxmix.mixed.base.batch import Chunks, MixedBatch
-from jaxmix.mixed.covariance.parameters import name_components
+from jaxmix.mixed.design.parameters import name_components
 from jaxmix.mixed.linear.engine import Engine, Estimates
 from jaxmix.mixed.linear.reduction import Prepared
 from jaxmix.numerics.arrays import Floats

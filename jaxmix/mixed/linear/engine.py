@@ -12,8 +12,8 @@ import jax
 import numpy as np
 
 from jaxmix.mixed import likelihood
-from jaxmix.mixed.covariance.parameters import deviations_and_correlations, to_user_units
 from jaxmix.mixed.design.nesting import Nesting
+from jaxmix.mixed.design.parameters import deviations_and_correlations, to_user_units
 from jaxmix.mixed.fitting.criterion import Criterion
 from jaxmix.mixed.fitting.information import Information
 from jaxmix.mixed.fitting.optimum import Optimum, Search, Start

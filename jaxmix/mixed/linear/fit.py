@@ -40,8 +40,8 @@ if TYPE_CHECKING:
 
     from jaxmix.inference.back_transform import Inverse
     from jaxmix.inference.bootstrap import Refits
-    from jaxmix.mixed.inference.variance_test import VarianceTest
     from jaxmix.mixed.linear.inference.conditional_aic import ConditionalAIC
+    from jaxmix.mixed.linear.inference.variance_test import VarianceTest
 
 
 class LMMFit(MixedFit):
@@ -217,9 +217,9 @@ class LMMFit(MixedFit):
         self, group: str | None = None, effect: str | None = None, *, n: int = 100_000, seed: Seed = 0
     ) -> "VarianceTest":
         """Test that one variance is zero by the restricted likelihood ratio, on `n` draws under the null."""
-        from jaxmix.mixed.inference.variance_test import restricted_test
+        from jaxmix.mixed.linear.inference.variance_test import restricted_test
 
-        return restricted_test(self, group, effect, n, seed)
+        return restricted_test(self, self.reml_model, group, effect, n, seed)
 
     def r2(self) -> pd.Series:
         """The `marginal` and `conditional` R², and the intraclass correlations `icc_adjusted` and `icc_unadjusted`."""

@@ -10,11 +10,11 @@ from jaxmix.mixed.covariance.blocks import BlockDiagonal, block_diagonal
 from jaxmix.mixed.design.columns import Columns, RowValues
 from jaxmix.mixed.design.matrices import MixedDesign
 from jaxmix.mixed.design.nesting import Nesting
+from jaxmix.mixed.elimination.effects import Order
+from jaxmix.mixed.elimination.products import Cells, cross_products
 from jaxmix.mixed.likelihood import Solution, Varying
-from jaxmix.mixed.solvers.elimination import Order
 from jaxmix.mixed.solvers.moments import guess_from_products
 from jaxmix.mixed.solvers.planning import plan_from_rows
-from jaxmix.mixed.solvers.products import Cells, cross_products
 from jaxmix.mixed.solvers.route import Readout, Reducer
 from jaxmix.numerics.arrays import AnyArray, bucket, namespace, pad
 from jaxmix.numerics.compilation import compiled

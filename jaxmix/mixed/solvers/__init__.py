@@ -1,1 +1,1 @@
-"""Eliminating the random effects, in the way that a design's structure makes cheapest."""
+"""The routes from a linear mixed model's design to its criterion, the choice among them, and its equations."""

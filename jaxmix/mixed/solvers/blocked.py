@@ -7,8 +7,8 @@ from scipy import sparse
 
 from jaxmix.mixed.design.matrices import MixedDesign, effects_matrix
 from jaxmix.mixed.design.nesting import Nesting
+from jaxmix.mixed.elimination.effects import Order
 from jaxmix.mixed.likelihood import Structure
-from jaxmix.mixed.solvers.elimination import Order
 from jaxmix.mixed.solvers.forms import (
     ClassSums,
     EntrywiseForm,

@@ -11,10 +11,10 @@ from scipy import sparse
 
 from jaxmix.mixed.design.matrices import effects_matrix
 from jaxmix.mixed.design.nesting import Nesting
+from jaxmix.mixed.elimination.effects import Order
+from jaxmix.mixed.elimination.pairs import SparseCoupling
 from jaxmix.mixed.likelihood import Entrywise, Grouped, Paired, Pooled
-from jaxmix.mixed.solvers.elimination import Order
 from jaxmix.mixed.solvers.group_basis import GroupBasis
-from jaxmix.mixed.solvers.pairs import SparseCoupling
 from jaxmix.mixed.solvers.planning import FLOPS_PER_PAIR, Plan
 from jaxmix.numerics.arrays import AnyArray, Floats, Ints, namespace, pad
 from jaxmix.numerics.linear_maps import apply_each, linear_map

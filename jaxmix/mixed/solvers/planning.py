@@ -6,8 +6,8 @@ import numpy as np
 
 from jaxmix.errors import SizeLimitError, listed
 from jaxmix.mixed.design.nesting import Nesting
-from jaxmix.mixed.solvers.elimination import Order
-from jaxmix.mixed.solvers.pairs import RUN
+from jaxmix.mixed.elimination.effects import Order
+from jaxmix.mixed.elimination.pairs import RUN
 from jaxmix.numerics.arrays import Floats, bucket
 
 MOST_BYTES = 12e9

@@ -8,12 +8,13 @@ import pytest
 from scipy import special, stats
 
 import jaxmix as jm
+from jaxmix.mixed.elimination import pairs
 from jaxmix.mixed.generalized.families import FAMILIES, find_family
 from jaxmix.mixed.generalized.likelihood import Structure, deviance
 from jaxmix.mixed.generalized.modes import Response
 from jaxmix.mixed.generalized.quadrature import gauss_hermite_rule
 from jaxmix.mixed.linear.engine import Datasets
-from jaxmix.mixed.solvers import pairs, planning
+from jaxmix.mixed.solvers import planning
 
 COUNTS = "y ~ x + arm + offset(log(exposure)) + (1 | g)"
 FORMS = [*FAMILIES, *(family.precise for family in FAMILIES if family.precise)]

@@ -5,8 +5,8 @@ import pandas as pd
 
 from jaxmix.inference.estimands import Estimands, Targets
 from jaxmix.inference.intervals import NO_ERROR, delta_error, delta_intervals
-from jaxmix.mixed.covariance.parameters import user_covariances
 from jaxmix.mixed.design.matrices import MixedDesign
+from jaxmix.mixed.design.parameters import user_covariances
 from jaxmix.mixed.linear.curvature import Curvature
 from jaxmix.mixed.linear.inference.estimates import LinearEstimates, Strata, linear_estimands
 from jaxmix.numerics.arrays import Floats

@@ -8,9 +8,9 @@ import numpy as np
 
 from jaxmix.inference.estimands import Estimands
 from jaxmix.mixed.base.variances import random_variance
-from jaxmix.mixed.covariance.parameters import named_components
 from jaxmix.mixed.design.matrices import MixedDesign
 from jaxmix.mixed.design.nesting import Nesting
+from jaxmix.mixed.design.parameters import named_components
 from jaxmix.mixed.fitting.information import Information
 from jaxmix.numerics.arrays import Floats
 

@@ -16,7 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxmix.mixed.solvers.pairs import SparseCoupling
+from jaxmix.mixed.elimination.pairs import SparseCoupling
 from jaxmix.numerics.lanes import Swept, across, matmul, sweep, transpose
 
 _LARGEST_ELEMENTWISE = 8

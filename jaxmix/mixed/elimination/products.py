@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from jaxmix.mixed.solvers.elimination import Order, Products, sum_groups
-from jaxmix.mixed.solvers.pairs import RUN, Pairs, SparseCoupling
+from jaxmix.mixed.elimination.effects import Order, Products, sum_groups
+from jaxmix.mixed.elimination.pairs import RUN, Pairs, SparseCoupling
 from jaxmix.numerics.lanes import matmul, transpose
 
 Codes = Array | None

@@ -1,7 +1,8 @@
 """The restricted likelihood-ratio test that one variance is zero."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, fields
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -10,15 +11,13 @@ from jaxmix.errors import ModelError, check_choice, listed
 from jaxmix.formula.parser import RandomTerm
 from jaxmix.formula.terms import parse_terms
 from jaxmix.formula.tokens import quote
+from jaxmix.mixed.base.fit import MixedFit
 from jaxmix.mixed.base.new_rows import find_grouping
 from jaxmix.mixed.design.matrices import Grouping
 from jaxmix.mixed.inference.boundary import variance_null
 from jaxmix.numerics.precision import in_float64
 from jaxmix.numerics.random import Seed
 from jaxmix.results.comparison import LikelihoodRatioTest
-
-if TYPE_CHECKING:
-    from jaxmix.mixed.linear.fit import LMMFit
 
 
 @dataclass(frozen=True, repr=False)
@@ -37,8 +36,10 @@ class VarianceTest(LikelihoodRatioTest):
         return getattr(self, name)
 
 
-def restricted_test(fit: "LMMFit", group: str | None, effect: str | None, n: int, seed: Seed) -> VarianceTest:
-    """See `LMMFit.rlrt`."""
+def restricted_test(
+    fit: MixedFit, reml_model: Callable[[str], Any], group: str | None, effect: str | None, n: int, seed: Seed
+) -> VarianceTest:
+    """See `LMMFit.rlrt`. `reml_model` builds the model of a formula on the fit's rows."""
     whole_number("The number of simulated datasets", n, 1)
     design, formula = fit.design, fit.design.source.formula
     if group is None and len(design.groupings) > 1:
@@ -58,10 +59,10 @@ def restricted_test(fit: "LMMFit", group: str | None, effect: str | None, n: int
     random = [text for term in formula.random if (text := _without(term, grouping, effect))]
     offsets = [f"offset({term})" for term in formula.offsets]
     null = f"{formula.response[0]} ~ {' + '.join([str(formula.fixed), *offsets, *random])}"
-    notes = () if fit.reml else ("The model was refitted by REML for this test.",)
-    full = fit if fit.reml else fit.reml_model(fit.formula).fit(fit.response)
+    notes = () if fit.model.reml else ("The model was refitted by REML for this test.",)
+    full = fit if fit.model.reml else reml_model(fit.formula).fit(fit.response)
     if random:
-        smaller = fit.reml_model(null).fit(fit.response)
+        smaller = reml_model(null).fit(fit.response)
         if smaller.npar != fit.npar - 1:
             raise ModelError(f"'{effect}' cannot be left out of its term alone. Fit both models, and use jaxmix.lrt.")
     statistic = max(2 * (full.loglik - (smaller.loglik if random else _without_random_effects(full))), 0.0)
@@ -87,7 +88,7 @@ def _without(term: RandomTerm, grouping: Grouping, effect: str) -> str:
 
 
 @in_float64
-def _without_random_effects(fit: "LMMFit") -> float:
+def _without_random_effects(fit: MixedFit) -> float:
     """The restricted log-likelihood of a model with one variance, where that is zero."""
     prepared, zero = fit.model.prepare(fit.response), np.zeros((1, 1))
     return prepared.loglik(fit.model.engine.evaluate(prepared, zero[None], zero)[0])[0]
