@@ -18,8 +18,12 @@ class Tile(NamedTuple):
     observed: AnyArray
 
 
-class Source(Protocol):
-    """A tree of arrays that yields datasets: ones that it holds, or ones that it draws when they are asked for."""
+class Tiled(Protocol):
+    def tile(self, first: AnyArray, lanes: int) -> Tile: ...
+
+
+class Source(Tiled, Protocol):
+    """Yields datasets: ones that it holds, or ones that it draws when they are asked for."""
 
     @property
     def count(self) -> Any: ...
@@ -37,10 +41,8 @@ class Source(Protocol):
 
     def take(self, which: slice) -> Self: ...
 
-    def on_device(self, size: int) -> Self:
-        """The same, for a kernel that is compiled for `size` datasets."""
-
-    def tile(self, first: AnyArray, lanes: int) -> Tile: ...
+    def on_device(self, size: int) -> Tiled:
+        """The same as a tree of arrays, for a kernel that is compiled for `size` datasets."""
 
 
 class Sampler(Protocol):
@@ -51,7 +53,10 @@ class Sampler(Protocol):
 
 
 class Datasets(NamedTuple):
-    """Responses of shape (datasets, rows), with the encoded covariates and the rows present where those differ too."""
+    """Responses of shape (datasets, rows), with the covariates and the rows present where those differ too.
+
+    As a `Source`, its covariates must be encoded.
+    """
 
     responses: AnyArray
     covariates: Mapping[str, AnyArray] = {}

@@ -16,7 +16,7 @@ from jaxmix.numerics.arrays import Bools
 from jaxmix.numerics.precision import InFloat64
 from jaxmix.numerics.random import Seed
 from jaxmix.results.batch import BatchFit
-from jaxmix.results.datasets import Datasets, Sampler, Source
+from jaxmix.results.datasets import Sampler, Source
 from jaxmix.results.response import Pairing, ResponseForm
 
 Covariates = Mapping[str, ArrayLike]
@@ -72,15 +72,20 @@ class Model(Immutable, ABC):
     ) -> NDArray[Any]:
         """Draw datasets `start` to `start + n - 1` of a seed, as an array of shape (n, rows)."""
 
-    def sampler(self, params: Params, varied: Collection[str] = ()) -> Sampler | None:
-        """The model as a sampler for compiled code, where it has one. It draws what `simulate` does."""
-        return None
+    def has_pipeline(self, varied: Mapping[str, Any]) -> bool:
+        """Whether `sampler` and `fit_source` exist, and can be compiled where the `varied` columns differ.
+
+        Each of those comes with the labels that its codes stand for, or with None for numbers.
+        """
+        return False
+
+    def sampler(self, params: Params, varied: Collection[str] = ()) -> Sampler:
+        """The model as a tree of arrays that draws what `simulate` does, in NumPy or in compiled code."""
+        raise NotImplementedError
 
     def fit_source(self, source: Source, on_device: bool) -> "BatchFit":
-        """`fit_many` for checked datasets, which a model with a compiled pipeline reads `on_device` if asked to."""
-        responses, covariates, observed = Datasets.read_from(source)
-        used = {name: values for name, values in covariates.items() if name in self.rows.frame}
-        return self.fit_many(responses, covariates=used or None, observed=observed)
+        """`fit_many` for checked datasets: in NumPy around compiled descents, or wholly `on_device`."""
+        raise NotImplementedError
 
     @abstractmethod
     def true_values(self, params: Params) -> dict[str, float]:

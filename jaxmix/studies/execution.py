@@ -1,7 +1,7 @@
 """Cutting a study into chunks, and running them."""
 
 import threading
-from collections import OrderedDict, defaultdict
+from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Generator, Iterator, Sequence
 from concurrent.futures import (
     FIRST_COMPLETED,
@@ -15,7 +15,8 @@ from pickle import PicklingError
 from typing import Any, NamedTuple
 
 from jaxmix.errors import JaxmixError, ModelError
-from jaxmix.numerics.batching import as_worker, chosen_device, chunk_size, on_accelerator
+from jaxmix.numerics.batching import as_worker, chosen_device, chunk_size, most_per_chunk, on_accelerator, power_of_four
+from jaxmix.numerics.stages import worth_compiling
 from jaxmix.studies.analysis import Chunk
 from jaxmix.studies.scenario import Scenario, Setup
 from jaxmix.studies.specification import Specification
@@ -24,6 +25,7 @@ from jaxmix.studies.workers import Workers, device_number
 
 _SETUPS_KEPT = 64
 _CHUNKS_PER_WORKER = 4
+_COMPILED_CHUNKS_PER_WORKER = 2
 _LEAST_CHUNKS = 12
 _CPU_CHUNK_BYTES = 1 << 24
 
@@ -50,10 +52,14 @@ def forget(run: str) -> None:
 
 
 class Task(NamedTuple):
-    """A span to compute. `drawn` is its length, or more where that spares compiling for another shape."""
+    """A span to compute. `drawn` is its length, or more where that spares compiling for another shape.
+
+    A `compiled` one is drawn and fitted on the device.
+    """
 
     span: Span
     drawn: int
+    compiled: bool = False
     device: Any = None
 
 
@@ -61,7 +67,8 @@ def run_task(run: str, scenario: Scenario, task: Task) -> Chunk:
     """Simulate and fit one chunk. Each thread keeps to one device."""
     with as_worker(device_number(), task.device):
         setup = setup_for(run, scenario)
-        chunk = setup.fit(scenario, setup.draw(scenario, task.span.start, task.drawn))
+        draw = setup.replicates if task.compiled else setup.draw
+        chunk = setup.fit(scenario, draw(scenario, task.span.start, task.drawn))
     return chunk._replace(values=chunk.values[:, : task.span.stop - task.span.start])
 
 
@@ -76,24 +83,34 @@ def chunk_length(replicates: int, scenarios: int, bytes_each: int, workers: int)
     return 4 ** ((most.bit_length() - 1) // 2) if most == share else 1 << most.bit_length() - 1
 
 
-def tasks_between(scenario: int, start: int, stop: int, length: int, replicates: int) -> Iterator[Task]:
+def compiled_chunk_length(replicates: int, scenarios: int, rows: int, workers: int) -> int:
+    """The same where no dataset is ever stored. Then only the wait for a chunk limits its length."""
+    share = max(16, replicates * scenarios // (_COMPILED_CHUNKS_PER_WORKER * workers))
+    return power_of_four(min(share, most_per_chunk(rows)) + 1) // 4
+
+
+def tasks_between(scenario: int, start: int, stop: int, length: int, replicates: int, compiled: bool) -> Iterator[Task]:
     """Cut a gap into tasks. A batch is padded to a power of four, so a short last one would compile again."""
-    least = min(length, replicates, 1024) // 4 + 1
+    least = power_of_four(min(length, replicates, length if compiled else 1024)) // 4 + 1
     for first in range(start, stop, length):
         last = min(first + length, stop)
-        yield Task(Span(scenario, first, last), max(last - first, least if last - first < length else 0))
+        yield Task(Span(scenario, first, last), max(last - first, least if last - first < length else 0), compiled)
 
 
 def _tasks(
-    study: Specification, rows: Sequence[int], gaps: list[Span], workers: int, chunk: int | None
+    run: str, study: Specification, rows: Sequence[int], gaps: list[Span], workers: int, chunk: int | None
 ) -> Iterator[Task]:
     """Start with one task of each design, so that they compile side by side and a fault in any shows early."""
-    by_setup = defaultdict(list)
+    by_setup, sharing = defaultdict(list), Counter(scenario.setup_key for scenario in study.scenarios)
     for gap in gaps:
         scenario = study.scenarios[gap.scenario]
-        bytes_each = 8 * rows[gap.scenario] * (1 + len(scenario.covariates))
-        length = chunk or chunk_length(study.replicates, len(study.scenarios), bytes_each, workers)
-        by_setup[scenario.setup_key].append(tasks_between(*gap, length, study.replicates))
+        is_large = worth_compiling(study.replicates * sharing[scenario.setup_key])
+        if compiled := is_large and setup_for(run, scenario).compiles(scenario):
+            length = compiled_chunk_length(study.replicates, len(study.scenarios), rows[gap.scenario], workers)
+        else:
+            bytes_each = 8 * rows[gap.scenario] * (1 + len(scenario.covariates))
+            length = chunk_length(study.replicates, len(study.scenarios), bytes_each, workers)
+        by_setup[scenario.setup_key].append(tasks_between(*gap, chunk or length, study.replicates, compiled))
     queues = [chain.from_iterable(cuts) for cuts in by_setup.values()]
     return chain(*(islice(queue, 1) for queue in queues), *queues)
 
@@ -102,7 +119,7 @@ def compute(
     workers: Workers, run: str, study: Specification, rows: Sequence[int], gaps: list[Span], chunk: int | None = None
 ) -> Generator[tuple[Span, Chunk], None, None]:
     """Yield the gaps' chunks as they finish. Only a few per worker are under way at once, so memory stays flat."""
-    waiting, scenarios = _tasks(study, rows, gaps, workers.size(), chunk), study.scenarios
+    waiting, scenarios = _tasks(run, study, rows, gaps, workers.size(), chunk), study.scenarios
     if isinstance(workers.executor, ThreadPoolExecutor):  # Threads do not inherit `with jax.default_device(...)`.
         waiting = (task._replace(device=chosen_device()) for task in waiting)
     running: dict[Future[Chunk], Span] = {}

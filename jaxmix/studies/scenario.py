@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain, pairwise
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -13,18 +13,22 @@ from numpy.typing import NDArray
 
 from jaxmix.errors import DataError, ModelError
 from jaxmix.inference.likelihood_ratio import BOOTSTRAP_DATASETS, NullDistribution, bootstrap_distribution
-from jaxmix.numerics.arrays import Bools
 from jaxmix.numerics.random import generator
+from jaxmix.numerics.stages import Placed
+from jaxmix.numerics.streams import stream_key
 from jaxmix.results.batch import BatchFit
 from jaxmix.results.comparison import null_statistics
+from jaxmix.results.datasets import Datasets
 from jaxmix.results.model import Model
 from jaxmix.studies import keys, recipes
 from jaxmix.studies.analysis import Analysis, Chunk, analyse
+from jaxmix.studies.covariates import Covariate
 from jaxmix.studies.description import digest
 from jaxmix.studies.grid import Point, label
+from jaxmix.studies.loss import read_loss
 from jaxmix.studies.nested import NestedTest, comparable
 from jaxmix.studies.recipes import Recipe
-from jaxmix.studies.variation import Covariate, Loss
+from jaxmix.studies.replicates import Replicates, Samplers
 
 _RESPONSE, _COVARIATES, _LOSS, _TYPICAL, _BOOTSTRAP = range(5)
 _TYPICAL_AMONG = 64
@@ -63,14 +67,6 @@ class Scenario:
         return values
 
 
-class Datasets(NamedTuple):
-    """Consecutive replicates. Each array has one row per replicate, and one column per row of the design."""
-
-    responses: NDArray[Any]
-    covariates: dict[str, NDArray[Any]]
-    observed: Bools | None
-
-
 class Setup:
     """A design with its models, prepared once for all the scenarios that share them."""
 
@@ -78,8 +74,9 @@ class Setup:
         layout = recipes.build_design(scenario.design)
         self.covariates = {name: Covariate(name, options, layout) for name, options in scenario.covariates.items()}
         self.design = layout.assign(**{name: c.example(i) for i, (name, c) in enumerate(self.covariates.items())})
-        self.loss = Loss(self.design, **keys.arguments(Loss, scenario.missing, "missing", given=["design"]))
+        self.loss = read_loss(self.design, **keys.arguments(read_loss, scenario.missing, "missing", given=["design"]))
 
+        self._latest: tuple[int, Placed[Samplers]] | None = None
         self._built: dict[str, Model] = {}
         self._by_key: dict[str, tuple[Model, Recipe]] = {}
         self.model = None if scenario.model is None else self._build(scenario.model, "model")
@@ -173,10 +170,32 @@ class Setup:
             with keys.at_key("params"):
                 used = _used_by(self.model, covariates)
                 responses = self.model.simulate(scenario.params, count, seed, start=start, covariates=used)
-        kept = self.loss.observed(responses, [*scenario.seed, _LOSS], start)
-        return Datasets(
-            responses, covariates, observed if kept is None else kept if observed is None else kept & observed
-        )
+        if self.loss is not None:
+            outcome = responses.reshape(count, len(self.design), -1)[:, :, -1].T.astype(float)
+            kept = self.loss.observed(outcome, stream_key(scenario.seed, _LOSS), start).T
+            observed = kept if observed is None else kept & observed
+        return Datasets(responses, covariates, observed)
+
+    def compiles(self, scenario: Scenario) -> bool:
+        """Whether the replicates can be drawn and fitted without leaving compiled code."""
+        levels = {name: covariate.levels for name, covariate in self.covariates.items()}
+        in_python = scenario.generator is not None or not all(c.sampler for c in self.covariates.values())
+        return not in_python and all(model.has_pipeline(levels) for model in self._built.values())
+
+    def replicates(self, scenario: Scenario, start: int, count: int) -> Replicates:
+        """The datasets of `draw` as a source that compiled code draws. The setup must be one that `compiles`."""
+        latest = self._latest
+        if latest is None or latest[0] != scenario.number:
+            latest = self._latest = scenario.number, self._samplers(scenario)
+        return Replicates(latest[1], start, count)
+
+    def _samplers(self, scenario: Scenario) -> Placed[Samplers]:
+        assert self.model is not None
+        key = partial(stream_key, scenario.seed)
+        columns: Any = {name: (c.sampler, key(_COVARIATES, i)) for i, (name, c) in enumerate(self.covariates.items())}
+        with keys.at_key("params"):
+            responses = self.model.sampler(scenario.params, self.covariates), key(_RESPONSE)
+        return Placed(Samplers(columns, responses, None if self.loss is None else (self.loss, key(_LOSS))))
 
     def _generate(self, scenario: Scenario, seed: list[int], numbers: range, drawn: dict[str, Any]) -> Datasets:
         """Call the user's function once per replicate, with a stream and a design of that replicate's own."""
@@ -195,17 +214,14 @@ class Setup:
         responses, observed = columns.pop("y"), columns.pop("observed", None)
         return Datasets(responses, drawn | columns, None if observed is None else observed.astype(bool))
 
-    def fit(self, scenario: Scenario, datasets: Datasets) -> Chunk:
+    def fit(self, scenario: Scenario, datasets: Datasets | Replicates) -> Chunk:
         """Fit every candidate to the datasets."""
         fitted: dict[int, BatchFit] = {}
 
         def fit_once(name: str, model: Model) -> BatchFit:
             if id(model) not in fitted:
                 with keys.at_key(f"Fitting '{name}'"):
-                    covariates = _used_by(model, datasets.covariates)
-                    fitted[id(model)] = model.fit_many(
-                        datasets.responses, covariates=covariates, observed=datasets.observed
-                    )
+                    fitted[id(model)] = _fit_many(model, datasets)
             return fitted[id(model)]
 
         batches = {name: fit_once(name, model) for name, model in self.candidates.items()}
@@ -264,6 +280,13 @@ class Setup:
         frame = frame.astype({name: self.design[name].dtype for name in self.covariates})
         frame = recipes.with_response(frame, columns, *next(iter(self._by_key.values())))
         return frame if observed is None else frame[observed[0]]
+
+
+def _fit_many(model: Model, datasets: Datasets | Replicates) -> BatchFit:
+    if isinstance(datasets, Replicates):
+        return model.fit_source(datasets, on_device=True)
+    covariates = _used_by(model, datasets.covariates)
+    return model.fit_many(datasets.responses, covariates=covariates, observed=datasets.observed)
 
 
 def _used_by(model: Model, covariates: Mapping[str, NDArray[Any]]) -> dict[str, NDArray[Any]] | None:

@@ -8,9 +8,11 @@ import pytest
 from scipy import special
 
 import jaxmix as jm
+from jaxmix.numerics.streams import stream_key
 from jaxmix.studies import recipes
+from jaxmix.studies.covariates import Covariate
+from jaxmix.studies.loss import read_loss
 from jaxmix.studies.specification import specify
-from jaxmix.studies.variation import Covariate, Loss
 from tests.studies.toy import Line, line_study
 
 VARYING = {"covariates": {"x": "normal"}, "missing": {"at_random": 0.2}}
@@ -54,7 +56,7 @@ def test_covariates_are_drawn_for_each_level():
 def test_dropout_is_for_good_and_follows_the_previous_response():
     design = jm.layouts.longitudinal(50, 4).sample(frac=1, random_state=0)
     y = np.random.default_rng(0).integers(0, 2, (2000, 200)).astype(float)
-    kept = Loss(design, dropout=0.1, slope=1.5).observed(y, [0], 0)
+    kept = read_loss(design, dropout=0.1, slope=1.5).observed(y.T, stream_key(0), 0).T
     order = np.argsort(design.index)
     kept, y = kept[:, order].reshape(-1, 4), y[:, order].reshape(-1, 4)
     assert kept[:, 0].all()

@@ -12,7 +12,7 @@ from jaxmix.arguments import whole_number
 from jaxmix.data.columns import finite
 from jaxmix.data.params import Params, check_keys, named_values
 from jaxmix.errors import DataError, ModelError, SizeLimitError, suggestion
-from jaxmix.formula.varying import encode_covariates
+from jaxmix.formula.varying import coded_levels, encode_covariates
 from jaxmix.mixed.design.columns import Columns, formula_parts
 from jaxmix.mixed.design.matrices import MixedDesign
 from jaxmix.mixed.design.nesting import Nesting
@@ -24,7 +24,7 @@ from jaxmix.numerics.random import Seed
 from jaxmix.numerics.stages import worth_compiling
 from jaxmix.numerics.streams import MOST_REPLICATES, stream_key
 from jaxmix.results.batch import BatchFit
-from jaxmix.results.datasets import Datasets, Sampler
+from jaxmix.results.datasets import Datasets
 from jaxmix.results.model import Covariates, Model
 from jaxmix.results.response import Pairing
 
@@ -80,8 +80,12 @@ class MixedModel(Model):
 
         return np.ascontiguousarray(map_chunks(draw, n, 1 << step.bit_length() - 1))
 
-    def sampler(self, params: Params, varied: Collection[str] = ()) -> Sampler:
-        raise NotImplementedError
+    def has_pipeline(self, varied: Mapping[str, Any]) -> bool:
+        used = self.columns(varied).names
+        levels = coded_levels(formula_parts(self.design), self.rows.frame) if used else {}
+        labels = {name: list(varied[name]) for name in used if varied[name] is not None}
+        same_codes = labels == {name: list(levels[name]) for name in used if name in levels}
+        return same_codes and self.columns(varied).on_device and type(self).fit_source is not Model.fit_source
 
     @cached_property
     def _columns(self) -> dict[frozenset[str], Columns]:
