@@ -3,6 +3,7 @@
 import pickle
 import uuid
 from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -45,11 +46,15 @@ class StudyResult(Summarized):
         self.folder: Path | None = store.path if isinstance(store, Folder) else None
         self.scenarios = pd.DataFrame(manifest["scenarios"]).rename_axis("scenario")
         self.complete = sum(t.datasets for t in tallies.values()) == manifest["replicates"] * len(self.scenarios)
-        self._tables = {name: t.join(self.scenarios, on="scenario") for name, t in build_tables(tallies).items()}
-        labels = manifest["report"]["labels"]
-        self.fits, self.estimates, self.power, self.selection = (
-            self._tables[name][[*labels, *COLUMNS[name]]].copy() for name in ["fits", "estimates", "power", "selection"]
-        )
+        self._tables = build_tables(tallies)
+
+    def _labelled(self, table: str) -> pd.DataFrame:
+        return self.wide(table)[[*self.manifest["report"]["labels"], *COLUMNS[table]]]
+
+    fits = cached_property(lambda self: self._labelled("fits"))
+    estimates = cached_property(lambda self: self._labelled("estimates"))
+    power = cached_property(lambda self: self._labelled("power"))
+    selection = cached_property(lambda self: self._labelled("selection"))
 
     def tables(self) -> dict[str, pd.DataFrame]:
         """The tables that have rows, by name."""
@@ -60,7 +65,9 @@ class StudyResult(Summarized):
 
     def wide(self, table: str) -> pd.DataFrame:
         """A table with every variable of the grid, whatever `report.labels` leaves out."""
-        return self._tables[keys.choice(table, "table", COLUMNS)].copy()
+        columns = self._tables[keys.choice(table, "table", COLUMNS)]
+        grid = {name: values.array.take(columns["scenario"]) for name, values in self.scenarios.items()}
+        return pd.DataFrame(columns | grid)
 
     def labels_of(self, table: str) -> list[str]:
         """The columns that tell a table's rows apart."""
@@ -98,7 +105,7 @@ class StudyResult(Summarized):
         """
         from jaxmix.studies.curves import draw_curves
 
-        filled = [name for name in ["selection", "power", "estimates", "fits"] if len(self._tables[name])]
+        filled = [name for name in ["selection", "power", "estimates", "fits"] if len(self._tables[name]["scenario"])]
         values = {c: name for name in [*filled[::-1], "fits"] for c in COLUMNS[name] if c not in LABEL_COLUMNS}
         table = table or (filled[0] if y is None else values[keys.choice(y, "y", values)])
         rows = choose_rows(self.wide(table), where or {})
@@ -107,7 +114,7 @@ class StudyResult(Summarized):
         if "term" in rows and "term" not in (where or {}) and (rows["term"] != "Intercept").any():
             rows = rows[rows["term"] != "Intercept"]
         if table == "selection":
-            rows = rows.assign(failed=rows["scenario"].map(self._tables["fits"].groupby("scenario")["undecided"].max()))
+            rows = rows.assign(failed=rows["scenario"].map(self.wide("fits").groupby("scenario")["undecided"].max()))
 
         labels = self.labels_of(table)
         x = keys.choice(x or _longest_axis(rows, labels), "x", rows.columns)
@@ -137,16 +144,16 @@ class StudyResult(Summarized):
                 *[("power", "power", "power"), ("selection", "selection", "share")],
                 ("coverage", "estimates", "coverage"),
             ]
-            if self._tables[table][y].notna().any()
+            if self.wide(table)[y].notna().any()
         ]
         for view in views:
-            if len(choose_rows(self._tables[view["table"]], view.get("where", {}))):
+            if len(choose_rows(self.wide(view["table"]), view.get("where", {}))):
                 yield view["name"], self.plot(**{key: value for key, value in view.items() if key != "name"})
 
     def replicates(self, scenario: int | Sequence[int] | None = None) -> pd.DataFrame:
         """One row for each replicate and model, of all scenarios or of some. Failed fits have `converged` false."""
         numbers = self.scenarios.index if scenario is None else [self._number(n) for n in keys.as_list(scenario)]
-        cells = self.manifest["replicates"] * 5 * int(self._tables["estimates"]["scenario"].isin(numbers).sum())
+        cells = self.manifest["replicates"] * 5 * int(np.isin(self._tables["estimates"]["scenario"], numbers).sum())
         if cells > MOST_REPLICATE_CELLS:
             raise SizeLimitError(f"That is about {cells:,} numbers. Ask for a few scenarios at a time.")
         parts = [part for span, chunk in self._chunks(numbers) for part in _frames(span, chunk)]

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-import pandas as pd
+from numpy.typing import NDArray
 
 from jaxmix.studies.tally import Tally
 
@@ -30,29 +30,62 @@ RESERVED_NAMES.update(*COLUMNS.values(), _SHARE_LIMITS)
 Z = 1.96
 """Monte Carlo limits have the level 95%."""
 
+Table = dict[str, NDArray[Any]]
+"""Columns of one length. In pandas, building the tables would take as long as ten thousand fits."""
 
-def build_tables(tallies: Mapping[int, Tally]) -> dict[str, pd.DataFrame]:
+
+def build_tables(tallies: Mapping[int, Tally]) -> dict[str, Table]:
     """Return the four tables, each with a `scenario` column before its own."""
-    scores = _scores(tallies)
-
-    def of(quantity: str) -> pd.DataFrame:
-        return scores[scores["quantity"] == quantity].set_index(["scenario", "model", "term"])
-
-    fits = _fits(of("singular").droplevel("term"), of("selected"))
-    selection = of("selected").rename(columns={"mean": "share"}).rename_axis(index={"term": "criterion"})
-    tables = {
-        "fits": fits,
-        "estimates": _estimates(of("estimate"), of("squared_error"), of("se"), of("covered"), fits),
-        "power": _power(of("rejected"), fits),
-        "selection": selection.assign(**_limits("share", selection["share"], selection["fits"])),
-    }
+    scores = _Scores(tallies)
+    with np.errstate(divide="ignore", invalid="ignore"):
+        selected = scores.of("selected")
+        selection = {"criterion": selected["term"], "share": selected["mean"], **_limits("share", selected)}
+        tables = {
+            "fits": _fits(scores.of("singular"), selected),
+            "estimates": _estimates(scores),
+            "power": _power(scores),
+            "selection": selected | selection,
+        }
     columns = COLUMNS | {"selection": COLUMNS["selection"] + _SHARE_LIMITS}
-    return {name: table.reset_index()[["scenario", *columns[name]]] for name, table in tables.items()}
+    return {name: {column: table[column] for column in ["scenario", *columns[name]]} for name, table in tables.items()}
 
 
-def _limits(name: str, rate: pd.Series, n: pd.Series) -> dict[str, pd.Series]:
+class _Scores:
+    """Each score of each scenario, with its mean and that mean's Monte Carlo standard error."""
+
+    def __init__(self, tallies: Mapping[int, Tally]) -> None:
+        self._keys = [(number, *score) for number, tally in tallies.items() for score in tally.scores]
+        self._row = {key: row for row, key in enumerate(self._keys)}
+        scenario, model, self._quantity, term = (np.array(own, object) for own in zip(*self._keys, strict=True))
+        fits, total, squares = np.hstack([(tally.fits, tally.total, tally.squares) for tally in tallies.values()])
+        self._columns: Table = {
+            "scenario": scenario.astype(int),
+            "model": model,
+            "term": term,
+            "datasets": np.array([tallies[number].datasets for number in scenario]),
+            "true": np.array([tallies[key[0]].true.get((key[1], key[3]), np.nan) for key in self._keys]),
+            "fits": fits.astype(int),
+            "total": total,
+            "squares": squares,
+            "mean": total / np.where(fits > 0, fits, np.nan),
+            "mcse": squares**0.5 / np.where(fits > 1, fits, np.nan),
+        }
+
+    def of(self, quantity: str) -> Table:
+        rows = self._quantity == quantity
+        return {name: column[rows] for name, column in self._columns.items()}
+
+    def beside(self, table: Table, quantity: str, by_term: bool = True) -> Table:
+        """Another quantity for each row of a table: of its term, or of its model. NaN where there is none."""
+        keys = zip(table["scenario"].tolist(), table["model"], table["term"], strict=True)
+        rows = np.array([self._row.get((n, model, quantity, term * by_term), -1) for n, model, term in keys], int)
+        numbers = {name: self._columns[name][rows] for name in ("fits", "total", "mean", "mcse")}
+        return numbers if (rows >= 0).all() else {name: np.where(rows < 0, np.nan, v) for name, v in numbers.items()}
+
+
+def _limits(name: str, score: Table) -> Table:
     """Wilson's limits, the p with |rate − p| = Z √(p(1 − p)/n). Unlike rate ± Z mcse, they hold near 0 and 1."""
-    shift = Z**2 / n
+    rate, shift = score["mean"], Z**2 / score["fits"]
     centre, margin = rate + shift / 2, (shift * rate * (1 - rate) + shift**2 / 4) ** 0.5
     return {
         f"{name}_lower": ((centre - margin) / (1 + shift)).clip(0, rate),
@@ -60,61 +93,45 @@ def _limits(name: str, rate: pd.Series, n: pd.Series) -> dict[str, pd.Series]:
     }
 
 
-def _scores(tallies: Mapping[int, Tally]) -> pd.DataFrame:
-    """One row for each score of each scenario, with its mean and that mean's Monte Carlo standard error."""
-    rows = [
-        (number, *score, tally.datasets, tally.true.get((score.model, score.term), np.nan))
-        for number, tally in tallies.items()
-        for score in tally.scores
-    ]
-    scores = pd.DataFrame(rows, columns=["scenario", "model", "quantity", "term", "datasets", "true"])
-    for name in ["fits", "total", "squares"]:
-        scores[name] = np.concatenate([getattr(tally, name) for tally in tallies.values()])
-    n = scores["fits"].where(scores["fits"] > 0)
-    return scores.assign(mean=scores["total"] / n, mcse=scores["squares"] ** 0.5 / n.where(n > 1))
+def _fits(singular: Table, selected: Table) -> Table:
+    undecided = np.zeros(singular["scenario"].max() + 1, int)
+    np.maximum.at(undecided, selected["scenario"], selected["datasets"] - selected["fits"])
+    return singular | {
+        "failed": singular["datasets"] - singular["fits"],
+        "singular": singular["total"].astype(int),
+        "undecided": undecided[singular["scenario"]],
+    }
 
 
-def _fits(singular: pd.DataFrame, selected: pd.DataFrame) -> pd.DataFrame:
-    undecided = (selected["datasets"] - selected["fits"]).groupby("scenario").max()
-    return singular.assign(
-        failed=singular["datasets"] - singular["fits"],
-        singular=singular["total"].astype(int),
-        undecided=undecided.reindex(singular.index.get_level_values("scenario"), fill_value=0).to_numpy(int),
-    )
+def _estimates(scores: _Scores) -> Table:
+    estimate = scores.of("estimate")
+    squared, se, covered = (scores.beside(estimate, quantity) for quantity in ("squared_error", "se", "covered"))
+    fits, rmse = estimate["fits"], squared["mean"] ** 0.5
+    deviation = (estimate["squares"] / np.where(fits > 1, fits - 1, np.nan)) ** 0.5
+    return estimate | {
+        "mean_estimate": estimate["mean"],
+        "bias": estimate["mean"] - estimate["true"],
+        "bias_mcse": deviation / fits**0.5,
+        "rmse": rmse,
+        "rmse_mcse": squared["mcse"] / (2 * np.where(rmse > 0, rmse, 1.0)),
+        "empirical_se": deviation,
+        "model_se": se["mean"],
+        "coverage": covered["mean"],
+        "coverage_mcse": covered["mcse"],
+        **_limits("coverage", covered),
+        "failed": estimate["datasets"] - scores.beside(estimate, "singular", by_term=False)["fits"],
+    }
 
 
-def _beside(terms: pd.DataFrame, fits: pd.DataFrame, column: str) -> Any:
-    return fits[column].reindex(terms.index.droplevel("term")).to_numpy()
-
-
-def _estimates(
-    estimate: pd.DataFrame, squared: pd.DataFrame, se: pd.DataFrame, covered: pd.DataFrame, fits: pd.DataFrame
-) -> pd.DataFrame:
-    spread = (estimate["squares"] / (estimate["fits"] - 1).where(estimate["fits"] > 1)) ** 0.5
-    rmse = squared["mean"] ** 0.5
-    return estimate.assign(
-        mean_estimate=estimate["mean"],
-        bias=estimate["mean"] - estimate["true"],
-        bias_mcse=spread / estimate["fits"] ** 0.5,
-        rmse=rmse,
-        rmse_mcse=squared["mcse"] / (2 * rmse.where(rmse > 0, 1.0)),
-        empirical_se=spread,
-        model_se=se["mean"],
-        coverage=covered["mean"],
-        coverage_mcse=covered["mcse"],
-        **_limits("coverage", covered["mean"], covered["fits"]),
-        failed=_beside(estimate, fits, "failed"),
-    )
-
-
-def _power(rejected: pd.DataFrame, fits: pd.DataFrame) -> pd.DataFrame:
-    failed = rejected["datasets"] - rejected["fits"]
-    return rejected.assign(
-        kind=np.select([rejected["true"] == 0, rejected["true"].notna()], ["type I error", "power"], "rejections"),
-        power=rejected["mean"],
-        **_limits("power", rejected["mean"], rejected["fits"]),
-        power_least=rejected["total"] / rejected["datasets"],
-        power_most=(rejected["total"] + failed) / rejected["datasets"],
-        failed=failed,
-        singular=_beside(rejected, fits, "singular"),
-    )
+def _power(scores: _Scores) -> Table:
+    rejected = scores.of("rejected")
+    failed, true = rejected["datasets"] - rejected["fits"], rejected["true"]
+    return rejected | {
+        "kind": np.select([true == 0, ~np.isnan(true)], ["type I error", "power"], "rejections"),
+        "power": rejected["mean"],
+        **_limits("power", rejected),
+        "power_least": rejected["total"] / rejected["datasets"],
+        "power_most": (rejected["total"] + failed) / rejected["datasets"],
+        "failed": failed,
+        "singular": scores.beside(rejected, "singular", by_term=False)["total"].astype(int),
+    }
