@@ -304,9 +304,9 @@ class MixedFit(Fit):
         rows, index = [], []
         for grouping in self.design.groupings:
             cov = self.varcorr[grouping.name].to_numpy()
-            sd, block = np.sqrt(np.diagonal(cov)), np.repeat(np.arange(len(grouping.blocks)), grouping.blocks)
+            sd = np.sqrt(np.diagonal(cov))
             for i, effect in enumerate(grouping.effects):
-                earlier = [j for j in range(i) if block[j] == block[i]]
+                earlier = np.flatnonzero(grouping.covariance.pattern[i, :i])
                 cells = [f"{cov[i, j] / (sd[i] * sd[j]):5.2f}" if sd[i] * sd[j] else "    -" for j in earlier]
                 row = {"effect": effect, "levels": "" if i else str(grouping.count), "variance": cov[i, i], "sd": sd[i]}
                 rows.append({**row, "correlations": " ".join(cells)} if cells else row)
@@ -322,10 +322,8 @@ def _singular_notes(design: MixedDesign, factor: Floats) -> list[str]:
     """Say which term is on the boundary, and what simpler model the data support."""
     notes = []
     for grouping, span in zip(design.groupings, design.spans, strict=True):
-        first = 0
-        for size in grouping.blocks:
-            block, name = slice(first, first + size), grouping.name
-            first += size
+        for structure, block in grouping.covariance.placed:
+            size, name = structure.size, grouping.name
             rank = int(np.count_nonzero(np.abs(factor[span, span][block, block]).sum(0)))
             effects = ", ".join(grouping.effects[block])
             if rank == 0:

@@ -1,4 +1,4 @@
-"""The covariances of all the groupings as one block-diagonal K × K matrix."""
+"""The covariances of one grouping or of all, as one block-diagonal matrix."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ from itertools import accumulate, groupby
 import jax
 import numpy as np
 
-from jaxmix.mixed.covariance.structures import Covariance, Diagonal, Spectrum, Unstructured
+from jaxmix.mixed.covariance.structures import Covariance, Diagonal, Spectrum
 from jaxmix.numerics.arrays import AnyArray, Bools, Floats, Ints, namespace
 from jaxmix.numerics.lanes import along_diagonal
 
@@ -22,13 +22,28 @@ class BlockDiagonal(Covariance):
     widths: tuple[int, ...]
 
     @cached_property
+    def placed(self) -> list[tuple[Covariance, slice]]:
+        """Each block with its rows in the matrix."""
+        return _place(self.blocks)
+
+    @cached_property
     def spans(self) -> list[slice]:
-        """Where each block stands in the matrix."""
-        return _spans(block.size for block in self.blocks)
+        """Each grouping's rows in the matrix."""
+        return _spans(self.widths)
+
+    @cached_property
+    def pattern(self) -> Bools:
+        return along_diagonal([block.pattern[..., None] for block in self.blocks])[..., 0] > 0
+
+    @cached_property
+    def entries(self) -> list[tuple[int, int]]:
+        """The variances come first."""
+        entries = [(span.start + i, span.start + j) for block, span in self.placed for i, j in block.entries]
+        return sorted(entries, key=lambda entry: entry[0] != entry[1])
 
     @cached_property
     def directions(self) -> Ints:
-        return np.concatenate([block.directions + span.start for block, span in self._placed])
+        return np.concatenate([block.directions + span.start for block, span in self._merged])
 
     @cached_property
     def is_scale(self) -> Bools:
@@ -42,33 +57,37 @@ class BlockDiagonal(Covariance):
     @cached_property
     def correlated(self) -> list[slice]:
         """The spans of the blocks whose axes can turn."""
-        return [span for block, span in self._placed if not block.is_scale.all()]
+        return [span for block, span in self._merged if not block.is_scale.all()]
 
     @cached_property
-    def _placed(self) -> list[tuple[Covariance, slice]]:
-        return list(zip(self.blocks, self.spans, strict=True))
+    def _merged(self) -> list[tuple[Covariance, slice]]:
+        """`placed` with adjacent single effects in one block, which takes fewer operations."""
+        blocks: list[Covariance] = []
+        for is_single, run in groupby(self.blocks, lambda block: block.size == 1):
+            adjacent = list(run)
+            blocks += [Diagonal(len(adjacent))] if is_single else adjacent
+        return _place(blocks)
 
     @cached_property
-    def _parameters(self) -> list[slice]:
-        return _spans(len(block.directions) for block in self.blocks)
+    def _parameters(self) -> list[tuple[Covariance, slice]]:
+        blocks = [block for block, _ in self._merged]
+        return list(zip(blocks, _spans(len(block.directions) for block in blocks), strict=True))
 
     def by_grouping(self, matrix: AnyArray) -> list[AnyArray]:
-        return [matrix[span, span] for span in _spans(self.widths)]
+        return [matrix[span, span] for span in self.spans]
 
     def root(self, theta: AnyArray) -> AnyArray:
-        return along_diagonal(
-            [block.root(theta[own]) for block, own in zip(self.blocks, self._parameters, strict=True)]
-        )
+        return along_diagonal([block.root(theta[own]) for block, own in self._parameters])
 
     def spectrum(self, covariance: AnyArray) -> Spectrum:
-        return Spectrum(*self._joined([block.spectrum(covariance[span, span]) for block, span in self._placed]))
+        return Spectrum(*self._joined([block.spectrum(covariance[span, span]) for block, span in self._merged]))
 
     def spectrum_of_root(self, root: AnyArray) -> Spectrum:
-        return Spectrum(*self._joined([block.spectrum_of_root(root[span, span]) for block, span in self._placed]))
+        return Spectrum(*self._joined([block.spectrum_of_root(root[span, span]) for block, span in self._merged]))
 
     def start(self, spectrum: Spectrum, error: AnyArray) -> tuple[AnyArray, AnyArray]:
         variances, axes = spectrum
-        starts = [block.start(Spectrum(variances[at], axes[at, at]), error[at])[::-1] for block, at in self._placed]
+        starts = [block.start(Spectrum(variances[at], axes[at, at]), error[at])[::-1] for block, at in self._merged]
         return self._joined(starts)[::-1]
 
     def _joined(self, parts: Sequence[tuple[AnyArray, AnyArray]]) -> tuple[AnyArray, AnyArray]:
@@ -80,13 +99,14 @@ class BlockDiagonal(Covariance):
 
 
 @cache
-def block_diagonal(sizes: tuple[tuple[int, ...], ...]) -> BlockDiagonal:
-    """The covariance of groupings with correlated blocks of these sizes. Adjacent single effects share a block."""
-    blocks: list[Covariance] = []
-    for size, run in groupby(size for own in sizes for size in own):
-        count = len(list(run))
-        blocks += [Diagonal(count)] if size == 1 else [Unstructured(size)] * count
-    return BlockDiagonal(sum(map(sum, sizes)), tuple(blocks), tuple(map(sum, sizes)))
+def block_diagonal(*groupings: tuple[Covariance, ...]) -> BlockDiagonal:
+    """Join the blocks of some groupings. Equal designs share the result, with all that it has computed."""
+    widths = tuple(sum(block.size for block in blocks) for blocks in groupings)
+    return BlockDiagonal(sum(widths), sum(groupings, ()), widths)
+
+
+def _place(blocks: Sequence[Covariance]) -> list[tuple[Covariance, slice]]:
+    return list(zip(blocks, _spans(block.size for block in blocks), strict=True))
 
 
 def _spans(sizes: Iterable[int]) -> list[slice]:

@@ -8,11 +8,12 @@ the problem nearly spherical whatever the sizes of the variances. Arrays are Num
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from functools import cached_property
-from typing import ClassVar, NamedTuple
+from itertools import combinations_with_replacement
+from typing import NamedTuple
 
 import numpy as np
 
-from jaxmix.numerics.arrays import AnyArray, Bools, Ints, namespace
+from jaxmix.numerics.arrays import AnyArray, Bools, Floats, Ints, namespace
 from jaxmix.numerics.eigen import principal_axes, principal_axes_of_root
 from jaxmix.numerics.lanes import diagonal, matmul, transpose
 
@@ -37,8 +38,23 @@ class Covariance(ABC):
 
     size: int
 
-    may_rotate: ClassVar[bool]
-    """Whether the structure is the same for any linear combinations of the effects, so they may be made orthogonal."""
+    @property
+    def may_rotate(self) -> bool:
+        """Whether any linear combinations of the effects have this structure too, so they may be made orthogonal.
+
+        Otherwise conditioning only divides them all by one number.
+        """
+        return self.size == 1
+
+    @cached_property
+    def pattern(self) -> Bools:
+        """The entries that can differ from zero, (k, k)."""
+        return np.ones((self.size, self.size), bool)
+
+    @property
+    @abstractmethod
+    def entries(self) -> list[tuple[int, int]]:
+        """The entries i ≤ j that determine the matrix, one for each parameter. A fit reports these."""
 
     @property
     @abstractmethod
@@ -61,6 +77,16 @@ class Covariance(ABC):
     def spectrum_of_root(self, root: AnyArray) -> Spectrum:
         return self.spectrum(matmul(root, transpose(root)))
 
+    def nearest(self, covariance: Floats) -> Floats:
+        """The nearest matrix of this structure to one of shape (k, k)."""
+        variances, axes = (part[..., 0] for part in self.spectrum(covariance[..., None]))
+        return axes * variances @ axes.T
+
+    def tangents(self) -> Floats:
+        """Symmetric matrices, (parameters, k, k), that span this structure in the coordinates of its principal axes."""
+        roots = self.root(np.eye(len(self.directions))).transpose(2, 0, 1)
+        return np.maximum(roots, roots.mT)
+
     def start(self, spectrum: Spectrum, error: AnyArray) -> tuple[AnyArray, AnyArray]:
         """The basis and θ of a covariance whose principal variances are seen through noise of variance `error`."""
         xp, total = namespace(spectrum.axes), spectrum.variances + error
@@ -72,7 +98,13 @@ class Covariance(ABC):
 class Diagonal(Covariance):
     """Independent effects. θ holds their standard deviations."""
 
-    may_rotate = False
+    @cached_property
+    def pattern(self) -> Bools:
+        return np.eye(self.size, dtype=bool)
+
+    @property
+    def entries(self) -> list[tuple[int, int]]:
+        return [(i, i) for i in range(self.size)]
 
     @cached_property
     def directions(self) -> Ints:
@@ -99,6 +131,10 @@ class Unstructured(Covariance):
 
     may_rotate = True
 
+    @property
+    def entries(self) -> list[tuple[int, int]]:
+        return list(combinations_with_replacement(range(self.size), 2))
+
     @cached_property
     def directions(self) -> Ints:
         return np.triu_indices(self.size)[0]
@@ -109,7 +145,7 @@ class Unstructured(Covariance):
 
     @cached_property
     def _places(self) -> Ints:
-        """Where each entry of the triangle stands in θ, or −1 above the diagonal."""
+        """The place in θ of each entry of the triangle, or −1 above the diagonal."""
         places = np.full((self.size, self.size), -1)
         places.T[np.triu_indices(self.size)] = np.arange(len(self.directions))
         return places

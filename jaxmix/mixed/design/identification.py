@@ -5,7 +5,7 @@ from typing import Literal
 import numpy as np
 
 from jaxmix.errors import DataError, DataWarning, listed, warn
-from jaxmix.mixed.design.matrices import Grouping, MixedDesign, effects_matrix
+from jaxmix.mixed.design.matrices import MixedDesign, effects_matrix
 from jaxmix.mixed.design.nesting import Nesting
 from jaxmix.numerics.arrays import Bools
 from jaxmix.numerics.random import generator
@@ -16,7 +16,7 @@ _PROBES = 4
 Rows = Literal["normal", "binary", "counts"]
 
 _Block = tuple[int, slice]
-"""A grouping's index, and where a correlated block stands among its effects."""
+"""A grouping's index, and the place of a block among its effects."""
 
 
 def check_identified(nesting: Nesting, rows: Rows = "normal") -> tuple[Bools, list[str]]:
@@ -70,25 +70,23 @@ def _check_residual(design: MixedDesign, is_binary: bool) -> None:
                 f"The grouping factor '{grouping.name}' has one {row} in every level, so its variance cannot be told "
                 f"from the {residual} variance. {design.advice_on_single_rows(grouping)}"
             )
-        if max(grouping.blocks) > 1 and np.bincount(grouping.codes).max() <= max(grouping.blocks):
+        widest = max((block.size for block in grouping.covariance.blocks if block.may_rotate), default=0)
+        if widest > 1 and np.bincount(grouping.codes).max() <= widest:
             raise DataError(
-                f"No level of '{grouping.name}' has more {row}s than its {max(grouping.blocks)} correlated effects, so "
+                f"No level of '{grouping.name}' has more {row}s than its {widest} correlated effects, so "
                 f"their covariance cannot be told from the {residual} variance. Remove a random slope."
             )
-
-
-def _blocks(grouping: Grouping) -> list[slice]:
-    return [slice(sum(grouping.blocks[:k]), sum(grouping.blocks[: k + 1])) for k in range(len(grouping.blocks))]
 
 
 def _redundant_blocks(nesting: Nesting) -> list[tuple[_Block, int | None]]:
     """The blocks that X spans, each with None, and those that a block on the same groups spans, with its grouping."""
     design, redundant = nesting.design, []
-    blocks = [(index, block) for index, grouping in enumerate(design.groupings) for block in _blocks(grouping)]
+    placed = [(index, *own) for index, grouping in enumerate(design.groupings) for own in grouping.covariance.placed]
     # Of two equal blocks the earlier one is kept, and otherwise the wider.
-    blocks.sort(key=lambda own: own[1].start - own[1].stop)
-    for position, own in enumerate(blocks):
-        covering = [other for other in blocks[:position] if _spans(nesting, other, own)]
+    placed.sort(key=lambda own: -own[1].size)
+    for position, (index, _, span) in enumerate(placed):
+        own, earlier = (index, span), [(other, at) for other, block, at in placed[:position] if block.may_rotate]
+        covering = [other for other in earlier if _spans(nesting, other, own)]
         if covering or _is_absorbed(design, own):
             redundant.append((own, covering[0][0] if covering else None))
     return redundant

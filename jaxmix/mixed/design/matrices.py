@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
@@ -18,6 +17,8 @@ from jaxmix.data.spelling import tidy
 from jaxmix.errors import DataError, FormulaError, ModelError, SizeLimitError, listed
 from jaxmix.formula.design import Design, build_design, evaluate
 from jaxmix.formula.parser import Expression, Formula, RandomTerm, parse_formula
+from jaxmix.mixed.covariance.blocks import BlockDiagonal, block_diagonal
+from jaxmix.mixed.covariance.structures import Covariance, Diagonal, Unstructured
 from jaxmix.numerics.arrays import Floats, Ints
 from jaxmix.results.model import Immutable
 
@@ -28,16 +29,15 @@ MOST_COVARIANCE_PARAMETERS = 500
 class Grouping:
     """All the random effects of one grouping factor.
 
-    `values` has shape (effects, rows). Its rows are orthogonal within each correlated block, and have a weighted
-    mean square of one. Effects b on `values` are `to_user @ b` on the formula's own columns. `blocks` gives the
-    sizes of the correlated blocks.
+    `values` has shape (effects, rows). Whitened, each block's rows have a mean square of one, and are orthogonal if
+    its structure allows. Effects b on `values` are `to_user @ b` on the formula's own columns.
     """
 
     columns: tuple[str, ...]
     codes: Ints
     count: int
     effects: tuple[str, ...]
-    blocks: tuple[int, ...]
+    covariance: BlockDiagonal
     values: Floats
     to_user: Floats
     recipes: tuple[Design, ...]
@@ -54,13 +54,18 @@ class Grouping:
     def size(self) -> int:
         return self.count * self.width
 
+    def label(self, i: int, j: int) -> str:
+        """What names an entry of the covariance: `g` for a lone intercept, `x|g` and `Intercept,x|g`."""
+        effects = self.effects[i] if i == j else f"{self.effects[i]},{self.effects[j]}"
+        return self.name if self.effects == ("Intercept",) else f"{effects}|{self.name}"
+
     def values_for(self, frame: pd.DataFrame) -> Floats:
         """The counterpart of `values` for other rows."""
         return (np.hstack([recipe.matrix(frame) for recipe in self.recipes]) @ self.to_user).T
 
 
 def effects_matrix(codes: Ints, values: Floats, count: int) -> sparse.csr_array:
-    """Spread values of shape (effects, rows) into Z, whose column `effect * count + group` is one random effect."""
+    """Z from values of shape (effects, rows). Its column `effect * count + group` is one random effect."""
     width, rows = values.shape
     entries, columns = np.empty((rows, width)), np.empty((rows, width), np.int32)
     for effect in range(width):
@@ -171,19 +176,13 @@ class MixedDesign(Immutable):
         self.groupings = tuple(_grouping(terms, frame, scale) for terms in by_group.values())
         if len({grouping.name for grouping in self.groupings}) < len(self.groupings):
             raise DataError("A grouping column has the name of an interaction of others. Rename it without ':'.")
-        count = sum(size * (size + 1) // 2 for grouping in self.groupings for size in grouping.blocks)
-        if count > MOST_COVARIANCE_PARAMETERS:
+        self.covariance = block_diagonal(*(grouping.covariance.blocks for grouping in self.groupings))
+        self.spans, self.covariance_parameters = self.covariance.spans, len(self.covariance.directions)
+        if (count := self.covariance_parameters) > MOST_COVARIANCE_PARAMETERS:
             raise SizeLimitError(
                 f"The random terms have {count:,} variances and covariances, past the limit of "
                 f"{MOST_COVARIANCE_PARAMETERS}. For a factor f, '(1 | g) + (1 | g:f)' is a lean form of '(f | g)'."
             )
-        self.covariance_parameters = count
-
-    @cached_property
-    def spans(self) -> tuple[slice, ...]:
-        """Where each grouping stands in the block-diagonal matrix of all their covariances."""
-        ends = accumulate(grouping.width for grouping in self.groupings)
-        return tuple(slice(end - grouping.width, end) for end, grouping in zip(ends, self.groupings, strict=True))
 
     @cached_property
     def to_coef(self) -> Floats:
@@ -205,7 +204,7 @@ class MixedDesign(Immutable):
         rows = self.source.rows
         if set(grouping.columns).isdisjoint(rows.incomplete_columns):
             return "Remove the term."
-        return f"{rows.notes[0]} If a label stands only in its group's first row, write it in every row."
+        return f"{rows.notes[0]} If a label is only in its group's first row, write it in every row."
 
     def scaled_values(self, grouping: Grouping) -> Floats:
         return grouping.values if self.scale is None else grouping.values * self.scale
@@ -236,22 +235,26 @@ def _grouping(terms: Sequence[RandomTerm], frame: pd.DataFrame, scale: Floats | 
             f"The random terms give '{name}' the effect {listed(repeated)} twice. "
             f"Leave it out of all terms but one, as in '(1 | {name}) + (0 + x | {name})'."
         )
-    blocks = tuple(
-        size
-        for term, recipe in zip(terms, recipes, strict=True)
-        for size in ([len(recipe.names)] if term.correlated else [1] * len(recipe.names))
-    )
+    blocks = [_structures(term, len(recipe.names)) for term, recipe in zip(terms, recipes, strict=True)]
+    covariance = block_diagonal(sum(blocks, ()))
     matrix = np.hstack(matrices)
     to_user, values = np.zeros((len(effects), len(effects))), np.empty((len(effects), len(frame)))
-    for size, end in zip(blocks, accumulate(blocks), strict=True):
-        block = slice(end - size, end)
+    for structure, block in covariance.placed:
         basis = orthonormalize(matrix[:, block] if scale is None else matrix[:, block] * scale[:, None])
-        if len(basis.kept) < size:
+        if len(basis.kept) < structure.size:
             lost = [effect for index, effect in enumerate(effects[block]) if index not in basis.kept]
             raise DataError(
                 f"The random effect {listed(lost)} of '{name}' is zero or a combination of the term's other effects, "
                 "so its variance cannot be estimated. Remove it from the term."
             )
+        if not structure.may_rotate:
+            length = np.sqrt((basis.r**2).sum() / structure.size)
+            basis = basis._replace(q=basis.q @ basis.r / length, r=length * np.eye(structure.size))
         to_user[block, block] = basis.r_inverse * np.sqrt(len(frame))
         values[block] = basis.q.T * (np.sqrt(len(frame)) if scale is None else np.sqrt(len(frame)) / scale)
-    return Grouping(columns, codes, count, effects, blocks, values, to_user, recipes)
+    return Grouping(columns, codes, count, effects, covariance, values, to_user, recipes)
+
+
+def _structures(term: RandomTerm, effects: int) -> tuple[Covariance, ...]:
+    """The independent blocks of a term's covariance."""
+    return (Unstructured(effects),) if term.correlated and effects > 1 else (Diagonal(1),) * effects

@@ -1,18 +1,12 @@
-"""How the grouping factors of a design nest, and what follows: the order of elimination, and what the data can tell."""
-
-from functools import cached_property
+"""How the grouping factors of a design nest, and the order of elimination that follows."""
 
 import numpy as np
 
-from jaxmix.mixed.covariance.unstructured import Information, Pattern
-from jaxmix.mixed.design.matrices import Grouping, MixedDesign
+from jaxmix.mixed.design.matrices import MixedDesign
 from jaxmix.mixed.elimination.effects import Order
 from jaxmix.mixed.elimination.pairs import Pairs
 from jaxmix.numerics.arrays import Floats, Ints
 from jaxmix.results.model import Immutable
-
-_CONSTANT = 1e-14
-_NEARLY_COLLINEAR = 0.98
 
 
 class Nesting(Immutable):
@@ -61,40 +55,11 @@ class Nesting(Immutable):
         taken = max([groupings[outer].count for inner, outer in self.parents if inner == index], default=1)
         return max(groupings[index].count - taken, 1)
 
-    @cached_property
-    def information(self) -> Information:
+    def leak(self) -> Floats:
+        """The share of each variance that shows in the groups around its own, (K, K) with the outer effect first."""
         groupings, spans = self.design.groupings, self.design.spans
-        size = spans[-1].stop
-        (groups, noise, imbalance, inflation), leak = np.ones((4, size)), np.zeros((size, size))
-        for i, (grouping, span) in enumerate(zip(groupings, spans, strict=True)):
-            # The variances are relative to σ², whose own error takes a share of what the groups tell.
-            groups[span] = self.free_groups(i) * max(1 - grouping.count / len(grouping.codes), 0.5)
-            values = self.design.scaled_values(grouping)
-            sizes = np.bincount(grouping.codes, np.einsum("ij,ij->j", values, values)) / grouping.width
-            noise[span] = np.exp(-np.log(sizes[sizes > 0]).mean())
-            imbalance[span] = sizes.max() * noise[span]
-            if grouping.effects != ("Intercept",):
-                inflation[span] = 1 / _least_spread(grouping, self.design.scale)
-            if len(grouping.blocks) == grouping.width > 1:
-                overlap = (values @ values.T / len(grouping.codes)) ** 2 - np.eye(grouping.width)
-                leak[span, span] = overlap * (overlap > _NEARLY_COLLINEAR)
+        leak = np.zeros(2 * [spans[-1].stop])
         for inner, outer in self.parents:
             if groupings[inner].count > groupings[outer].count:
-                # Where the inner variance is large, an outer group tells as much as it has inner groups.
-                members = np.bincount(self.parents[inner, outer])
-                imbalance[spans[outer]] = np.maximum(
-                    imbalance[spans[outer]], members.max() / np.exp(np.log(members).mean())
-                )
                 leak[spans[outer], spans[inner]] = groupings[outer].count / groupings[inner].size
-        pattern = Pattern(tuple(grouping.blocks for grouping in groupings))
-        return Information(pattern, groups, noise, leak, imbalance, inflation)
-
-
-def _least_spread(grouping: Grouping, scale: Floats | None) -> float:
-    """The least variance within groups of any combination of the effects' values that is not constant there."""
-    codes, weights = grouping.codes, None if scale is None else scale**2
-    values = grouping.values[grouping.effects[0] == "Intercept" :]
-    sums = np.array([np.bincount(codes, row if weights is None else weights * row) for row in values])
-    within = values - (sums / np.bincount(codes, weights)).take(codes, axis=1)
-    spreads = np.linalg.eigvalsh((within if weights is None else within * weights) @ within.T / len(codes))
-    return float(spreads[spreads > _CONSTANT].min(initial=1.0))
+        return leak

@@ -10,6 +10,8 @@ from jaxmix.mixed.design.matrices import Grouping, MixedDesign
 from jaxmix.numerics.arrays import AnyArray, Floats, namespace
 from jaxmix.numerics.lanes import along_diagonal, diagonal, matmul, transpose
 
+_ROUNDING = 1e-8
+
 
 def read_factor(design: MixedDesign, params: Params) -> Floats:
     """Return a square root, K × K, of the conditioned covariances that `params` state under "sd" and "cov"."""
@@ -38,18 +40,23 @@ def read_factor(design: MixedDesign, params: Params) -> Floats:
 def _root(grouping: Grouping, kind: str, value: Any, where: str) -> Floats:
     width = grouping.width
     if kind == "sd":
-        return np.diag(numbers(value, where, (width,) if width > 1 or np.ndim(value) else (), least=0).reshape(-1))
-    cov = numbers(value, where, (width, width))
-    sd = np.sqrt(np.abs(np.diagonal(cov)))
-    sd[sd == 0] = 1.0
-    correlation = cov / np.outer(sd, sd)
-    values, axes = np.linalg.eigh(correlation)
-    if values[0] < -1e-8 or np.abs(correlation - correlation.T).max() > 1e-8:
-        raise ModelError(f"{where} must be symmetric and positive semi-definite, as a covariance matrix is.")
-    block = np.repeat(np.arange(len(grouping.blocks)), grouping.blocks)
-    if np.abs(correlation[block[:, None] != block]).max(initial=0) > 1e-8:
-        raise ModelError(f"{where} correlates effects that the formula keeps independent.")
-    return sd[:, None] * (axes * np.sqrt(np.maximum(values, 0))) @ axes.T
+        root = np.diag(numbers(value, where, (width,) if width > 1 or np.ndim(value) else (), least=0).reshape(-1))
+    else:
+        cov = numbers(value, where, (width, width))
+        sd = np.sqrt(np.abs(np.diagonal(cov)))
+        sd[sd == 0] = 1.0
+        correlation = cov / np.outer(sd, sd)
+        values, axes = np.linalg.eigh(correlation)
+        if values[0] < -_ROUNDING or np.abs(correlation - correlation.T).max() > _ROUNDING:
+            raise ModelError(f"{where} must be symmetric and positive semi-definite, as a covariance matrix is.")
+        if np.abs(correlation[~grouping.covariance.pattern]).max(initial=0) > _ROUNDING:
+            raise ModelError(f"{where} correlates effects that the formula keeps independent.")
+        root = sd[:, None] * (axes * np.sqrt(np.maximum(values, 0))) @ axes.T
+    for block, span in grouping.covariance.placed:
+        own = root[span] @ root[span].T
+        if not block.may_rotate and np.abs(block.nearest(own) - own).max() > _ROUNDING * own.max():
+            raise ModelError(f"{where} lacks the structure that the formula gives these effects.")
+    return root
 
 
 def user_covariances(design: MixedDesign, factor: Floats) -> list[Floats]:
@@ -85,12 +92,9 @@ def name_components(design: MixedDesign, deviations: Floats, correlations: Float
     """Name the parameters `sd[g]` for a lone intercept, `sd[x|g]` and `cor[Intercept,x|g]`."""
     components = {}
     for grouping, span in zip(design.groupings, design.spans, strict=True):
-        name, effects = grouping.name, grouping.effects
-        for effect, values in zip(effects, deviations[span], strict=True):
-            components[f"sd[{name}]" if effects == ("Intercept",) else f"sd[{effect}|{name}]"] = values
-        block = np.repeat(np.arange(len(grouping.blocks)), grouping.blocks)
-        for i, j in zip(*np.nonzero(np.triu(block[:, None] == block, 1)), strict=True):
-            components[f"cor[{effects[i]},{effects[j]}|{name}]"] = correlations[span, span][i, j]
+        for i, j in grouping.covariance.entries:
+            kind, values = ("sd", deviations[span][i]) if i == j else ("cor", correlations[span, span][i, j])
+            components[f"{kind}[{grouping.label(i, j)}]"] = values
     return components
 
 

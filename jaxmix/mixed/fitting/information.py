@@ -2,11 +2,17 @@
 
 from typing import NamedTuple, Self
 
-from jaxmix.mixed.covariance.blocks import BlockDiagonal, block_diagonal
+import numpy as np
+
+from jaxmix.mixed.covariance.blocks import BlockDiagonal
 from jaxmix.mixed.covariance.structures import Spectrum
+from jaxmix.mixed.design.matrices import Grouping
 from jaxmix.mixed.design.nesting import Nesting
-from jaxmix.numerics.arrays import AnyArray, namespace
+from jaxmix.numerics.arrays import AnyArray, Floats, namespace
 from jaxmix.numerics.lanes import matmul
+
+_CONSTANT = 1e-14
+_NEARLY_COLLINEAR = 0.98
 
 
 class Chart(NamedTuple):
@@ -40,9 +46,26 @@ class Information(NamedTuple):
 
     @classmethod
     def of(cls, nesting: Nesting) -> Self:
-        old = nesting.information
-        arrays = (array[..., None] for array in (old.groups, old.noise, old.leak, old.imbalance, old.inflation))
-        return cls(block_diagonal(old.pattern.blocks), *arrays)
+        design, leak = nesting.design, nesting.leak()
+        groups, noise, imbalance, inflation = np.ones((4, len(leak)))
+        for i, (grouping, span) in enumerate(zip(design.groupings, design.spans, strict=True)):
+            # The variances are relative to σ², whose own error takes a share of what the groups tell.
+            groups[span] = nesting.free_groups(i) * max(1 - grouping.count / len(grouping.codes), 0.5)
+            values = design.scaled_values(grouping)
+            sizes = np.bincount(grouping.codes, np.einsum("ij,ij->j", values, values)) / grouping.width
+            noise[span] = np.exp(-np.log(sizes[sizes > 0]).mean())
+            imbalance[span] = sizes.max() * noise[span]
+            if grouping.effects != ("Intercept",):
+                inflation[span] = 1 / _least_variance_within(grouping, design.scale)
+            if len(grouping.covariance.blocks) == grouping.width > 1:
+                overlap = (values @ values.T / len(grouping.codes)) ** 2 - np.eye(grouping.width)
+                leak[span, span] = overlap * (overlap > _NEARLY_COLLINEAR)
+        for (inner, outer), parents in nesting.parents.items():
+            if design.groupings[inner].count > design.groupings[outer].count:
+                # Where the inner variance is large, an outer group tells as much as it has inner groups.
+                members, span = np.bincount(parents), design.spans[outer]
+                imbalance[span] = np.maximum(imbalance[span], members.max() / np.exp(np.log(members).mean()))
+        return cls(design.covariance, *(array[..., None] for array in (groups, noise, leak, imbalance, inflation)))
 
     def error_variance(self, variances: AnyArray) -> AnyArray:
         return self.noise + (self.leak * variances).sum(1)
@@ -70,3 +93,13 @@ class Information(NamedTuple):
     def factor(self, basis: AnyArray, theta: AnyArray) -> AnyArray:
         """Λ, (K, K, lanes). `theta` may go on with other parameters."""
         return matmul(basis, self.covariance.root(theta))
+
+
+def _least_variance_within(grouping: Grouping, scale: Floats | None) -> float:
+    """The least variance within groups of any combination of the effects' values that is not constant there."""
+    codes, weights = grouping.codes, None if scale is None else scale**2
+    values = grouping.values[grouping.effects[0] == "Intercept" :]
+    sums = np.array([np.bincount(codes, row if weights is None else weights * row) for row in values])
+    within = values - (sums / np.bincount(codes, weights)).take(codes, axis=1)
+    variances = np.linalg.eigvalsh((within if weights is None else within * weights) @ within.T / len(codes))
+    return float(variances[variances > _CONSTANT].min(initial=1.0))

@@ -7,7 +7,9 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
+from jaxmix.mixed.covariance.unstructured import Information, Pattern
 from jaxmix.mixed.design.nesting import Nesting
+from jaxmix.mixed.fitting import information as fitting
 from jaxmix.mixed.fitting.search import Free
 from jaxmix.mixed.generalized.estimate import Guess, Statistics, criterion, first_guess, kernel
 from jaxmix.mixed.generalized.likelihood import Observations, Structure
@@ -91,10 +93,16 @@ class Engine:
     def _varying(self) -> dict[int, ProbingSearch]:
         return self._searches(self.preparation.structure._replace(columns=None))
 
+    @cached_property
+    def _information(self) -> Information:
+        groupings, arrays = self._nesting.design.groupings, fitting.Information.of(self._nesting)[1:]
+        pattern = Pattern(tuple(tuple(block.size for block in own.covariance.blocks) for own in groupings))
+        return Information(pattern, *(array[..., 0] for array in arrays))
+
     def _searches(self, structure: Structure) -> dict[int, ProbingSearch]:
         structure, effects = jax.device_put(structure), self._nesting.design.groupings[0].width
         rules = {nodes: None if nodes == 1 else gauss_hermite_rule(nodes, effects) for nodes in self._ladder}
-        information, size = self._nesting.information, self.coef_span.start + len(self._active)
+        information, size = self._information, self.coef_span.start + len(self._active)
         settings = (information, self.lanes, _TOLERANCE, bool(information.groups.min() < _MANY_GROUPS))
         return {
             nodes: ProbingSearch(criterion, structure._replace(rule=rule), *settings, held=self._held, size=size)
@@ -138,7 +146,7 @@ class Engine:
     def parameters(self, basis: Floats, x: Floats) -> tuple[Floats, Floats, Floats]:
         """The coefficients, Λ and α at parameters of shape (points, n). α is zero for a family without one."""
         dispersion = x[:, -1] ** 2 if self._family.dispersion else np.zeros(len(x))
-        factor = basis @ self._nesting.information.pattern.triangle(x)
+        factor = basis @ self._information.pattern.triangle(x)
         return x[:, self.coef_span] @ self.preparation.to_coef.T, factor, dispersion
 
     @property

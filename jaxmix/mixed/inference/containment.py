@@ -8,7 +8,6 @@ import numpy as np
 
 from jaxmix.errors import ModelError, listed
 from jaxmix.inference.likelihood_ratio import NullDistribution, chi_square, chi_square_mixture
-from jaxmix.mixed.covariance.unstructured import Pattern
 from jaxmix.mixed.design.matrices import MixedDesign
 from jaxmix.mixed.inference.boundary import DRAWS, variance_null
 from jaxmix.numerics.arrays import Floats, Ints
@@ -57,29 +56,29 @@ def lost_directions(larger: MixedDesign, smaller: MixedDesign, order: Ints) -> l
     direction in which it has no variance."""
     random = generator(0)
     probes = random.standard_normal((_PROBES, len(order)))
-    pattern, own = (Pattern(tuple(group.blocks for group in design.groupings)) for design in (larger, smaller))
-    typical = np.where(own.on_diagonal, random.uniform(1, 2, len(own.on_diagonal)), 0.0)
-    typical += random.uniform(0.1, 0.5, len(typical)) / own.spans[-1].stop
-    target = _images(smaller, own.entries, probes, order) @ typical
-    images = _images(larger, pattern.entries, probes, np.arange(len(order)))
+    covariance, size = larger.covariance, smaller.covariance.size
+    typical = np.diag(random.uniform(1, 2, size)) + random.uniform(0.1, 0.5, (size, size)) / size
+    target = _images(smaller, smaller.covariance.nearest(np.maximum(typical, typical.T))[None], probes, order)[:, 0]
+    axes = covariance.spectrum(np.eye(covariance.size)[..., None]).axes[..., 0]
+    tangents = axes @ covariance.tangents() @ axes.T
+    images = _images(larger, tangents, probes, np.arange(len(order)))
     length = np.linalg.norm(images, axis=0)
     length[length == 0] = 1.0
     weights = np.linalg.lstsq(images / length, target)[0] / length
-    triangle = pattern.triangle(weights[None])[0]
-    variances = [np.linalg.eigvalsh(triangle[span, span]) for span in pattern.spans]
+    variances = covariance.spectrum(np.tensordot(weights, tangents, 1)[..., None]).variances[:, 0]
     reproduced = np.linalg.norm(images @ weights - target) <= _OUTSIDE * np.linalg.norm(target)
-    if not reproduced or min(values[0] for values in variances) < -_ZERO:
+    if not reproduced or variances.min() < -_ZERO:
         raise ModelError(f"The larger model's random terms do not include those of the smaller one, {_NOT_NESTED}")
-    return [span for span, values in zip(pattern.spans, variances, strict=True) for value in values if value < _ZERO]
+    lost = [direction for direction in covariance.directions[covariance.is_scale] if variances[direction] < _ZERO]
+    return [span for _, span in covariance.placed for direction in lost if span.start <= direction < span.stop]
 
 
-def _images(design: MixedDesign, entries: tuple[Ints, Ints], probes: Floats, order: Ints) -> Floats:
-    """Z E Z' times the probes, for the symmetric E of each variance and covariance: (probes × rows, parameters)."""
+def _images(design: MixedDesign, matrices: Floats, probes: Floats, order: Ints) -> Floats:
+    """Z E Z' times the probes, for each of the K × K `matrices` E: (probes × rows, matrices)."""
     values, sums = [], []
     for grouping in design.groupings:
         codes = grouping.codes[order]
         for column in grouping.values[:, order]:
             values.append(column)
             sums.append(np.array([np.bincount(codes, column * probe)[codes] for probe in probes]))
-    pairs = zip(*entries, strict=True)
-    return np.array([(values[i] * sums[j] + values[j] * sums[i]).ravel() / (1 + (i == j)) for i, j in pairs]).T
+    return np.array([np.ravel(sum(e[i, j] * values[i] * sums[j] for i, j in np.argwhere(e))) for e in matrices]).T

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxmix.mixed.covariance.blocks import BlockDiagonal, block_diagonal
+from jaxmix.mixed.covariance.blocks import BlockDiagonal
 from jaxmix.mixed.design.columns import Columns, RowValues
 from jaxmix.mixed.design.matrices import MixedDesign
 from jaxmix.mixed.design.nesting import Nesting
@@ -131,7 +131,7 @@ class VaryingRoute:
         self.lanes = 1 << min(7, max(0, (_VALUES_PER_CALL // (nested * coupling + dense**2)).bit_length() - 1))
         self.grouping = _Grouping(
             order,
-            block_diagonal(tuple(g.blocks for g in design.groupings)),
+            design.covariance,
             [grouping.codes for grouping in design.groupings],
             cells,
         )
@@ -190,8 +190,7 @@ def _reduce_varying(grouping: _Grouping, constants: Any, rows: RowValues, respon
     dense, chain, sparse = cross_products(grouping.order, grouping.codes, values, border, ones, grouping.cells)
     guess = np.eye(grouping.covariance.size)[:, :, None] * jnp.full_like(unit, _GUESS)
     if len(values) == 1 and len(values[0]) <= _MOST_EFFECTS_GUESSED:
-        sizes = tuple(n for b in grouping.covariance.blocks for n in ([b.size] if b.may_rotate else [1] * b.size))
-        guess = guess_from_products(chain, nobs, sizes)
+        guess = guess_from_products(chain, nobs, grouping.covariance.pattern)
     totals = nobs, df, constants[1] + 0 * df, jnp.sum(jnp.where(present, jnp.log(rows.weights), 0.0), axis=0)
     statistics = pack((dense, chain, sparse and sparse.values, df))
     return Prepared(statistics, guess, least_squares, unit, *totals, failure).checked()

@@ -6,7 +6,7 @@ import numpy as np
 
 from jaxmix.mixed.design.nesting import Nesting
 from jaxmix.mixed.solvers.group_basis import GroupBasis
-from jaxmix.numerics.arrays import AnyArray, namespace
+from jaxmix.numerics.arrays import AnyArray, Bools, namespace
 from jaxmix.numerics.eigen import inverse_root
 from jaxmix.numerics.lanes import along_diagonal, diagonal, matmul, sum_squares, transpose
 from jaxmix.numerics.packing import static, tree_of_arrays
@@ -27,12 +27,12 @@ class GroupMoments(NamedTuple):
     noise: AnyArray
 
     @classmethod
-    def of(cls, gram: AnyArray, blocks: tuple[int, ...]) -> Self:
-        """From every G_g, (k, k, groups, lanes), for correlated blocks of the given sizes."""
-        width, block = len(gram), np.repeat(np.arange(len(blocks)), blocks)
+    def of(cls, gram: AnyArray, pattern: Bools) -> Self:
+        """From every G_g, (k, k, groups, lanes), for the entries of Σ in `pattern`."""
+        width = len(gram)
         weights = _inverse(np.eye(width)[:, :, None, None] + _PRIOR_VARIANCE * gram)
         gain = matmul(weights, gram)
-        flat, free = gain.reshape(width**2, *gram.shape[2:]), (block[:, None] == block).reshape(-1, 1)
+        flat, free = gain.reshape(width**2, *gram.shape[2:]), pattern.reshape(-1, 1)
         operator = (
             matmul(flat, transpose(flat)).reshape(*4 * [width], -1).swapaxes(1, 2).reshape(width**2, width**2, -1)
         )
@@ -53,23 +53,23 @@ def _inverse(matrix: AnyArray) -> AnyArray:
     return matmul(root, transpose(root)).reshape(matrix.shape)
 
 
-def _on_group_basis(basis: GroupBasis, blocks: tuple[int, ...], groups: float) -> GroupMoments:
+def _on_group_basis(basis: GroupBasis, pattern: Bools, groups: float) -> GroupMoments:
     """The moments for Q'y in place of Z'y = R'Q'y, where X and the outer groupings leave `groups` of them free."""
     root = basis.root[..., None]
-    weights, solve, noise = GroupMoments.of(matmul(transpose(root), root), blocks)
+    weights, solve, noise = GroupMoments.of(matmul(transpose(root), root), pattern)
     return GroupMoments(
         matmul(weights, transpose(root)), solve * (basis.count / groups), noise * (groups / basis.count)
     )
 
 
-def guess_from_products(chain: AnyArray, rows: AnyArray, blocks: tuple[int, ...]) -> AnyArray:
+def guess_from_products(chain: AnyArray, rows: AnyArray, pattern: Bools) -> AnyArray:
     """Σ / σ² of a lone grouping, from a `Products.chain` that ends with residuals whose mean square is one."""
     xp, gram, sums = namespace(chain), chain[:, : len(chain)], chain[:, -1]
     root = inverse_root(gram.reshape(len(chain), len(chain), -1), _SINGULAR)[0].reshape(gram.shape)
     within = rows - (matmul(transpose(root), sums[:, None]) ** 2).sum((0, 1, 2))
     df = rows - (diagonal(root) > 0).sum((0, 1))
     error = xp.where(df >= 1, xp.maximum(within, 1e-12 * rows) / df, 0.3)
-    return GroupMoments.of(gram, blocks).covariance(sums, error)
+    return GroupMoments.of(gram, pattern).covariance(sums, error)
 
 
 @tree_of_arrays
@@ -88,13 +88,13 @@ class Moments:
 
     @classmethod
     def of(cls, nesting: Nesting, bases: list[GroupBasis]) -> Self:
-        design, leak = nesting.design, nesting.information.leak
+        design, leak = nesting.design, nesting.leak()
         sequence = tuple(sorted(range(len(bases)), key=lambda index: bases[index].count))
         groups, rows = [nesting.free_groups(index) for index in range(len(bases))], len(design.source.rows)
         taken = sum(basis.rank * count / basis.count for basis, count in zip(bases, groups, strict=True))
         df = rows - taken - len(bases[sequence[0]].root)
         return cls(
-            list(map(_on_group_basis, bases, [grouping.blocks for grouping in design.groupings], groups)),
+            list(map(_on_group_basis, bases, [grouping.covariance.pattern for grouping in design.groupings], groups)),
             [(basis.transposed, basis.matrix) for basis in bases] if len(bases) > 1 else [],
             [[leak[own.start, other] for other in design.spans] for own in design.spans],
             np.array([1 / df, 0.0] if df >= 1 else [1 / rows, 0.3 / rows]),

@@ -135,7 +135,7 @@ class StrataRoute:
     @classmethod
     def detect(cls, design: MixedDesign) -> Self | None:
         """Return the route if the design has strata."""
-        if any(size > 1 for grouping in design.groupings for size in grouping.blocks):
+        if any(block.size > 1 for block in design.covariance.blocks):
             return None
         terms = []
         for grouping in design.groupings:

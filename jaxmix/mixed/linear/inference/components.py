@@ -44,13 +44,10 @@ def variance_components(fit: LinearEstimates, curvature: Curvature, strata: Stra
     rows = {}
     covariances = (user_covariances(design, root) for root in (fit.sigma * fit.factor, factor * sigma[:, None, None]))
     for grouping, cov, moved in zip(design.groupings, *covariances, strict=True):
-        se, effects = delta_error(moved, _STEP), grouping.effects
-        block, lone = np.repeat(np.arange(len(grouping.blocks)), grouping.blocks), effects == ("Intercept",)
-        for i, effect in enumerate(effects):
-            rows[f"var[{grouping.name}]" if lone else f"var[{effect}|{grouping.name}]"] = cov[i, i], se[i, i]
-        for i, j in zip(*np.nonzero(np.triu(block[:, None] == block, 1)), strict=True):
-            is_perfect = cov[i, j] ** 2 >= (1 - _AT_THE_EDGE) * cov[i, i] * cov[j, j]
-            rows[f"cov[{effects[i]},{effects[j]}|{grouping.name}]"] = cov[i, j], 0.0 if is_perfect else se[i, j]
+        se = delta_error(moved, _STEP)
+        for i, j in grouping.covariance.entries:
+            is_perfect = i != j and cov[i, j] ** 2 >= (1 - _AT_THE_EDGE) * cov[i, i] * cov[j, j]
+            rows[f"{'var' if i == j else 'cov'}[{grouping.label(i, j)}]"] = cov[i, j], 0.0 if is_perfect else se[i, j]
     numbers = np.array([*rows.values(), (fit.sigma**2, delta_error(sigma**2, _STEP))])
     numbers[(numbers == 0).any(1), 1] = np.nan
     table = NotedTable(numbers, index=[*rows, "Residual"], columns=["estimate", "se"])

@@ -32,8 +32,7 @@ class KenwardRoger(Satterthwaite):
         def project(vectors: Floats) -> Floats:
             return covariance.whiten(vectors[:, None])[:, 0] - weighted @ (spread @ (weighted.T @ vectors))
 
-        entries = information.covariance.root(np.eye(len(chart.theta))).transpose(2, 0, 1)
-        entries = np.maximum(entries, entries.mT)
+        entries = information.covariance.tangents()
         directions = chart.basis[..., 0] @ entries @ chart.basis[..., 0].T
         gradient, hessian = _linear_derivatives(criterion, information, chart, entries)
         residuals = project(fit.marginal_residuals)
@@ -87,10 +86,12 @@ def _linear_derivatives(
     structure = information.covariance
     centre = np.diag(np.maximum(1 - chart.noise_share[:, 0], 2 * _STEP))
     identity, gradients = np.tile(structure.is_scale[:, None], 2).astype(float), []
+    # A parameter that fills several entries of T has the sum of their derivatives.
+    shared = np.tril(entries).sum((1, 2))[:, None]
     for entry in entries:
         roots = np.linalg.cholesky([centre + _STEP * entry, centre - _STEP * entry])
         bases = matmul(chart.basis, roots.transpose(1, 2, 0))
-        lower = structure.root(criterion(bases, identity).gradient).transpose(2, 0, 1)
+        lower = structure.root(criterion(bases, identity).gradient / shared).transpose(2, 0, 1)
         inverse = np.linalg.inv(roots)
         gradients.append(
             np.tensordot(entries, inverse.mT @ (lower + np.tril(lower, -1).mT) @ inverse / 2, ([1, 2], [1, 2]))

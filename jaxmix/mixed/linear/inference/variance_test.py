@@ -51,7 +51,7 @@ def restricted_test(
     effect = grouping.effects[0] if effect is None else effect
     check_choice("effect", effect, grouping.effects)
     position = grouping.effects.index(effect)
-    if np.repeat(grouping.blocks, grouping.blocks)[position] > 1:
+    if any(block.size > 1 and span.start <= position < span.stop for block, span in grouping.covariance.placed):
         raise ModelError(
             f"'{effect}' is correlated with other effects of '{grouping.name}', so its variance cannot be tested "
             "alone. Fit the model without it, and use jaxmix.lrt."

@@ -1,0 +1,97 @@
+"""Each interface of the mixed models takes a second implementation, defined here, and is checked by dense formulas."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+import pytest
+from scipy import linalg, optimize
+
+import jaxmix as jm
+from jaxmix.mixed.covariance.structures import Covariance, Spectrum
+from jaxmix.mixed.design import matrices
+from jaxmix.numerics.lanes import diagonal, matmul, transpose
+
+GROUPS, VISITS = 20, 8
+
+
+@pytest.fixture(scope="module")
+def data():
+    rng, g = np.random.default_rng(3), np.repeat(np.arange(GROUPS), VISITS)
+    f, h, x = rng.choice(3, len(g), p=[0.5, 0.3, 0.2]), rng.integers(6, size=len(g)), rng.normal(size=len(g))
+    effects = rng.normal(size=(GROUPS, 1)) + rng.normal(size=(GROUPS, 3))
+    y = 1 + x + effects[g, f] + rng.normal(size=6)[h] + rng.normal(size=len(g))
+    return pd.DataFrame({"y": y, "x": x, "g": g, "h": h, "f": np.array(list("abc"))[f]})
+
+
+def same(codes):
+    return np.equal.outer(*2 * [codes.to_numpy(str)]).astype(float)
+
+
+def dense_reml(data, parts, variances):
+    """The restricted log-likelihood of y ~ x with the covariance Σ variance × part, the coefficients and their vcov."""
+    x, y, v = np.column_stack([np.ones(len(data)), data.x]), data.y.to_numpy(), np.tensordot(variances, parts, 1)
+    weighted = np.linalg.solve(v, x)
+    vcov = np.linalg.inv(x.T @ weighted)
+    residuals = y - x @ (coef := vcov @ weighted.T @ y)
+    logdet = np.linalg.slogdet(2 * np.pi * v)[1] + np.linalg.slogdet(x.T @ weighted / (2 * np.pi))[1]
+    return -(logdet + residuals @ np.linalg.solve(v, residuals)) / 2, coef, vcov
+
+
+def assert_is_dense_optimum(fit, data, parts):
+    best = optimize.minimize(lambda logs: -dense_reml(data, parts, np.exp(logs))[0], np.zeros(len(parts)))
+    loglik, coef, vcov = dense_reml(data, parts, np.exp(best.x))
+    assert fit.converged
+    assert fit.loglik == pytest.approx(loglik, abs=1e-6)
+    np.testing.assert_allclose(fit.coef, coef, rtol=1e-4)
+    np.testing.assert_allclose(fit.vcov, vcov, rtol=1e-3)
+    return np.exp(best.x)
+
+
+@dataclass(frozen=True)
+class CompoundSymmetry(Covariance):
+    """One variance along the mean of the effects, and another along all their contrasts."""
+
+    directions, is_scale, entries = np.arange(2), np.ones(2, bool), ((0, 0), (0, 1))
+
+    def root(self, theta):
+        return theta[np.minimum(np.arange(self.size), 1)] * np.eye(self.size)[:, :, None]
+
+    def spectrum(self, covariance):
+        axes = linalg.helmert(self.size, full=True).T[:, :, None]
+        pooling = linalg.block_diag(1, np.ones(2 * [self.size - 1]) / (self.size - 1))[:, :, None]
+        variances = diagonal(matmul(transpose(axes), matmul(covariance, axes)))
+        return Spectrum((pooling * variances).sum(1), axes + 0 * covariance)
+
+
+@pytest.fixture(scope="module")
+def symmetric(data):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(matrices, "_structures", lambda term, effects: (CompoundSymmetry(effects),))
+        return jm.lmer("y ~ x + (0 + f | g)", data)
+
+
+def test_a_new_covariance_structure_is_fitted_named_and_read_back(data, symmetric):
+    parts = np.array([same(data.g), same(data.g) * same(data.f), np.eye(len(data))])
+    common, own, _ = assert_is_dense_optimum(symmetric, data, parts)
+    np.testing.assert_allclose(symmetric.varcorr["g"], common + own * np.eye(3), rtol=1e-3)
+    assert symmetric.npar == 5
+    assert list(symmetric.model.true_values(symmetric.params))[2:] == ["sd[f[a]|g]", "cor[f[a],f[b]|g]", "sigma"]
+    assert symmetric.model.loglik(symmetric.params) == pytest.approx(symmetric.loglik)
+    with pytest.raises(jm.ModelError, match="lacks the structure"):
+        symmetric.model.loglik({**symmetric.params, "cov": {"g": np.diag([1.0, 2.0, 3.0])}})
+    batch = symmetric.model.fit_many([data.y, data.y], observed=np.ones((2, len(data)), bool))
+    np.testing.assert_allclose(batch.loglik, symmetric.loglik)
+
+
+def test_a_new_covariance_structure_has_the_inference_of_its_nested_form(data, symmetric):
+    nested = jm.lmer("y ~ x + (1 | g/f)", data)
+    for df in ["satterthwaite", "kenward_roger"]:
+        pd.testing.assert_frame_equal(symmetric.table(df), nested.table(df), rtol=2e-3)
+    errors = (fit.variance_components()["se"] for fit in (symmetric, nested))
+    assert next(errors)["cov[f[a],f[b]|g]"] == pytest.approx(next(errors)["var[g]"], rel=1e-3)
+    smaller = jm.lmer("y ~ x + (1 | g)", data)
+    assert jm.lrt(smaller, symmetric).statistic == pytest.approx(jm.lrt(smaller, nested).statistic)
+    assert jm.lrt(smaller, symmetric).df == 1
+    with pytest.raises(jm.ModelError, match="not nested"):
+        jm.lrt(jm.lmer("y ~ (0 + f || g)", data), symmetric)
