@@ -6,7 +6,9 @@ import os
 import re
 import sys
 import warnings
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from types import FrameType, ModuleType
 
 
@@ -46,8 +48,23 @@ class DataWarning(JaxmixWarning):
     """The model differs from the one asked for because of what the data hold."""
 
 
+_silent = ContextVar("silent", default=False)
+
+
+@contextmanager
+def silenced() -> Iterator[None]:
+    """Give no warnings in this thread. `warnings.catch_warnings` would change the filters of every thread."""
+    token = _silent.set(True)
+    try:
+        yield
+    finally:
+        _silent.reset(token)
+
+
 def warn(message: str, category: type[JaxmixWarning] = JaxmixWarning) -> None:
     """Give a warning that points at the caller's line, however deep in the package it arises."""
+    if _silent.get():
+        return
     package = os.path.dirname(__file__) + os.sep
     frame: FrameType | None = sys._getframe()
     level = 1

@@ -173,6 +173,16 @@ def _check_distinct(name: str, array: pd.Categorical, index: pd.Index) -> None:
     )
 
 
+def present_rows(observed: NDArray[Any]) -> Bools:
+    """Read an array of true and false, or of 1 and 0. A missing entry marks a row that is not present."""
+    if observed.dtype.kind == "b":
+        return observed
+    known = np.where(pd.isna(observed), 0, observed) if observed.dtype.kind in "iufO" else None
+    if known is None or not ((known == 0) | (known == 1)).all():
+        raise DataError("observed must hold true and false, or 1 and 0, for whether each dataset has each row.")
+    return np.asarray(known == 1)
+
+
 def without_missing(observed: NDArray[Any] | None, *arrays: NDArray[Any]) -> NDArray[Any] | None:
     """Take out of `observed`, (datasets, rows) or None for all, the rows in which any of the arrays has a NaN."""
     for array in arrays:

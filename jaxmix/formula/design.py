@@ -63,9 +63,14 @@ class Design:
         return _build(self.expression, Evaluator(frame, dict(self.levels), dict(self.states), self.types))[1]
 
 
-def build_design(expression: Expression, frame: pd.DataFrame) -> tuple[Design, Floats]:
-    """Return the recipe and the model matrix, of shape (rows, columns), for a frame from `complete_rows`."""
-    return _build(expression, Evaluator(frame, {}, {}))
+def build_design(
+    expression: Expression, frame: pd.DataFrame, states: Mapping[str, State] = {}
+) -> tuple[Design, Floats]:
+    """Return the recipe and the model matrix, of shape (rows, columns), for a frame from `complete_rows`.
+
+    `states` are taken from another recipe in place of being learned.
+    """
+    return _build(expression, Evaluator(frame, {}, dict(states)))
 
 
 def evaluate(expression: Expression, frame: pd.DataFrame, fitted: pd.DataFrame | None = None) -> Floats:

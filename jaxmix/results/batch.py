@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike, NDArray
 
+from jaxmix.errors import listed
 from jaxmix.inference.wald import Wald, wald
 from jaxmix.numerics.arrays import Bools, Floats, Ints
 from jaxmix.results.criteria import information_criterion
@@ -28,6 +29,7 @@ class Failure(IntEnum):
     IMPOSSIBLE_VALUE = 8
     POOR_DRAWS = 9
     UNSUITED_RUNS = 10
+    UNIDENTIFIED = 11
 
 
 _REASONS = {
@@ -42,6 +44,7 @@ _REASONS = {
     Failure.IMPOSSIBLE_VALUE: "the response has a value that its family cannot take",
     Failure.POOR_DRAWS: "the chains or resamples did not pass their checks",
     Failure.UNSUITED_RUNS: "the runs that are left do not suit the method",
+    Failure.UNIDENTIFIED: "the rows that are left cannot tell the variances apart",
 }
 
 
@@ -51,6 +54,9 @@ class BatchFit(Summarized):
     `parameters` holds the other estimates by name, such as variances, each of shape (datasets,). `df` gives the
     degrees of freedom of the t tests, or a function that computes them when a test is first asked for. `failure`
     holds a `Failure` for each dataset. A batch that was fitted `on_device` is tested there too.
+
+    `estimable`, of the shape of `coef`, is false where a dataset does not determine what a name means in the model, as
+    with an empty cell. That coefficient is NaN or, as in the dataset's single fit, stands for something else.
     """
 
     notes: Sequence[str] = ()
@@ -78,6 +84,7 @@ class BatchFit(Summarized):
         self.sample_size: Any = nobs if sample_size is None else sample_size
         self.converged, self.singular = converged, singular
         self.parameters = dict(parameters or {})
+        self.estimable: Bools = np.broadcast_to(True, coef.shape)
         self._df, self._on_device = df, on_device
         self.failure = np.where(converged, Failure.NONE, Failure.NOT_CONVERGED) if failure is None else failure
 
@@ -88,6 +95,18 @@ class BatchFit(Summarized):
     def reason(self) -> NDArray[Any]:
         """Why each dataset failed, in words, or "" where it did not."""
         return np.array([_REASONS[failure] for failure in Failure], object)[self.failure]
+
+    @property
+    def failure_notes(self) -> list[str]:
+        """A sentence on each reason for which datasets failed, and on coefficients that some cannot estimate."""
+        counts = np.bincount(self.failure)
+        notes = [f"{n:,} failed because {_REASONS[Failure(code)]}." for code, n in enumerate(counts) if code and n]
+        if (lacking := self.converged[:, None] & ~self.estimable).any():
+            names = listed(name for name, some in zip(self.names, lacking.any(0), strict=True) if some)
+            notes.append(
+                f"{lacking.any(1).sum():,} datasets cannot estimate some of {names}, which are left out there."
+            )
+        return notes
 
     @property
     def df(self) -> Floats | None:
@@ -124,13 +143,13 @@ class BatchFit(Summarized):
         by_term = {"coef": self.coef, "se": self.se, **(self.tests(level)._asdict() if tests else {})}
         columns = {f"{kind}[{name}]": v[:, i] for kind, v in by_term.items() for i, name in enumerate(self.names)}
         totals = {name: getattr(self, name) for name in ["loglik", "aic", "bic", "converged", "singular"]}
-        return pd.DataFrame({**columns, **self.parameters, **totals}).rename_axis("dataset")
+        return pd.DataFrame({**columns, **self.parameters, **totals, "reason": self.reason}).rename_axis("dataset")
 
     def summary(self) -> Summary:
         """The counts of failed and singular fits, and the spread of the estimates among those that converged."""
-        estimates = pd.DataFrame({**dict(zip(self.names, self.coef.T, strict=True)), **self.parameters}, dtype=float)
+        coef = np.where(self.estimable, self.coef, np.nan)
+        estimates = pd.DataFrame({**dict(zip(self.names, coef.T, strict=True)), **self.parameters}, dtype=float)
         spread = estimates[self.converged].agg(["mean", "std", "min", "max"]).T.rename(columns={"std": "sd"})
         facts = {"Failed": int((~self.converged).sum()), "Singular": int(self.singular.sum())}
-        return Summary.of(
-            f"Fits of {len(self):,} datasets", facts, {"Estimates of the converged fits": spread}, self.notes
-        )
+        tables, notes = {"Estimates of the converged fits": spread}, [*self.notes, *self.failure_notes]
+        return Summary.of(f"Fits of {len(self):,} datasets", facts, tables, notes)

@@ -5,10 +5,9 @@ from collections.abc import Collection, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
-import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from jaxmix.data.frames import Rows
+from jaxmix.data.frames import Rows, present_rows
 from jaxmix.data.params import Params
 from jaxmix.errors import DataError, ModelError, suggestion
 from jaxmix.inference.likelihood_ratio import NullDistribution, chi_square
@@ -133,4 +132,4 @@ class Model(Immutable, ABC):
             if name not in self.rows.frame:
                 raise DataError(f"The model uses no column '{name}'. {suggestion(name, self.rows.frame)}")
         checked = {name: per_dataset(v, f"covariates['{name}']", None) for name, v in (covariates or {}).items()}
-        return checked, None if observed is None else per_dataset(observed, "observed", np.bool_)
+        return checked, None if observed is None else present_rows(per_dataset(observed, "observed", None))

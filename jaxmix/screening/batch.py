@@ -97,7 +97,7 @@ class ScreeningBatch(BatchFit):
             index=list(self.names),
         ).iloc[self._terms.forced :]
         table = table[table["share chosen"] > 0].sort_values("share chosen", ascending=False, kind="stable")
-        notes = []
+        notes = self.failure_notes
         if len(table) > _MOST_SHOWN:
             notes.append(f"{len(table) - _MOST_SHOWN} terms that were chosen less often are not shown.")
         if not self.exhaustive.all():

@@ -93,10 +93,11 @@ def _estimates(batch: BatchFit, analysis: Analysis) -> Iterator[tuple[str, str, 
     tested = [name for name in batch.names if analysis.tests is True or name in (analysis.tests or ())]
     tests = batch.tests(1 - analysis.alpha) if tested else None
     for index, name in enumerate(batch.names):
-        yield "estimate", name, batch.coef[:, index]
-        yield "se", name, batch.se[:, index]
-        for quantity in ["p", "lower", "upper"] if name in tested else ():
-            yield quantity, name, getattr(tests, quantity)[:, index]
+        by_quantity = {"estimate": batch.coef, "se": batch.se}
+        by_quantity |= {quantity: getattr(tests, quantity) for quantity in ["p", "lower", "upper"] if name in tested}
+        estimable = batch.estimable[:, index]
+        for quantity, values in by_quantity.items():
+            yield quantity, name, values[:, index] if estimable.all() else np.where(estimable, values[:, index], np.nan)
     for name, values in batch.parameters.items():
         if name not in batch.names and np.ndim(values) == 1 and values.dtype.kind in "biuf":
             yield "estimate", name, values

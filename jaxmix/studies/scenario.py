@@ -11,6 +11,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from jaxmix.data.frames import present_rows
 from jaxmix.errors import DataError, ModelError
 from jaxmix.inference.likelihood_ratio import BOOTSTRAP_DATASETS, NullDistribution, bootstrap_distribution
 from jaxmix.numerics.random import generator
@@ -212,7 +213,7 @@ class Setup:
             if values.shape[1:2] != (len(self.design),):
                 raise DataError(f"'{name}' needs a value for each of {len(self.design)} rows, not {values.shape[1:]}.")
         responses, observed = columns.pop("y"), columns.pop("observed", None)
-        return Datasets(responses, drawn | columns, None if observed is None else observed.astype(bool))
+        return Datasets(responses, drawn | columns, None if observed is None else present_rows(observed))
 
     def fit(self, scenario: Scenario, datasets: Datasets | Replicates) -> Chunk:
         """Fit every candidate to the datasets."""

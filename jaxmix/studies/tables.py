@@ -107,6 +107,7 @@ def _estimates(scores: _Scores) -> Table:
     estimate = scores.of("estimate")
     squared, se, covered = (scores.beside(estimate, quantity) for quantity in ("squared_error", "se", "covered"))
     fits, rmse = estimate["fits"], squared["mean"] ** 0.5
+    converged = scores.beside(estimate, "singular", by_term=False)["fits"]
     deviation = (estimate["squares"] / np.where(fits > 1, fits - 1, np.nan)) ** 0.5
     return estimate | {
         "mean_estimate": estimate["mean"],
@@ -119,7 +120,8 @@ def _estimates(scores: _Scores) -> Table:
         "coverage": covered["mean"],
         "coverage_mcse": covered["mcse"],
         **_limits("coverage", covered),
-        "failed": estimate["datasets"] - scores.beside(estimate, "singular", by_term=False)["fits"],
+        # A coefficient fails also where a replicate cannot estimate it. A correlation may be undefined in a sound fit.
+        "failed": estimate["datasets"] - np.where(np.isnan(se["fits"]), converged, fits),
     }
 
 

@@ -34,7 +34,7 @@ def assert_same(batch, index, fit):
 def test_a_batch_equals_its_single_fits_and_bad_datasets_spoil_nothing(name):
     model, params = MODELS[name]
     Y = model.simulate(params, 2500, seed=1)
-    Y[1, 0], Y[2, 5], Y[3] = np.nan, np.inf, 7.0
+    Y[1, 0], Y[2, 5], Y[3] = -np.inf, np.inf, 7.0
     batch = model.fit_many(Y)
     assert np.flatnonzero(~batch.converged).tolist() == [1, 2, 3]
     assert np.isnan(batch.coef[1:4]).all() and np.isnan(batch.loglik[1:4]).all() and not batch.singular[1:4].any()

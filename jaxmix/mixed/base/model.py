@@ -1,8 +1,9 @@
 """What linear and generalized mixed models share: the design, and reading parameters and batches against it."""
 
+import copy
 from collections.abc import Collection, Mapping, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import jax
 import numpy as np
@@ -13,18 +14,21 @@ from jaxmix.data.columns import finite
 from jaxmix.data.params import Params, check_keys, named_values
 from jaxmix.errors import DataError, ModelError, SizeLimitError, suggestion
 from jaxmix.formula.varying import coded_levels, encode_covariates
+from jaxmix.mixed.base.batch import MixedBatch
 from jaxmix.mixed.design.columns import Columns, formula_parts
+from jaxmix.mixed.design.identification import Rows
+from jaxmix.mixed.design.lost_rows import most_rows_in_doubt
 from jaxmix.mixed.design.matrices import MixedDesign
 from jaxmix.mixed.design.nesting import Nesting
 from jaxmix.mixed.design.parameters import named_components, read_factor
 from jaxmix.mixed.inference import containment
-from jaxmix.numerics.arrays import Floats
+from jaxmix.numerics.arrays import Bools, Floats
 from jaxmix.numerics.batching import map_chunks
 from jaxmix.numerics.random import Seed
 from jaxmix.numerics.stages import worth_compiling
 from jaxmix.numerics.streams import MOST_REPLICATES, stream_key
 from jaxmix.results.batch import BatchFit
-from jaxmix.results.datasets import Datasets
+from jaxmix.results.datasets import Datasets, Source
 from jaxmix.results.model import Covariates, Model
 from jaxmix.results.response import Pairing
 
@@ -32,7 +36,13 @@ _VALUES_PER_DRAW = 1 << 17
 
 
 class MixedModel(Model):
-    """A model whose linear predictor is offset + Xβ + Zb, with normal random effects b."""
+    """A model whose linear predictor is offset + Xβ + Zb, with normal random effects b.
+
+    The variances of the `held` effects stay at zero.
+    """
+
+    held: Bools
+    row_kind: Rows = "normal"
 
     def __init__(self, formula: str, design: MixedDesign) -> None:
         self.formula, self.design, self.rows = formula, design, design.source.rows
@@ -64,6 +74,19 @@ class MixedModel(Model):
     ) -> BatchFit:
         datasets = self._datasets(Y, covariates, observed)
         return self.fit_source(datasets, isinstance(Y, jax.Array) or worth_compiling(datasets.count))
+
+    def fit_as_given(self, source: Source, on_device: bool) -> MixedBatch:
+        """Fit every dataset with all of this model's terms. One that has a NaN or cannot estimate a term fails."""
+        raise NotImplementedError
+
+    @cached_property
+    def most_rows_in_doubt(self) -> int:
+        return most_rows_in_doubt(self.design)
+
+    def with_design(self, design: MixedDesign, held: Bools) -> Self:
+        twin = copy.copy(self)
+        twin.__dict__.update(design=design, nesting=Nesting(design), held=held)
+        return twin
 
     def simulate(
         self, params: Params, n: int = 1, seed: Seed = 0, *, start: int = 0, covariates: Covariates | None = None

@@ -1,6 +1,6 @@
 """A formula and a frame to the conditioned arrays that linear and generalized mixed models share."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -15,6 +15,7 @@ from jaxmix.data.conditioning import orthonormalize, report_aliased
 from jaxmix.data.frames import Data, Rows, as_frame, complete_rows
 from jaxmix.data.spelling import tidy
 from jaxmix.errors import DataError, FormulaError, ModelError, SizeLimitError, listed
+from jaxmix.formula.bases import State
 from jaxmix.formula.design import Design, build_design, evaluate
 from jaxmix.formula.parser import Expression, Formula, RandomTerm, parse_formula
 from jaxmix.mixed.covariance.blocks import BlockDiagonal, block_diagonal
@@ -157,10 +158,10 @@ class MixedDesign(Immutable):
     Both are conditioned under the row weights `scale`², and `basis.q` holds rows already multiplied by `scale`.
     """
 
-    def __init__(self, source: Source, scale: Floats | None = None) -> None:
+    def __init__(self, source: Source, scale: Floats | None = None, states: Mapping[str, State] = {}) -> None:
         self.source, self.scale = source, scale
         frame = source.rows.frame
-        self.fixed, matrix = build_design(source.formula.fixed, frame)
+        self.fixed, matrix = build_design(source.formula.fixed, frame, states)
         self.basis = orthonormalize(matrix if scale is None else matrix * scale[:, None])
         self.names = tuple(self.fixed.names[index] for index in self.basis.kept)
         self.aliased, aliased_notes = report_aliased(self.fixed.names, self.basis)
@@ -188,6 +189,13 @@ class MixedDesign(Immutable):
     def to_coef(self) -> Floats:
         """The matrix that turns coefficients on `basis.q` into those of `names`."""
         return self.basis.r_inverse
+
+    @cached_property
+    def conditioning(self) -> Floats:
+        """The matrix that turns the columns of `fixed`, as rows, into those of `basis.q` without `scale`."""
+        matrix = np.zeros((len(self.names), len(self.fixed.names)))
+        matrix[:, self.basis.kept] = self.to_coef.T
+        return matrix
 
     @cached_property
     def x(self) -> Floats:

@@ -36,10 +36,13 @@ class LMMBatch(MixedBatch):
             return engine.fit(prepared, own.stop - own.start)[0]
 
         self.estimates = found = self._chunks.map(fit)
-        self.sigma = found.sigma
-        parameters = {**name_components(model.design, found.deviations, found.correlations), "sigma": self.sigma}
+        parameters = {**name_components(model.design, found.deviations, found.correlations), "sigma": found.sigma}
         nobs = found.nobs.astype(int) if engine.varies else model.nobs
         super().__init__(model, found, nobs, parameters, self._satterthwaite, on_device)
+
+    @property
+    def sigma(self) -> Floats:
+        return self.parameters["sigma"]
 
     def _prepare_again(self, own: slice, size: int | None) -> Prepared:
         prepared = self._engine.prepare(self._reduction, self._source.take(own), size)
@@ -53,7 +56,7 @@ class LMMBatch(MixedBatch):
             prepared = self._kept.get(own.start) or self._prepare_again(own, self._chunks.device_size)
             return self._engine.satterthwaite(prepared, take_lanes(self.estimates, own))
 
-        return np.where(self.converged, self._chunks.map(compute), np.nan).T
+        return self._chunks.map(compute).T
 
     @cached_property
     @in_float64
@@ -66,7 +69,10 @@ class LMMBatch(MixedBatch):
             return conditional_parts(self.model.nesting, self._engine, self._prepare_again(own, None), found, datasets)
 
         cond_loglik, df, _ = Chunks(self._source, self._engine.lanes, self._engine.route.memory, False).map(compute)
-        return 2 * (df - cond_loglik)
+        caic = 2 * (df - cond_loglik)
+        for which, refit in self._refits:
+            caic[which] = refit.caic
+        return np.where(np.isnan(self.loglik), np.nan, caic)
 
     def criterion(self, name: str) -> Floats:
         """An information criterion by name: AIC, AICc, BIC, GIC or cAIC."""

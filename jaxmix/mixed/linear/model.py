@@ -14,7 +14,9 @@ from jaxmix.data.params import Params, numbers
 from jaxmix.errors import ConvergenceWarning, DataError, FormulaError, ModelError, warn
 from jaxmix.formula.design import evaluate
 from jaxmix.inference.likelihood_ratio import NullDistribution
+from jaxmix.mixed.base.batch import MixedBatch
 from jaxmix.mixed.base.model import MixedModel
+from jaxmix.mixed.base.second_pass import fit_again
 from jaxmix.mixed.base.simulation import Predictor
 from jaxmix.mixed.design.identification import check_identified
 from jaxmix.mixed.design.matrices import MixedDesign, read_source
@@ -50,7 +52,7 @@ class LMM(MixedModel):
             raise FormulaError("A linear model has one response column. For cbind(successes, failures), use glmer.")
         design = MixedDesign(source, None if source.weights is None else np.sqrt(source.weights))
         super().__init__(formula, design)
-        self._held, notes = check_identified(self.nesting)
+        self.held, notes = check_identified(self.nesting)
         design.notes.extend(notes)
         self.reml = bool(reml)
 
@@ -64,7 +66,7 @@ class LMM(MixedModel):
     def _shared(self, batch: bool) -> tuple[Engine, Placed[SharedReduction]]:
         with blas_for(self.design.basis.q.size):
             route = StrataRoute.detect(self.design) or BlockedRoute(self.nesting, roomy=not batch)
-            engine = Engine(self.nesting, route, self.reml, self._held, batch)
+            engine = Engine(self.nesting, route, self.reml, self.held, batch)
         return engine, Placed(SharedReduction.of(self.design, route.reducer, self.reml))
 
     @cached_property
@@ -83,7 +85,7 @@ class LMM(MixedModel):
             else:
                 route = VaryingRoute(self.nesting)
                 reduction = VaryingReduction.of(self.design, route, self.columns(varied), self.reml)
-                self._pipelines[varied] = Engine(self.nesting, route, self.reml, self._held, True), Placed(reduction)
+                self._pipelines[varied] = Engine(self.nesting, route, self.reml, self.held, True), Placed(reduction)
         return self._pipelines[varied]
 
     @property
@@ -126,7 +128,10 @@ class LMM(MixedModel):
             "that term."
         )
 
-    def fit_source(self, source: Source, on_device: bool) -> LMMBatch:
+    def fit_source(self, source: Source, on_device: bool) -> MixedBatch:
+        return fit_again(self.fit_as_given(source, on_device), source)
+
+    def fit_as_given(self, source: Source, on_device: bool) -> LMMBatch:
         varied = self._used(source.varied)
         pipeline = self.pipeline(varied if varied or source.lacks_rows else None)
         return LMMBatch(self, *pipeline, source, on_device and (not varied or self.columns(varied).on_device))

@@ -46,7 +46,7 @@ def influence(
     for left_out in np.split(chosen, range(step, len(chosen), step)):
         observed = grouping.codes != left_out[:, None]
         batch = fit_many(np.broadcast_to(fit.response, observed.shape), observed=observed)
-        change = fit.coef - batch.coef
+        change = np.where(batch.estimable, fit.coef - batch.coef, np.nan)
         distance = ((change @ whiten.T) ** 2).sum(1) / max(len(whiten), 1)
         dfbetas = {f"dfbetas[{name}]": column for name, column in zip(design.names, (change / batch.se).T, strict=True)}
         measures = pd.DataFrame({"cooks_distance": distance, **dfbetas, **batch.parameters})
@@ -54,8 +54,11 @@ def influence(
         measures.insert(0, "rows", (~observed).sum(1))
         parts.append(measures.assign(converged=batch.converged))
     table = NotedTable(pd.concat(parts).set_axis(labels[chosen]))
+    table.attrs["notes"] = []
     if failed := listed(table.index[~table["converged"]]):
-        table.attrs["notes"] = [
-            f"The model cannot be fitted without {failed}, as when a coefficient rests on it alone."
-        ]
+        table.attrs["notes"].append(f"The model cannot be fitted without {failed}.")
+    if needed := listed(table.index[table["converged"] & table["cooks_distance"].isna()]):
+        table.attrs["notes"].append(
+            f"Some coefficients cannot be estimated without {needed}, so their change is blank."
+        )
     return table
