@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from enum import IntEnum
-from typing import Any
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import pandas as pd
@@ -30,6 +30,7 @@ class Failure(IntEnum):
     POOR_DRAWS = 9
     UNSUITED_RUNS = 10
     UNIDENTIFIED = 11
+    EMPTY_CATEGORY = 12
 
 
 _REASONS = {
@@ -45,6 +46,7 @@ _REASONS = {
     Failure.POOR_DRAWS: "the chains or resamples did not pass their checks",
     Failure.UNSUITED_RUNS: "the runs that are left do not suit the method",
     Failure.UNIDENTIFIED: "the rows that are left cannot tell the variances apart",
+    Failure.EMPTY_CATEGORY: "no row has one of the response's categories",
 }
 
 
@@ -60,6 +62,10 @@ class BatchFit(Summarized):
     """
 
     notes: Sequence[str] = ()
+    # What `put` replaces: arrays of shape (datasets,), those of the shape of `coef`, and dicts like `parameters`.
+    per_dataset: ClassVar[tuple[str, ...]] = ("loglik", "nobs", "sample_size", "converged", "singular", "failure")
+    per_term: ClassVar[tuple[str, ...]] = ("coef", "se")
+    per_parameter: ClassVar[tuple[str, ...]] = ("parameters",)
 
     def __init__(
         self,
@@ -90,6 +96,42 @@ class BatchFit(Summarized):
 
     def __len__(self) -> int:
         return len(self.converged)
+
+    def put(self, which: Ints, refit: Self, estimable: Bools | None = None) -> None:
+        """Replace some fits by those of `refit`, whose model may lack terms, so that only some are `estimable`."""
+        for name in [*self.per_dataset, *(["npar"] if np.ndim(self.npar) or np.any(refit.npar != self.npar) else [])]:
+            self._place(name, which, getattr(refit, name))
+        for name in self.per_term:
+            self._place(name, which, self._by_name(refit, getattr(refit, name)))
+        for name in self.per_parameter:
+            self._place_by_key(name, which, getattr(refit, name))
+        self._place("estimable", which, refit.estimable if estimable is None else estimable)
+
+    def fail(self, which: Ints, failure: Failure) -> None:
+        """Take back the fits of some datasets."""
+        blanks = dict.fromkeys(["loglik", *self.per_term], np.nan)
+        for name, value in {**blanks, "converged": False, "singular": False, "failure": failure}.items():
+            self._place(name, which, value)
+        for name in self.per_parameter:
+            self._place_by_key(name, which, {})
+
+    def _placed(self, whole: Any, which: Ints, part: Any) -> NDArray[Any]:
+        """Arrays are copied first, since they may be views of the engine's own."""
+        whole = np.array(np.broadcast_to(whole, (len(self), *np.shape(whole)[1:])))
+        whole[which] = part
+        return whole
+
+    def _place(self, name: str, which: Ints, part: Any) -> None:
+        setattr(self, name, self._placed(getattr(self, name), which, part))
+
+    def _place_by_key(self, name: str, which: Ints, parts: Mapping[str, Any]) -> None:
+        wholes = getattr(self, name).items()
+        setattr(self, name, {key: self._placed(whole, which, parts.get(key, np.nan)) for key, whole in wholes})
+
+    def _by_name(self, refit: Self, values: Floats) -> Floats:
+        """A refit's columns in this batch's order, with NaN for those that it dropped."""
+        places = [refit.names.index(name) if name in refit.names else -1 for name in self.names]
+        return np.column_stack([values, np.full(len(values), np.nan)])[:, places]
 
     @property
     def reason(self) -> NDArray[Any]:

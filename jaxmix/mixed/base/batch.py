@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Mapping
-from typing import Any, ClassVar, Self, TypeVar
+from typing import Any, Self, TypeVar
 
 import jax
 import numpy as np
@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 from jaxmix.mixed.solvers.planning import MOST_BYTES
 from jaxmix.numerics.arrays import Bools, Floats, Ints
 from jaxmix.numerics.batching import map_chunks, map_lane_chunks, most_per_chunk, power_of_four, threads_at_hand
-from jaxmix.results.batch import BatchFit, Failure
+from jaxmix.results.batch import BatchFit
 from jaxmix.results.datasets import Source
 
 T = TypeVar("T")
@@ -63,12 +63,7 @@ class Chunks:
 
 
 class MixedBatch(BatchFit):
-    """`found` is the engine's result for all the datasets, which it has on the last axis.
-
-    `per_dataset` names the arrays, with one entry for each dataset, that `put` replaces.
-    """
-
-    per_dataset: ClassVar[tuple[str, ...]] = ("loglik", "nobs", "converged", "singular", "failure")
+    """`found` is the engine's result for all the datasets, which it has on the last axis."""
 
     def __init__(
         self,
@@ -97,35 +92,8 @@ class MixedBatch(BatchFit):
         )
 
     def put(self, which: Ints, refit: Self, estimable: Bools | None = None) -> None:
-        """Replace some fits by those of `refit`, which may have fewer coefficients."""
-
-        def placed(whole: Any, part: Any) -> Any:
-            whole = np.array(np.broadcast_to(whole, (len(self), *np.shape(whole)[1:])))
-            whole[which] = part
-            return whole
-
-        for name in [*self.per_dataset, *([] if np.all(refit.npar == self.model.npar) else ["npar"])]:
-            setattr(self, name, placed(getattr(self, name), getattr(refit, name)))
-        self.coef, self.se = (placed(getattr(self, k), self._by_name(refit, getattr(refit, k))) for k in ("coef", "se"))
-        self.parameters = {name: placed(values, refit.parameters[name]) for name, values in self.parameters.items()}
-        self.estimable = placed(self.estimable, refit.estimable if estimable is None else estimable)
-        self.sample_size = self.nobs
+        super().put(which, refit, estimable)
         self._refits.append((which, refit))
-
-    def fail(self, which: Ints, failure: Failure) -> None:
-        """Take back the fits of some datasets."""
-        if len(which):
-            self.converged, self.singular, self.failure = map(np.array, (self.converged, self.singular, self.failure))
-            self.converged[which], self.singular[which], self.failure[which] = False, False, failure
-            self.coef, self.se, self.loglik = map(np.array, (self.coef, self.se, self.loglik))
-            self.parameters = {name: np.array(values) for name, values in self.parameters.items()}
-            for values in (self.coef, self.se, self.loglik, *self.parameters.values()):
-                values[which] = np.nan
-
-    def _by_name(self, refit: Self, values: Floats) -> Floats:
-        """A refit's columns in this batch's order, with NaN for those that it dropped."""
-        places = [refit.names.index(name) if name in refit.names else -1 for name in self.names]
-        return np.column_stack([values, np.full(len(values), np.nan)])[:, places]
 
     def _all_df(self) -> Floats:
         df = self._first_df()  # type: ignore[misc]

@@ -31,7 +31,7 @@ def most_rows_in_doubt(design: MixedDesign) -> int:
         if ((values @ q) ** 2).sum() < (1 - _NULL) * (values * values).sum():
             return rows
         sizes = np.sort(np.bincount(grouping.codes))[::-1]
-        bounds += [np.minimum(sizes, max(grouping.blocks)).sum(), sizes[:-1][: max(len(design.names), 1)].sum()]
+        bounds += [np.minimum(sizes, _widest(grouping)).sum(), sizes[:-1][: max(len(design.names), 1)].sum()]
     for one, other in permutations(design.groupings, 2):
         bounds.append(sparse.csr_array((np.ones(rows), (one.codes, other.codes))).max(axis=1).sum())
     return int(max((bound for bound in bounds if bound < rows), default=rows))
@@ -59,14 +59,18 @@ class Remains(NamedTuple):
         whole = _group_signs(design, np.ones((len(present), 1), bool))
         in_doubt = (_group_signs(design, present) != whole).any(0) | (present.sum(0) <= len(design.names) + 1)
         for grouping, own in zip(design.groupings, values, strict=True):
-            for block in np.split(own, np.cumsum(grouping.blocks)[:-1], axis=2):
-                in_doubt |= _null_projector(block).any((1, 2))
+            for _, block in grouping.covariance.placed:
+                in_doubt |= _null_projector(own[..., block]).any((1, 2))
         return cls(present.T, x, _null_projector(x), in_doubt)
 
     def estimable(self, design: MixedDesign, dataset: int) -> Bools:
         """Which of the model's coefficients a dataset determines."""
         to_coef = design.to_coef
         return np.linalg.norm(to_coef @ self.null[dataset], axis=1) < _ESTIMABLE * np.linalg.norm(to_coef, axis=1)
+
+
+def _widest(grouping: Grouping) -> int:
+    return max(block.size for block in grouping.covariance.blocks)
 
 
 def _null_projector(matrices: Floats) -> Floats:
@@ -82,7 +86,7 @@ def _group_signs(design: MixedDesign, present: Bools) -> Floats:
 
     all_sizes = [sizes(grouping) for grouping in design.groupings]
     levels = [np.count_nonzero(own, axis=0) for own in all_sizes]
-    few_rows = [np.minimum(own.max(0), max(g.blocks) + 1) for own, g in zip(all_sizes, design.groupings, strict=True)]
+    few_rows = [np.minimum(own.max(0), _widest(g) + 1) for own, g in zip(all_sizes, design.groupings, strict=True)]
     few_levels = [np.minimum(own, max(len(design.names), 1) + 1) for own in levels]
     return np.array([*few_rows, *few_levels, *(one * (one == other) for one, other in combinations(levels, 2))])
 
