@@ -10,6 +10,8 @@ Ints = NDArray[np.integer[Any]]
 Bools = NDArray[np.bool_]
 
 
+_ON_HOST = (np.ndarray, np.generic, int, float)
+
 AnyArray = Any
 """A NumPy array, a JAX array or a tracer."""
 
@@ -17,11 +19,7 @@ AnyArray = Any
 def namespace(*values: Any) -> Any:
     """Return `jax.numpy` if any of the values is a JAX array or a tracer, and otherwise NumPy."""
     for value in values:
-        if (
-            type(value) is not np.ndarray
-            and hasattr(value, "__array_namespace__")
-            and type(value).__module__ != "numpy"
-        ):
+        if not isinstance(value, _ON_HOST) and hasattr(value, "__array_namespace__"):
             return value.__array_namespace__()
     return np
 

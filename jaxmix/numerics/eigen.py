@@ -9,7 +9,7 @@ import numpy as np
 from jaxmix.numerics.arrays import AnyArray, Floats, namespace
 from jaxmix.numerics.batching import on_accelerator
 from jaxmix.numerics.control import repeat
-from jaxmix.numerics.lanes import diagonal
+from jaxmix.numerics.lanes import diagonal, identity
 
 _FEW = 16
 _TINY = 1e-300
@@ -32,7 +32,7 @@ def descending_eigh(matrices: Floats) -> tuple[Floats, Floats]:
 
 def principal_axes(matrix: AnyArray) -> tuple[AnyArray, AnyArray]:
     """The eigenvalues of symmetric matrices (k, k, lanes), largest first, and their eigenvectors as columns."""
-    if len(matrix) == 2:
+    if _by_rotation(matrix):
         return _rotated(matrix[0, 0], matrix[1, 0], matrix[1, 1])
     values, vectors = _each(namespace(matrix).linalg.eigh, matrix)
     return values[::-1], vectors[:, ::-1]
@@ -41,12 +41,16 @@ def principal_axes(matrix: AnyArray) -> tuple[AnyArray, AnyArray]:
 def principal_axes_of_root(root: AnyArray) -> tuple[AnyArray, AnyArray]:
     """`principal_axes` of root root'. A small eigenvalue keeps the digits that forming that product would lose."""
     xp = namespace(root)
-    if len(root) != 2:
+    if not _by_rotation(root):
         vectors, deviations = _each(lambda matrix: xp.linalg.svd(matrix)[:2], root)
         return deviations * deviations, vectors
     (a, b), (c, d) = root
     (large, _), vectors = _rotated(a * a + b * b, a * c + b * d, c * c + d * d)
     return xp.array([large, (a * d - b * c) ** 2 / xp.maximum(large, _TINY)]), vectors
+
+
+def _by_rotation(matrix: AnyArray) -> bool:
+    return len(matrix) == 2 and (matrix.shape[2] >= _FEW or namespace(matrix) is not np)
 
 
 def _rotated(a: AnyArray, b: AnyArray, d: AnyArray) -> tuple[AnyArray, AnyArray]:
@@ -59,12 +63,12 @@ def _rotated(a: AnyArray, b: AnyArray, d: AnyArray) -> tuple[AnyArray, AnyArray]
     return xp.array([a - half + radius, a - half - radius]), xp.array([[cos, -sin], [sin, cos]])
 
 
-def _each(decompose: Callable[[AnyArray], Any], matrix: AnyArray) -> tuple[AnyArray, ...]:
+def _each(decompose: Callable[[AnyArray], Any], matrix: AnyArray) -> list[AnyArray]:
     """LAPACK on every lane, which NumPy refuses for NaN. In compiled code a CPU goes one by one, lest it deadlock."""
     xp = namespace(matrix)
     stack = xp.where(xp.isfinite(matrix), matrix, 0.0).transpose(2, 0, 1)
     parts = decompose(stack) if xp is np or on_accelerator() else jax.lax.map(decompose, stack)
-    return tuple(part.transpose(*range(1, part.ndim), 0) for part in parts)
+    return [part.T if part.ndim == 2 else part.transpose(1, 2, 0) for part in parts]
 
 
 def inverse_root(matrix: AnyArray, flat: float) -> tuple[AnyArray, AnyArray]:
@@ -81,7 +85,6 @@ def inverse_root(matrix: AnyArray, flat: float) -> tuple[AnyArray, AnyArray]:
         share = xp.where(index > j, row, 0.0) / xp.where(row[j] > least[j], row[j], np.inf)
         return rest - share[:, None] * row, root - root[:, j, None] * share
 
-    identity = xp.broadcast_to(np.eye(len(matrix))[:, :, None], matrix.shape)
-    rest, root = repeat(len(matrix) - 1, eliminate, (matrix, identity))
+    rest, root = repeat(len(matrix) - 1, eliminate, (matrix, identity(len(matrix)) + xp.zeros(matrix.shape)))
     pivots = diagonal(rest)
     return root / xp.sqrt(xp.where(pivots > least, pivots, np.inf)), pivots

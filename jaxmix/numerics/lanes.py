@@ -6,7 +6,7 @@ small matrices are factored in plain `jnp`, and large ones go to LAPACK one at a
 """
 
 from collections.abc import Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import jax
@@ -47,6 +47,12 @@ def across(constant: np.ndarray, like: Array) -> np.ndarray:
 
 def transpose(matrix: AnyArray) -> AnyArray:
     return matrix.swapaxes(0, 1)
+
+
+@cache
+def identity(size: int) -> np.ndarray:
+    """(size, size, 1)"""
+    return np.eye(size)[:, :, None]
 
 
 def diagonal(matrix: AnyArray) -> AnyArray:
@@ -112,8 +118,8 @@ def _sweep_jvp(count: int, primals: tuple[Array], tangents: tuple[Array]) -> tup
     """
     swept, change = sweep(primals[0], count), tangents[0]
     rest = len(change) - count
-    identity = jnp.broadcast_to(across(np.eye(rest), change), swept.schur.shape)
-    reduction = jnp.concatenate([-swept.solution, identity])
+    ones = jnp.broadcast_to(across(np.eye(rest), change), swept.schur.shape)
+    reduction = jnp.concatenate([-swept.solution, ones])
     reduced, corner = matmul(change, reduction), change[:count, :count]
     return swept, Swept(
         inverse=-matmul(swept.inverse, matmul(corner, swept.inverse)),

@@ -29,8 +29,10 @@ def tile_of(tree: T, first: Array, lanes: int) -> T:
 def map_tiles(compute: Callable[[Any, int], T], count: AnyArray, size: int, lanes: int) -> T:
     """Join `compute(first lane, lanes)` over the tiles. In compiled code the result is padded to `size` lanes."""
     if namespace(count) is np:
+        if count <= lanes:
+            return compute(0, count)
         tiles = [compute(first, min(lanes, count - first)) for first in range(0, count, lanes)]
-        return tiles[0] if len(tiles) == 1 else jax.tree.map(lambda *leaves: np.concatenate(leaves, -1), *tiles)
+        return jax.tree.map(lambda *leaves: np.concatenate(leaves, -1), *tiles)
     one = jax.jit(lambda tile: compute(tile * lanes, lanes))
 
     def fill(tile: Array, whole: T) -> T:

@@ -50,6 +50,11 @@ class BlockDiagonal(Covariance):
         return np.concatenate([block.is_scale for block in self.blocks])
 
     @cached_property
+    def curvature_weights(self) -> Floats:
+        """The expected second derivative of the deviance in each parameter, for a group that is seen without noise."""
+        return 2.0 + 2 * self.is_scale[:, None]
+
+    @cached_property
     def members(self) -> Floats:
         """One where a direction has a parameter: (K, parameters, 1)."""
         return (np.arange(self.size)[:, None] == self.directions)[:, :, None].astype(float)

@@ -15,7 +15,7 @@ import numpy as np
 
 from jaxmix.numerics.arrays import AnyArray, Bools, Floats, Ints, namespace
 from jaxmix.numerics.eigen import principal_axes, principal_axes_of_root
-from jaxmix.numerics.lanes import diagonal, matmul, transpose
+from jaxmix.numerics.lanes import diagonal, identity, matmul, transpose
 
 
 class Spectrum(NamedTuple):
@@ -114,15 +114,11 @@ class Diagonal(Covariance):
     def is_scale(self) -> Bools:
         return np.ones(self.size, bool)
 
-    @cached_property
-    def _identity(self) -> AnyArray:
-        return np.eye(self.size)[:, :, None]
-
     def root(self, theta: AnyArray) -> AnyArray:
-        return theta * self._identity
+        return theta * identity(self.size)
 
     def spectrum(self, covariance: AnyArray) -> Spectrum:
-        return Spectrum(diagonal(covariance), namespace(covariance).zeros(covariance.shape) + self._identity)
+        return Spectrum(diagonal(covariance), namespace(covariance).zeros(covariance.shape) + identity(self.size))
 
 
 @dataclass(frozen=True)

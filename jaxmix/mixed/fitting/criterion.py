@@ -19,6 +19,7 @@ Deviance = Callable[[list[Array], Array, Any, Any, Any], tuple[Array, Any]]
 """Maps (each grouping's Λ, the parameters after θ, structure, statistics, the best aux so far) to (deviance, aux)."""
 
 _TILES_PER_CALL = 16
+_LANES_PER_CALL = 1024
 
 
 class Run(NamedTuple):
@@ -78,7 +79,7 @@ class Criterion:
         packed, count = pack(run), len(run.tolerance)
         if count == self.lanes == 1:
             return Packed(np.asarray(_descend_packed(self, packed, statistics, None)), packed.layout).unpack()
-        width, parts = self.lanes * (_TILES_PER_CALL if self.lanes > 1 else 1), []
+        width, parts = max(min(self.lanes * _TILES_PER_CALL, _LANES_PER_CALL), self.lanes) if self.lanes > 1 else 1, []
         for first in range(0, count, width):
             own = jax.tree.map(lambda m, at=first: pad(m[:, at : at + width], len(m), width), (packed, statistics))
             used = min(width, count - first)

@@ -88,7 +88,7 @@ class Information(NamedTuple):
         noise_share = error / (variances + error)
         # The expected curvature vanishes at a zero variance. There the observed one is of the order of √groups.
         curvature = xp.maximum(self.groups * (1 - noise_share), self.groups**0.5 / 2)
-        return Chart(basis, theta, curvature[directions] * (2.0 + 2 * self.covariance.is_scale[:, None]), noise_share)
+        return Chart(basis, theta, curvature[directions] * self.covariance.curvature_weights, noise_share)
 
     def factor(self, basis: AnyArray, theta: AnyArray) -> AnyArray:
         """Λ, (K, K, lanes). `theta` may go on with other parameters."""

@@ -16,7 +16,7 @@ from jaxmix.mixed.fitting.criterion import Criterion, Run
 from jaxmix.mixed.fitting.information import Information
 from jaxmix.numerics.arrays import AnyArray, Bools, Ints, namespace
 from jaxmix.numerics.control import if_any, select
-from jaxmix.numerics.lanes import matmul
+from jaxmix.numerics.lanes import identity, matmul
 from jaxmix.numerics.optimize import begin_descent
 from jaxmix.numerics.packing import Packed
 from jaxmix.numerics.tiles import drain, put_lanes, take_lanes
@@ -30,6 +30,7 @@ _GOOD_ENOUGH = 1e-5
 _ROUGH = 2e-4
 _ROUNDING = 1e-15
 _WORST_ROUNDING = 1e-3
+_CLEARLY_NOT_ZERO = 1e-2
 _DWARFS = 30.0
 _RESIDUAL_AT_ZERO = 1e7
 
@@ -86,12 +87,17 @@ class _Lane(NamedTuple):
 
 
 class Search(NamedTuple):
-    """A criterion with its plan. `tolerance` is the gain in deviance below which a descent has converged."""
+    """A criterion with its plan. `tolerance` is the gain in deviance below which a descent has converged.
+
+    A variance that is `clear` times its error variance, and below `large`, calls for no attempt after the first.
+    """
 
     criterion: Criterion
     information: Information
     attempts: Attempt
     reach: AnyArray
+    clear: AnyArray
+    large: AnyArray
     tolerance: AnyArray
 
     @classmethod
@@ -100,7 +106,12 @@ class Search(NamedTuple):
     ) -> Self:
         """`held` and the facts about the `design` are those of `plan_attempts`."""
         attempts = plan_attempts(information, held, **design)
-        return cls(criterion, information, attempts, reach(information), np.float64(tolerance))
+        later, within_reach = set(attempts.when[1:].tolist()), reach(information)
+        # This bounds the ratio at which `distance_from_zero` has come out of reach.
+        rise = np.maximum(within_reach * (When.WEAK in later), _CLEARLY_NOT_ZERO) / information.groups
+        clear = rise + np.sqrt(rise * (rise + 2)) + (np.inf if When.ALWAYS in later else 0.0)
+        large = information.noise * (_DWARFS if When.DWARFS_RESIDUAL in later else np.inf)
+        return cls(criterion, information, attempts, within_reach, clear, large, np.float64(tolerance))
 
     def run(self, statistics: Packed, start: Start, count: AnyArray) -> Optimum:
         """Search the first `count` lanes."""
@@ -144,54 +155,57 @@ class Search(NamedTuple):
         only_evaluate: AnyArray,
     ) -> tuple[Run, AnyArray]:
         xp, (basis, x, curvature, noise_share) = namespace(spectrum.axes), information.chart(spectrum, least)
-        inverse_hessian = np.eye(len(x))[:, :, None] / curvature
+        inverse_hessian = identity(len(x)) / curvature
         if start.free is not None:
             side = xp.zeros((len(x), *start.free.shape))
             rows = [inverse_hessian, side], [side.swapaxes(0, 1), start.free_inverse_hessian]
             x, inverse_hessian = xp.concatenate([x, start.free]), xp.concatenate([xp.concatenate(r, 1) for r in rows])
-        evaluations = (59.0 + 10 * len(x)) * ~only_evaluate + 1
+        evaluations = xp.where(only_evaluate, 1.0, 60.0 + 10 * len(x))
         descent, longest = begin_descent(x, inverse_hessian, start.aux), _LONGEST_STEP * abs(x).max(0, initial=1.0)
         return Run(descent, basis * ~held, tolerance, evaluations, longest), noise_share
 
     def _after_descent(self, lane: _Lane, free_inverse_hessian: AnyArray) -> _Lane:
-        """Judge the descents that have ended, and begin the next ones."""
-        xp, end, best = namespace(lane.noise_share), lane.run.descent.best, lane.best
+        """Take the end of a first descent that leaves nothing to ask, as most do, and weigh the other ends."""
+        end, covariance = lane.run.descent.best, self.information.covariance
+        size, root, ended = len(covariance.directions), covariance.root(end.x), ~lane.run.running
+        spectrum = covariance.spectrum_of_root(matmul(lane.run.basis, root))
+        error, squares = self.information.error_variance(spectrum.variances), root * root
+        # Far from the guess the first curvature is wrong, and the decrement may be too.
+        total = squares.sum(1) + lane.noise_share
+        stale, near_zero = (total > _STALE) | (total < 1 / _STALE), squares.sum(0) < _NEAR_ZERO
+        unclear = stale | near_zero | (spectrum.variances < self.clear * error) | (spectrum.variances > self.large)
+        free, converged = end.x[size:] if len(end.x) > size else None, end.decrement < _GOOD_ENOUGH
+        found = Optimum(spectrum, free, end.value, end.aux, converged, 0 * error, lane.best.sigma_at_zero)
+        settled = ended & converged & ~unclear.any(0) & (lane.best.deviance == np.inf)
+
+        def weigh() -> _Lane:
+            # Zero is a stationary point of every direction's parameters, so look at the derivative in its variance.
+            slope = (covariance.members * (end.x * end.gradient)[:size]).sum(1)
+            converged = end.decrement < self._rounding(spectrum.variances)
+            doubtful = (stale | (near_zero & (slope < 0))).any(0) | ~converged
+            judged = found._replace(converged=converged, zero_below=self.information.negligible(error, self.tolerance))
+            return self._weigh(lane, judged, doubtful, free_inverse_hessian)
+
+        return if_any(ended & ~settled, weigh, lane._replace(best=select(settled, found, lane.best)))
+
+    def _weigh(self, lane: _Lane, found: Optimum, doubtful: AnyArray, free_inverse_hessian: AnyArray) -> _Lane:
+        """Keep the better point, and begin the next descent: `again` from a `doubtful` end, or for another attempt."""
+        xp, end, best = namespace(doubtful), lane.run.descent.best, lane.best
         ended, goal = ~lane.run.running, self.attempts.goal[lane.attempt]
-        found, doubtful = self._judge(lane.run, lane.noise_share)
         descended, rough = goal < Goal.CHECK_ZEROS.value, (goal == Goal.RESTART.value) & (lane.round == 0)
-        best = if_any(ended & (best.deviance < np.inf), lambda: self._better(best, found, goal, rough), found)
-        best = select(ended, best, lane.best)
+        best = select(ended, self._better(best, found, goal, rough), best)
 
         promising = end.value < xp.where(best.converged, best.deviance - _GOOD_ENOUGH, np.inf)
         again = xp.where(rough, promising, doubtful & descended & (lane.round < _ROUNDS - 1)) & (end.value < np.inf)
         weak, wanted = self._wanted(best)
         later = wanted & (np.arange(len(wanted))[:, None] > lane.attempt) & (best.deviance < np.inf)
         lane, going_on = lane._replace(best=best), ended & (again | later.any(0))
-
-        def go_on() -> _Lane:
-            number = xp.where(again, lane.attempt, later.argmax(0)).astype(np.int32)
-            point = select(again, found, best)
-            start = Start(None, point.aux, point.free, free_inverse_hessian)
-            begun = self._next_run(take_lanes(self.attempts, number), again, point, weak, start)
-            return select(going_on, _Lane(best, *begun, number, (lane.round + 1) * again), lane)
-
-        return if_any(going_on, go_on, lane)
-
-    def _judge(self, run: Run, noise_share: AnyArray) -> tuple[Optimum, AnyArray]:
-        """The end of a descent, and whether to descend again from there because it cannot be trusted."""
-        information, end, covariance = self.information, run.descent.best, self.information.covariance
-        size, root = len(covariance.directions), covariance.root(end.x)
-        spectrum = covariance.spectrum_of_root(matmul(run.basis, root))
-        converged = end.decrement < self._rounding(spectrum.variances)
-        # Far from the guess the first curvature is wrong, and the decrement may be too.
-        total = (root * root).sum(1) + noise_share
-        # Zero is a stationary point of every direction's parameters, so look at the derivative in its variance.
-        own = covariance.members * end.x[:size]
-        leaving_zero = ((own * own).sum(1) < _NEAR_ZERO) & ((own * end.gradient[:size]).sum(1) < 0)
-        doubtful = ((total > _STALE) | (total < 1 / _STALE) | leaving_zero).any(0) | ~converged
-        negligible = information.negligible(information.error_variance(spectrum.variances), self.tolerance)
-        free = end.x[size:] if len(end.x) > size else None
-        return Optimum(spectrum, free, end.value, end.aux, converged, negligible, converged & False), doubtful
+        if xp is np and not going_on.any():
+            return lane
+        number, point = xp.where(again, lane.attempt, later.argmax(0)).astype(np.int32), select(again, found, best)
+        start = Start(None, point.aux, point.free, free_inverse_hessian)
+        begun = self._next_run(take_lanes(self.attempts, number), again, point, weak, start)
+        return select(going_on, _Lane(best, *begun, number, (lane.round + 1) * again), lane)
 
     def _better(self, best: Optimum, found: Optimum, goal: AnyArray, rough: AnyArray) -> Optimum:
         """A lower deviance wins. So does a converged fit that is as low as one that did not converge, or simpler."""

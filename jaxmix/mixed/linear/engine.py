@@ -25,6 +25,7 @@ from jaxmix.numerics.arrays import AnyArray, Bools, Floats, namespace, pad
 from jaxmix.numerics.batching import on_accelerator
 from jaxmix.numerics.blas import blas_for
 from jaxmix.numerics.compilation import compiled
+from jaxmix.numerics.control import if_any
 from jaxmix.numerics.lanes import matmul
 from jaxmix.numerics.packing import Packed, pack
 from jaxmix.numerics.stages import Placed, to_host
@@ -96,12 +97,18 @@ def _search(search: Search, readout: Readout, prepared: Prepared, count: AnyArra
 
 def _read(reading: _Reading, prepared: Prepared, best: Optimum) -> Estimates:
     xp, readout, factor = namespace(prepared.unit), reading.readout, best.factor
-    computed, exact = best.deviance < np.inf, best.aux.rss < reading.least_rss * prepared.nobs
-    failure = xp.where(best.converged, Failure.NONE.value, Failure.NOT_CONVERGED.value)
-    failure = xp.where(computed, xp.where(exact, Failure.NO_RESIDUAL.value, failure), Failure.NOT_FINITE.value)
-    failure = xp.where(prepared.failure == Failure.NONE.value, failure, prepared.failure)
-    fitted = computed & ~exact
-    fingerprint, prepared = prepared.fingerprint, prepared._replace(unit=xp.where(fitted, prepared.unit, np.nan))
+    failure, unit = prepared.failure, prepared.unit
+    fitted = (best.deviance < np.inf) & (best.aux.rss >= reading.least_rss * prepared.nobs)
+
+    def with_failures() -> tuple[AnyArray, AnyArray]:
+        own = xp.where(best.converged, Failure.NONE.value, Failure.NOT_CONVERGED.value)
+        own = xp.where(
+            fitted, own, xp.where(best.deviance < np.inf, Failure.NO_RESIDUAL.value, Failure.NOT_FINITE.value)
+        )
+        return xp.where(failure == Failure.NONE.value, own, failure), xp.where(fitted, unit, np.nan)
+
+    failure, unit = if_any(~(fitted & best.converged), with_failures, (failure, unit))
+    fingerprint, prepared = None if reading.to_user is None else prepared.fingerprint, prepared._replace(unit=unit)
     sigma = prepared.sigma(best.aux)
     components = None, None
     if reading.to_user is not None:
@@ -169,7 +176,7 @@ class Engine:
         count, lanes = source.count, 1 << max(_VALUES_PER_TILE * self._widening // self.rows, 1).bit_length() - 1
         if size is None:
             with np.errstate(all="ignore"), blas_for(self.design.basis.q.size):
-                return _reduce(reduction.host, source, count, count, max(8 * lanes, min(16, self.lanes)))
+                return _reduce(reduction.host, source, count, count, max(2 * lanes, min(16, self.lanes)))
         lanes = min(max(lanes, min(8, self.lanes)), 256 * self._widening, size)
         return _compiled_reduce(reduction.device, source.on_device(size), np.int32(count), size=size, lanes=lanes)
 
