@@ -109,8 +109,12 @@ def _free_of(blocks: list[Floats], size: int) -> Floats:
 def _terms(fixed: FixedEffects) -> list[_Term]:
     design, frame, aliased = fixed.design, fixed.frame, fixed.aliased
     evaluator = Evaluator(frame, dict(design.levels), dict(design.states))
-    constant = np.ones((len(frame), 1)) if fixed.scale is None else fixed.scale[:, None]
-    terms = [_Term("Intercept", frozenset(), frozenset(), fixed.basis.q.T @ constant, 1, 0)] * fixed.adds_intercept
+    constant = np.ones((len(frame), 1))
+
+    def coordinates(columns: Floats) -> Floats:
+        return fixed.basis.q.T @ fixed.whiten(columns)
+
+    terms = [_Term("Intercept", frozenset(), frozenset(), coordinates(constant), 1, 0)] * fixed.adds_intercept
     for term, nodes in zip(design.terms, parse_terms(design.expression.text), strict=True):
         columns, covariates = constant, set()
         for node in nodes:
@@ -123,5 +127,5 @@ def _terms(fixed: FixedEffects) -> list[_Term]:
             columns = (columns[:, :, None] * own[:, None]).reshape(len(frame), -1)
         lost = sum(design.names[column] in aliased for column in term.columns)
         variables = frozenset(map(str, nodes)), frozenset(covariates)
-        terms.append(_Term(term.name, *variables, fixed.basis.q.T @ columns, len(term.columns) - lost, lost))
+        terms.append(_Term(term.name, *variables, coordinates(columns), len(term.columns) - lost, lost))
     return terms

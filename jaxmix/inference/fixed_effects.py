@@ -1,5 +1,6 @@
 """The fixed part of a regression: how to build rows of X, and which of them the data can estimate."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -13,7 +14,7 @@ _ESTIMABLE = 1e-6
 
 
 class FixedEffects(NamedTuple):
-    """The `design` of the fitted rows `frame`. `basis` orthonormalizes its matrix with the rows times `scale`.
+    """The `design` of the fitted rows `frame`. `basis` orthonormalizes its matrix after `whiten`.
 
     With `adds_intercept`, a column of ones that the formula lacks goes first, as for ordinal cut-points.
     """
@@ -21,7 +22,7 @@ class FixedEffects(NamedTuple):
     design: Design
     frame: pd.DataFrame
     basis: Basis
-    scale: Floats | None = None
+    whiten: Callable[[Floats], Floats] = np.asarray
     adds_intercept: bool = False
 
     @property
@@ -43,6 +44,5 @@ class FixedEffects(NamedTuple):
         if kept.shape == matrix.shape:
             return kept, np.ones(len(matrix), bool)
         fitted = np.delete(self.design.matrix(self.frame), basis.kept[self.adds_intercept :] - self.adds_intercept, 1)
-        scaled = fitted if self.scale is None else fitted * self.scale[:, None]
-        gap = np.delete(matrix, basis.kept, axis=1) - (kept @ basis.r_inverse) @ (basis.q.T @ scaled)
+        gap = np.delete(matrix, basis.kept, axis=1) - (kept @ basis.r_inverse) @ (basis.q.T @ self.whiten(fitted))
         return kept, (np.abs(gap) <= _ESTIMABLE * np.abs(fitted).max(0)).all(1)

@@ -220,7 +220,7 @@ class MREMFit(Fit):
                 rows[:, 1:] if structure.family == "ordinal" else np.kron(np.eye(structure.axes), rows), robust
             )
 
-        tests = anova(FixedEffects(mean.design, frame, basis, None, mean.adds_constant), test, type)
+        tests = anova(FixedEffects(mean.design, frame, basis, adds_intercept=mean.adds_constant), test, type)
         table = NotedTable(_chi_square(*(tests[name] for name in JointTest._fields)))
         table.attrs = tests.attrs
         return table

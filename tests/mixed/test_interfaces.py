@@ -2,15 +2,20 @@
 
 from dataclasses import dataclass
 
+import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import pytest
-from scipy import linalg, optimize
+from scipy import linalg, optimize, sparse
 
 import jaxmix as jm
+from jaxmix.mixed.covariance.residual import Independent, Residual
 from jaxmix.mixed.covariance.structures import Covariance, Spectrum
 from jaxmix.mixed.design import matrices
+from jaxmix.mixed.elimination.factorization import Dense, Factored, Factorization
+from jaxmix.mixed.solvers import planning
 from jaxmix.numerics.lanes import diagonal, matmul, transpose
+from jaxmix.numerics.packing import tree_of_arrays
 
 GROUPS, VISITS = 20, 8
 
@@ -95,3 +100,68 @@ def test_a_new_covariance_structure_has_the_inference_of_its_nested_form(data, s
     assert jm.lrt(smaller, symmetric).df == 1
     with pytest.raises(jm.ModelError, match="not nested"):
         jm.lrt(jm.lmer("y ~ (0 + f || g)", data), symmetric)
+
+
+@tree_of_arrays
+class Known(Residual):
+    """Any R, by its Cholesky factor and the inverse of that."""
+
+    root: np.ndarray
+    inverse: np.ndarray
+
+    logdet = property(lambda self: 2 * np.log(np.diagonal(self.root)).sum())
+    mean_variance = property(lambda self: (self.root**2).sum(1).mean())
+
+    def whiten(self, columns):
+        return self.inverse @ columns
+
+    def unwhiten(self, columns):
+        return self.root @ columns
+
+
+def test_a_new_residual_covariance_is_fitted_and_simulated(data, monkeypatch):
+    serial = np.kron(np.eye(GROUPS), linalg.toeplitz(0.4 ** np.arange(VISITS)))
+    root = np.linalg.cholesky(serial)
+    monkeypatch.setattr(Independent, "of", lambda weights: Known(root, np.linalg.inv(root)))
+    fit = jm.lmer("y ~ x + (1 | g)", data)
+    between, within = assert_is_dense_optimum(fit, data, np.array([same(data.g), serial]))
+    v, residuals = between * same(data.g) + within * serial, data.y - fit.fixed_part
+    np.testing.assert_allclose(
+        fit.fitted - fit.fixed_part, between * same(data.g) @ np.linalg.solve(v, residuals), 1e-3
+    )
+    assert fit.anova()["p"].iloc[0] == pytest.approx(fit.table()["p"]["x"], rel=1e-6, abs=0)
+    draws = (fit.model.simulate(fit.params, 1000) - fit.fixed_part).reshape(-1, VISITS)
+    np.testing.assert_allclose(np.cov(draws.T), v[:VISITS, :VISITS], atol=0.04 * v[0, 0])
+    with pytest.raises(jm.ModelError, match="needs independent residuals"):
+        fit.model.fit_many([data.y], observed=[data.h > 0])
+
+
+@dataclass(frozen=True)
+class ByLU(Factorization):
+    def cost(self, size):
+        return size**3, size**2
+
+    def eliminate(self, matrix, size):
+        a, b, d = (part[..., 0] for part in (matrix[:size, :size], matrix[:size, size:], matrix[size:, size:]))
+        return (d - b.T @ jnp.linalg.solve(a, b))[..., None], jnp.linalg.slogdet(a)[1][None]
+
+    def solve(self, matrix, right):
+        return jnp.linalg.solve(matrix[..., 0], right)
+
+    def on_host(self, matrix):
+        solve = sparse.linalg.splu(matrix.tocsc()).solve
+        return Factored(solve, lambda count: lambda rows: (rows * solve(rows.toarray().T).T).sum(1))
+
+
+def test_a_new_factorization_serves_the_criterion_and_later_inference(data, monkeypatch):
+    monkeypatch.setattr(planning, "Dense", ByLU)
+    for method in ["eliminate", "solve", "on_host"]:
+        monkeypatch.delattr(Dense, method)
+    fit = jm.lmer("y ~ x + (1 | g) + (1 | h)", data)
+    parts = np.array([same(data.g), same(data.h), np.eye(len(data))])
+    variances = assert_is_dense_optimum(fit, data, parts)
+    covariances = variances[1] * np.eye(6)[data.h]
+    weights = np.linalg.solve(np.tensordot(variances, parts, 1), covariances)
+    np.testing.assert_allclose(fit.ranef["h"]["Intercept"], (data.y - fit.fixed_part) @ weights, rtol=1e-3)
+    np.testing.assert_allclose(fit.ranef_sd["h"]["Intercept"] ** 2, variances[1] - (covariances * weights).sum(0), 1e-3)
+    assert fit.table("kenward_roger")["df"]["x"] == pytest.approx(fit.table()["df"]["x"], rel=0.02)

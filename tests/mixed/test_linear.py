@@ -14,6 +14,7 @@ from threadpoolctl import threadpool_info
 import jaxmix as jm
 from jaxmix.mixed import likelihood
 from jaxmix.mixed.elimination import pairs
+from jaxmix.mixed.elimination.factorization import Dense
 from jaxmix.mixed.solvers import blocked, forms, planning
 from jaxmix.mixed.solvers.equations import Solver
 from jaxmix.mixed.solvers.strata import StrataRoute
@@ -313,7 +314,7 @@ def test_the_equations_of_a_wide_model_match_the_dense_ones():
     matrix = np.hstack([np.eye(5)[rng.integers(5, size=60)], rng.normal(size=(60, 30))])
     right = rng.normal(size=35)
     dense = np.linalg.solve(matrix.T @ matrix + np.diag(np.arange(35) < 5), right)
-    np.testing.assert_allclose(Solver(sparse.csr_array(matrix), 5, [(1, 5)]).solve(right), dense)
+    np.testing.assert_allclose(Solver(sparse.csr_array(matrix), 5, [(1, 5)], Dense()).solve(right), dense)
 
 
 @pytest.mark.parametrize("terms", ["(x || a)", "(1 | c/a)"])

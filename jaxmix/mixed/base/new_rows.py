@@ -61,7 +61,7 @@ class NewRows(NamedTuple):
         return values
 
     def expand(self, values: Floats) -> Floats:
-        """Spread one value per kept row over all rows, with NaN in the others."""
+        """Give the kept rows their values, with NaN in the others."""
         full = np.full(len(self.index), np.nan)
         full[self.kept] = values
         return full
@@ -131,7 +131,7 @@ def read_rows(design: MixedDesign, newdata: Data | None, used: Sequence[int], va
 
 
 def fixed_effects(design: MixedDesign) -> FixedEffects:
-    return FixedEffects(design.fixed, design.source.rows.frame, design.basis, design.scale)
+    return FixedEffects(design.fixed, design.source.rows.frame, design.basis, design.residual.whiten)
 
 
 def _group_codes(design: MixedDesign, grouping: Grouping, frame: pd.DataFrame) -> Ints:

@@ -68,11 +68,10 @@ class Columns:
             varies = any(any(matrix.varies) for matrix in own)
             return _Conditioned(own, conditioning, None) if varies else _Conditioned([], None, shared)
 
-        q = design.basis.q.T if design.scale is None else design.basis.q.T / design.scale
         roles = {role: name if (name := source.roles.get(role)) in names else None for role in ("offset", "weights")}
         offsets = [term for term in source.formula.offsets if names and any(matrices[id(term)].varies)]
         return cls(
-            conditioned([design.fixed], design.conditioning, q),
+            conditioned([design.fixed], design.conditioning, design.residual.unwhiten(design.basis.q).T),
             [conditioned(grouping.recipes, grouping.to_user.T, grouping.values) for grouping in design.groupings],
             [matrices[id(term)] for term in offsets],
             source.offset_without(offsets, argument=bool(roles["offset"]))[:, None],

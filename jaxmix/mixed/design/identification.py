@@ -96,7 +96,7 @@ def _spans(nesting: Nesting, wider: _Block, own: _Block) -> bool:
     design, pair = nesting.design, (wider[0], own[0])
     if pair[0] != pair[1] and not (pair in nesting.parents and pair[::-1] in nesting.parents):
         return False
-    one, other = (design.scaled_values(design.groupings[index])[block] for index, block in (wider, own))
+    one, other = (design.whitened_values(design.groupings[index])[block] for index, block in (wider, own))
     rest = other - (other @ one.T / one.shape[1]) @ one
     return bool(np.abs(rest).max() < _EQUAL)
 
@@ -106,7 +106,7 @@ def _is_absorbed(design: MixedDesign, own: _Block) -> bool:
     grouping = design.groupings[own[0]]
     if grouping.count > len(design.names):
         return False
-    values = design.scaled_values(grouping)[own[1]]
+    values = design.whitened_values(grouping)[own[1]]
     probe = (values * generator(0).standard_normal((len(values), grouping.count))[:, grouping.codes]).sum(0)
     return bool(((probe @ design.basis.q) ** 2).sum() > (1 - _EQUAL) * (probe @ probe))
 
@@ -120,7 +120,7 @@ def _mimics_residual(design: MixedDesign, held: Bools) -> bool:
     probe -= q @ (q.T @ probe)
     images = []
     for grouping, span in zip(design.groupings, design.spans, strict=True):
-        for values in design.scaled_values(grouping)[~held[span]]:
+        for values in design.whitened_values(grouping)[~held[span]]:
             z = effects_matrix(grouping.codes, values[None], grouping.count)
             image = z @ (z.T @ probe)
             images.append((image - q @ (q.T @ image)).ravel())

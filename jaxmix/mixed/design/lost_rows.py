@@ -27,7 +27,7 @@ def most_rows_in_doubt(design: MixedDesign) -> int:
     """A dataset with more rows than this, and with X of full rank, can estimate all the model's variances."""
     rows, q, bounds = len(design.source.rows), design.basis.q, [len(design.names) + 1]
     for grouping in design.groupings:
-        values = design.scaled_values(grouping)
+        values = design.whitened_values(grouping)
         if ((values @ q) ** 2).sum() < (1 - _NULL) * (values * values).sum():
             return rows
         sizes = np.sort(np.bincount(grouping.codes))[::-1]

@@ -19,6 +19,7 @@ from jaxmix.formula.bases import State
 from jaxmix.formula.design import Design, build_design, evaluate
 from jaxmix.formula.parser import Expression, Formula, RandomTerm, parse_formula
 from jaxmix.mixed.covariance.blocks import BlockDiagonal, block_diagonal
+from jaxmix.mixed.covariance.residual import Independent, Residual
 from jaxmix.mixed.covariance.structures import Covariance, Diagonal, Unstructured
 from jaxmix.numerics.arrays import Floats, Ints
 from jaxmix.results.model import Immutable
@@ -155,14 +156,14 @@ def _has_column(frame: pd.DataFrame, name: str) -> bool:
 class MixedDesign(Immutable):
     """The fixed columns as an orthonormal `basis`, and the random effects as `groupings` in the formula's order.
 
-    Both are conditioned under the row weights `scale`², and `basis.q` holds rows already multiplied by `scale`.
+    Both are conditioned after whitening by the `residual`, and `basis.q` is already whitened.
     """
 
-    def __init__(self, source: Source, scale: Floats | None = None, states: Mapping[str, State] = {}) -> None:
-        self.source, self.scale = source, scale
+    def __init__(self, source: Source, residual: Residual | None = None, states: Mapping[str, State] = {}) -> None:
+        self.source, self.residual = source, residual or Independent()
         frame = source.rows.frame
         self.fixed, matrix = build_design(source.formula.fixed, frame, states)
-        self.basis = orthonormalize(matrix if scale is None else matrix * scale[:, None])
+        self.basis = orthonormalize(self.residual.whiten(matrix))
         self.names = tuple(self.fixed.names[index] for index in self.basis.kept)
         self.aliased, aliased_notes = report_aliased(self.fixed.names, self.basis)
         self.notes = [*_row_notes(source), *aliased_notes]
@@ -174,7 +175,7 @@ class MixedDesign(Immutable):
                 if any((term.effects, term.correlated) == (other.effects, other.correlated) for other in terms)
                 else [term]
             )
-        self.groupings = tuple(_grouping(terms, frame, scale) for terms in by_group.values())
+        self.groupings = tuple(_grouping(terms, frame, self.residual) for terms in by_group.values())
         if len({grouping.name for grouping in self.groupings}) < len(self.groupings):
             raise DataError("A grouping column has the name of an interaction of others. Rename it without ':'.")
         self.covariance = block_diagonal(*(grouping.covariance.blocks for grouping in self.groupings))
@@ -214,8 +215,8 @@ class MixedDesign(Immutable):
             return "Remove the term."
         return f"{rows.notes[0]} If a label is only in its group's first row, write it in every row."
 
-    def scaled_values(self, grouping: Grouping) -> Floats:
-        return grouping.values if self.scale is None else grouping.values * self.scale
+    def whitened_values(self, grouping: Grouping) -> Floats:
+        return self.residual.whiten(grouping.values.T).T
 
 
 def _row_notes(source: Source) -> list[str]:
@@ -228,7 +229,7 @@ def _row_notes(source: Source) -> list[str]:
     return [f"{source.zero_weights} of {rows.total} rows were dropped for {cause}{also}."]
 
 
-def _grouping(terms: Sequence[RandomTerm], frame: pd.DataFrame, scale: Floats | None) -> Grouping:
+def _grouping(terms: Sequence[RandomTerm], frame: pd.DataFrame, residual: Residual) -> Grouping:
     columns = terms[0].group
     name = ":".join(columns)
     codes = combine([factor(frame[column]).codes for column in columns])
@@ -248,7 +249,7 @@ def _grouping(terms: Sequence[RandomTerm], frame: pd.DataFrame, scale: Floats | 
     matrix = np.hstack(matrices)
     to_user, values = np.zeros((len(effects), len(effects))), np.empty((len(effects), len(frame)))
     for structure, block in covariance.placed:
-        basis = orthonormalize(matrix[:, block] if scale is None else matrix[:, block] * scale[:, None])
+        basis = orthonormalize(residual.whiten(matrix[:, block]))
         if len(basis.kept) < structure.size:
             lost = [effect for index, effect in enumerate(effects[block]) if index not in basis.kept]
             raise DataError(
@@ -259,7 +260,7 @@ def _grouping(terms: Sequence[RandomTerm], frame: pd.DataFrame, scale: Floats | 
             length = np.sqrt((basis.r**2).sum() / structure.size)
             basis = basis._replace(q=basis.q @ basis.r / length, r=length * np.eye(structure.size))
         to_user[block, block] = basis.r_inverse * np.sqrt(len(frame))
-        values[block] = basis.q.T * (np.sqrt(len(frame)) if scale is None else np.sqrt(len(frame)) / scale)
+        values[block] = residual.unwhiten(basis.q).T * np.sqrt(len(frame))
     return Grouping(columns, codes, count, effects, covariance, values, to_user, recipes)
 
 

@@ -2,13 +2,14 @@
 
 With b = Λu, the penalized cross-product of the columns [Z border] is [[Λ'Z'ZΛ + I, Λ'Z'border], [·, border'border]].
 Eliminating u gives log det(Λ'Z'ZΛ + I) and the Schur complement border'V⁻¹border, where V = I + ZΛΛ'Z'. A chain of
-nested factors is block diagonal and goes group by group, innermost first. The crossed remainder is dense.
+nested factors is block diagonal and goes group by group, innermost first. The crossed remainder goes to a
+`Factorization`.
 
 Arrays have their matrix axes first, then groups, then one axis of lanes (see `numerics.lanes`).
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import jax
@@ -16,8 +17,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxmix.mixed.elimination.factorization import Dense, Factorization
 from jaxmix.mixed.elimination.pairs import SparseCoupling
-from jaxmix.numerics.lanes import Swept, across, matmul, sweep, transpose
+from jaxmix.numerics.lanes import across, matmul, sweep, transpose
 
 _LARGEST_ELEMENTWISE = 8
 
@@ -30,6 +32,7 @@ class Order:
     nested: tuple[int, ...]
     crossed: tuple[int, ...]
     counts: tuple[int, ...]
+    factorization: Factorization = field(default_factory=Dense)
 
 
 class Products(NamedTuple):
@@ -56,8 +59,8 @@ def eliminate_effects(
     _, dense, logdet = _eliminate_nested(factors, order, parents, products)
     if not order.crossed:
         return dense, logdet
-    swept = _sweep_crossed(factors, order, dense)
-    return swept.schur, logdet + swept.logdet
+    border, crossed_logdet = order.factorization.eliminate(*_penalize_crossed(factors, order, dense))
+    return border, logdet + crossed_logdet
 
 
 def inverse_form(order: Order, parents: Sequence[Array], products: Products, right: Sequence[Array]) -> Array:
@@ -82,8 +85,8 @@ def inverse_form(order: Order, parents: Sequence[Array], products: Products, rig
             carried -= matmul(transpose(coupling[:, : len(carried)]), head)[:, 0]
             carried = sum_groups(carried, parents[level], order.counts[order.nested[level + 1]])
     if order.crossed:
-        inverse = _sweep_crossed(factors, order, dense).inverse
-        total += jnp.sum(crossed * matmul(inverse, crossed[:, None])[:, 0], axis=0)
+        penalized, _ = _penalize_crossed(factors, order, dense)
+        total += jnp.sum(crossed * order.factorization.solve(penalized, crossed), axis=0)
     return total
 
 
@@ -125,11 +128,12 @@ def _eliminate_nested(
     return steps, dense, logdet
 
 
-def _sweep_crossed(factors: Sequence[Array], order: Order, dense: Array) -> Swept:
+def _penalize_crossed(factors: Sequence[Array], order: Order, dense: Array) -> tuple[Array, int]:
+    """Λ' dense Λ with the identity added for the crossed effects, and their number."""
     crossed = [(factors[grouping], order.counts[grouping]) for grouping in order.crossed]
     size = sum(len(factor) * count for factor, count in crossed)
     penalty = jnp.eye(len(dense), dtype=dense.dtype) * (np.arange(len(dense)) < size)
-    return sweep(_scale_crossed(dense, crossed, size) + penalty[:, :, None], size)
+    return _scale_crossed(dense, crossed, size) + penalty[:, :, None], size
 
 
 def weigh_groups(

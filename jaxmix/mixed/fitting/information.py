@@ -5,6 +5,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from jaxmix.mixed.covariance.blocks import BlockDiagonal
+from jaxmix.mixed.covariance.residual import Residual
 from jaxmix.mixed.covariance.structures import Spectrum
 from jaxmix.mixed.design.matrices import Grouping
 from jaxmix.mixed.design.nesting import Nesting
@@ -51,12 +52,12 @@ class Information(NamedTuple):
         for i, (grouping, span) in enumerate(zip(design.groupings, design.spans, strict=True)):
             # The variances are relative to σ², whose own error takes a share of what the groups tell.
             groups[span] = nesting.free_groups(i) * max(1 - grouping.count / len(grouping.codes), 0.5)
-            values = design.scaled_values(grouping)
+            values = design.whitened_values(grouping)
             sizes = np.bincount(grouping.codes, np.einsum("ij,ij->j", values, values)) / grouping.width
             noise[span] = np.exp(-np.log(sizes[sizes > 0]).mean())
             imbalance[span] = sizes.max() * noise[span]
             if grouping.effects != ("Intercept",):
-                inflation[span] = 1 / _least_variance_within(grouping, design.scale)
+                inflation[span] = 1 / _least_variance_within(grouping, values, design.residual)
             if len(grouping.covariance.blocks) == grouping.width > 1:
                 overlap = (values @ values.T / len(grouping.codes)) ** 2 - np.eye(grouping.width)
                 leak[span, span] = overlap * (overlap > _NEARLY_COLLINEAR)
@@ -95,11 +96,11 @@ class Information(NamedTuple):
         return matmul(basis, self.covariance.root(theta))
 
 
-def _least_variance_within(grouping: Grouping, scale: Floats | None) -> float:
-    """The least variance within groups of any combination of the effects' values that is not constant there."""
-    codes, weights = grouping.codes, None if scale is None else scale**2
-    values = grouping.values[grouping.effects[0] == "Intercept" :]
-    sums = np.array([np.bincount(codes, row if weights is None else weights * row) for row in values])
-    within = values - (sums / np.bincount(codes, weights)).take(codes, axis=1)
-    variances = np.linalg.eigvalsh((within if weights is None else within * weights) @ within.T / len(codes))
+def _least_variance_within(grouping: Grouping, values: Floats, residual: Residual) -> float:
+    """The least variance within groups of any combination of the whitened `values` that is not constant there."""
+    codes, constant = grouping.codes, residual.whiten(np.ones(len(grouping.codes)))
+    values = values[grouping.effects[0] == "Intercept" :]
+    means = np.array([np.bincount(codes, constant * row) for row in values]) / np.bincount(codes, constant * constant)
+    within = values - constant * means.take(codes, axis=1)
+    variances = np.linalg.eigvalsh(within @ within.T / len(codes))
     return float(variances[variances > _CONSTANT].min(initial=1.0))

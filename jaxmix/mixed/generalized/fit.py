@@ -13,6 +13,7 @@ from jaxmix.inference.estimands import Estimands, Targets
 from jaxmix.inference.uncertainty import Uncertainty
 from jaxmix.mixed.base.fit import Cluster, MixedFit
 from jaxmix.mixed.base.variances import r_squared
+from jaxmix.mixed.covariance.residual import Independent
 from jaxmix.mixed.generalized.engine import LARGEST_INTEGRATION_ERROR, Details, Estimates
 from jaxmix.mixed.solvers.equations import Equations
 from jaxmix.numerics.arrays import Floats
@@ -109,7 +110,7 @@ class GLMMFit(MixedFit):
 
     @cached_property
     def equations(self) -> Equations:
-        return Equations(self.model.nesting, self.factor, np.sqrt(self.working[1]))
+        return Equations(self.model.nesting, self.factor, Independent.of(self.working[1]))
 
     @cached_property
     def modes(self) -> Floats:

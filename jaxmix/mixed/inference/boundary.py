@@ -71,7 +71,7 @@ def _spectrum(design: MixedDesign, effect: int) -> tuple[Floats, Floats] | None:
     Z'Z is diagonal, and among groups of one size X disturbs no more directions than it has columns.
     """
     grouping, span = next(pair for pair in zip(design.groupings, design.spans, strict=True) if effect < pair[1].stop)
-    values = design.scaled_values(grouping)[effect - span.start]
+    values = design.whitened_values(grouping)[effect - span.start]
     sizes = np.bincount(grouping.codes, values * values).astype(float)
     overlap = effects_matrix(grouping.codes, values[None], grouping.count).T @ design.basis.q
     _, classes, members = np.unique((sizes / sizes.max()).round(11), return_inverse=True, return_counts=True)

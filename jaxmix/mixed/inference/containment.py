@@ -23,10 +23,9 @@ _NOT_NESTED = "so the models are not nested. Use jaxmix.compare."
 def check_contains(big: MixedDesign, small: MixedDesign, pairing: Pairing) -> None:
     """Raise `ModelError` unless some values of the larger model's parameters give the smaller model."""
     order = pairing.order
-    shift = pairing.sign * _column(small.source.offset, 0.0, len(order))[order]
-    shift -= _column(big.source.offset, 0.0, len(order))
-    columns = np.column_stack([(small.basis.q / _column(small.scale, 1.0, len(order))[:, None])[order], shift])
-    columns *= _column(big.scale, 1.0, len(order))[:, None]
+    offset, other = (np.zeros(len(order)) if own is None else own for own in (big.source.offset, small.source.offset))
+    shift = pairing.sign * other[order] - offset
+    columns = big.residual.whiten(np.column_stack([small.residual.unwhiten(small.basis.q)[order], shift]))
     left = np.linalg.norm(columns - big.basis.q @ (big.basis.q.T @ columns), axis=0)
     outside = np.flatnonzero(left > _OUTSIDE * np.linalg.norm(columns, axis=0))
     if len(outside):
@@ -45,10 +44,6 @@ def null_distribution(
     if reml is not None and df == 1 and lost[0].stop - lost[0].start == 1:
         return variance_null(larger, lost[0].start, reml, DRAWS, seed)[0]
     return chi_square_mixture(df)
-
-
-def _column(values: Floats | None, default: float, rows: int) -> Floats:
-    return np.full(rows, default) if values is None else values
 
 
 def lost_directions(larger: MixedDesign, smaller: MixedDesign, order: Ints) -> list[slice]:

@@ -24,7 +24,6 @@ from jaxmix.mixed.linear.inference.estimates import (
     Profiled,
     Strata,
     linear_estimands,
-    mean_noise,
 )
 from jaxmix.mixed.linear.inference.satterthwaite import Satterthwaite
 from jaxmix.mixed.solvers.equations import Equations
@@ -47,18 +46,18 @@ if TYPE_CHECKING:
 class LMMFit(MixedFit):
     """A fitted linear mixed model. Everything beyond the estimates is computed when it is first asked for.
 
-    `spread` is the covariance over σ² of the coefficients on the design's orthonormal basis.
+    `unscaled_vcov` is the covariance over σ² of the coefficients on the design's orthonormal basis.
     """
 
     plot_kinds = (*MixedFit.plot_kinds, "residuals", "qq", "influence")
 
-    def __init__(self, model: Any, response: Floats, estimates: Estimates, spread: Floats) -> None:
-        self.sigma, self.spread, self._estimates = float(estimates.sigma[0]), spread, estimates
+    def __init__(self, model: Any, response: Floats, estimates: Estimates, unscaled_vcov: Floats) -> None:
+        self.sigma, self.unscaled_vcov, self._estimates = float(estimates.sigma[0]), unscaled_vcov, estimates
         super().__init__(
             model,
             response,
             estimates.coef[:, 0],
-            self.sigma**2 * model.design.to_coef.dot(spread).dot(model.design.to_coef.T),
+            self.sigma**2 * model.design.to_coef.dot(unscaled_vcov).dot(model.design.to_coef.T),
             estimates.factor[..., 0],
             dispersion=self.sigma,
             loglik=estimates.loglik[0],
@@ -76,7 +75,7 @@ class LMMFit(MixedFit):
 
     @cached_property
     def equations(self) -> Equations:
-        return Equations(self.model.nesting, self.factor, self.design.scale)
+        return Equations(self.model.nesting, self.factor, self.design.residual)
 
     @cached_property
     def modes(self) -> Floats:
@@ -98,7 +97,7 @@ class LMMFit(MixedFit):
             self.model.engine.search.information,
             self.response,
             self._coef,
-            self.spread,
+            self.unscaled_vcov,
             self.factor,
             self.sigma,
         )
@@ -141,10 +140,10 @@ class LMMFit(MixedFit):
                 raise ModelError(f"Cluster-robust tests have their own degrees of freedom. Leave out df={df!r}.")
             return ClusterRobust(self._record, self.equations.matrix, cluster)
         if df == "asymptotic":
-            return Uncertainty(self._coef, self.sigma**2 * self.spread, self.design.to_coef)
+            return Uncertainty(self._coef, self.sigma**2 * self.unscaled_vcov, self.design.to_coef)
         if df == "kenward_roger":
             return self._kenward_roger
-        return Satterthwaite(self._coef, self.spread, self.sigma, self.design.to_coef, self.curvature)
+        return Satterthwaite(self._coef, self.unscaled_vcov, self.sigma, self.design.to_coef, self.curvature)
 
     @cached_property
     def _kenward_roger(self) -> Uncertainty:
@@ -223,7 +222,8 @@ class LMMFit(MixedFit):
 
     def r2(self) -> pd.Series:
         """The `marginal` and `conditional` R², and the intraclass correlations `icc_adjusted` and `icc_unadjusted`."""
-        return r_squared(self.design, self._coef, self.sigma * self.factor, self.sigma**2 * mean_noise(self.design))
+        noise = self.sigma**2 * self.design.residual.mean_variance
+        return r_squared(self.design, self._coef, self.sigma * self.factor, noise)
 
     @property
     def icc(self) -> float:
@@ -256,7 +256,7 @@ class LMMFit(MixedFit):
 
         if kind == "influence":
             return plots.influence(self.influence(group)["cooks_distance"])
-        scaled = self.residuals.to_numpy() * (1.0 if self.design.scale is None else self.design.scale) / self.sigma
+        scaled = self.design.residual.whiten(self.residuals.to_numpy()) / self.sigma
         if kind == "residuals":
             return plots.residuals(self.linear_predictor, scaled)
         return plots.qq(scaled, self._modes_of(group)) if kind == "qq" else super()._plot(kind, group)

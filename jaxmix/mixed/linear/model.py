@@ -18,6 +18,7 @@ from jaxmix.mixed.base.batch import MixedBatch
 from jaxmix.mixed.base.model import MixedModel
 from jaxmix.mixed.base.second_pass import fit_again
 from jaxmix.mixed.base.simulation import Predictor
+from jaxmix.mixed.covariance.residual import Independent, Residual
 from jaxmix.mixed.design.identification import check_identified
 from jaxmix.mixed.design.matrices import MixedDesign, read_source
 from jaxmix.mixed.inference import containment
@@ -50,7 +51,7 @@ class LMM(MixedModel):
         source = read_source(formula, data, weights)
         if len(source.formula.response) != 1:
             raise FormulaError("A linear model has one response column. For cbind(successes, failures), use glmer.")
-        design = MixedDesign(source, None if source.weights is None else np.sqrt(source.weights))
+        design = MixedDesign(source, Independent.of(source.weights))
         super().__init__(formula, design)
         self.held, notes = check_identified(self.nesting)
         design.notes.extend(notes)
@@ -143,7 +144,8 @@ class LMM(MixedModel):
 
     def sampler(self, params: Params, varied: Collection[str] = ()) -> "_NormalSampler":
         coef, factor, sigma = self._read(params)
-        return _NormalSampler(Predictor.of(self.design, self.columns(varied), coef, factor), np.float64(sigma))
+        predictor = Predictor.of(self.design, self.columns(varied), coef, factor)
+        return _NormalSampler(predictor, np.float64(sigma), self.design.residual)
 
     def true_values(self, params: Params) -> dict[str, float]:
         coef, factor, sigma = self._read(params)
@@ -196,13 +198,16 @@ class LMM(MixedModel):
 class _NormalSampler(NamedTuple):
     predictor: Predictor
     sigma: AnyArray
+    residual: Residual
 
     def draw(self, key: AnyArray, first: AnyArray, lanes: int, covariates: Mapping[str, AnyArray]) -> AnyArray:
         rows, effects = self.predictor.columns.at(covariates), self.predictor.effects
         normals = streams.normal(key, first, effects + len(rows.offset), lanes)
+        xp, noise = namespace(key), self.sigma * normals[effects:]
+        if self.predictor.columns.weights_name is None:
+            return self.predictor.draw(normals, rows) + self.residual.unwhiten(noise)
         # A row with a weight of zero is not fitted, and gets no noise.
-        noise = self.sigma / namespace(key).sqrt(namespace(key).where(rows.weights == 0, np.inf, rows.weights))
-        return self.predictor.draw(normals, rows) + noise * normals[effects:]
+        return self.predictor.draw(normals, rows) + noise / xp.sqrt(xp.where(rows.weights == 0, np.inf, rows.weights))
 
 
 def lmer(formula: str, data: Data, reml: bool = True, weights: str | ArrayLike | None = None) -> LMMFit:
@@ -218,7 +223,7 @@ def _same_fixed(first: LMM, second: LMM) -> bool:
     if one.basis.q.shape != other.basis.q.shape:
         return False
     overlap = one.basis.q.T @ other.basis.q
-    volumes = [np.log(np.diagonal(d.basis.r) / (1 if d.scale is None else d.scale.max())).sum() for d in (one, other)]
+    volumes = [np.log(np.diagonal(d.basis.r) * d.residual.mean_variance**0.5).sum() for d in (one, other)]
     same_space = np.allclose(overlap.T @ overlap, np.eye(len(overlap)), rtol=0, atol=1e-10)
     same_offset = np.array_equal(one.source.offset, other.source.offset)  # type: ignore[arg-type]
     return same_space and same_offset and abs(volumes[0] - volumes[1]) < 1e-8

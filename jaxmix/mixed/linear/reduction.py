@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxmix.mixed.covariance.blocks import BlockDiagonal
+from jaxmix.mixed.covariance.residual import Residual
 from jaxmix.mixed.design.columns import Columns, RowValues
 from jaxmix.mixed.design.matrices import MixedDesign
 from jaxmix.mixed.design.nesting import Nesting
@@ -35,7 +36,7 @@ class Prepared(NamedTuple):
     """Reduced datasets, with the lanes last.
 
     The statistics are those of the residuals from `least_squares`, over `unit`. `df` divides the sum of squares to
-    give σ². `constant` is what conditioning X adds to a REML log-likelihood, and `log_weights` is their sum.
+    give σ². `constant` is what conditioning X adds to a REML log-likelihood, and `log_weights` is −log det R.
     A dataset with a `failure` has statistics of NaN, which end its search at the first evaluation.
     """
 
@@ -84,20 +85,19 @@ class SharedReduction(NamedTuple):
 
     q: AnyArray
     offset: AnyArray
-    scale: AnyArray
+    residual: Residual
     reducer: Reducer
     totals: AnyArray
 
     @classmethod
     def of(cls, design: MixedDesign, reducer: Reducer, reml: bool) -> Self:
-        rows, (columns, conditioning), scale = len(design.source.rows), _constants(design, reml), design.scale
-        totals = np.array([rows, rows - columns, conditioning, 0.0 if scale is None else 2 * np.log(scale).sum()])
-        offset, scale = (None if values is None else values[:, None] for values in (design.source.offset, scale))
-        return cls(design.basis.q, offset, scale, reducer, totals[:, None])
+        rows, (columns, conditioning), offset = len(design.source.rows), _constants(design, reml), design.source.offset
+        totals = np.array([rows, rows - columns, conditioning, -design.residual.logdet])
+        offset = None if offset is None else offset[:, None]
+        return cls(design.basis.q, offset, design.residual, reducer, totals[:, None])
 
     def __call__(self, tile: Tile) -> Prepared:
-        y = tile.responses if self.offset is None else tile.responses - self.offset
-        y = y if self.scale is None else y * self.scale
+        y = self.residual.whiten(tile.responses if self.offset is None else tile.responses - self.offset)
         # dot lets other threads run while it waits for memory; the @ operator does not.
         least_squares = self.q.T.dot(y)
         reduced = self.reducer.reduce(y - self.q.dot(least_squares), self.q)
@@ -150,6 +150,7 @@ class VaryingReduction(NamedTuple):
 
     @classmethod
     def of(cls, design: MixedDesign, route: VaryingRoute, columns: Columns, reml: bool) -> Self:
+        design.residual.require_independent("A batch whose datasets differ in their rows or predictors")
         return cls(columns, route.grouping, _constants(design, reml))
 
     def __call__(self, tile: Tile) -> Prepared:

@@ -1,5 +1,6 @@
 """The route for any design: the sums that blocked elimination needs, in the form that makes it cheapest."""
 
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -7,7 +8,6 @@ from scipy import sparse
 
 from jaxmix.mixed.design.matrices import MixedDesign, effects_matrix
 from jaxmix.mixed.design.nesting import Nesting
-from jaxmix.mixed.elimination.effects import Order
 from jaxmix.mixed.likelihood import Structure
 from jaxmix.mixed.solvers.forms import (
     ClassSums,
@@ -114,7 +114,7 @@ class BlockedRoute:
         plan = plan_elimination(nesting, fixed)
         self.order = order = plan.order
         self.memory, self.readout = plan.memory, Readout(design.to_coef, fixed)
-        bases = [GroupBasis(group.codes, design.scaled_values(group), group.count) for group in design.groupings]
+        bases = [GroupBasis(group.codes, design.whitened_values(group), group.count) for group in design.groupings]
         leading = bases[order.nested[0]]
 
         fixed_between, fixed_within = leading.split(np.ascontiguousarray(design.basis.q))
@@ -175,12 +175,10 @@ class BlockedRoute:
         counts = tuple(0 if index == self.order.nested[0] else count for index, count in enumerate(self.order.counts))
         scalars = np.float64(reml), np.float64(len(self._design.source.rows) - reml * len(self._design.names))
         structure: type = self._form.structure
-        return structure(
-            Order(self.order.nested, self.order.crossed, counts), *self._form.arrays, self._within, *scalars
-        )
+        return structure(replace(self.order, counts=counts), *self._form.arrays, self._within, *scalars)
 
 
 def _stacked_effects(design: MixedDesign, indices: tuple[int, ...]) -> sparse.csr_array:
     groupings = [design.groupings[index] for index in indices]
-    blocks = [effects_matrix(group.codes, design.scaled_values(group), group.count) for group in groupings]
+    blocks = [effects_matrix(group.codes, design.whitened_values(group), group.count) for group in groupings]
     return sparse.hstack(blocks, format="csr") if blocks else sparse.csr_array((len(design.source.rows), 0))

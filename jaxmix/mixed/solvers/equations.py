@@ -9,16 +9,18 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-from scipy import linalg, sparse
+from scipy import sparse
 
 from jaxmix.errors import SizeLimitError
+from jaxmix.mixed.covariance.residual import Residual
 from jaxmix.mixed.design.matrices import effects_matrix
 from jaxmix.mixed.design.nesting import Nesting
-from jaxmix.mixed.solvers.planning import MOST_BYTES
+from jaxmix.mixed.elimination.factorization import Factorization
+from jaxmix.mixed.solvers.planning import MOST_BYTES, choose_factorization
 from jaxmix.numerics.arrays import Floats, Ints
 
 _VALUES_AT_ONCE = 1 << 22
-_BYTES_PER_DENSE_VALUE = 32
+_BYTES_PER_VALUE = 32
 _LONG_ROW = 24
 
 
@@ -33,10 +35,12 @@ class Solver:
     """Factors A'A + penalty for a sparse `matrix` A whose first `effects` columns are penalized.
 
     `blocks` gives the width and the count of each leading set of columns that is block diagonal once the earlier
-    ones are eliminated. The remainder is dense.
+    ones are eliminated. The remainder goes to the `factorization`.
     """
 
-    def __init__(self, matrix: sparse.csr_array, effects: int, blocks: Sequence[tuple[int, int]]) -> None:
+    def __init__(
+        self, matrix: sparse.csr_array, effects: int, blocks: Sequence[tuple[int, int]], factorization: Factorization
+    ) -> None:
         self.matrix, self.effects = matrix, effects
         rest = (
             _gram(matrix, effects) + sparse.diags_array((np.arange(matrix.shape[1]) < effects).astype(float))
@@ -47,13 +51,13 @@ class Solver:
             inverse, coupling = _invert_blocks(rest[:size, :size], width, count), rest[:size, size:]
             self._steps.append(_Step(inverse, inverse @ coupling))
             rest = rest[size:, size:] - _product(coupling, self._steps[-1].reduced)
-        if (memory := _BYTES_PER_DENSE_VALUE * rest.shape[0] ** 2) > MOST_BYTES:
+        if (memory := _BYTES_PER_VALUE * factorization.cost(rest.shape[0])[1]) > MOST_BYTES:
             # Only a balanced design is fitted without this block.
             raise SizeLimitError(
                 f"This needs the random effects, of which {rest.shape[0]:,} are crossed. They would take about "
                 f"{memory / 1e9:,.0f} GB of memory, past the limit of {MOST_BYTES / 1e9:.0f} GB."
             )
-        self._dense = linalg.cholesky(rest.toarray(), lower=True, check_finite=False)
+        self._remainder, self._remaining = factorization.on_host(rest), rest.shape[0]
 
     def solve(self, right: Floats) -> Floats:
         """Return the inverse of the equations' matrix times a vector, or times each column of a matrix."""
@@ -62,7 +66,7 @@ class Solver:
             head, right = right[: inverse.shape[0]], right[inverse.shape[0] :]
             heads.append(inverse @ head)
             right = right - reduced.T @ head
-        solution = linalg.cho_solve((self._dense, True), right, check_finite=False)
+        solution = self._remainder.solve(right)
         for head, (_, reduced) in zip(reversed(heads), reversed(self._steps), strict=True):
             solution = np.concatenate([head - reduced @ solution, solution])
         return solution
@@ -70,41 +74,34 @@ class Solver:
     def variances(self, combinations: sparse.csr_array) -> Floats:
         """Return a'(A'WA + penalty)⁻¹a for each row a: the variance over σ² of that combination of the unknowns."""
         total = np.zeros(combinations.shape[0])
-        # With more rows than the dense block has, one inverse is less work than a solve for each, as rows are sparse.
-        identity = np.eye(len(self._dense)) if len(total) > 2 * len(self._dense) else None
-        root = None if identity is None else np.ascontiguousarray(self._lower_solve(identity).T)
-        step = max(1, _VALUES_AT_ONCE // max(len(self._dense), 1))
+        inverse_forms = self._remainder.selected_inverse(len(total))
+        step = max(1, _VALUES_AT_ONCE // max(self._remaining, 1))
         for first in range(0, len(total), step):
             rest, own = combinations[first : first + step], total[first : first + step]
             for inverse, reduced in self._steps:
                 head = rest[:, : inverse.shape[0]]
                 own += (head @ inverse).multiply(head).sum(axis=1)
                 rest = rest[:, inverse.shape[0] :] - head @ reduced
-            whitened = self._lower_solve(rest.toarray().T).T if root is None else rest @ root
-            own += np.einsum("ij,ij->i", whitened, whitened)
+            own += inverse_forms(rest)
         return total
-
-    def _lower_solve(self, right: Floats) -> Floats:
-        return linalg.solve_triangular(self._dense, right, lower=True, check_finite=False)
 
 
 class Equations(Solver):
     """The factored equations. Their unknowns are the groupings' u, at `positions`, and then the columns of `fixed`.
 
-    `factor` is the K × K square root of the conditioned covariances, and `scale` the square roots of the rows'
-    weights. `matrix` is A with its rows scaled.
+    `factor` is the K × K square root of the conditioned covariances. `matrix` is A, whitened by the `residual`.
     """
 
-    def __init__(self, nesting: Nesting, factor: Floats, scale: Floats | None, fixed: Floats | None = None) -> None:
+    def __init__(self, nesting: Nesting, factor: Floats, residual: Residual, fixed: Floats | None = None) -> None:
         design, order = nesting.design, nesting.order()
         self._design, self._factor, self._sequence = design, factor, (*order.nested, *order.crossed)
         ends = np.cumsum([design.groupings[index].size for index in self._sequence])
         by_index = {i: slice(end - design.groupings[i].size, end) for i, end in zip(self._sequence, ends, strict=True)}
         self.positions = [by_index[index] for index in range(len(by_index))]
-        values = [grouping.values if scale is None else grouping.values * scale for grouping in design.groupings]
+        values = [residual.whiten(grouping.values.T).T for grouping in design.groupings]
         matrix = self.rows([grouping.codes for grouping in design.groupings], values, fixed)
         blocks = [(design.groupings[index].width, design.groupings[index].count) for index in order.nested]
-        super().__init__(matrix, int(ends[-1]), blocks)
+        super().__init__(matrix, int(ends[-1]), blocks, choose_factorization(nesting, order))
 
     def rows(self, codes: list[Ints], values: list[Floats], fixed: Floats | None = None) -> sparse.csr_array:
         """Return [ZΛ, fixed] for any rows, given each grouping's codes and values of shape (effects, rows)."""

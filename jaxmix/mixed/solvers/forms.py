@@ -151,7 +151,7 @@ class GroupedForm:
         upper, to_upper = np.zeros((0, size, 0)), None
         within: Floats = np.zeros((len(leading.codes), 0))
         if chain:
-            values = np.hstack([design.scaled_values(grouping).T for grouping in chain])
+            values = np.hstack([design.whitened_values(grouping).T for grouping in chain])
             between, within = leading.split(np.ascontiguousarray(values))
             coupling = np.hstack([between, coupling])
             to_upper = effects_matrix(chain[0].codes, within.T, chain[0].count).T
@@ -181,7 +181,7 @@ class PairedForm(GroupedForm):
         super().__init__(nesting, plan.order, leading, coupling, None, fixed_within, slots)
         groupings = [nesting.design.groupings[index] for index in plan.order.crossed]
         pairs, places = nesting.crossed_pairs(plan.order, plan.sparse_levels)
-        crossed = np.vstack([nesting.design.scaled_values(grouping) for grouping in groupings])
+        crossed = np.vstack([nesting.design.whitened_values(grouping) for grouping in groupings])
 
         def in_runs(columns: Floats) -> Floats:
             sums = np.empty((pairs.columns.size, len(columns)))

@@ -1,5 +1,6 @@
-"""Choosing the order of elimination for a design by the work and memory that each would need."""
+"""Choosing the order of elimination and the factorization for a design, by the work and memory that each would need."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -7,6 +8,7 @@ import numpy as np
 from jaxmix.errors import SizeLimitError, listed
 from jaxmix.mixed.design.nesting import Nesting
 from jaxmix.mixed.elimination.effects import Order
+from jaxmix.mixed.elimination.factorization import Dense, Factorization
 from jaxmix.mixed.elimination.pairs import RUN
 from jaxmix.numerics.arrays import Floats, bucket
 
@@ -38,6 +40,11 @@ def roomy_width(nesting: Nesting, columns: int) -> int:
     if len(nesting.design.basis.q) <= _FEW_ROWS and columns <= 16:
         return bucket(columns, steps=1)
     return bucket(columns, smallest=4)
+
+
+def choose_factorization(nesting: Nesting, order: Order) -> Factorization:
+    """How to factor the crossed effects of this order, in the criterion and in later inference."""
+    return Dense()
 
 
 def plan_elimination(nesting: Nesting, fixed: int) -> Plan:
@@ -88,7 +95,8 @@ def _cheapest(nesting: Nesting, plans: list[Plan], fixed: int) -> Plan:
 
 def _plan(nesting: Nesting, order: Order, fixed: int, sparse_levels: int) -> Plan:
     groupings, size = nesting.design.groupings, float(fixed + nesting.crossed_effects(order))
-    flops, values, listed_pairs = size**3, size**2, 0.0
+    order = replace(order, factorization=choose_factorization(nesting, order))
+    (flops, values), listed_pairs = order.factorization.cost(size), 0.0
     nested = sum(groupings[index].width for index in order.nested)
     for level, index in enumerate(order.nested):
         grouping, columns = groupings[index], fixed if level < sparse_levels else size

@@ -139,7 +139,7 @@ class StrataRoute:
             return None
         terms = []
         for grouping in design.groupings:
-            for values in design.scaled_values(grouping):
+            for values in design.whitened_values(grouping):
                 sizes = np.bincount(grouping.codes, values * values)
                 sizes = sizes[sizes > 0]
                 if sizes.max() - sizes.min() > _EQUAL * sizes.max():

@@ -50,13 +50,13 @@ class ConditionalAIC(float):
 
 
 class _Strata:
-    """`RowCovariance` for a balanced design, where one coordinate per stratum stands for all the rows."""
+    """`RowCovariance` for a balanced design, where one coordinate per stratum replaces its rows."""
 
     def __init__(self, route: StrataRoute, factor: Floats) -> None:
         self._route = route
         self._variance = 1 + route.replication @ (factor * factor).sum(2).T
 
-    def whiten(self, vectors: Floats) -> Floats:
+    def solve(self, vectors: Floats) -> Floats:
         return vectors / self._variance
 
     def derivative(self, direction: Floats, vectors: Floats) -> Floats:
@@ -73,6 +73,7 @@ def conditional_parts(
     design, good, factor = nesting.design, np.flatnonzero(np.isfinite(found.sigma)), found.factor.transpose(2, 0, 1)
     with np.errstate(all="ignore"):
         curvature = measure_curvature(engine.search, engine.readout, prepared, found.factor)
+    design.residual.require_independent("The conditional AIC")
     parts, columns = np.full((3, len(factor)), np.nan), Columns.of(design, datasets.varied)
     if isinstance(route := engine.route, StrataRoute):
         roots = (prepared.unit * np.sqrt(prepared.statistics.matrix[: len(route.df)]))[:, good]
@@ -91,11 +92,11 @@ def _trace(
     covariance: RowCovariance | _Strata, response: Floats, curvature: Curvature, sigma: Floats, own: Any
 ) -> tuple[Floats, Floats, Floats]:
     """The part of the log-likelihood that is due to the residuals, df, and the hat matrix's trace."""
-    residuals, hat_trace = covariance.whiten(response) / sigma[own], covariance.hat_trace()
+    residuals, hat_trace = covariance.solve(response) / sigma[own], covariance.hat_trace()
     df, curvature = 1 + hat_trace, curvature._replace(chart=take_lanes(curvature.chart, own))
     for error in curvature.errors[..., own].swapaxes(0, 1):
         changed = covariance.derivative(curvature.tangent(error).T, residuals)
-        w = covariance.whiten(changed)
+        w = covariance.solve(changed)
         df = df + (w * w).sum(0) - (changed * residuals).sum(0) * (w * residuals).sum(0) / curvature.df[own]
     return -(residuals * residuals).sum(0) / 2, df, hat_trace
 

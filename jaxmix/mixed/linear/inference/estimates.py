@@ -4,8 +4,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import numpy as np
-
 from jaxmix.inference.estimands import Estimands
 from jaxmix.mixed.base.variances import random_variance
 from jaxmix.mixed.design.matrices import MixedDesign
@@ -34,10 +32,9 @@ class LinearEstimates:
 
     @property
     def marginal_residuals(self) -> Floats:
-        """y − Xβ − offset, times the roots of the weights."""
+        """y − Xβ − offset, whitened."""
         design, offset = self.design, self.design.source.offset
-        residuals = self.response - design.x @ self.coef - (0.0 if offset is None else offset)
-        return residuals if design.scale is None else residuals * design.scale
+        return design.residual.whiten(self.response - design.x @ self.coef - (0.0 if offset is None else offset))
 
 
 class Profiled(NamedTuple):
@@ -68,10 +65,5 @@ Criterion = Callable[[Floats, Floats], Profiled]
 def linear_estimands(design: MixedDesign, coef: Floats, factor: Floats, sigma: Floats) -> Estimands:
     """The parameters of a linear model and its intraclass correlation, from arrays with one row per point."""
     random = random_variance(design, factor)
-    others = {"sigma": sigma, "icc": random / (random + mean_noise(design))}
+    others = {"sigma": sigma, "icc": random / (random + design.residual.mean_variance)}
     return Estimands(design.names, coef, {**named_components(design, factor * sigma[:, None, None]), **others})
-
-
-def mean_noise(design: MixedDesign) -> float:
-    """The residual variance over σ², averaged over the rows, so that the units of the weights do not matter."""
-    return 1.0 if design.source.weights is None else float(np.mean(1 / design.source.weights))

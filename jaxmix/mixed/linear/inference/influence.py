@@ -41,13 +41,13 @@ def influence(
             f"Refitting this model without each of {len(chosen):,} levels of '{grouping.name}' is past the limit of "
             f"{int(MOST_VALUES // each):,} refits at its size. Name those of interest with levels=, guided by ranef."
         )
-    whiten = np.linalg.solve(np.linalg.cholesky(fit.unscaled_vcov), design.basis.r) / fit.sigma
+    standardize = np.linalg.solve(np.linalg.cholesky(fit.unscaled_vcov), design.basis.r) / fit.sigma
     step, parts = max(1, _VALUES_AT_ONCE // len(fit.response)), []
     for left_out in np.split(chosen, range(step, len(chosen), step)):
         observed = grouping.codes != left_out[:, None]
         batch = fit_many(np.broadcast_to(fit.response, observed.shape), observed=observed)
         change = np.where(batch.estimable, fit.coef - batch.coef, np.nan)
-        distance = ((change @ whiten.T) ** 2).sum(1) / max(len(whiten), 1)
+        distance = ((change @ standardize.T) ** 2).sum(1) / max(len(standardize), 1)
         dfbetas = {f"dfbetas[{name}]": column for name, column in zip(design.names, (change / batch.se).T, strict=True)}
         measures = pd.DataFrame({"cooks_distance": distance, **dfbetas, **batch.parameters})
         measures.loc[~batch.converged] = np.nan

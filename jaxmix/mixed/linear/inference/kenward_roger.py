@@ -23,21 +23,21 @@ class KenwardRoger(Satterthwaite):
     """A single contrast has Satterthwaite's degrees of freedom under the expected information."""
 
     def __init__(self, fit: LinearEstimates, criterion: Criterion) -> None:
-        design, spread, information = fit.design, fit.unscaled_vcov, fit.information
+        design, vcov, information = fit.design, fit.unscaled_vcov, fit.information
         chart = information.chart(information.covariance.spectrum_of_root(fit.factor[..., None]))
-        values = [design.scaled_values(grouping)[:, :, None] for grouping in design.groupings]
+        values = [design.whitened_values(grouping)[:, :, None] for grouping in design.groupings]
         covariance = RowCovariance(fit.nesting, fit.factor[None], values)
-        weighted = covariance.whiten(design.basis.q[:, None])[:, 0]
+        weighted = covariance.solve(design.basis.q[:, None])[:, 0]
 
         def project(vectors: Floats) -> Floats:
-            return covariance.whiten(vectors[:, None])[:, 0] - weighted @ (spread @ (weighted.T @ vectors))
+            return covariance.solve(vectors[:, None])[:, 0] - weighted @ (vcov @ (weighted.T @ vectors))
 
         entries = information.covariance.tangents()
         directions = chart.basis[..., 0] @ entries @ chart.basis[..., 0].T
         gradient, hessian = _linear_derivatives(criterion, information, chart, entries)
         residuals = project(fit.marginal_residuals)
         changed = np.array([covariance.derivative(direction[None], residuals / fit.sigma) for direction in directions])
-        squares, df = changed @ residuals / fit.sigma, len(fit.response) - len(spread)
+        squares, df = changed @ residuals / fit.sigma, len(fit.response) - len(vcov)
         products, traces = (
             2 * changed @ project(changed.T) - np.outer(squares, squares) / df - hessian,
             gradient + squares,
@@ -46,20 +46,20 @@ class KenwardRoger(Satterthwaite):
             ..., 0
         ]
 
-        slopes, inflation = [], np.zeros_like(spread)
+        slopes, inflation = [], np.zeros_like(vcov)
         for direction in np.tensordot(errors.T, directions, 1):
-            moved = covariance.derivative(direction[None], weighted @ spread)
-            slopes.append((spread @ (weighted.T @ moved)).ravel())
+            moved = covariance.derivative(direction[None], weighted @ vcov)
+            slopes.append((vcov @ (weighted.T @ moved)).ravel())
             inflation += moved.T @ project(moved)
         curvature = Curvature(
             information, chart, *(np.asarray(part)[..., None] for part in (errors, -traces @ errors / df, slopes, df))
         )
-        super().__init__(fit.coef, spread, fit.sigma, design.to_coef, curvature)
+        super().__init__(fit.coef, vcov, fit.sigma, design.to_coef, curvature)
         self.vcov = self.vcov + fit.sigma**2 * (inflation + inflation.T)
 
     def _denominator(self, rows: Floats) -> tuple[float, float]:
         """Scale F and choose its denominator df to match its first two moments."""
-        q, curvature, root = len(rows), self._curvature, np.linalg.cholesky(self._spread)
+        q, curvature, root = len(rows), self._curvature, np.linalg.cholesky(self._unscaled_vcov)
         rows = np.linalg.solve(root.T, np.linalg.qr((rows @ root).T)[0]).T
         changes = rows @ curvature.tracked.reshape(-1, *root.shape) @ rows.T
         changes += curvature.log_dispersion[..., None] * np.eye(q)

@@ -8,6 +8,7 @@ from scipy import sparse
 from jaxmix.mixed.design.matrices import effects_matrix
 from jaxmix.mixed.design.nesting import Nesting
 from jaxmix.mixed.solvers.equations import Solver
+from jaxmix.mixed.solvers.planning import choose_factorization
 from jaxmix.numerics.arrays import Floats, Ints
 
 
@@ -15,7 +16,7 @@ class RowCovariance:
     """The datasets are interleaved into one sparse problem, in which no group belongs to two of them.
 
     `factor` has shape (datasets, K, K). Each grouping's `values` and the columns `fixed` have shape
-    (columns, rows, datasets), with the rows scaled by their weights' roots. Vectors have shape (rows, datasets, ...).
+    (columns, rows, datasets), and are whitened. Vectors have shape (rows, datasets, ...).
     """
 
     def __init__(self, nesting: Nesting, factor: Floats, values: Sequence[Floats], fixed: Floats | None = None) -> None:
@@ -38,9 +39,9 @@ class RowCovariance:
         blocks = [(design.groupings[index].width, design.groupings[index].count * count) for index in order.nested]
         if count > 1 and (dense := matrix.shape[1] - sum(width * groups for width, groups in blocks)):
             blocks.append((dense // count, count))
-        self._solver = Solver(matrix, effects, blocks)
+        self._solver = Solver(matrix, effects, blocks, choose_factorization(nesting, order))
 
-    def whiten(self, vectors: Floats) -> Floats:
+    def solve(self, vectors: Floats) -> Floats:
         """V⁻¹ times the vectors or, with `fixed`, P = V⁻¹ − V⁻¹X(X'V⁻¹X)⁻¹X'V⁻¹ times them."""
         matrix, solve = self._solver.matrix, self._solver.solve
         flat = vectors.reshape(matrix.shape[0], -1)
@@ -60,7 +61,7 @@ class RowCovariance:
         return total.reshape(vectors.shape)
 
     def hat_trace(self) -> Floats:
-        """The trace of I − `whiten`, for each dataset."""
+        """The trace of I − `solve`, for each dataset."""
         unknowns, effects = self._solver.matrix.shape[1], self._solver.effects
         shrunk = self._solver.variances(sparse.eye_array(effects, unknowns, format="csr"))
         return unknowns // self._count - shrunk.reshape(-1, self._count).sum(0)

@@ -60,7 +60,7 @@ def _error(
     def variance(step: Floats) -> Floats:
         factor = curvature.factor(step @ curvature.errors)[..., 0]
         if conditional.any():
-            equations = Equations(fit.nesting, factor, design.scale, design.basis.q)
+            equations = Equations(fit.nesting, factor, design.residual, design.basis.q)
             estimated = equations.variances(equations.rows(rows.codes, values, fixed))
         else:
             estimated = quadratic(
@@ -77,6 +77,7 @@ def _error(
 
 
 def _weights(fit: LinearEstimates, newdata: Data | None, rows: NewRows, weights: str | ArrayLike | None) -> Floats:
+    fit.design.residual.require_independent("A prediction interval")
     fitted = fit.design.source.weights
     if weights is None and fitted is None:
         return np.ones(len(rows.kept))
@@ -84,7 +85,7 @@ def _weights(fit: LinearEstimates, newdata: Data | None, rows: NewRows, weights:
         return fitted
     if weights is None:
         raise DataError(
-            "The model has weights, so the spread of a new row depends on its weight. "
+            "The model has weights, so the variance of a new row depends on its weight. "
             "Give weights= as a column name, an array or one number."
         )
     values = rows.numbers(fit.design.source.rows.frame if newdata is None else newdata, weights, "weights")

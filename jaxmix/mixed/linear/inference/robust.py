@@ -31,7 +31,7 @@ _VALUES_AT_ONCE = 1 << 22
 class ClusterRobust(Uncertainty):
     """Tests use Satterthwaite's degrees of freedom and, for several contrasts, Tipton and Pustejovsky's T² test.
 
-    `effects` is ZΛ, with the rows scaled by their weights' roots.
+    `effects` is ZΛ, whitened.
     """
 
     def __init__(self, fit: LinearEstimates, effects: sparse.csr_array, cluster: Any) -> None:

@@ -10,20 +10,22 @@ from jaxmix.numerics.arrays import Floats
 class Satterthwaite(Uncertainty):
     """Each estimated variance is taken for a multiple of the chi-square that has its sampling variance.
 
-    `curvature` tracks `spread`, the covariance of γ over σ².
+    `curvature` tracks `unscaled_vcov`, the covariance of γ over σ².
     """
 
-    def __init__(self, coef: Floats, spread: Floats, sigma: float, to_coef: Floats, curvature: Curvature) -> None:
-        super().__init__(coef, sigma**2 * spread, to_coef)
-        self._spread, self._curvature = spread, curvature
+    def __init__(
+        self, coef: Floats, unscaled_vcov: Floats, sigma: float, to_coef: Floats, curvature: Curvature
+    ) -> None:
+        super().__init__(coef, sigma**2 * unscaled_vcov, to_coef)
+        self._unscaled_vcov, self._curvature = unscaled_vcov, curvature
 
     def _df(self, rows: Floats) -> Floats:
-        slopes = [quadratic(rows, slope.reshape(self._spread.shape)) for slope in self._curvature.tracked]
-        return self._curvature.satterthwaite((slopes / quadratic(rows, self._spread))[..., None])[:, 0]
+        slopes = [quadratic(rows, slope.reshape(self._unscaled_vcov.shape)) for slope in self._curvature.tracked]
+        return self._curvature.satterthwaite((slopes / quadratic(rows, self._unscaled_vcov))[..., None])[:, 0]
 
     def _denominator(self, rows: Floats) -> tuple[float, float]:
         """Match the mean of F to that of the squared t statistics of uncorrelated contrasts (Fai and Cornelius)."""
-        axes = np.linalg.svd(rows @ np.linalg.cholesky(self._spread), full_matrices=False)[0]
+        axes = np.linalg.svd(rows @ np.linalg.cholesky(self._unscaled_vcov), full_matrices=False)[0]
         each = self._df(axes.T @ rows)
         if each.min() <= 2:
             return min(each.max(), 2.0), 1.0

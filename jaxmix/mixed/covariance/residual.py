@@ -1,0 +1,71 @@
+"""The covariance σ²R of the residuals, R = LL'.
+
+Whitening multiplies y, X and Z by L⁻¹. That leaves a model with independent residuals, whose deviance lacks only
+log det R, so nothing that follows knows R. Z keeps its pattern of zeros if correlated rows share all their groups.
+"""
+
+from abc import ABC, abstractmethod
+from typing import Self
+
+import numpy as np
+
+from jaxmix.errors import ModelError
+from jaxmix.numerics.arrays import AnyArray, Floats
+from jaxmix.numerics.packing import tree_of_arrays
+
+
+class Residual(ABC):
+    """A tree of arrays. It acts on a vector or on columns, (rows, n), of NumPy or JAX."""
+
+    @abstractmethod
+    def whiten(self, columns: AnyArray) -> AnyArray:
+        """L⁻¹ times the columns."""
+
+    @abstractmethod
+    def unwhiten(self, columns: AnyArray) -> AnyArray:
+        """L times the columns, which makes residuals of independent normals."""
+
+    @property
+    @abstractmethod
+    def logdet(self) -> float:
+        """log det R."""
+
+    @property
+    @abstractmethod
+    def mean_variance(self) -> float:
+        """The mean of R's diagonal."""
+
+    def require_independent(self, task: str) -> None:
+        """Refuse a task that treats each row by its own weight, as when a lost row gets a weight of zero."""
+        raise ModelError(f"{task} needs independent residuals.")
+
+
+@tree_of_arrays
+class Independent(Residual):
+    """R = diag(1 / `scale`²), or the identity."""
+
+    scale: AnyArray = None
+
+    @classmethod
+    def of(cls, weights: Floats | None) -> Self:
+        return cls(None if weights is None else np.sqrt(weights))
+
+    def whiten(self, columns: AnyArray) -> AnyArray:
+        return columns if self.scale is None else columns * self._beside(columns)
+
+    def unwhiten(self, columns: AnyArray) -> AnyArray:
+        return columns if self.scale is None else columns / self._beside(columns)
+
+    @property
+    def logdet(self) -> float:
+        return 0.0 if self.scale is None else -2 * float(np.log(self.scale).sum())
+
+    @property
+    def mean_variance(self) -> float:
+        return 1.0 if self.scale is None else float(np.mean(self.scale**-2))
+
+    def require_independent(self, task: str) -> None:
+        pass
+
+    def _beside(self, columns: AnyArray) -> AnyArray:
+        return self.scale if columns.ndim == 1 else self.scale[:, None]
