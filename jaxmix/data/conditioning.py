@@ -6,11 +6,12 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxmix.errors import DataWarning, listed, warn
-from jaxmix.numerics.arrays import Floats, Ints
+from jaxmix.numerics.arrays import Bools, Floats, Ints
 from jaxmix.numerics.blas import blas_for
 
 _ALIASED = 1e-7
 _ROUNDING = 1e-13
+_NULL = 1e-10
 
 
 class Basis(NamedTuple):
@@ -55,6 +56,17 @@ def _gram_schmidt(matrix: Floats) -> Basis:
             q[rank], r[rank, index] = rest / length, length
             kept.append(index)
     return Basis(q[: len(kept)].T, r[: len(kept)][:, kept], np.array(kept, int))
+
+
+def null_projector(matrices: Floats) -> Floats:
+    """Project on the combinations of columns that vanish, for well-conditioned matrices (..., rows, columns)."""
+    values, vectors = np.linalg.eigh(matrices.mT @ matrices)
+    return (vectors * (values <= _NULL * values[..., -1:])[..., None, :]) @ vectors.mT
+
+
+def is_estimable(functions: Floats, null: Floats) -> Bools:
+    """Which rows of `functions` are blind to the directions that `null` projects on."""
+    return np.linalg.norm(functions @ null, axis=-1) <= _ALIASED * np.linalg.norm(functions, axis=-1)
 
 
 def report_aliased(names: Sequence[str], basis: Basis) -> tuple[tuple[str, ...], list[str]]:

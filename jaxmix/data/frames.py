@@ -184,9 +184,9 @@ def present_rows(observed: NDArray[Any]) -> Bools:
 
 
 def without_missing(observed: NDArray[Any] | None, *arrays: NDArray[Any]) -> NDArray[Any] | None:
-    """Take out of `observed`, (datasets, rows) or None for all, the rows in which any of the arrays has a NaN."""
+    """Take out of `observed`, (datasets, rows) or None for all, the rows in which any of the arrays has a gap."""
     for array in arrays:
-        if array.dtype.kind == "f" and (missing := np.isnan(array)).any():
+        if array.dtype.kind in "fOMm" and (missing := pd.isna(array)).any():
             present = ~missing.reshape(*array.shape[:2], -1).any(axis=-1)
             observed = present if observed is None else observed & present
     return observed

@@ -4,15 +4,18 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from numpy.typing import NDArray
 
+from jaxmix.data.conditioning import null_projector
 from jaxmix.marginalized.covariance import covariances
 from jaxmix.marginalized.engine import Engine
 from jaxmix.marginalized.parameters import Parameters
 from jaxmix.marginalized.refine import Boundary, fit_datasets
+from jaxmix.marginalized.separation import separates
 from jaxmix.marginalized.terms import Columns
 from jaxmix.numerics.arrays import Bools, Floats, Ints
-from jaxmix.results.batch import BatchFit
+from jaxmix.results.batch import BatchFit, Failure
 
 _VALUES_AT_ONCE = 1 << 23
 
@@ -21,7 +24,11 @@ class MREMBatch(BatchFit):
     """A batch fit that also has `robust_se`, each dataset's `integration_error`, and the standard errors of
     `parameters` in `parameter_se` and `parameter_robust_se`."""
 
-    def __init__(self, parameters: Parameters, estimates: Floats, totals: Floats, nobs: Ints) -> None:
+    per_dataset = (*BatchFit.per_dataset, "integration_error")
+    per_term = (*BatchFit.per_term, "robust_se")
+    per_parameter = (*BatchFit.per_parameter, "parameter_se", "parameter_robust_se")
+
+    def __init__(self, parameters: Parameters, estimates: Floats, totals: Floats, nobs: Ints, failure: Ints) -> None:
         count, names = len(parameters.labels["coef"]), parameters.names
         values, se, robust_se = (dict(zip(names[count:], each.T[count:], strict=True)) for each in estimates)
         loglik, self.integration_error, converged, boundary = totals
@@ -35,6 +42,7 @@ class MREMBatch(BatchFit):
             converged=converged == 1,
             singular=boundary > Boundary.NONE,
             parameters=values,
+            failure=failure,
         )
         self.robust_se, self.parameter_se, self.parameter_robust_se = estimates[2, :, :count], se, robust_se
 
@@ -46,29 +54,56 @@ def fit_batch(
     covariates: Mapping[str, NDArray[Any]],
     observed: Bools | None,
 ) -> MREMBatch:
-    """Fit each row of `values`. One with an unknown value, an empty category or no repeated visit gets NaN."""
+    """Fit each row of `values` with all the model's terms. One that cannot be fitted so gets NaN and a `Failure`."""
     parameters, panel, total = engine.parameters, engine.panel, len(values)
     estimates, totals = np.full((3, total, parameters.count), np.nan), np.full((4, total), np.nan)
+    varies, failure = bool(covariates) or observed is not None, np.zeros(total, int)
     observed = np.broadcast_to(True, values.shape) if observed is None else observed
     chunk = max(2, _VALUES_AT_ONCE // (parameters.size * max(len(panel), parameters.size)))
     for first in range(0, total, chunk):
         rows = slice(first, first + chunk)
-        codes = parameters.categories.code(values[rows])
-        usable = ((codes >= 0) | ~observed[rows]).all(axis=1)
-        codes = panel.by_step(np.where(observed[rows], codes, -1))
-        for category in range(len(parameters.categories)):
-            usable &= (codes == category).any(axis=1)
-        usable &= np.add.reduceat((codes >= 0).astype(np.int32), panel.starts, axis=1).max(axis=1) > 1
-        for each in covariates.values():
-            usable &= np.isfinite(each[rows]).all(axis=1) if each.dtype.kind == "f" else True
-        now = first + np.flatnonzero(usable)
+        known = parameters.categories.code(values[rows])
+        codes = panel.by_step(np.where(observed[rows], known, -1))
+        gaps = [
+            ~np.isfinite(each[rows]) if each.dtype.kind == "f" else pd.isna(each[rows]) for each in covariates.values()
+        ]
+        causes = {
+            Failure.IMPOSSIBLE_VALUE: ((known < 0) & observed[rows]).any(axis=1),
+            Failure.TOO_FEW_ROWS: np.add.reduceat((codes >= 0).astype(np.int32), panel.starts, axis=1).max(axis=1) < 2,
+            Failure.EMPTY_CATEGORY: ~np.all([(codes == k).any(axis=1) for k in range(len(parameters.categories))], 0),
+            Failure.NOT_FINITE: np.any([gap.any(axis=1) for gap in gaps], axis=0),
+        }
+        failure[rows] = np.select(list(causes.values()), list(causes))
+        now = first + np.flatnonzero(failure[rows] == Failure.NONE)
         if not len(now):
             continue
-        fitted = fit_datasets(engine, columns_for(covariates, now), codes[usable])
+        columns = columns_for(covariates, now)
+        if varies and (aliased := unseen_directions(parameters, columns, codes[now - first] >= 0).any((1, 2))).any():
+            failure[now[aliased]], now = Failure.ALIASED, now[~aliased]
+            if not len(now):
+                continue
+            columns = columns_for(covariates, now)
+        fitted = fit_datasets(engine, columns, codes[now - first])
         with np.errstate(all="ignore"):
             errors = np.sqrt(np.diagonal(covariances(parameters, fitted), axis1=-2, axis2=-1))
             estimates[:, now] = np.where(
                 np.isnan(fitted.loglik)[:, None], np.nan, [parameters.natural(fitted.theta), *errors]
             )
         totals[:, now] = fitted.loglik, fitted.error, fitted.converged, fitted.boundary
-    return MREMBatch(parameters, estimates, totals, observed.sum(axis=1))
+        for own in np.flatnonzero(~fitted.converged):
+            x = columns.by_slot["mean"][own % len(columns.by_slot["mean"])]
+            is_separated = separates(parameters, x, codes[now[own] - first])
+            failure[now[own]] = Failure.SEPARATED if is_separated else Failure.NOT_CONVERGED
+    return MREMBatch(parameters, estimates, totals, observed.sum(axis=1), failure)
+
+
+def unseen_directions(parameters: Parameters, columns: Columns, used: Bools) -> Floats:
+    """Project on the directions of θ that change no regression at the `used` steps, (datasets, count, count)."""
+    unseen = np.zeros((len(used), parameters.count, parameters.count))
+    for slot, x in columns.by_slot.items():
+        x = np.where(used[:, None, :, None], x.reshape(len(x), -1, *x.shape[-2:]), 0.0)
+        null, span = null_projector(x.reshape(len(used), -1, x.shape[-1])), parameters.spans[slot]
+        # A nominal model keeps the constant part of log σ elsewhere.
+        null = null[:, 1:, 1:] if span.stop - span.start < null.shape[1] else null
+        unseen[:, span, span] = np.kron(np.eye((span.stop - span.start) // max(null.shape[1], 1)), null)
+    return unseen

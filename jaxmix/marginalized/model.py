@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property, partial
 from typing import Any
 
@@ -10,15 +11,16 @@ import pandas as pd
 from numpy.typing import ArrayLike, NDArray
 
 from jaxmix.data.columns import check_not_numbers, is_numeric
-from jaxmix.data.frames import Data, as_frame, complete_rows
+from jaxmix.data.conditioning import is_estimable
+from jaxmix.data.frames import Data, as_frame, complete_rows, without_missing
 from jaxmix.data.params import Params
-from jaxmix.errors import DataError, ModelError, check_choice, suggestion
+from jaxmix.errors import DataError, FormulaError, ModelError, check_choice, silenced, suggestion
 from jaxmix.formula.design import evaluate
 from jaxmix.formula.parser import Formula, parse_formula
 from jaxmix.inference.likelihood_ratio import NullDistribution
 from jaxmix.marginalized import nesting, refine, response, simulation
 from jaxmix.marginalized.base import PanelModel
-from jaxmix.marginalized.batch import MREMBatch, fit_batch
+from jaxmix.marginalized.batch import MREMBatch, fit_batch, unseen_directions
 from jaxmix.marginalized.dependence import Cholesky, Dependence, as_dependence
 from jaxmix.marginalized.engine import Engine
 from jaxmix.marginalized.fit import MREMFit
@@ -27,8 +29,9 @@ from jaxmix.marginalized.parameters import Parameters
 from jaxmix.marginalized.separation import refuse_separated
 from jaxmix.marginalized.structure import Structure
 from jaxmix.marginalized.terms import Columns, Terms, dependence_columns
-from jaxmix.numerics.arrays import Floats, Ints
+from jaxmix.numerics.arrays import Bools, Floats, Ints
 from jaxmix.numerics.random import Seed
+from jaxmix.results.batch import Failure
 from jaxmix.results.model import Covariates, Model
 from jaxmix.results.response import Pairing, ResponseForm
 
@@ -157,8 +160,36 @@ class MREM(PanelModel):
         if values.ndim > 2:
             raise DataError(f"Y must have shape (datasets, {self.nobs}), not {values.shape}.")
         varied, seen = self._variation(len(values), covariates, observed)
-        model = self._with_categories(values=values if seen is None else values[seen])
-        return fit_batch(model.engine, model.columns_for, values, varied, seen)
+        seen = without_missing(seen, values, *varied.values())
+        known = values if seen is None else values[seen]
+        model = self._with_categories(values=known[np.isfinite(known)] if known.dtype.kind == "f" else known)
+        batch = fit_batch(model.engine, model.columns_for, values, varied, seen)
+        for index in np.flatnonzero(np.isin(batch.failure, [Failure.ALIASED, Failure.NOT_FINITE])):
+            present = np.ones(self.nobs, bool) if seen is None else seen[index]
+            with silenced(), suppress(DataError, FormulaError):
+                model._fit_alone(batch, index, values[index], {k: v[index] for k, v in varied.items()}, present)
+        return batch
+
+    def _fit_alone(
+        self, batch: MREMBatch, index: int, values: NDArray[Any], varied: Mapping[str, NDArray[Any]], present: Bools
+    ) -> None:
+        """Put in the batch the single fit of a dataset that has an empty cell, or a gap in a covariate."""
+        frame, parameters = (
+            self.rows.frame.drop(columns=list(self.formula.response_columns), errors="ignore"),
+            self.parameters,
+        )
+        filled = {name: np.where(present, own, frame[name].to_numpy()) for name, own in varied.items()}
+        columns = self.terms.varied(frame, {k: v[None] for k, v in filled.items()}) if varied else self.terms.columns
+        frame = frame.assign(**{name: _like(frame[name], own) for name, own in filled.items()})
+        settings = self.group, self.time, self.family, self.dependence, parameters.categories.labels
+        alone = MREM(self.formula.text, frame[present], *settings)
+        refit = fit_batch(alone.engine, alone.columns_for, values[None, present], {}, None)
+        unseen = unseen_directions(parameters, columns, self.panel.by_step(np.where(present, 0, -1)[None]) >= 0)[0]
+        estimable = is_estimable(parameters.jacobian(np.full(parameters.count, 0.5)), unseen)
+        for name in np.array(parameters.names)[~estimable]:
+            for own in MREMBatch.per_parameter:
+                getattr(refit, own).pop(name, None)
+        batch.put(np.array([index]), refit, estimable[: len(batch.names)])
 
     def simulate(
         self, params: Params, n: int = 1, seed: Seed = 0, *, start: int = 0, covariates: Covariates | None = None
@@ -215,6 +246,11 @@ class MREM(PanelModel):
         model = self._with_categories(params=params)
         predictors = model.engine.predictors(model.parameters.matrix(self.terms.columns), model.parameters.read(params))
         return [each[0, self.panel.step_of_row] for each in model.engine.delta_and_sd(predictors)]
+
+
+def _like(column: pd.Series, values: NDArray[Any]) -> Any:
+    """Labels keep the order of the column's levels."""
+    return pd.Categorical(values, dtype=column.dtype) if isinstance(column.dtype, pd.CategoricalDtype) else values
 
 
 def _check_arguments(formula: Formula, group: Any, time: Any, family: str, dependence: Dependence) -> None:

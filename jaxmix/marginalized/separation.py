@@ -3,14 +3,24 @@
 import numpy as np
 import pandas as pd
 
-from jaxmix.data.separation import refuse_separation, signed_rows
+from jaxmix.data.separation import is_separated, refuse_separation, signed_rows
 from jaxmix.marginalized.parameters import Parameters
-from jaxmix.numerics.arrays import Ints
+from jaxmix.numerics.arrays import Floats, Ints
 
 
 def refuse_separated(parameters: Parameters, codes: Ints, frame: pd.DataFrame) -> None:
     """Name the terms along which every response, of those in `codes` by step, can only become more likely."""
-    x, y = parameters.terms.columns.by_slot["mean"][0, codes >= 0], codes[codes >= 0]
+    signed, labels, rows = _signed(parameters, parameters.terms.columns.by_slot["mean"][0], codes)
+    refuse_separation(signed, labels, parameters.categories.response, frame.iloc[rows])
+
+
+def separates(parameters: Parameters, x: Floats, codes: Ints) -> bool:
+    """Whether the conditioned columns `x` of a batch's dataset leave its likelihood without a maximum."""
+    return is_separated(_signed(parameters, x, codes)[0])
+
+
+def _signed(parameters: Parameters, x: Floats, codes: Ints) -> tuple[Floats, list[str], Ints]:
+    x, y = x[codes >= 0], codes[codes >= 0]
     regression, last = parameters.terms.regressions["mean"], len(parameters.categories) - 1
     # The culprits are named among the user's own columns, not the orthogonal ones.
     x, labels = np.linalg.solve(regression.transform.T, x.T).T, list(regression.term_of)
@@ -30,4 +40,4 @@ def refuse_separated(parameters: Parameters, codes: Ints, frame: pd.DataFrame) -
         rivals = [(logit[y] - logit[(y + shift) % (last + 1)])[:, :, None] * x[:, None] for shift in range(1, last + 1)]
         signed, labels = np.concatenate(rivals).reshape(len(x) * last, -1), labels * last
         rows = np.tile(rows, last)
-    refuse_separation(signed, labels, parameters.categories.response, frame.iloc[rows])
+    return signed, labels, rows

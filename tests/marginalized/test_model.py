@@ -74,14 +74,31 @@ def test_the_unit_of_time_only_rescales_rho(design, params):
     assert test.p == pytest.approx(special.chdtrc(1, test.statistic) / 2)
 
 
+@pytest.mark.filterwarnings("ignore::jaxmix.DataWarning")
+def test_gaps_and_empty_cells_in_a_batch_give_the_single_fit(binary):
+    data, formula = binary.assign(f=np.array(["a", "b", "c"])[binary["id"] % 3]), "y ~ f * g + x"
+    Y, x = np.tile(data["y"].to_numpy(float), (4, 1)), np.tile(data["x"], (4, 1))
+    Y[0, 5] = Y[1, (data["f"] == "c") & (data["g"] == 1)] = Y[2, data["f"] == "a"] = x[3, 7] = np.nan
+    batch = jm.MREM(formula, data, "id", "t").fit_many(Y, covariates={"x": x})
+    assert batch.estimable.sum(1).tolist() == [7, 6, 1, 7]
+    for i in range(4):
+        single = jm.mrem(formula, data.assign(y=Y[i], x=x[i]), "id", "t")
+        assert (batch.loglik[i], batch.bic[i]) == pytest.approx((single.loglik, single.bic), abs=1e-4)
+        np.testing.assert_allclose(batch.coef[i], single.coef.reindex(batch.names), atol=1e-4)
+
+
 def test_a_batch_equals_its_single_fits_and_flags_bad_datasets(design, params):
     model, rng = jm.MREM("y ~ g + x", design, "id", "t"), np.random.default_rng(0)
     x, observed = rng.normal(size=(6, len(design))), rng.random((6, len(design))) < 0.9
     Y = model.simulate(params, 6, seed=2, covariates={"x": x}).astype(float)
     Y[~observed] = np.nan
-    Y[2], Y[3, observed[3].argmax()], Y[4] = 1, np.nan, x[4] > 0
+    Y[2], Y[3, observed[3].argmax()], Y[4] = 1, np.inf, x[4] > 0
     batch = model.fit_many(Y, covariates={"x": x}, observed=observed)
     assert batch.converged.tolist() == [True, True, False, False, False, True]
+    assert all(
+        word in reason
+        for word, reason in zip(["categories", "cannot take", "separate"], batch.reason[2:5], strict=True)
+    )
     assert set(model.true_values(params)) == {*batch.names, *batch.parameters}
     for i in [0, 5]:
         single = fit(design.assign(x=x[i], y=Y[i]))

@@ -10,6 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxmix.data.conditioning import is_estimable
 from jaxmix.data.frames import without_missing
 from jaxmix.errors import DataError, FormulaError, silenced
 from jaxmix.mixed.base.batch import MixedBatch
@@ -53,7 +54,8 @@ def _gathered(source: Source, which: Ints, values_each: int) -> Iterator[tuple[I
             yield own, jax.tree.map(np.asarray, source.take(own))
         else:
             runs = np.split(own, np.flatnonzero(np.diff(own // _DRAWN_AT_ONCE)) + 1)
-            parts = [Datasets.read_from(source.take(slice(run[0], run[-1] + 1))).take(run - run[0]) for run in runs]
+            with np.errstate(all="ignore"):
+                parts = [Datasets.read_from(source.take(slice(run[0], run[-1] + 1))).take(run - run[0]) for run in runs]
             yield own, jax.tree.map(lambda *arrays: np.concatenate(arrays), *parts)
 
 
@@ -77,7 +79,7 @@ def _fit_own_designs(batch: MixedBatch, which: Ints, datasets: Datasets) -> None
             continue
         if twin is not model:
             refit = twin.fit_as_given(datasets.take(np.array(own)), worth_compiling(len(own)))
-            batch.put(which[own], refit, remains.estimable(model.design, first))
+            batch.put(which[own], refit, is_estimable(model.design.to_coef, remains.null[first]))
 
 
 def _twin(model: Any, covariates: dict[str, Any], remains: Remains, index: int) -> Any:

@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from jaxmix.data.conditioning import orthonormalize
+from jaxmix.data.conditioning import null_projector, orthonormalize
 from jaxmix.data.frames import complete_rows
 from jaxmix.formula.varying import coded_levels
 from jaxmix.mixed.design.columns import Columns, formula_parts
@@ -19,8 +19,7 @@ from jaxmix.mixed.design.matrices import Grouping, MixedDesign, effects_matrix
 from jaxmix.numerics.arrays import Bools, Floats
 from jaxmix.results.datasets import Datasets
 
-_NULL = 1e-10
-_ESTIMABLE = 1e-7
+_SPANNED = 1e-10
 
 
 def most_rows_in_doubt(design: MixedDesign) -> int:
@@ -28,7 +27,7 @@ def most_rows_in_doubt(design: MixedDesign) -> int:
     rows, q, bounds = len(design.source.rows), design.basis.q, [len(design.names) + 1]
     for grouping in design.groupings:
         values = design.whitened_values(grouping)
-        if ((values @ q) ** 2).sum() < (1 - _NULL) * (values * values).sum():
+        if ((values @ q) ** 2).sum() < (1 - _SPANNED) * (values * values).sum():
             return rows
         sizes = np.sort(np.bincount(grouping.codes))[::-1]
         bounds += [np.minimum(sizes, _widest(grouping)).sum(), sizes[:-1][: max(len(design.names), 1)].sum()]
@@ -60,22 +59,12 @@ class Remains(NamedTuple):
         in_doubt = (_group_signs(design, present) != whole).any(0) | (present.sum(0) <= len(design.names) + 1)
         for grouping, own in zip(design.groupings, values, strict=True):
             for _, block in grouping.covariance.placed:
-                in_doubt |= _null_projector(own[..., block]).any((1, 2))
-        return cls(present.T, x, _null_projector(x), in_doubt)
-
-    def estimable(self, design: MixedDesign, dataset: int) -> Bools:
-        """Which of the model's coefficients a dataset determines."""
-        to_coef = design.to_coef
-        return np.linalg.norm(to_coef @ self.null[dataset], axis=1) < _ESTIMABLE * np.linalg.norm(to_coef, axis=1)
+                in_doubt |= null_projector(own[..., block]).any((1, 2))
+        return cls(present.T, x, null_projector(x), in_doubt)
 
 
 def _widest(grouping: Grouping) -> int:
     return max(block.size for block in grouping.covariance.blocks)
-
-
-def _null_projector(matrices: Floats) -> Floats:
-    values, vectors = np.linalg.eigh(matrices.mT @ matrices)
-    return (vectors * (values <= _NULL * values[:, -1:])[:, None]) @ vectors.mT
 
 
 def _group_signs(design: MixedDesign, present: Bools) -> Floats:
