@@ -116,7 +116,7 @@ class BatchFit(Summarized):
             self._place_by_key(name, which, {})
 
     def _placed(self, whole: Any, which: Ints, part: Any) -> NDArray[Any]:
-        """Arrays are copied first, since they may be views of the engine's own."""
+        """Arrays are copied first, since they may be views of the estimator's own."""
         whole = np.array(np.broadcast_to(whole, (len(self), *np.shape(whole)[1:])))
         whole[which] = part
         return whole

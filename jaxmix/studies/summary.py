@@ -1,7 +1,7 @@
 """The printed summary of a study."""
 
 import math
-from typing import TYPE_CHECKING
+from typing import Any, Protocol
 
 import numpy as np
 import pandas as pd
@@ -10,15 +10,27 @@ from jaxmix.results.summary import Summary
 from jaxmix.studies.report import cross_table, separating
 from jaxmix.studies.tables import LABEL_COLUMNS
 
-if TYPE_CHECKING:
-    from jaxmix.studies.result import StudyResult
-
 MOST_ROWS = 48
 
 _RATES = ("power", "mcse", "power_lower", "power_upper", "power_least", "power_most", "coverage", "coverage_mcse")
 
 
-def summarize(result: "StudyResult") -> Summary:
+class Study(Protocol):
+    """What the summary reads of a `StudyResult`."""
+
+    title: str
+    complete: bool
+    manifest: dict[str, Any]
+    scenarios: pd.DataFrame
+
+    def wide(self, table: str) -> pd.DataFrame: ...
+
+    def labels_of(self, table: str) -> list[str]: ...
+
+    def sample_size(self, power: float = 0.8) -> pd.DataFrame: ...
+
+
+def summarize(result: Study) -> Summary:
     fits = result.wide("fits")
     notes = [*result.manifest["notes"], *result.manifest.get("notes_on_format", ())]
     facts = {
@@ -48,10 +60,10 @@ def summarize(result: "StudyResult") -> Summary:
             "that of the largest. 'interpolated' lies between two sizes on the grid, and 'lower' and 'upper' are its "
             "95% Monte Carlo limits."
         )
-    if (largest := result.selection["mcse"].max()) > 0:
+    if (largest := result.wide("selection")["mcse"].max()) > 0:
         notes.append(f"The shares selected have Monte Carlo standard errors of up to {100 * largest:.2g} points.")
     tables |= _fit_tables(result, fits)
-    notes += _failure_notes(fits, result.power)
+    notes += _failure_notes(fits, result.wide("power"))
     for title, table in list(tables.items()):
         if len(table) > MOST_ROWS:
             tables[title] = table.head(MOST_ROWS)
@@ -75,7 +87,7 @@ def _failure_notes(fits: pd.DataFrame, power: pd.DataFrame) -> list[str]:
     return notes
 
 
-def _main_tables(result: "StudyResult") -> dict[str, pd.DataFrame]:
+def _main_tables(result: Study) -> dict[str, pd.DataFrame]:
     alpha = result.manifest["alpha"]
     power, estimates, selection = (result.wide(name) for name in ["power", "estimates", "selection"])
     tables = {}
@@ -94,7 +106,7 @@ def _main_tables(result: "StudyResult") -> dict[str, pd.DataFrame]:
     return tables | {title: _labelled(result, "estimates", estimates, columns)}
 
 
-def _fit_tables(result: "StudyResult", fits: pd.DataFrame) -> dict[str, pd.DataFrame]:
+def _fit_tables(result: Study, fits: pd.DataFrame) -> dict[str, pd.DataFrame]:
     columns = ["datasets", "failed", "singular"]
     if len(fits) <= MOST_ROWS:
         return {"Fits": _labelled(result, "fits", fits, columns)}
@@ -105,7 +117,7 @@ def _fit_tables(result: "StudyResult", fits: pd.DataFrame) -> dict[str, pd.DataF
     }
 
 
-def _labelled(result: "StudyResult", name: str, table: pd.DataFrame, columns: list[str]) -> pd.DataFrame:
+def _labelled(result: Study, name: str, table: pd.DataFrame, columns: list[str]) -> pd.DataFrame:
     """Index a table by the labels that tell its rows apart, with the curves of one term standing together."""
     given = ["term"] if "term" in table else []
     labels = [label for label in result.labels_of(name) if label not in LABEL_COLUMNS]

@@ -88,7 +88,7 @@ CASES = {
 def check_against_dense(case, reml):
     model = case.model(reml)
     fit = model.fit()
-    assert isinstance(model.engine.search.criterion.structure, case.form)
+    assert isinstance(model.estimator.search.criterion.structure, case.form)
     loglik, coef, vcov, fitted = case.dense(fit.params, reml)
     assert fit.converged and fit.loglik == pytest.approx(loglik, abs=1e-7)
     np.testing.assert_allclose(fit.coef, coef, atol=1e-6)
@@ -244,7 +244,7 @@ def test_the_pure_deviance_works_under_jit_grad_and_vmap(float64):
     model = CASES["weighted crossed"].model()
     fit, structure, statistics = (
         model.fit(),
-        model.engine.search.criterion.structure,
+        model.estimator.search.criterion.structure,
         model.prepare(model.response).statistics.unpack(),
     )
 
@@ -322,7 +322,7 @@ def test_a_sparse_crossing_keeps_no_array_of_groups_by_effects(terms):
     rng, levels = np.random.default_rng(0), np.arange(9000) // 3
     data = {"y": rng.normal(size=9000), "x": rng.normal(size=9000), "a": levels, "b": rng.integers(300, size=9000)}
     model = jm.LMM(f"y ~ {terms} + (1 | b)", {**data, "c": levels // 2})
-    arrays = jax.tree.leaves((model.engine.search.criterion.structure, model.prepare(model.response).statistics))
+    arrays = jax.tree.leaves((model.estimator.search.criterion.structure, model.prepare(model.response).statistics))
     assert sum(array.size for array in arrays) < 3000 * 300 / 2
 
 

@@ -63,7 +63,7 @@ class Chunks:
 
 
 class MixedBatch(BatchFit):
-    """`found` is the engine's result for all the datasets, which it has on the last axis."""
+    """`found` is the estimator's result for all the datasets, which it has on the last axis."""
 
     def __init__(
         self,

@@ -22,7 +22,7 @@ _IN_BOUNDS: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indice
 
 
 class Pairs(NamedTuple):
-    """`columns`, (runs, RUN), and `groups`, (runs,), say where the entries stand. Padding must hold zeros.
+    """`columns`, (runs, RUN), and `groups`, (runs,), locate the entries. Padding must hold zeros.
 
     Each entry is paired with the earlier runs of its group, and with a weight of a half, with its own. That gives
     half of the sum, and its transpose is the other half. `listed` has four arrays of shape (shares, pairs): each

@@ -1,6 +1,6 @@
 """The weighted cross-products that `eliminate_effects` takes, formed from the rows in pure JAX.
 
-This serves designs whose weights or columns change from one evaluation or dataset to the next. Rows stand in an
+This serves designs whose weights or columns change from one evaluation or dataset to the next. Rows lie in an
 array of shape (depth, tiles), and each tile lies within one innermost group. Summing down a tile is vectorized,
 which leaves few values to scatter.
 """

@@ -1,13 +1,10 @@
 """The result of fitting a generalized mixed model to many datasets."""
 
-from typing import TYPE_CHECKING
+from typing import Any
 
 from jaxmix.mixed.base.batch import MixedBatch, map_datasets
 from jaxmix.mixed.generalized.preparation import Flaw
 from jaxmix.results.datasets import Datasets
-
-if TYPE_CHECKING:
-    from jaxmix.mixed.generalized.model import GLMM
 
 _CALLS_PER_CHUNK = 8
 
@@ -15,7 +12,7 @@ _CALLS_PER_CHUNK = 8
 class GLMMBatch(MixedBatch):
     """Fits the datasets. `nagq` has each one's nodes per effect, and `separated` marks those with no finite maximum."""
 
-    def __init__(self, model: "GLMM", datasets: Datasets) -> None:
+    def __init__(self, model: Any, datasets: Datasets) -> None:
         engine, count = model.batch_engine, len(datasets.responses)
         sizes = count, engine.lanes, engine.tiling.memory, _CALLS_PER_CHUNK
         found = map_datasets(lambda own: engine.fit(datasets.take(own))[0], *sizes)

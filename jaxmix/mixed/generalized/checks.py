@@ -1,21 +1,17 @@
 """Checks of a generalized mixed model by simulation, since its plain residuals have no known distribution."""
 
-from typing import TYPE_CHECKING
-
 import numpy as np
 import pandas as pd
 from scipy import special
 
 from jaxmix.arguments import whole_number
 from jaxmix.errors import ModelError
+from jaxmix.mixed.base.fit import MixedFit
 from jaxmix.numerics.arrays import Floats, Ints
 from jaxmix.numerics.batching import map_chunks
 from jaxmix.numerics.random import Seed, generator
 from jaxmix.results.datasets import Datasets
 from jaxmix.results.noted import NotedTable
-
-if TYPE_CHECKING:
-    from jaxmix.mixed.generalized.fit import GLMMFit
 
 _VALUES_AT_ONCE = 1 << 20
 _FEWEST_DRAWS = 20
@@ -23,7 +19,7 @@ _MOST_BINS = 10
 _ROWS_PER_BIN = 10
 
 
-def simulated_residuals(fit: "GLMMFit", n: int, seed: Seed) -> pd.Series:
+def simulated_residuals(fit: MixedFit, alpha: float, n: int, seed: Seed) -> pd.Series:
     """Rank each response among `n` draws, with ties broken at random.
 
     All draws share one sample of the random effects from their posterior, taken as normal about the modes. That
@@ -31,11 +27,11 @@ def simulated_residuals(fit: "GLMMFit", n: int, seed: Seed) -> pd.Series:
     them too close to the middle.
     """
     whole_number("The number of simulations", n, _FEWEST_DRAWS)
-    family, outcome, equations, rng = fit.family, fit.model.outcome, fit.equations, generator(seed, 0, 2)
+    family, outcome, equations, rng = fit.model.family, fit.model.outcome, fit.equations, generator(seed, 0, 2)
     noise = equations.matrix.T @ rng.standard_normal(fit.nobs) + rng.standard_normal(equations.effects)
     groupings = fit.design.groupings
     loadings = equations.rows([group.codes for group in groupings], [group.values for group in groupings])
-    predictor, others = fit.linear_predictor + loadings @ equations.solve(noise), family.others(fit.alpha)
+    predictor, others = fit.linear_predictor + loadings @ equations.solve(noise), family.others(alpha)
     y, below, ties = outcome.to_y(fit.response), np.zeros(fit.nobs), np.zeros(fit.nobs)
     step = max(1, _VALUES_AT_ONCE // fit.nobs)
     for first in range(0, n, step):
@@ -53,13 +49,12 @@ def bins_along(values: Floats) -> Ints:
     return np.unique(np.searchsorted(edges, values), return_inverse=True)[1]
 
 
-def check_residuals(fit: "GLMMFit", n: int, seed: Seed) -> pd.DataFrame:
+def check_residuals(shares: Floats, fixed_part: Floats, n: int) -> pd.DataFrame:
     """See `GLMMFit.check_residuals`."""
-    shares = simulated_residuals(fit, n, seed).to_numpy()
     rows, ordered = len(shares), np.sort(shares)
     distance = np.abs(ordered - (np.arange(rows) + 0.5) / rows).max() + 0.5 / rows
     outliers = int(((shares < 1 / (n + 1)) | (shares > n / (n + 1))).sum())
-    bins = bins_along(fit.fixed_part)
+    bins = bins_along(fixed_part)
     trend = 12 * (np.bincount(bins, shares - 0.5) ** 2 / np.bincount(bins)).sum()
     tests = {
         "uniformity": (distance, special.kolmogorov(distance * np.sqrt(rows))),
@@ -75,7 +70,7 @@ def check_residuals(fit: "GLMMFit", n: int, seed: Seed) -> pd.DataFrame:
     return table
 
 
-def check_overdispersion(fit: "GLMMFit", n: int, seed: Seed) -> pd.DataFrame:
+def check_overdispersion(fit: MixedFit, observed: float, n: int, seed: Seed) -> pd.DataFrame:
     """See `GLMMFit.check_overdispersion`. Refitting allows for all that the estimates and the modes absorb."""
     whole_number("The number of simulations", n, _FEWEST_DRAWS)
     model = fit.model
@@ -91,7 +86,7 @@ def check_overdispersion(fit: "GLMMFit", n: int, seed: Seed) -> pd.DataFrame:
         pearson = model.outcome.pearson(responses, details.predictor, estimates.dispersion[:, None])
         return np.where(estimates.converged, (pearson**2).sum(1), np.nan)
 
-    simulated, observed = map_chunks(refit, n, engine.lanes), float((fit.residuals**2).sum())
+    simulated = map_chunks(refit, n, engine.lanes)
     simulated = simulated[~np.isnan(simulated)]
     expected = simulated.mean() if len(simulated) else np.nan
     p = ((simulated >= observed).sum() + 1) / (len(simulated) + 1)

@@ -208,19 +208,19 @@ class GLMMFit(MixedFit):
         """Each response's rank among `n` simulated ones, as a share. Under the model they are independent uniforms."""
         from jaxmix.mixed.generalized.checks import simulated_residuals
 
-        return simulated_residuals(self, n, seed)
+        return simulated_residuals(self, self.alpha, n, seed)
 
     def check_residuals(self, n: int = 250, seed: Seed = 0) -> pd.DataFrame:
         """Test the simulated residuals for uniformity, for outliers, and for a curve along the fixed part."""
         from jaxmix.mixed.generalized.checks import check_residuals
 
-        return check_residuals(self, n, seed)
+        return check_residuals(self.simulated_residuals(n, seed).to_numpy(), self.fixed_part, n)
 
     def check_overdispersion(self, n: int = 200, seed: Seed = 0) -> pd.DataFrame:
         """Set Pearson's chi-square against its values in `n` refits to data simulated from this fit."""
         from jaxmix.mixed.generalized.checks import check_overdispersion
 
-        return check_overdispersion(self, n, seed)
+        return check_overdispersion(self, float((self.residuals**2).sum()), n, seed)
 
     def _plot(self, kind: str, group: str | None) -> "Figure":
         from jaxmix.mixed.generalized.checks import bins_along

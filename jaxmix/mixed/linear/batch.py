@@ -9,7 +9,7 @@ import numpy as np
 from jaxmix.errors import DataError
 from jaxmix.mixed.base.batch import Chunks, MixedBatch
 from jaxmix.mixed.design.parameters import name_components
-from jaxmix.mixed.linear.engine import Engine, Estimates
+from jaxmix.mixed.linear.estimator import Estimates, Estimator
 from jaxmix.mixed.linear.reduction import Prepared
 from jaxmix.numerics.arrays import Floats
 from jaxmix.numerics.precision import in_float64
@@ -24,20 +24,22 @@ class LMMBatch(MixedBatch):
     """Fits the datasets. For what is computed only on request, it keeps their statistics or, where those are large,
     refers to the datasets without a copy."""
 
-    def __init__(self, model: Any, engine: Engine, reduction: Placed[Any], source: Source, on_device: bool) -> None:
-        self.model, self._engine, self._reduction, self._source = model, engine, reduction, source
-        self._chunks = Chunks(source, engine.lanes, engine.route.memory, on_device)
+    def __init__(
+        self, model: Any, estimator: Estimator, reduction: Placed[Any], source: Source, on_device: bool
+    ) -> None:
+        self.model, self._estimator, self._reduction, self._source = model, estimator, reduction, source
+        self._chunks = Chunks(source, estimator.lanes, estimator.route.memory, on_device)
         self._kept: dict[int, Prepared] = {}
 
         def fit(own: slice) -> Estimates:
-            prepared = engine.prepare(reduction, source.take(own), self._chunks.device_size)
+            prepared = estimator.prepare(reduction, source.take(own), self._chunks.device_size)
             if len(self._chunks) * sum(leaf.nbytes for leaf in jax.tree.leaves(prepared)) <= _MOST_BYTES_KEPT:
                 self._kept[own.start] = prepared
-            return engine.fit(prepared, own.stop - own.start)[0]
+            return estimator.fit(prepared, own.stop - own.start)[0]
 
         self.estimates = found = self._chunks.map(fit)
         parameters = {**name_components(model.design, found.deviations, found.correlations), "sigma": found.sigma}
-        nobs = found.nobs.astype(int) if engine.varies else model.nobs
+        nobs = found.nobs.astype(int) if estimator.varies else model.nobs
         super().__init__(model, found, nobs, parameters, self._satterthwaite, on_device)
 
     @property
@@ -45,7 +47,7 @@ class LMMBatch(MixedBatch):
         return self.parameters["sigma"]
 
     def _prepare_again(self, own: slice, size: int | None) -> Prepared:
-        prepared = self._engine.prepare(self._reduction, self._source.take(own), size)
+        prepared = self._estimator.prepare(self._reduction, self._source.take(own), size)
         fingerprint = to_host(prepared._replace(statistics=None), own.stop - own.start).fingerprint
         if not np.allclose(fingerprint, self.estimates.fingerprint[own], rtol=1e-7, atol=0, equal_nan=True):
             raise DataError("Y was changed after it was fitted. Call fit_many again.")
@@ -54,7 +56,7 @@ class LMMBatch(MixedBatch):
     def _satterthwaite(self) -> Floats:
         def compute(own: slice) -> Floats:
             prepared = self._kept.get(own.start) or self._prepare_again(own, self._chunks.device_size)
-            return self._engine.satterthwaite(prepared, take_lanes(self.estimates, own))
+            return self._estimator.satterthwaite(prepared, take_lanes(self.estimates, own))
 
         return self._chunks.map(compute).T
 
@@ -66,9 +68,13 @@ class LMMBatch(MixedBatch):
 
         def compute(own: slice) -> Floats:
             found, datasets = take_lanes(self.estimates, own), Datasets.read_from(self._source.take(own))
-            return conditional_parts(self.model.nesting, self._engine, self._prepare_again(own, None), found, datasets)
+            return conditional_parts(
+                self.model.nesting, self._estimator, self._prepare_again(own, None), found, datasets
+            )
 
-        cond_loglik, df, _ = Chunks(self._source, self._engine.lanes, self._engine.route.memory, False).map(compute)
+        cond_loglik, df, _ = Chunks(self._source, self._estimator.lanes, self._estimator.route.memory, False).map(
+            compute
+        )
         caic = 2 * (df - cond_loglik)
         for which, refit in self._refits:
             caic[which] = refit.caic

@@ -17,7 +17,7 @@ from jaxmix.mixed.base.fit import Cluster, MixedFit
 from jaxmix.mixed.base.new_rows import Random
 from jaxmix.mixed.base.variances import r_squared
 from jaxmix.mixed.linear.curvature import Curvature, measure_curvature
-from jaxmix.mixed.linear.engine import Estimates, coordinates
+from jaxmix.mixed.linear.estimator import Estimates, coordinates
 from jaxmix.mixed.linear.inference.estimates import (
     Criterion,
     LinearEstimates,
@@ -94,7 +94,7 @@ class LMMFit(MixedFit):
     def _record(self) -> LinearEstimates:
         return LinearEstimates(
             self.model.nesting,
-            self.model.engine.search.information,
+            self.model.estimator.search.information,
             self.response,
             self._coef,
             self.unscaled_vcov,
@@ -103,18 +103,18 @@ class LMMFit(MixedFit):
         )
 
     def _criterion(self) -> Criterion:
-        engine, prepared = self.model.engine, self.model.prepare(self.response)
+        estimator, prepared = self.model.estimator, self.model.prepare(self.response)
 
         @in_float64
         def evaluate(bases: Floats, theta: Floats) -> Profiled:
-            deviance, gradient, at = engine.evaluate(prepared, bases, theta)
-            gamma = np.broadcast_to(coordinates(engine.readout, prepared, at), (len(self._coef), len(deviance)))
-            return Profiled(prepared.loglik(deviance), gradient, prepared.sigma(at), gamma, engine.readout.vcov(at))
+            deviance, gradient, at = estimator.evaluate(prepared, bases, theta)
+            gamma = np.broadcast_to(coordinates(estimator.readout, prepared, at), (len(self._coef), len(deviance)))
+            return Profiled(prepared.loglik(deviance), gradient, prepared.sigma(at), gamma, estimator.readout.vcov(at))
 
         return evaluate
 
     def _strata(self) -> Strata | None:
-        if not isinstance(route := self.model.engine.route, StrataRoute):
+        if not isinstance(route := self.model.estimator.route, StrataRoute):
             return None
         prepared = self.model.prepare(self.response)
         return Strata(
@@ -123,8 +123,10 @@ class LMMFit(MixedFit):
 
     @cached_property
     def curvature(self) -> Curvature:
-        engine, prepared = self.model.engine, self.model.prepare(self.response)
-        return measure_curvature(engine.search, engine.readout, prepared, self.factor[..., None], engine.readout.vcov)
+        estimator, prepared = self.model.estimator, self.model.prepare(self.response)
+        return measure_curvature(
+            estimator.search, estimator.readout, prepared, self.factor[..., None], estimator.readout.vcov
+        )
 
     def uncertainty(self, df: str | None = None, cluster: Cluster = None) -> Uncertainty:
         """What the tests rest on. Every method that tests takes these two arguments and passes them here.
@@ -236,7 +238,7 @@ class LMMFit(MixedFit):
 
         model, response = self.model, self.response
         data = model.prepare(response), self._estimates, Datasets(response[None])
-        return ConditionalAIC(*conditional_parts(model.nesting, model.engine, *data)[:, 0].tolist())
+        return ConditionalAIC(*conditional_parts(model.nesting, model.estimator, *data)[:, 0].tolist())
 
     def criterion(self, name: str) -> float:
         """An information criterion by name: AIC, AICc, BIC, GIC or cAIC."""

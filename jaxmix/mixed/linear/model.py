@@ -23,7 +23,7 @@ from jaxmix.mixed.design.identification import check_identified
 from jaxmix.mixed.design.matrices import MixedDesign, read_source
 from jaxmix.mixed.inference import containment
 from jaxmix.mixed.linear.batch import LMMBatch
-from jaxmix.mixed.linear.engine import Engine, coordinates
+from jaxmix.mixed.linear.estimator import Estimator, coordinates
 from jaxmix.mixed.linear.fit import LMMFit
 from jaxmix.mixed.linear.reduction import Prepared, SharedReduction, VaryingReduction, VaryingRoute
 from jaxmix.mixed.solvers.blocked import BlockedRoute
@@ -64,33 +64,33 @@ class LMM(MixedModel):
     def npar(self) -> int:
         return len(self.names) + self.design.covariance_parameters + 1
 
-    def _shared(self, batch: bool) -> tuple[Engine, Placed[SharedReduction]]:
+    def _shared(self, batch: bool) -> tuple[Estimator, Placed[SharedReduction]]:
         with blas_for(self.design.basis.q.size):
             route = StrataRoute.detect(self.design) or BlockedRoute(self.nesting, roomy=not batch)
-            engine = Engine(self.nesting, route, self.reml, self.held, batch)
-        return engine, Placed(SharedReduction.of(self.design, route.reducer, self.reml))
+            estimator = Estimator(self.nesting, route, self.reml, self.held, batch)
+        return estimator, Placed(SharedReduction.of(self.design, route.reducer, self.reml))
 
     @cached_property
-    def _single(self) -> tuple[Engine, Placed[SharedReduction]]:
+    def _single(self) -> tuple[Estimator, Placed[SharedReduction]]:
         return self._shared(batch=False)
 
     @cached_property
-    def _pipelines(self) -> dict[frozenset[str] | None, tuple[Engine, Placed[Any]]]:
+    def _pipelines(self) -> dict[frozenset[str] | None, tuple[Estimator, Placed[Any]]]:
         return {}
 
-    def pipeline(self, varied: frozenset[str] | None) -> tuple[Engine, Placed[Any]]:
-        """The engine and the reduction for batches: on one design, or where rows and the `varied` columns differ."""
+    def pipeline(self, varied: frozenset[str] | None) -> tuple[Estimator, Placed[Any]]:
+        """The estimator and the reduction for batches: on one design, or where rows and the `varied` columns differ."""
         if varied not in self._pipelines:
             if varied is None:
                 self._pipelines[varied] = self._shared(batch=True)
             else:
                 route = VaryingRoute(self.nesting)
                 reduction = VaryingReduction.of(self.design, route, self.columns(varied), self.reml)
-                self._pipelines[varied] = Engine(self.nesting, route, self.reml, self.held, True), Placed(reduction)
+                self._pipelines[varied] = Estimator(self.nesting, route, self.reml, self.held, True), Placed(reduction)
         return self._pipelines[varied]
 
     @property
-    def engine(self) -> Engine:
+    def estimator(self) -> Estimator:
         return self._single[0]
 
     @cached_property
@@ -102,17 +102,17 @@ class LMM(MixedModel):
     @in_float64
     def fit(self, y: ArrayLike | None = None) -> LMMFit:
         response = self.response if y is None else self._one_response(y)
-        estimates, solution = self.engine.fit(self.prepare(response), 1)
+        estimates, solution = self.estimator.fit(self.prepare(response), 1)
         if not math.isfinite(estimates.loglik[0]):
             raise DataError(self._why_unusable(response))
-        fit = LMMFit(self, response, estimates, self.engine.readout.vcov(solution)[..., 0])
+        fit = LMMFit(self, response, estimates, self.estimator.readout.vcov(solution)[..., 0])
         if not fit.converged:
             warn(fit.notes[-1], ConvergenceWarning)
         return fit
 
     def prepare(self, response: Floats) -> Prepared:
-        """Reduce one response for `engine`, or say why it cannot be fitted."""
-        prepared = self.engine.prepare(self._single[1], Datasets(response[None]))
+        """Reduce one response for `estimator`, or say why it cannot be fitted."""
+        prepared = self.estimator.prepare(self._single[1], Datasets(response[None]))
         if prepared.failure[0]:
             raise DataError(self._why_unusable(response))
         return prepared
@@ -157,14 +157,14 @@ class LMM(MixedModel):
         coef, factor, sigma = self._read(params)
         if sigma == 0:
             raise ModelError("params['sigma'] must be above zero for the likelihood to exist.")
-        engine, prepared = self.engine, self.prepare(self.response)
-        spectrum = engine.search.information.covariance.spectrum_of_root(factor[..., None] / sigma)
-        deviance, _, solution = engine.evaluate(prepared, *engine.search.information.chart(spectrum)[:2])
+        estimator, prepared = self.estimator, self.prepare(self.response)
+        spectrum = estimator.search.information.covariance.spectrum_of_root(factor[..., None] / sigma)
+        deviance, _, solution = estimator.evaluate(prepared, *estimator.search.information.chart(spectrum)[:2])
         ratio = (prepared.sigma(solution)[0] / sigma) ** 2
         loglik = prepared.loglik(deviance)[0] - prepared.df[0] * (ratio - 1 - np.log(ratio)) / 2
         if not self.reml:
-            gap = self.design.basis.r @ coef - coordinates(engine.readout, prepared, solution)[:, 0]
-            loglik -= gap @ np.linalg.solve(engine.readout.vcov(solution)[..., 0], gap) / (2 * sigma**2)
+            gap = self.design.basis.r @ coef - coordinates(estimator.readout, prepared, solution)[:, 0]
+            loglik -= gap @ np.linalg.solve(estimator.readout.vcov(solution)[..., 0], gap) / (2 * sigma**2)
         return float(loglik)
 
     @cached_property

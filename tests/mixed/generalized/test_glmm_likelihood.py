@@ -13,8 +13,8 @@ from jaxmix.mixed.generalized.families import FAMILIES, find_family
 from jaxmix.mixed.generalized.likelihood import Structure, deviance
 from jaxmix.mixed.generalized.modes import Response
 from jaxmix.mixed.generalized.quadrature import gauss_hermite_rule
-from jaxmix.mixed.linear.engine import Datasets
 from jaxmix.mixed.solvers import planning
+from jaxmix.results.datasets import Datasets
 
 COUNTS = "y ~ x + arm + offset(log(exposure)) + (1 | g)"
 FORMS = [*FAMILIES, *(family.precise for family in FAMILIES if family.precise)]

@@ -15,7 +15,7 @@ from jaxmix.mixed.linear.inference import robust
 
 
 def test_hessian_by_differences_is_that_of_autodiff(fit, float64):
-    chart, errors, search = fit.curvature.chart, fit.curvature.errors[..., 0], fit.model.engine.search
+    chart, errors, search = fit.curvature.chart, fit.curvature.errors[..., 0], fit.model.estimator.search
     statistics, structure = fit.model.prepare(fit.response).statistics.unpack(), search.criterion.structure
 
     def profiled(x):

@@ -14,7 +14,7 @@ from jaxmix.errors import check_choice
 from jaxmix.mixed.design.columns import Columns
 from jaxmix.mixed.design.nesting import Nesting
 from jaxmix.mixed.linear.curvature import Curvature, measure_curvature
-from jaxmix.mixed.linear.engine import Engine, Estimates
+from jaxmix.mixed.linear.estimator import Estimates, Estimator
 from jaxmix.mixed.linear.inference.operators import RowCovariance
 from jaxmix.mixed.linear.reduction import Prepared, weighted_rows
 from jaxmix.mixed.solvers.strata import StrataRoute
@@ -67,15 +67,15 @@ class _Strata:
 
 
 def conditional_parts(
-    nesting: Nesting, engine: Engine, prepared: Prepared, found: Estimates, datasets: Datasets
+    nesting: Nesting, estimator: Estimator, prepared: Prepared, found: Estimates, datasets: Datasets
 ) -> Floats:
     """Return the conditional log-likelihood, df and the hat matrix's trace of each dataset, (3, datasets)."""
     design, good, factor = nesting.design, np.flatnonzero(np.isfinite(found.sigma)), found.factor.transpose(2, 0, 1)
     with np.errstate(all="ignore"):
-        curvature = measure_curvature(engine.search, engine.readout, prepared, found.factor)
+        curvature = measure_curvature(estimator.search, estimator.readout, prepared, found.factor)
     design.residual.require_independent("The conditional AIC")
     parts, columns = np.full((3, len(factor)), np.nan), Columns.of(design, datasets.varied)
-    if isinstance(route := engine.route, StrataRoute):
+    if isinstance(route := estimator.route, StrataRoute):
         roots = (prepared.unit * np.sqrt(prepared.statistics.matrix[: len(route.df)]))[:, good]
         parts[:, good] = _trace(_Strata(route, factor[good]), roots, curvature, found.sigma, good)
     else:

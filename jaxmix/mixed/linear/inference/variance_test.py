@@ -91,4 +91,4 @@ def _without(term: RandomTerm, grouping: Grouping, effect: str) -> str:
 def _without_random_effects(fit: MixedFit) -> float:
     """The restricted log-likelihood of a model with one variance, where that is zero."""
     prepared, zero = fit.model.prepare(fit.response), np.zeros((1, 1))
-    return prepared.loglik(fit.model.engine.evaluate(prepared, zero[None], zero)[0])[0]
+    return prepared.loglik(fit.model.estimator.evaluate(prepared, zero[None], zero)[0])[0]

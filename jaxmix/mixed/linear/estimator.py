@@ -142,7 +142,7 @@ _compiled_read = compiled(lambda *arguments: pack(_read(*arguments)), many_small
 _compiled_satterthwaite = compiled(_satterthwaite, many_small=True, one_thread=True)
 
 
-class Engine:
+class Estimator:
     """A route with its search, sized for one dataset at a time or, with `batch`, for many. `held` effects stay zero."""
 
     def __init__(self, nesting: Nesting, route: Route, reml: bool, held: Bools, batch: bool) -> None:
