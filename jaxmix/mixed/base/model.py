@@ -14,6 +14,7 @@ from jaxmix.data.columns import finite
 from jaxmix.data.params import Params, check_keys, named_values
 from jaxmix.errors import DataError, ModelError, SizeLimitError, suggestion
 from jaxmix.formula.varying import coded_levels, encode_covariates
+from jaxmix.mixed.base import containment
 from jaxmix.mixed.base.batch import MixedBatch
 from jaxmix.mixed.design.columns import Columns, formula_parts
 from jaxmix.mixed.design.identification import Rows
@@ -21,7 +22,6 @@ from jaxmix.mixed.design.lost_rows import most_rows_in_doubt
 from jaxmix.mixed.design.matrices import MixedDesign
 from jaxmix.mixed.design.nesting import Nesting
 from jaxmix.mixed.design.parameters import named_components, read_factor
-from jaxmix.mixed.inference import containment
 from jaxmix.numerics.arrays import Bools, Floats
 from jaxmix.numerics.batching import map_chunks
 from jaxmix.numerics.random import Seed

@@ -13,6 +13,7 @@ from jaxmix.data.params import Params, numbers
 from jaxmix.data.separation import refuse_separation
 from jaxmix.errors import ConvergenceWarning, DataError, ModelError, warn
 from jaxmix.inference.likelihood_ratio import NullDistribution, chi_square_mixture
+from jaxmix.mixed.base import containment
 from jaxmix.mixed.base.model import MixedModel
 from jaxmix.mixed.base.simulation import add_predictor
 from jaxmix.mixed.design.identification import check_identified
@@ -25,7 +26,6 @@ from jaxmix.mixed.generalized.fit import GLMMFit
 from jaxmix.mixed.generalized.preparation import Flaw
 from jaxmix.mixed.generalized.quadrature import LADDERS
 from jaxmix.mixed.generalized.response import read_outcome
-from jaxmix.mixed.inference import containment
 from jaxmix.numerics.arrays import Floats
 from jaxmix.numerics.blas import blas_for
 from jaxmix.numerics.precision import in_float64

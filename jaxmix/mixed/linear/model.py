@@ -14,6 +14,7 @@ from jaxmix.data.params import Params, numbers
 from jaxmix.errors import ConvergenceWarning, DataError, FormulaError, ModelError, warn
 from jaxmix.formula.design import evaluate
 from jaxmix.inference.likelihood_ratio import NullDistribution
+from jaxmix.mixed.base import containment
 from jaxmix.mixed.base.batch import MixedBatch
 from jaxmix.mixed.base.model import MixedModel
 from jaxmix.mixed.base.second_pass import fit_again
@@ -21,7 +22,6 @@ from jaxmix.mixed.base.simulation import Predictor
 from jaxmix.mixed.covariance.residual import Independent, Residual
 from jaxmix.mixed.design.identification import check_identified
 from jaxmix.mixed.design.matrices import MixedDesign, read_source
-from jaxmix.mixed.inference import containment
 from jaxmix.mixed.linear.batch import LMMBatch
 from jaxmix.mixed.linear.estimator import Estimator, coordinates
 from jaxmix.mixed.linear.fit import LMMFit

@@ -13,8 +13,8 @@ from jaxmix.formula.terms import parse_terms
 from jaxmix.formula.tokens import quote
 from jaxmix.mixed.base.fit import MixedFit
 from jaxmix.mixed.base.new_rows import find_grouping
+from jaxmix.mixed.base.variance_null import variance_null
 from jaxmix.mixed.design.matrices import Grouping
-from jaxmix.mixed.inference.boundary import variance_null
 from jaxmix.numerics.precision import in_float64
 from jaxmix.numerics.random import Seed
 from jaxmix.results.comparison import LikelihoodRatioTest

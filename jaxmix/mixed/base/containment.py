@@ -8,8 +8,8 @@ import numpy as np
 
 from jaxmix.errors import ModelError, listed
 from jaxmix.inference.likelihood_ratio import NullDistribution, chi_square, chi_square_mixture
+from jaxmix.mixed.base.variance_null import DRAWS, variance_null
 from jaxmix.mixed.design.matrices import MixedDesign
-from jaxmix.mixed.inference.boundary import DRAWS, variance_null
 from jaxmix.numerics.arrays import Floats, Ints
 from jaxmix.numerics.random import Seed, generator
 from jaxmix.results.response import Pairing
