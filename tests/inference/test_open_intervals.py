@@ -115,4 +115,6 @@ def test_percentiles_allow_infinities():
 
 
 def test_an_interval_of_no_width_is_blank(singular):
-    assert singular.confint("bootstrap", "sd[Batch]", level=0.01, n=200).iloc[0].isna().tolist() == [False, True, True]
+    # The estimate is zero whenever F(5, 24) < 1, which has the chance 0.56.
+    table = singular.confint("bootstrap", "sd[Batch]", level=0.01, n=2000)
+    assert table.iloc[0].isna().tolist() == [False, True, True]
