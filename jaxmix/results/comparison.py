@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
-from scipy import special
 
 from jaxmix.errors import ConvergenceWarning, ModelError, check_choice, warn
 from jaxmix.inference.likelihood_ratio import (
@@ -38,7 +37,7 @@ class Comparison(Summarized, pd.DataFrame):
         standing = pd.DataFrame(index=table.index)
         for name in criteria:
             pairs = zip(table.pop(f"delta_{name}"), table.pop(f"weight_{name}"), strict=True)
-            standing[name] = [f"{delta:.2f} ({weight:.3f})" for delta, weight in pairs]
+            standing[name] = ["" if np.isnan(delta) else f"{delta:.2f} ({weight:.3f})" for delta, weight in pairs]
         tables = {"Smaller is better": table, **({"Distance from the best (weight)": standing} if criteria else {})}
         return Summary.of("Model comparison", legend, tables, self.attrs.get("notes", ()))
 
@@ -78,10 +77,15 @@ def compare(
     columns = {"parameters": [fit.npar for fit in aligned], "loglik": [fit.loglik for fit in aligned]}
     values = {name: np.array([fit.criterion(name) for fit in aligned]) for name in criteria}
     with np.errstate(invalid="ignore"):
-        deltas = {f"delta_{name}": value - value.min() for name, value in values.items()}
-    weights = {key.replace("delta", "weight"): special.softmax(-delta / 2) for key, delta in deltas.items()}
+        deltas = {f"delta_{name}": value - np.fmin.reduce(value) for name, value in values.items()}
+        weights = {
+            key.replace("delta", "weight"): np.exp(-delta / 2) / np.nansum(np.exp(-delta / 2))
+            for key, delta in deltas.items()
+        }
     labels = pd.Index([fit.label for fit in fits] if names is None else names, name="model")
     singular = [fit.singular for fit in aligned]
+    if "cAIC" in values and np.isnan(values["cAIC"]).any():
+        notes.append("A fit whose σ is zero has no cAIC, so the distances and weights are among the others.")
     if any(singular):
         notes.append("A singular fit lies on a boundary, and the criteria still count all its parameters.")
     table = Comparison({**columns, **values, **deltas, **weights, "singular": singular}, index=labels)

@@ -54,10 +54,11 @@ class MixedFit(Fit):
         loglik: float,
         converged: bool,
         singular: bool,
+        notes: Sequence[str] = (),
     ) -> None:
         self.design: MixedDesign = model.design
         self.factor, self.dispersion, self.formula = factor, dispersion, model.formula
-        notes = [*self.design.notes, *(_singular_notes(self.design, factor) if singular else ())]
+        notes = [*self.design.notes, *(_singular_notes(self.design, factor) if singular else ()), *notes]
         if not converged:
             notes.append(
                 "The optimizer did not converge, so these estimates may not maximize the likelihood. "

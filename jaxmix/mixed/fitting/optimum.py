@@ -32,6 +32,7 @@ _ROUNDING = 1e-15
 _WORST_ROUNDING = 1e-3
 _CLEARLY_NOT_ZERO = 1e-2
 _DWARFS = 30.0
+_RESIDUAL_NEAR_ZERO = 1e4
 _RESIDUAL_AT_ZERO = 1e7
 
 
@@ -217,6 +218,10 @@ class Search(NamedTuple):
         found = found._replace(converged=found.converged & ~at_zero | best.converged & at_zero, sigma_at_zero=at_zero)
         seen = (goal == Goal.CHECK_ZEROS.value) & ~unchanged
         best = best._replace(zero_below=xp.where(seen, self._surely_zero, best.zero_below))
+        # So far out, rounding can hide the last of the rise, and the point in hand is the more accurate one.
+        far_out = (best.spectrum.variances > _RESIDUAL_NEAR_ZERO * self.information.noise).any(0)
+        nearly = (goal == Goal.CHECK_RESIDUAL.value) & far_out & (rise < 2 * _WORST_ROUNDING)
+        best = best._replace(sigma_at_zero=best.sigma_at_zero | nearly)
         return select(wins | at_zero | (best.deviance == np.inf), found, best)
 
     @property

@@ -38,7 +38,10 @@ class LMMBatch(MixedBatch):
             return estimator.fit(prepared, own.stop - own.start)[0]
 
         self.estimates = found = self._chunks.map(fit)
-        parameters = {**name_components(model.design, found.deviations, found.correlations), "sigma": found.sigma}
+        parameters = {
+            **name_components(model.design, found.deviations, found.correlations),
+            "sigma": np.where(found.sigma_at_zero, 0.0 * found.sigma, found.sigma),
+        }
         nobs = found.nobs.astype(int) if estimator.varies else model.nobs
         super().__init__(model, found, nobs, parameters, self._satterthwaite, on_device)
 

@@ -48,6 +48,11 @@ class Curvature(NamedTuple):
         total = log_slopes + self.log_dispersion[:, None]
         return 1 / ((total * total).sum(0) / 2 + 1 / self.df)
 
+    @property
+    def longest_error(self) -> float:
+        """At least one. It is far more where σ is near zero, and a step of differences must be that much shorter."""
+        return float(np.fmax(1.0, abs(self.errors).max(initial=0.0)))
+
     def factor(self, step: AnyArray) -> AnyArray:
         """The square root of the relative covariances a step away in θ."""
         return self.information.factor(self.chart.basis, self.chart.theta + step)

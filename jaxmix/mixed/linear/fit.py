@@ -19,6 +19,7 @@ from jaxmix.mixed.base.variances import r_squared
 from jaxmix.mixed.linear.curvature import Curvature, measure_curvature
 from jaxmix.mixed.linear.estimator import Estimates, coordinates
 from jaxmix.mixed.linear.inference.estimates import (
+    SIGMA_AT_ZERO,
     Criterion,
     LinearEstimates,
     Profiled,
@@ -46,23 +47,26 @@ if TYPE_CHECKING:
 class LMMFit(MixedFit):
     """A fitted linear mixed model. Everything beyond the estimates is computed when it is first asked for.
 
-    `unscaled_vcov` is the covariance over σ² of the coefficients on the design's orthonormal basis.
+    `unscaled_vcov` is the covariance over σ² of the coefficients on the design's orthonormal basis. Where `sigma` is
+    zero, `dispersion` is a tiny stand-in, to which `factor` and `unscaled_vcov` are relative.
     """
 
     plot_kinds = (*MixedFit.plot_kinds, "residuals", "qq", "influence")
 
     def __init__(self, model: Any, response: Floats, estimates: Estimates, unscaled_vcov: Floats) -> None:
-        self.sigma, self.unscaled_vcov, self._estimates = float(estimates.sigma[0]), unscaled_vcov, estimates
+        self.unscaled_vcov, self._estimates, dispersion = unscaled_vcov, estimates, float(estimates.sigma[0])
+        self.sigma = 0.0 if estimates.sigma_at_zero[0] else dispersion
         super().__init__(
             model,
             response,
             estimates.coef[:, 0],
-            self.sigma**2 * model.design.to_coef.dot(unscaled_vcov).dot(model.design.to_coef.T),
+            dispersion**2 * model.design.to_coef.dot(unscaled_vcov).dot(model.design.to_coef.T),
             estimates.factor[..., 0],
-            dispersion=self.sigma,
+            dispersion=dispersion,
             loglik=estimates.loglik[0],
             converged=estimates.converged[0],
             singular=estimates.singular[0],
+            notes=[] if self.sigma else [SIGMA_AT_ZERO],
         )
 
     @property
@@ -99,7 +103,8 @@ class LMMFit(MixedFit):
             self._coef,
             self.unscaled_vcov,
             self.factor,
-            self.sigma,
+            self.dispersion,
+            not self.sigma,
         )
 
     def _criterion(self) -> Criterion:
@@ -142,10 +147,10 @@ class LMMFit(MixedFit):
                 raise ModelError(f"Cluster-robust tests have their own degrees of freedom. Leave out df={df!r}.")
             return ClusterRobust(self._record, self.equations.matrix, cluster)
         if df == "asymptotic":
-            return Uncertainty(self._coef, self.sigma**2 * self.unscaled_vcov, self.design.to_coef)
+            return Uncertainty(self._coef, self.dispersion**2 * self.unscaled_vcov, self.design.to_coef)
         if df == "kenward_roger":
             return self._kenward_roger
-        return Satterthwaite(self._coef, self.unscaled_vcov, self.sigma, self.design.to_coef, self.curvature)
+        return Satterthwaite(self._coef, self.unscaled_vcov, self.dispersion, self.design.to_coef, self.curvature)
 
     @cached_property
     def _kenward_roger(self) -> Uncertainty:
@@ -169,14 +174,19 @@ class LMMFit(MixedFit):
 
     @cached_property
     def estimands(self) -> Estimands:
-        return linear_estimands(self.design, self._coef[None], self.factor[None], np.array([self.sigma]))
+        return linear_estimands(
+            self.design, self._coef[None], self.factor[None], np.array([self.dispersion]), not self.sigma
+        )
 
     def _refit(self, responses: Floats) -> "Refits":
         from jaxmix.inference.bootstrap import Refits
 
         batch = self.model.fit_many(responses)
+        found = batch.estimates
         return Refits(
-            linear_estimands(self.design, batch.coef, batch.estimates.factor.transpose(2, 0, 1), batch.sigma),
+            linear_estimands(
+                self.design, batch.coef, found.factor.transpose(2, 0, 1), found.sigma, found.sigma_at_zero
+            ),
             batch.converged,
         )
 
@@ -223,9 +233,13 @@ class LMMFit(MixedFit):
         return restricted_test(self, self.reml_model, group, effect, n, seed)
 
     def r2(self) -> pd.Series:
-        """The `marginal` and `conditional` R², and the intraclass correlations `icc_adjusted` and `icc_unadjusted`."""
+        """The `marginal` and `conditional` R², and the intraclass correlations `icc_adjusted` and `icc_unadjusted`.
+
+        With σ at zero only the first is given, since the others would say that the groups explain everything.
+        """
         noise = self.sigma**2 * self.design.residual.mean_variance
-        return r_squared(self.design, self._coef, self.sigma * self.factor, noise)
+        shares = r_squared(self.design, self._coef, self.dispersion * self.factor, noise)
+        return shares if self.sigma else shares.where(shares.index == "marginal")
 
     @property
     def icc(self) -> float:
@@ -233,7 +247,7 @@ class LMMFit(MixedFit):
         return float(self.r2()["icc_adjusted"])
 
     def caic(self) -> "ConditionalAIC":
-        """The conditional AIC: a float that also has `df`, `cond_loglik` and `hat_trace`."""
+        """The conditional AIC: a float that also has `df`, `cond_loglik` and `hat_trace`. NaN with σ at zero."""
         from jaxmix.mixed.linear.inference.conditional_aic import ConditionalAIC, conditional_parts
 
         model, response = self.model, self.response
@@ -258,10 +272,14 @@ class LMMFit(MixedFit):
 
         if kind == "influence":
             return plots.influence(self.influence(group)["cooks_distance"])
+        if kind == "caterpillar":
+            return super()._plot(kind, group)
+        if not self.sigma:
+            raise ModelError("σ is estimated as zero, so the fit has no residuals to plot.")
         scaled = self.design.residual.whiten(self.residuals.to_numpy()) / self.sigma
         if kind == "residuals":
             return plots.residuals(self.linear_predictor, scaled)
-        return plots.qq(scaled, self._modes_of(group)) if kind == "qq" else super()._plot(kind, group)
+        return plots.qq(scaled, self._modes_of(group))
 
     def reml_model(self, formula: str, order: Ints | slice = slice(None)) -> Any:
         """Another REML model on this fit's rows, in `order`, and with their weights."""

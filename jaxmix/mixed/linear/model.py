@@ -38,6 +38,9 @@ from jaxmix.results.datasets import Datasets, Source
 from jaxmix.results.model import Model
 from jaxmix.results.response import Pairing, ResponseForm
 
+_SMALL_SIGMA = 1e-4
+_SETTLED = 0.01
+
 
 class LMM(MixedModel):
     """y = Xβ + Zb + e, with normal random effects b and independent errors of variance σ² / weight.
@@ -155,8 +158,16 @@ class LMM(MixedModel):
     def loglik(self, params: Params) -> float:
         """The log-likelihood at stated parameters. Under REML it is the restricted one, which ignores "coef"."""
         coef, factor, sigma = self._read(params)
-        if sigma == 0:
-            raise ModelError("params['sigma'] must be above zero for the likelihood to exist.")
+        if sigma:
+            return self._loglik(coef, factor, sigma)
+        # The likelihood has a limit at zero if the random effects can fit every row, and there it is linear in σ².
+        if small := _SMALL_SIGMA * np.abs(factor).max():
+            far, near = (self._loglik(coef, factor, own) for own in (2 * small, small))
+            if abs(near - far) < _SETTLED:
+                return near + (near - far) / 3
+        raise ModelError("params['sigma'] must be above zero for the likelihood to exist.")
+
+    def _loglik(self, coef: Floats, factor: Floats, sigma: float) -> float:
         estimator, prepared = self.estimator, self.prepare(self.response)
         spectrum = estimator.search.information.covariance.spectrum_of_root(factor[..., None] / sigma)
         deviance, _, solution = estimator.evaluate(prepared, *estimator.search.information.chart(spectrum)[:2])

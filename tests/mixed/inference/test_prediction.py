@@ -81,7 +81,7 @@ def test_a_group_that_a_coefficient_rests_on_is_flagged(fit, trial):
     table = jm.lmer(
         fit.formula, trial.assign(arm=np.where(trial.g == 2, "c", np.where(trial.g % 2, "a", "b")))
     ).influence()
-    assert table.index[~table["converged"]].tolist() == table.index[table["cooks_distance"].isna()].tolist() == [2]
+    assert table["converged"].all() and table.index[table["cooks_distance"].isna()].tolist() == [2]
     assert "without '2'" in repr(table)
 
 

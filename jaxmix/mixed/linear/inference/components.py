@@ -16,10 +16,14 @@ _STEP = 1e-4
 _AT_THE_EDGE = 2e-10
 
 
+def _step(curvature: Curvature) -> float:
+    return _STEP / curvature.longest_error
+
+
 def _moved(fit: LinearEstimates, curvature: Curvature) -> tuple[Floats, Floats, Floats]:
     """The coefficients, factors and σ a small step ahead of and behind the estimates along each independent error."""
     size = len(curvature.errors)
-    steps = _STEP * np.kron([[1], [-1]], np.eye(size + 1 + len(fit.unscaled_vcov)))
+    steps = _step(curvature) * np.kron([[1], [-1]], np.eye(size + 1 + len(fit.unscaled_vcov)))
     factor = curvature.factor(curvature.errors[..., 0] @ steps[:, :size].T).transpose(2, 0, 1)
     log_dispersion = steps[:, : size + 1] @ [*curvature.log_dispersion[:, 0], np.sqrt(2 / curvature.df[0])]
     root = fit.sigma * fit.design.to_coef @ np.linalg.cholesky(fit.unscaled_vcov)
@@ -35,7 +39,7 @@ def wald_intervals(
     level: float,
 ) -> pd.DataFrame:
     moved = linear_estimands(fit.design, *_moved(fit, curvature))
-    return delta_intervals(estimands, targets, tests, moved, _STEP, level)
+    return delta_intervals(estimands, targets, tests, moved, _step(curvature), level)
 
 
 def variance_components(fit: LinearEstimates, curvature: Curvature, strata: Strata | None) -> NotedTable:
@@ -44,11 +48,13 @@ def variance_components(fit: LinearEstimates, curvature: Curvature, strata: Stra
     rows = {}
     covariances = (user_covariances(design, root) for root in (fit.sigma * fit.factor, factor * sigma[:, None, None]))
     for grouping, cov, moved in zip(design.groupings, *covariances, strict=True):
-        se = delta_error(moved, _STEP)
+        se = delta_error(moved, _step(curvature))
         for i, j in grouping.covariance.entries:
             is_perfect = i != j and cov[i, j] ** 2 >= (1 - _AT_THE_EDGE) * cov[i, i] * cov[j, j]
             rows[f"{'var' if i == j else 'cov'}[{grouping.label(i, j)}]"] = cov[i, j], 0.0 if is_perfect else se[i, j]
-    numbers = np.array([*rows.values(), (fit.sigma**2, delta_error(sigma**2, _STEP))])
+    numbers = np.array(
+        [*rows.values(), (0.0 if fit.sigma_at_zero else fit.sigma**2, delta_error(sigma**2, _step(curvature)))]
+    )
     numbers[(numbers == 0).any(1), 1] = np.nan
     table = NotedTable(numbers, index=[*rows, "Residual"], columns=["estimate", "se"])
     table.attrs["notes"] = [NO_ERROR] * bool(np.isnan(numbers).any())

@@ -70,7 +70,9 @@ def conditional_parts(
     nesting: Nesting, estimator: Estimator, prepared: Prepared, found: Estimates, datasets: Datasets
 ) -> Floats:
     """Return the conditional log-likelihood, df and the hat matrix's trace of each dataset, (3, datasets)."""
-    design, good, factor = nesting.design, np.flatnonzero(np.isfinite(found.sigma)), found.factor.transpose(2, 0, 1)
+    # At σ = 0 the conditional likelihood is infinite, and would beat every other model's.
+    good = np.flatnonzero(np.isfinite(found.sigma) & ~found.sigma_at_zero)
+    design, factor = nesting.design, found.factor.transpose(2, 0, 1)
     with np.errstate(all="ignore"):
         curvature = measure_curvature(estimator.search, estimator.readout, prepared, found.factor)
     design.residual.require_independent("The conditional AIC")

@@ -2,7 +2,9 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from jaxmix.inference.estimands import Estimands
 from jaxmix.mixed.base.variances import random_variance
@@ -12,11 +14,18 @@ from jaxmix.mixed.design.parameters import named_components
 from jaxmix.mixed.fitting.information import Information
 from jaxmix.numerics.arrays import Floats
 
+SIGMA_AT_ZERO = (
+    "Singular fit: σ is estimated as zero, since the random effects can fit every row. The coefficients and their "
+    "tests hold, but the data cannot tell noise from those effects. So the effects look exactly known, and the "
+    "conditional R², ICC, cAIC and intervals for fitted groups are blank. confint shows how large σ may be. Drop a "
+    "random effect, or measure each group more often."
+)
+
 
 @dataclass(frozen=True)
 class LinearEstimates:
     """`factor` is a square root of the conditioned covariances over σ², and `unscaled_vcov` is the covariance over σ²
-    of the coefficients on the design's orthonormal basis."""
+    of the coefficients on the design's orthonormal basis. With `sigma_at_zero`, `sigma` is a tiny stand-in."""
 
     nesting: Nesting
     information: Information
@@ -25,6 +34,7 @@ class LinearEstimates:
     unscaled_vcov: Floats
     factor: Floats
     sigma: float
+    sigma_at_zero: bool
 
     @property
     def design(self) -> MixedDesign:
@@ -62,8 +72,13 @@ Criterion = Callable[[Floats, Floats], Profiled]
 """Evaluates the covariances with the square roots basis × root(θ), for bases (K, K, points) and θ (n, points)."""
 
 
-def linear_estimands(design: MixedDesign, coef: Floats, factor: Floats, sigma: Floats) -> Estimands:
+def linear_estimands(
+    design: MixedDesign, coef: Floats, factor: Floats, sigma: Floats, at_zero: Any = False
+) -> Estimands:
     """The parameters of a linear model and its intraclass correlation, from arrays with one row per point."""
     random = random_variance(design, factor)
-    others = {"sigma": sigma, "icc": random / (random + design.residual.mean_variance)}
+    others = {
+        "sigma": np.where(at_zero, 0.0, sigma),
+        "icc": np.where(at_zero, 1.0, random / (random + design.residual.mean_variance)),
+    }
     return Estimands(design.names, coef, {**named_components(design, factor * sigma[:, None, None]), **others})

@@ -12,11 +12,14 @@ from jaxmix.inference.uncertainty import quadratic
 from jaxmix.inference.wald import check_level, wald_table
 from jaxmix.mixed.base.new_rows import NewRows, Random, chosen_groupings, read_rows
 from jaxmix.mixed.linear.curvature import Curvature
-from jaxmix.mixed.linear.inference.estimates import LinearEstimates
+from jaxmix.mixed.linear.inference.estimates import SIGMA_AT_ZERO, LinearEstimates
 from jaxmix.mixed.solvers.equations import Equations
 from jaxmix.numerics.arrays import Floats
+from jaxmix.results.noted import NotedTable
 
 _STEP = 1e-4
+_LONG = 10.0
+_LEAST_DF = 2.0
 
 
 def predict(
@@ -43,7 +46,11 @@ def predict(
     noise = 1 / _weights(fit, newdata, rows, weights) if interval == "prediction" else 0.0
     variance, df = _error(fit, curvature(), rows, varying, noise)
     table = wald_table(rows.index, mean, rows.expand(fit.sigma * np.sqrt(variance)), rows.expand(df), level)
-    return table.drop(columns=["statistic", "p"])
+    table = table.drop(columns=["statistic", "p"])
+    if fit.sigma_at_zero and np.any(rows.seen):
+        table.attrs["notes"] = [SIGMA_AT_ZERO]
+        return NotedTable.of(table)
+    return table
 
 
 def _error(
@@ -68,12 +75,20 @@ def _error(
             )
         return estimated + rows.unseen_variance(design, factor, varying) + noise
 
-    steps = _STEP * np.eye(len(curvature.errors))
+    length = _STEP / curvature.longest_error
+    steps = length * np.eye(len(curvature.errors))
     central = variance(0 * steps[0])
-    slopes = np.array([variance(step) - central for step in steps]) / (_STEP * np.where(central > 0, central, np.inf))
+    # Along a long error, the slope nearly cancels against that of σ², which takes central differences.
+    is_long = curvature.longest_error > _LONG
+    changes = [(variance(step) - variance(-step)) / 2 if is_long else variance(step) - central for step in steps]
+    slopes = np.array(changes) / (length * np.where(central > 0, central, np.inf))
     df = curvature.satterthwaite(slopes[..., None])[:, 0]
-    # Near a variance of zero the match of moments breaks down, and would give fewer df than any term has.
-    return central, np.where(conditional, np.maximum(df, fit.information.groups.min()), df)
+    # Near a variance of zero the match of moments breaks down, and would give fewer df than any term has. That
+    # is no breakdown where σ itself has so few.
+    of_sigma = curvature.satterthwaite(np.zeros((len(steps), 1, 1)))[0, 0]
+    least = min(fit.information.groups.min(), max(of_sigma, _LEAST_DF))
+    df = np.where(conditional, np.maximum(df, least), df)
+    return tuple(np.where(conditional & fit.sigma_at_zero, np.nan, [central, df]))
 
 
 def _weights(fit: LinearEstimates, newdata: Data | None, rows: NewRows, weights: str | ArrayLike | None) -> Floats:

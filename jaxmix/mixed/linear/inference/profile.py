@@ -15,6 +15,8 @@ from jaxmix.mixed.linear.inference.estimates import Criterion, LinearEstimates, 
 from jaxmix.numerics.arrays import Floats
 
 _LEAST_START = 0.02
+_HALVINGS = 16
+_NEARLY_AS_WELL = 0.1
 _FARTHEST = 1e6
 _FARTHEST_LOG = 30.0
 
@@ -26,6 +28,12 @@ class LinearRegion:
         self._design, self._loglik, self._criterion = estimates.design, loglik, criterion
         self._information = information = estimates.information
         spectrum = information.covariance.spectrum_of_root(estimates.factor[..., None])
+        if estimates.sigma_at_zero:
+            # σ = 0 lies at infinity in x, where nothing has a slope. Start from a σ that fits nearly as well.
+            basis, theta, *_ = information.chart(spectrum)
+            shrinks = 0.5 ** np.arange(_HALVINGS)
+            near = criterion(basis * shrinks, theta.repeat(_HALVINGS, axis=1)).loglik > loglik - _NEARLY_AS_WELL
+            spectrum = spectrum._replace(variances=spectrum.variances * shrinks[near].min(initial=1.0) ** 2)
         # A variance of zero is a stationary point, so the searches start just beside it.
         self._basis, theta, curvature, _ = information.chart(spectrum, _LEAST_START / np.sqrt(information.groups.max()))
         self._centre, self._scale = theta[:, 0], np.sqrt(2 / curvature[:, 0])
