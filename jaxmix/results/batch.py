@@ -16,7 +16,7 @@ from jaxmix.results.summary import Summarized, Summary
 
 
 class Failure(IntEnum):
-    """Why a dataset of a batch has no answer."""
+    """Why a dataset of a batch has no answer. A study's folder stores the numbers, so they must stay."""
 
     NONE = 0
     NOT_CONVERGED = 1
@@ -33,7 +33,7 @@ class Failure(IntEnum):
     EMPTY_CATEGORY = 12
 
 
-_REASONS = {
+REASONS = {
     Failure.NONE: "",
     Failure.NOT_CONVERGED: "the optimizer did not converge",
     Failure.NOT_FINITE: "a value or the likelihood is not finite",
@@ -136,13 +136,13 @@ class BatchFit(Summarized):
     @property
     def reason(self) -> NDArray[Any]:
         """Why each dataset failed, in words, or "" where it did not."""
-        return np.array([_REASONS[failure] for failure in Failure], object)[self.failure]
+        return np.array([REASONS[failure] for failure in Failure], object)[self.failure]
 
     @property
     def failure_notes(self) -> list[str]:
         """A sentence on each reason for which datasets failed, and on coefficients that some cannot estimate."""
         counts = np.bincount(self.failure)
-        notes = [f"{n:,} failed because {_REASONS[Failure(code)]}." for code, n in enumerate(counts) if code and n]
+        notes = [f"{n:,} failed because {REASONS[Failure(code)]}." for code, n in enumerate(counts) if code and n]
         if (lacking := self.converged[:, None] & ~self.estimable).any():
             names = listed(name for name, some in zip(self.names, lacking.any(0), strict=True) if some)
             notes.append(

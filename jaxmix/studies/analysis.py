@@ -28,6 +28,11 @@ class Chunk(NamedTuple):
     values: Floats
     true: Floats
 
+    @property
+    def answers(self) -> list[Column]:
+        """The columns that all chunks of a scenario must share. An older chunk does not say why a fit failed."""
+        return [column for column in self.columns if column.quantity != "failure"]
+
 
 class Analysis(NamedTuple):
     """`tests` is true for every coefficient, or lists some."""
@@ -88,7 +93,7 @@ def analyse(
 
 
 def _estimates(batch: BatchFit, analysis: Analysis) -> Iterator[tuple[str, str, Any]]:
-    for quantity in ["converged", "singular", "loglik", "nobs"]:
+    for quantity in ["converged", "singular", "loglik", "nobs", "failure"]:
         yield quantity, "", getattr(batch, quantity)
     tested = [name for name in batch.names if analysis.tests is True or name in (analysis.tests or ())]
     tests = batch.tests(1 - analysis.alpha) if tested else None

@@ -30,7 +30,13 @@ class _Hazard(NamedTuple):
 
     def survival(self, responses: AnyArray) -> AnyArray:
         xp = namespace(responses)
-        log_odds = self.intercept + self.slope * (self.means @ responses)
+        if xp is np and (gaps := np.isnan(responses)).any():
+            # A generator's gap would spread to every visit through the zeros of `means`.
+            with np.errstate(invalid="ignore"):
+                means = (self.means @ np.where(gaps, 0.0, responses)) / (self.means @ ~gaps)
+        else:
+            means = self.means @ responses
+        log_odds = self.intercept + self.slope * means
         # Past these limits a subject surely leaves or stays, and the sums keep their digits.
         risk = xp.logaddexp(0.0, xp.clip(xp.nan_to_num(log_odds, nan=-np.inf), -700.0, 40.0))
         before = xp.cumsum(risk, axis=0) - risk

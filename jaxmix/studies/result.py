@@ -2,6 +2,7 @@
 
 import pickle
 import uuid
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -11,6 +12,7 @@ import numpy as np
 import pandas as pd
 
 from jaxmix.errors import DataError, ModelError, SizeLimitError
+from jaxmix.results.batch import REASONS, Failure
 from jaxmix.results.summary import Summarized, Summary
 from jaxmix.studies import execution, keys
 from jaxmix.studies.analysis import Chunk
@@ -47,6 +49,13 @@ class StudyResult(Summarized):
         self.scenarios = pd.DataFrame(manifest["scenarios"]).rename_axis("scenario")
         self.complete = sum(t.datasets for t in tallies.values()) == manifest["replicates"] * len(self.scenarios)
         self._tables = build_tables(tallies)
+        self._failures = sum((tally.failures for tally in tallies.values()), Counter[tuple[str, int]]())
+
+    @property
+    def reasons(self) -> pd.DataFrame:
+        """The failed fits of all scenarios, counted by model and reason."""
+        rows = [(model, REASONS[Failure(code)], count) for (model, code), count in sorted(self._failures.items())]
+        return pd.DataFrame(rows, columns=["model", "reason", "failed"])
 
     def _labelled(self, table: str) -> pd.DataFrame:
         return self.wide(table)[[*self.manifest["report"]["labels"], *COLUMNS[table]]]
@@ -236,7 +245,8 @@ def _frames(span: Span, chunk: Chunk) -> Iterator[pd.DataFrame]:
     types: dict[str, Any] = {"converged": bool, "singular": bool, "nobs": int}
     for (model, quantity, term), values in zip(chunk.columns, chunk.values, strict=True):
         name = term if quantity == "criterion" else f"{quantity}[{term}]" if term else quantity
-        by_model.setdefault(model, {})[name] = values.astype(types.get(name, float))
+        if name != "failure":
+            by_model.setdefault(model, {})[name] = values.astype(types.get(name, float))
     for model, columns in by_model.items():
         numbers = np.arange(span.start, span.stop)
         yield pd.DataFrame({"scenario": span.scenario, "replicate": numbers, "model": model, **columns})

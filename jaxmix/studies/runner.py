@@ -72,7 +72,7 @@ def study(
                     for span, results in finished:
                         if specification.scenarios[span.scenario].setup_key == specification.scenarios[0].setup_key:
                             _check_terms(manifest["report"], results)
-                        if stored_columns.get(span.scenario, results.columns) != results.columns:
+                        if stored_columns.get(span.scenario, results.answers) != results.answers:
                             raise DataError(
                                 "The folder's replicates have other terms than this jaxmix gives, so none can be "
                                 "added. jaxmix.load_study reads it as it is. To go on, choose another folder."

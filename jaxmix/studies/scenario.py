@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from jaxmix.data.frames import present_rows
+from jaxmix.data.frames import present_rows, without_missing
 from jaxmix.errors import DataError, ModelError
 from jaxmix.inference.likelihood_ratio import BOOTSTRAP_DATASETS, NullDistribution, bootstrap_distribution
 from jaxmix.numerics.random import generator
@@ -254,7 +254,8 @@ class Setup:
         own, statistics = replace(scenario, seed=(*scenario.seed, _BOOTSTRAP)), []
         for start in range(0, BOOTSTRAP_DATASETS, step):
             count = min(step, BOOTSTRAP_DATASETS - start)
-            _, covariates, observed = self.draw(own, start, count)
+            drawn, covariates, observed = self.draw(own, start, count)
+            observed = without_missing(observed, drawn)
             used = partial(_used_by, covariates=covariates)
             responses = test.smaller.simulate(params, count, own.seed, start=start, covariates=used(test.smaller))
             both = (m.fit_many(responses, covariates=used(m), observed=observed) for m in (test.smaller, test.larger))
@@ -267,6 +268,10 @@ class Setup:
         fixed = copy.copy(self)
         fixed.covariates = {}
         responses = fixed.draw(replace(scenario, seed=(*scenario.seed, _TYPICAL)), 0, _TYPICAL_AMONG).responses
+        # A single fit takes no gaps, so a generator's are filled from the neighbouring datasets or rows.
+        if without_missing(None, responses) is not None:
+            table = pd.DataFrame(responses.reshape(len(responses), -1)).ffill().bfill().ffill(axis=1).bfill(axis=1)
+            responses = table.to_numpy().reshape(responses.shape)
         batch = model.fit_many(responses)
         ranks = pd.DataFrame(np.column_stack([batch.coef, *batch.parameters.values()]))[batch.converged].rank()
         if ranks.empty:

@@ -62,7 +62,7 @@ def summarize(result: Study) -> Summary:
         )
     if (largest := result.wide("selection")["mcse"].max()) > 0:
         notes.append(f"The shares selected have Monte Carlo standard errors of up to {100 * largest:.2g} points.")
-    tables |= _fit_tables(result, fits)
+    tables |= _fit_tables(result, fits) | {"Why fits failed": result.reasons.set_index(["model", "reason"])}
     notes += _failure_notes(fits, result.wide("power"))
     for title, table in list(tables.items()):
         if len(table) > MOST_ROWS:
@@ -78,6 +78,11 @@ def _failure_notes(fits: pd.DataFrame, power: pd.DataFrame) -> list[str]:
             "Failed fits count neither as rejections nor as non-rejections: every rate is among the fits that "
             "succeeded, and shares are among the datasets that all candidates fitted. power_least and power_most "
             "are the power if none or all of the failed fits had rejected."
+        )
+    if (power["failed"].to_numpy() > power.merge(fits, "left", ["scenario", "model"])["failed_y"]).any():
+        notes.append(
+            "A test fails also where its model was fitted but cannot answer it, as when an empty cell leaves a "
+            "coefficient without an estimate."
         )
     for lost in fits[fits["failed"] == fits["datasets"]].drop_duplicates("model").itertuples():
         notes.append(

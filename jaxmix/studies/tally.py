@@ -5,6 +5,7 @@ standard error is the score's standard deviation over the root of their number.
 """
 
 import math
+from collections import Counter
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -18,7 +19,10 @@ TIE = 1e-6
 
 
 class Tally(NamedTuple):
-    """For each score: the number of replicates that have it, their sum, and their sum of squared deviations."""
+    """For each score: the number of replicates that have it, their sum, and their sum of squared deviations.
+
+    `failures` counts the failed fits by model and `Failure`, where the chunks say why.
+    """
 
     scores: list[Column]
     datasets: int
@@ -26,13 +30,15 @@ class Tally(NamedTuple):
     total: Floats
     squares: Floats
     true: dict[tuple[str, str], float]
+    failures: Counter[tuple[str, int]]
 
     def joined(self, other: "Tally") -> "Tally":
         fits = self.fits + other.fits
         gap = other.total / np.maximum(other.fits, 1) - self.total / np.maximum(self.fits, 1)
         with np.errstate(over="ignore", invalid="ignore"):
             squares = self.squares + other.squares + gap**2 * self.fits * other.fits / np.maximum(fits, 1)
-        return Tally(self.scores, self.datasets + other.datasets, fits, self.total + other.total, squares, self.true)
+        datasets, total = self.datasets + other.datasets, self.total + other.total
+        return Tally(self.scores, datasets, fits, total, squares, self.true, self.failures + other.failures)
 
 
 def tally(chunk: Chunk, alpha: float) -> Tally:
@@ -46,7 +52,9 @@ def tally(chunk: Chunk, alpha: float) -> Tally:
         values[absent] = 0
         squares = np.einsum("ij,ij->i", values, values)
     true = {(c.model, c.term): v for c, v in zip(chunk.columns, chunk.true.tolist(), strict=True) if not math.isnan(v)}
-    return Tally(rows.scores, values.shape[1], fits, total, squares, true)
+    codes = ((c.model, own) for c, own in zip(chunk.columns, chunk.values, strict=True) if c.quantity == "failure")
+    failures = Counter((model, int(code)) for model, own in codes for code in own[own > 0])
+    return Tally(rows.scores, values.shape[1], fits, total, squares, true, failures)
 
 
 class _Rows(NamedTuple):

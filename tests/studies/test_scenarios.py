@@ -81,6 +81,30 @@ def test_a_generator_gives_responses_covariates_and_rows():
     pd.testing.assert_frame_equal(jm.study(arguments, chunk=11).replicates(), result.replicates())
 
 
+def test_a_generator_s_gaps_are_missing_and_an_empty_cell_fails_only_its_terms():
+    def gappy(rng, design):
+        y, case = rng.normal(size=60) + rng.normal(size=10)[design["g"].cat.codes], rng.integers(4)
+        y[rng.integers(60)] = np.inf if case == 0 else np.nan
+        return np.where((case == 1) & (design["b"].cat.codes == 0), np.nan, y)
+
+    design = jm.layouts.crossed({"g": 10, "a": 2, "b": 3})
+    result = jm.study(design=design, model="y ~ a + b + (1 | g)", generator=gappy, replicates=24, seed=1)
+    rows = result.replicates()
+    infinite, absent = (~rows["converged"]).sum(), (rows["nobs"] <= 40).sum()
+    assert 0 < infinite == result.reasons["failed"].item() and absent and "not finite" in str(result.summary())
+    for table in (result.power, result.estimates.head(4)):
+        assert (table["failed"] - infinite).tolist() == [absent, 0, absent, absent]
+    one = rows[rows["nobs"] == 59].iloc[0]
+    assert jm.lmer("y ~ a + b + (1 | g)", result.dataset(0, one["replicate"])).loglik == pytest.approx(one["loglik"])
+
+
+def test_a_gap_leaves_the_dropout_of_other_subjects_as_it_is():
+    design = jm.layouts.longitudinal(5, 3)
+    loss, y = read_loss(design, dropout=0.5, slope=1.0), np.zeros((15, 1))
+    y[0] = np.nan
+    np.testing.assert_allclose(loss.hazard.survival(y)[3:, 0], [1, 0.5, 0.25] * 4)
+
+
 def test_a_true_model_of_another_family_lends_no_true_values():
     arguments = {
         "design": jm.layouts.longitudinal(12, 4, between={"x": [-1, 1]}),
