@@ -164,11 +164,3 @@ def map_chunks(work: Callable[[slice], T], total: int, size: int) -> T:
         with single_threaded_blas(), ThreadPoolExecutor(worker_count()) as pool:
             list(pool.map(run_as_worker, range(len(slices))))
     return jax.tree.unflatten(structure[0], joined)
-
-
-def map_lane_chunks(work: Callable[[slice], T], total: int, lanes: int, most_calls: int) -> T:
-    """`map_chunks` on chunks of up to `most_calls` × `lanes` datasets, or fewer where a thread would stand idle.
-
-    A caller that is itself a worker has no threads to share with, so its chunks stay whole.
-    """
-    return map_chunks(work, total, lanes * min(most_calls, -(-total // (lanes * threads_at_hand()))))

@@ -6,28 +6,12 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxmix.numerics.arrays import AnyArray, Floats, namespace
+from jaxmix.numerics.arrays import AnyArray, namespace
 from jaxmix.numerics.batching import on_accelerator
 from jaxmix.numerics.control import repeat
 from jaxmix.numerics.lanes import diagonal, identity
 
-_FEW = 16
 _TINY = 1e-300
-
-
-def descending_eigh(matrices: Floats) -> tuple[Floats, Floats]:
-    """Return the eigenvalues of matrices of shape (count, k, k), largest first, and the eigenvectors as columns."""
-    if matrices.shape[1] != 2 or len(matrices) < _FEW:
-        values, vectors = np.linalg.eigh(matrices)
-        return values[:, ::-1], vectors[:, :, ::-1]
-    # One rotation diagonalizes a 2 × 2 matrix, in a fraction of the time of a call of LAPACK for each.
-    a, b, d = matrices[:, 0, 0], matrices[:, 1, 0], matrices[:, 1, 1]
-    # A negative zero orders the axes of equal eigenvalues as LAPACK does.
-    angle = np.arctan2(2 * b, -(d - a)) / 2
-    cos, sin = np.cos(angle), np.sin(angle)
-    cross, cos2, sin2 = 2 * b * cos * sin, cos * cos, sin * sin
-    values = np.array([a * cos2 + cross + d * sin2, a * sin2 - cross + d * cos2])
-    return values.T, np.array([[cos, -sin], [sin, cos]]).transpose(2, 0, 1)
 
 
 def principal_axes(matrix: AnyArray) -> tuple[AnyArray, AnyArray]:

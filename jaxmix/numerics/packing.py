@@ -13,9 +13,9 @@ from jaxmix.numerics.arrays import Ints, namespace
 T = TypeVar("T")
 
 
-def static() -> Any:
+def static(**options: Any) -> Any:
     """Mark a field of a `tree_of_arrays` as fixed at compile time. It must be hashable, and compare by value."""
-    return field(metadata={"static": True})
+    return field(metadata={"static": True}, **options)
 
 
 @dataclass_transform(frozen_default=True, field_specifiers=(static,))

@@ -1,11 +1,14 @@
 """The stages of a pipeline that stays on the device: what they are given once, and how their results come back."""
 
+from collections.abc import Callable
+from functools import wraps
 from typing import Any, Generic, TypeVar
 
 import jax
 import numpy as np
 
 from jaxmix.numerics.batching import current_device, on_accelerator
+from jaxmix.numerics.compilation import compiled
 from jaxmix.numerics.linear_maps import to_device
 
 T = TypeVar("T")
@@ -25,6 +28,18 @@ class Placed(Generic[T]):
         if (device := current_device()) not in self._copies:
             self._copies[device] = to_device(self.host)
         return self._copies[device]
+
+
+def stage(function: Callable[..., T]) -> Callable[..., T]:
+    """Run a function in NumPy or, where the datasets in its second argument are on the device, compiled."""
+    kernel = compiled(function, many_small=True, one_thread=True)
+
+    @wraps(function)
+    def call(shared: Any, datasets: Any, *others: Any) -> T:
+        on_host = isinstance(jax.tree.leaves(datasets)[0], np.ndarray)
+        return (function if on_host else kernel)(shared, datasets, *others)
+
+    return call
 
 
 def worth_compiling(datasets: int) -> bool:

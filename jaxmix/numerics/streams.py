@@ -38,6 +38,12 @@ def stream_key(seed: Seed, *stream: int) -> AnyArray:
     return seed_sequence(seed, *stream).generate_state(2, np.uint32)
 
 
+def substream(key: AnyArray, number: AnyArray) -> AnyArray:
+    """The key of an independent stream, made from a counter that no replicate has."""
+    xp = namespace(key)
+    return xp.concatenate(threefry(key, xp.full(1, number, np.uint32), xp.full(1, MOST_REPLICATES, np.uint32)))
+
+
 def uniform(key: AnyArray, first: AnyArray, size: int, lanes: int) -> AnyArray:
     """The first `size` values of replicates `first` to `first + lanes - 1`, uniform in (0, 1): (size, lanes)."""
     return _draw(_uniform_pair, key, first, size, lanes)

@@ -53,9 +53,12 @@ def drain(step: Step[T], state: T, constants: Any, count: AnyArray, lanes: int) 
     """Apply `step` to the lanes until all are finished. Those that need more are gathered, so none waits for another.
 
     In compiled code the lanes wait in a queue, from which `lanes` are taken at a time. NumPy takes them all at once.
+    In place of their `count`, a mask may pick the lanes.
     """
     if namespace(count) is np:
-        return _drain_on_host(step, state, constants)
+        return _drain_on_host(step, state, constants, count if np.ndim(count) else None)
+    order = jnp.argsort(~count) if count.ndim else None
+    count = jnp.sum(count, dtype=np.int32)
     packed, fixed = pack(state), pack(constants)
     size, positions = packed.matrix.shape[1], jnp.arange(lanes, dtype=count.dtype)
     by_lane = fixed.matrix.T
@@ -72,12 +75,18 @@ def drain(step: Step[T], state: T, constants: Any, count: AnyArray, lanes: int) 
         queue = queue.at[(head + waiting + positions) % size].set(own[jnp.argsort(~unfinished)], unique_indices=True)
         return rows.at[own].set(pack(stepped).matrix.T), queue, (head + taken) % size, waiting - taken + again
 
-    start = (packed.matrix.T, jnp.arange(size, dtype=count.dtype), jnp.zeros_like(count), count)
+    start = (
+        packed.matrix.T,
+        (jnp.arange(size) if order is None else order).astype(np.int32),
+        jnp.zeros_like(count),
+        count,
+    )
     return Packed(jax.lax.while_loop(lambda carry: carry[3] > 0, turn, start)[0].T, packed.layout).unpack()
 
 
-def _drain_on_host(step: Step[T], state: T, constants: Any) -> T:
-    state, unfinished = step(state, constants, 0)
+def _drain_on_host(step: Step[T], state: T, constants: Any, unfinished: AnyArray = None) -> T:
+    if unfinished is None:
+        state, unfinished = step(state, constants, 0)
     (lanes,) = unfinished.nonzero()
     if not len(lanes):
         return state

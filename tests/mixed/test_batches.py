@@ -7,7 +7,9 @@ import pandas as pd
 import pytest
 
 import jaxmix as jm
-from jaxmix.mixed.base.batch import map_datasets
+from jaxmix.mixed.base.batch import Chunks
+from jaxmix.numerics.batching import as_worker
+from jaxmix.results.datasets import Datasets
 
 ROWS = np.arange(72)
 DESIGN = pd.DataFrame(
@@ -68,7 +70,7 @@ def test_fits_that_need_most_of_the_memory_go_one_at_a_time(monkeypatch):
         running.remove(own)
         return np.full(own.stop - own.start, together)
 
-    assert map_datasets(work, 12, lanes=1, memory=8e9, most_calls=16).tolist() == [1] * 12
+    assert Chunks(Datasets(np.zeros((12, 1))), lanes=1, memory=8e9, on_device=False).map(work).tolist() == [1] * 12
 
 
 def test_simulated_responses_have_the_stated_mean_and_covariance():
@@ -116,3 +118,13 @@ def test_bad_parameters_name_their_key(change, message):
 def test_responses_of_the_wrong_shape_are_refused():
     with pytest.raises(jm.DataError, match=r"\(datasets, 72\)"):
         MODELS["strata"][0].fit_many(np.zeros((72, 5)))
+
+
+def test_chunks_shrink_for_threads_but_not_inside_a_worker(monkeypatch):
+    def count(datasets):
+        return len(Chunks(Datasets(np.zeros((datasets, 1))), lanes=8, memory=1.0, on_device=False))
+
+    monkeypatch.setenv("JAXMIX_THREADS", "4")
+    assert (count(128), count(1024)) == (4, 8)
+    with as_worker():
+        assert count(128) == 1

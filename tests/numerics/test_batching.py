@@ -4,7 +4,7 @@ import pytest
 
 import jaxmix as jm
 from jaxmix.numerics.arrays import bucket
-from jaxmix.numerics.batching import as_worker, map_chunks, map_lane_chunks, take_chunk
+from jaxmix.numerics.batching import map_chunks, take_chunk
 from jaxmix.numerics.packing import pack
 
 
@@ -36,14 +36,3 @@ def test_a_cache_folder_that_others_can_write_to_is_refused(tmp_path):
     tmp_path.chmod(0o777)
     with pytest.raises(jm.JaxmixError, match="Other users can write"):
         jm.enable_cache(tmp_path)
-
-
-def chunk_sizes(total):
-    return set(map_lane_chunks(lambda own: np.full(own.stop - own.start, own.stop - own.start), total, 8, 16))
-
-
-def test_chunks_shrink_for_threads_but_not_inside_a_worker(monkeypatch):
-    monkeypatch.setenv("JAXMIX_THREADS", "4")
-    assert chunk_sizes(128) == {32} and chunk_sizes(1024) == {128}
-    with as_worker():
-        assert chunk_sizes(128) == {128}

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from jaxmix.numerics import entrywise, lanes, linalg
-from jaxmix.numerics.eigen import descending_eigh
+from jaxmix.numerics.eigen import principal_axes
 
 pytestmark = pytest.mark.usefixtures("float64")
 
@@ -91,7 +91,7 @@ def test_many_eigendecompositions_match_lapack(size):
     rng = np.random.default_rng(size)
     roots = rng.normal(size=(60, size, size)) * 10.0 ** rng.integers(-3, 4, (60, size, 1))
     matrices = np.concatenate([roots @ roots.mT - 0.5 * np.eye(size), np.zeros((1, size, size)), np.eye(size)[None]])
-    values, vectors = descending_eigh(matrices)
+    values, vectors = (np.moveaxis(part, -1, 0) for part in principal_axes(np.moveaxis(matrices, 0, -1)))
     scale = np.abs(matrices).max((1, 2))[:, None] + 1
     np.testing.assert_allclose(values / scale, np.linalg.eigvalsh(matrices)[:, ::-1] / scale, atol=1e-14)
     np.testing.assert_allclose((vectors * values[:, None] @ vectors.mT - matrices) / scale[:, None], 0, atol=1e-14)

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 
 from jaxmix.mixed.solvers.planning import MOST_BYTES
 from jaxmix.numerics.arrays import Bools, Floats, Ints
-from jaxmix.numerics.batching import map_chunks, map_lane_chunks, most_per_chunk, power_of_four, threads_at_hand
+from jaxmix.numerics.batching import map_chunks, most_per_chunk, power_of_four, threads_at_hand
 from jaxmix.results.batch import BatchFit
 from jaxmix.results.datasets import Source
 
@@ -20,32 +20,25 @@ _BYTES_PER_CHUNK = 1e9
 _HOST_TILES = 16
 
 
-def map_datasets(work: Callable[[slice], T], count: int, lanes: int, memory: float, most_calls: int) -> T:
-    """`map_lane_chunks` for fits that each need `memory` bytes: large ones get short chunks and fewer threads."""
-    each_call = max(lanes * memory, 1.0)
-    room = threading.Semaphore(max(1, int(MOST_BYTES / each_call)))
-
-    def work_in_turn(own: slice) -> T:
-        with room:
-            return work(own)
-
-    return map_lane_chunks(work_in_turn, count, lanes, min(most_calls, max(1, int(_BYTES_PER_CHUNK / each_call))))
-
-
 class Chunks:
     """Cuts a source's datasets into chunks, for fits of `lanes` at a time that each need about `memory` bytes.
 
-    `device_size` is the count that the stages are compiled for, or None where they run in NumPy.
+    `device_size` is the count that the stages are compiled for, or None where they run in NumPy. With `tiles`, a
+    chunk has at most so many times `lanes`, and that count is the same for a source of any length.
     """
 
-    def __init__(self, source: Source, lanes: int, memory: float, on_device: bool) -> None:
+    def __init__(self, source: Source, lanes: int, memory: float, on_device: bool, tiles: int = 0) -> None:
         self._count, each = source.count, max(memory, 1.0)
         fitting = min(_BYTES_PER_CHUNK / each, most_per_chunk(source.bytes_held) if on_device else _HOST_TILES * lanes)
-        share = lanes * -(-source.count // (lanes * threads_at_hand()))
-        self._size = max(min(share, 1 << max(int(fitting), 1).bit_length() - 1), lanes)
+        fitting = min(fitting, tiles * lanes) if tiles else fitting
+        most, share = (
+            max(1 << max(int(fitting), 1).bit_length() - 1, lanes),
+            lanes * -(-source.count // (lanes * threads_at_hand())),
+        )
+        self._size = min(max(share, lanes), most)
         padded = max(power_of_four(self._size), lanes)
         padded = padded if padded <= fitting else 1 << (self._size - 1).bit_length()
-        self.device_size = padded if on_device else None
+        self.device_size = (most if tiles else padded) if on_device else None
         self._room = max(1, int(MOST_BYTES / (each * self._size)))
 
     def __len__(self) -> int:
@@ -87,7 +80,7 @@ class MixedBatch(BatchFit):
             singular=found.singular,
             parameters=parameters,
             df=df and self._all_df,
-            failure=getattr(found, "failure", None),
+            failure=found.failure,
             on_device=on_device,
         )
 

@@ -16,6 +16,7 @@ from jaxmix.errors import DataError, ModelError, SizeLimitError, suggestion
 from jaxmix.formula.varying import coded_levels, encode_covariates
 from jaxmix.mixed.base import containment
 from jaxmix.mixed.base.batch import MixedBatch
+from jaxmix.mixed.base.second_pass import fit_again
 from jaxmix.mixed.design.columns import Columns, formula_parts
 from jaxmix.mixed.design.identification import Rows
 from jaxmix.mixed.design.lost_rows import most_rows_in_doubt
@@ -75,6 +76,9 @@ class MixedModel(Model):
         datasets = self._datasets(Y, covariates, observed)
         return self.fit_source(datasets, isinstance(Y, jax.Array) or worth_compiling(datasets.count))
 
+    def fit_source(self, source: Source, on_device: bool) -> MixedBatch:
+        return fit_again(self.fit_as_given(source, on_device), source)
+
     def fit_as_given(self, source: Source, on_device: bool) -> MixedBatch:
         """Fit every dataset with all of this model's terms. One that has a NaN or cannot estimate a term fails."""
         raise NotImplementedError
@@ -108,7 +112,7 @@ class MixedModel(Model):
         levels = coded_levels(formula_parts(self.design), self.rows.frame) if used else {}
         labels = {name: list(varied[name]) for name in used if varied[name] is not None}
         same_codes = labels == {name: list(levels[name]) for name in used if name in levels}
-        return same_codes and self.columns(varied).on_device and type(self).fit_source is not Model.fit_source
+        return same_codes and self.columns(varied).on_device
 
     @cached_property
     def _columns(self) -> dict[frozenset[str], Columns]:
@@ -124,15 +128,20 @@ class MixedModel(Model):
             for name in names:
                 if name in source.formula.group_columns or name not in self._may_vary:
                     raise DataError(
-                        f"covariates can vary predictors, weights and offsets, but not '{name}': the datasets of a "
-                        "batch share their groups. Build a model for each."
+                        f"covariates can vary predictors, weights, offsets and the n of cbind(y, n - y), but not "
+                        f"'{name}': the datasets of a batch share their groups. Build a model for each."
                     )
             self._columns[names] = Columns.of(self.design, names)
         return self._columns[names]
 
     @property
     def _may_vary(self) -> set[str]:
-        return {*self.design.source.formula.predictor_columns, *self.design.source.roles.values()}
+        """In `cbind(y, n - y)`, n states the trials whatever the successes are."""
+        source = self.design.source
+        sides = [set(part.variables) for part in source.formula.response]
+        trials = sides[0] ^ sides[1] if len(sides) == 2 and sides[0] & sides[1] else set()
+        allowed = {*source.formula.predictor_columns, *source.roles.values(), *trials}
+        return allowed - (set(source.formula.response_columns) - trials if len(sides) == 2 else set())
 
     def encode(self, covariates: Mapping[str, NDArray[Any]]) -> dict[str, NDArray[Any]]:
         """Turn columns of shape (datasets, rows) into the numbers and level codes that `columns` takes."""

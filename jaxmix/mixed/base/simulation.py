@@ -1,7 +1,6 @@
 """Drawing the linear predictor of a mixed model, in NumPy or in compiled code."""
 
-from collections.abc import Mapping
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 
@@ -42,36 +41,3 @@ class Predictor:
             for loading, place in zip(loadings, places, strict=True):
                 total = total + loading * normals[place]
         return total
-
-
-def varied_columns(design: MixedDesign, covariates: Mapping[str, Any]) -> tuple[Floats, list[Floats], Floats]:
-    """Return X, each grouping's values and the offset, for encoded covariates of shape (datasets, rows).
-
-    Their shapes are (datasets, rows, columns), (effects, datasets, rows) and (datasets, rows).
-    """
-    shape = next(iter(covariates.values())).shape
-    rows = Columns.of(design, covariates).at({name: values.T for name, values in covariates.items()})
-    x = np.broadcast_to(rows.x.T, (*shape, len(rows.x))) @ design.basis.r
-    return x, [np.broadcast_to(v.mT, (len(v), *shape)) for v in rows.values], np.broadcast_to(rows.offset.T, shape)
-
-
-def add_predictor(
-    total: Floats,
-    design: MixedDesign,
-    coef: Floats,
-    factor: Floats,
-    normals: Floats,
-    covariates: Mapping[str, AnyArray],
-) -> None:
-    """Add Xβ + offset + Zb to `total`, (datasets, rows), making each dataset's b from its row of standard normals."""
-    x, values, offset = design.x, [grouping.values for grouping in design.groupings], design.source.offset
-    if covariates:
-        x, values, offset = varied_columns(design, covariates)
-    total += x @ coef + (0.0 if offset is None else offset)
-    used = 0
-    for grouping, span, columns in zip(design.groupings, design.spans, values, strict=True):
-        standard = normals[:, used : used + grouping.size].reshape(len(total), grouping.width, grouping.count)
-        for effects, column in zip(np.einsum("ab,dbg->adg", factor[span, span], standard), columns, strict=True):
-            term = effects.take(grouping.codes, axis=1)
-            total += np.multiply(term, column, out=term)
-        used += grouping.size

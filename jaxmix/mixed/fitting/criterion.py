@@ -48,6 +48,8 @@ class Criterion:
     deviance: Deviance = static()
     covariance: BlockDiagonal = static()
     lanes: int = static()
+    queued: bool = static(default=True)
+    """Whether a call from the host takes many times `lanes`. That pays where a dataset's statistics are few."""
 
     def objective(self, statistics: Packed, basis: Array) -> Callable[[Array, Any], tuple[Array, Any]]:
         covariance, unpacked = self.covariance, statistics.unpack()
@@ -62,7 +64,8 @@ class Criterion:
     def descend(self, run: Run, statistics: Packed, stragglers: AnyArray = 0) -> Run:
         """Go on until no more than `stragglers` lanes are running. With NumPy arrays all come to their end."""
         if namespace(run.basis) is np:
-            return self._descend_from_host(run, statistics)
+            packed = pack(run)
+            return Packed(self._descend_from_host(packed, statistics), packed.layout).unpack()
         evaluate = with_gradient(self.objective(statistics, run.basis))
         return run._replace(descent=descend(evaluate, run.descent, *run[2:], stragglers))
 
@@ -70,25 +73,41 @@ class Criterion:
         """The deviance, its gradient and its aux. The deviance is not finite where it cannot be computed."""
         if namespace(x) is not np:
             return with_gradient(self.objective(statistics, basis))(x, aux)
-        once = np.ones(x.shape[1])
-        run = Run(begin_descent(x, np.zeros((len(x), *x.shape)), aux), basis, once, once, once)
-        best = self.descend(run, statistics).descent.best
+        best = self.descend(_one_evaluation(basis, x, aux), statistics).descent.best
         return best.value, best.gradient, best.aux
 
-    def _descend_from_host(self, run: Run, statistics: Packed) -> Run:
-        packed, count = pack(run), len(run.tolerance)
+    def probe(self, statistics: Packed, basis: AnyArray, points: AnyArray, aux: Any) -> tuple[AnyArray, AnyArray]:
+        """The deviance and its gradient at each of `points`, of shape (points, n, lanes)."""
+        if namespace(points) is not np:
+            return jax.lax.map(lambda x: self.evaluate(statistics, basis, x, aux)[:2], points)
+        # A packed run begins with x, the value and the gradient, so it is packed only once.
+        packed, size = pack(_one_evaluation(basis, points[0], aux)), points.shape[1]
+        records = np.empty((len(points), size + 1, points.shape[2]))
+        for record, x in zip(records, points, strict=True):
+            packed.matrix[:size] = x
+            record[:] = self._descend_from_host(packed, statistics)[size : 2 * size + 1]
+        return records[:, 0], records[:, 1:]
+
+    def _descend_from_host(self, packed: Packed, statistics: Packed) -> AnyArray:
+        count, queued = packed.matrix.shape[1], self.queued and self.lanes > 1
         if count == self.lanes == 1:
-            return Packed(np.asarray(_descend_packed(self, packed, statistics, None)), packed.layout).unpack()
-        width, parts = max(min(self.lanes * _TILES_PER_CALL, _LANES_PER_CALL), self.lanes) if self.lanes > 1 else 1, []
+            return np.asarray(_descend_packed(self, packed, statistics, None))
+        width, parts = self.lanes * (_TILES_PER_CALL if queued else 1), []
+        kernel = _descend_packed if queued or width == 1 else _descend_tile
         for first in range(0, count, width):
             own = jax.tree.map(lambda m, at=first: pad(m[:, at : at + width], len(m), width), (packed, statistics))
             used = min(width, count - first)
-            parts.append(np.asarray(_descend_packed(self, *own, np.int32(used) if width > 1 else None))[:, :used])
-        return Packed(np.hstack(parts), packed.layout).unpack()
+            parts.append(np.asarray(kernel(self, *own, np.int32(used) if queued else None))[:, :used])
+        return np.hstack(parts)
 
     def second_try(self, statistics: Packed, basis: AnyArray, x: AnyArray, aux: Any) -> AnyArray:
         """Where Optax's L-BFGS ends, for a single lane on which BFGS failed."""
         return np.asarray(_lbfgs(self, statistics, basis, x, aux))
+
+
+def _one_evaluation(basis: AnyArray, x: AnyArray, aux: Any) -> Run:
+    once = np.ones(x.shape[1])
+    return Run(begin_descent(x, np.zeros((len(x), *x.shape)), aux), basis, once, once, once)
 
 
 def _descend_all(criterion: Criterion, packed: Packed, statistics: Packed, count: Array | None) -> Array:
@@ -109,4 +128,5 @@ def _minimize_lbfgs(criterion: Criterion, statistics: Packed, basis: Array, x: A
 
 
 _descend_packed = compiled(_descend_all, many_small=True)
+_descend_tile = compiled(_descend_all, many_small=True, one_thread=True)
 _lbfgs = compiled(_minimize_lbfgs, many_small=True)

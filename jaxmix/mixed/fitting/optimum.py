@@ -100,6 +100,8 @@ class Search(NamedTuple):
     clear: AnyArray
     large: AnyArray
     tolerance: AnyArray
+    on_boundary: AnyArray = None
+    """Marks the attempts that only a fit with a variance of zero gets."""
 
     @classmethod
     def plan(
@@ -115,7 +117,7 @@ class Search(NamedTuple):
         return cls(criterion, information, attempts, within_reach, clear, large, np.float64(tolerance))
 
     def run(self, statistics: Packed, start: Start, count: AnyArray) -> Optimum:
-        """Search the first `count` lanes."""
+        """Search the first `count` lanes, or those of a mask."""
         xp, guess = namespace(start.covariance), self.information.covariance.spectrum(start.covariance)
         zeros = xp.zeros(start.covariance.shape[2], np.int32)
         no, held = zeros > 0, self.attempts.held[:, :1]
@@ -248,7 +250,10 @@ class Search(NamedTuple):
             When.FAINT: (variances < best.zero_below) & (variances > self._surely_zero),
             When.DWARFS_RESIDUAL: variances > _DWARFS * information.noise,
         }
-        return weak, xp.array([holds[when] for when in When]).any(1)[self.attempts.when]
+        wanted = xp.array([holds[when] for when in When]).any(1)[self.attempts.when]
+        if self.on_boundary is not None:
+            wanted = wanted & (~self.on_boundary[:, None] | (variances < best.zero_below).any(0))
+        return weak, wanted
 
     def _next_run(
         self, attempt: Attempt, again: AnyArray, point: Optimum, weak: AnyArray, start: Start

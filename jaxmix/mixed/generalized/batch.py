@@ -2,23 +2,38 @@
 
 from typing import Any
 
-from jaxmix.mixed.base.batch import MixedBatch, map_datasets
-from jaxmix.mixed.generalized.preparation import Flaw
-from jaxmix.results.datasets import Datasets
+import numpy as np
 
-_CALLS_PER_CHUNK = 8
+from jaxmix.mixed.base.batch import Chunks, MixedBatch
+from jaxmix.mixed.design.parameters import name_components
+from jaxmix.mixed.generalized.estimator import Estimator
+from jaxmix.numerics.arrays import Bools, Floats
+from jaxmix.results.batch import Failure
+from jaxmix.results.datasets import Source
+
+# Every stage passes over the rows of a whole chunk, which should therefore stay in the processor's cache.
+_TILES_PER_CHUNK = 32
 
 
 class GLMMBatch(MixedBatch):
-    """Fits the datasets. `nagq` has each one's nodes per effect, and `separated` marks those with no finite maximum."""
+    """Fits the datasets. `nagq` has each one's nodes per effect."""
 
-    def __init__(self, model: Any, datasets: Datasets) -> None:
-        engine, count = model.batch_engine, len(datasets.responses)
-        sizes = count, engine.lanes, engine.tiling.memory, _CALLS_PER_CHUNK
-        found = map_datasets(lambda own: engine.fit(datasets.take(own))[0], *sizes)
-        self.nagq, self.separated = found.nodes, found.flaws >= Flaw.SEPARATED
-        parameters = model.named_parameters(found.factor, found.dispersion)
-        if model.family.dispersion:
-            self.theta = parameters["theta"]
-        nobs = model.nobs if datasets.observed is None else datasets.observed.sum(1)
-        super().__init__(model, found._replace(coef=found.coef.T, se=found.se.T), nobs, parameters)
+    per_dataset = (*MixedBatch.per_dataset, "nagq")
+
+    def __init__(self, model: Any, estimator: Estimator, source: Source, on_device: bool) -> None:
+        chunks = Chunks(source, estimator.lanes, estimator.tiling.memory, on_device, _TILES_PER_CHUNK)
+        found = chunks.map(lambda own: estimator.fit(source.take(own), chunks.device_size)[0])
+        self.nagq = np.take(estimator.ladder, found.rung)
+        parameters = name_components(model.design, found.deviations, found.correlations)
+        nobs = found.nobs if source.lacks_rows or estimator.preparation.outcome.terms else model.nobs
+        super().__init__(model, found, nobs, parameters | model.named_shape(found.dispersion), None, on_device)
+
+    @property
+    def separated(self) -> Bools:
+        """Which datasets have no finite maximum."""
+        return np.equal(self.failure, Failure.SEPARATED)
+
+    @property
+    def theta(self) -> Floats:
+        """The negative binomial's shape. It is infinite for other families."""
+        return self.parameters.get("theta", np.full(len(self), np.inf))

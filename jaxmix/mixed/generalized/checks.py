@@ -9,7 +9,10 @@ from jaxmix.errors import ModelError
 from jaxmix.mixed.base.fit import MixedFit
 from jaxmix.numerics.arrays import Floats, Ints
 from jaxmix.numerics.batching import map_chunks
+from jaxmix.numerics.precision import in_float64
 from jaxmix.numerics.random import Seed, generator
+from jaxmix.numerics.streams import stream_key
+from jaxmix.numerics.variates import Variates
 from jaxmix.results.datasets import Datasets
 from jaxmix.results.noted import NotedTable
 
@@ -19,6 +22,7 @@ _MOST_BINS = 10
 _ROWS_PER_BIN = 10
 
 
+@in_float64
 def simulated_residuals(fit: MixedFit, alpha: float, n: int, seed: Seed) -> pd.Series:
     """Rank each response among `n` draws, with ties broken at random.
 
@@ -27,17 +31,16 @@ def simulated_residuals(fit: MixedFit, alpha: float, n: int, seed: Seed) -> pd.S
     them too close to the middle.
     """
     whole_number("The number of simulations", n, _FEWEST_DRAWS)
-    family, outcome, equations, rng = fit.model.family, fit.model.outcome, fit.equations, generator(seed, 0, 2)
+    outcome, equations, rng = fit.model.outcome, fit.equations, generator(seed, 0, 2)
     noise = equations.matrix.T @ rng.standard_normal(fit.nobs) + rng.standard_normal(equations.effects)
     groupings = fit.design.groupings
     loadings = equations.rows([group.codes for group in groupings], [group.values for group in groupings])
-    predictor, others = fit.linear_predictor + loadings @ equations.solve(noise), family.others(alpha)
-    y, below, ties = outcome.to_y(fit.response), np.zeros(fit.nobs), np.zeros(fit.nobs)
-    step = max(1, _VALUES_AT_ONCE // fit.nobs)
+    predictor, key = (fit.linear_predictor + loadings @ equations.solve(noise))[:, None], stream_key(seed, 0, 3)
+    y, below, ties = outcome.to_y(fit.response)[:, None], np.zeros(fit.nobs), np.zeros(fit.nobs)
+    step, outcome = max(1, _VALUES_AT_ONCE // fit.nobs), outcome.in_lanes(fit.design.source, ())
     for first in range(0, n, step):
-        repeated = np.broadcast_to(predictor, (min(step, n - first), fit.nobs))
-        draws = family.draw(rng, outcome.trials, mean=repeated, **others)
-        below, ties = below + (draws < y).sum(0), ties + (draws == y).sum(0)
+        draws = outcome.to_y(outcome.draw(Variates(key, first, fit.nobs, min(step, n - first)), predictor, alpha))
+        below, ties = below + (draws < y).sum(1), ties + (draws == y).sum(1)
     shares = (below + rng.random(fit.nobs) * (ties + 1)) / (n + 1)
     return pd.Series(shares, index=fit.model.rows.frame.index, name="simulated_residuals")
 
@@ -78,15 +81,17 @@ def check_overdispersion(fit: MixedFit, observed: float, n: int, seed: Seed) -> 
         raise ModelError(
             "A binary response cannot be overdispersed, as its mean fixes its variance. Use check_residuals."
         )
-    params, engine = fit.params, model.batch_engine
+    params, estimator = fit.params, model.pipeline(frozenset())
 
     def refit(own: slice) -> Floats:
         responses = model.simulate(params, own.stop - own.start, seed, start=own.start)
-        estimates, details = engine.fit(Datasets(responses))
-        pearson = model.outcome.pearson(responses, details.predictor, estimates.dispersion[:, None])
+        estimates, state = estimator.fit(Datasets(responses))
+        pearson = model.outcome.pearson(
+            responses, estimator.tiling.restore(state.best.aux.predictor), estimates.dispersion[:, None]
+        )
         return np.where(estimates.converged, (pearson**2).sum(1), np.nan)
 
-    simulated = map_chunks(refit, n, engine.lanes)
+    simulated = map_chunks(refit, n, estimator.lanes)
     simulated = simulated[~np.isnan(simulated)]
     expected = simulated.mean() if len(simulated) else np.nan
     p = ((simulated >= observed).sum() + 1) / (len(simulated) + 1)

@@ -11,6 +11,16 @@ from jaxmix.mixed.design.matrices import MixedDesign
 from jaxmix.numerics.arrays import Floats
 
 
+def unmixed_groupings(design: MixedDesign, y: Floats) -> list[str]:
+    """The groupings with an intercept in which no level has both outcomes of the proportions y."""
+    return [
+        grouping.name
+        for grouping in design.groupings
+        if "Intercept" in grouping.effects
+        if not (np.bincount(grouping.codes, y) * np.bincount(grouping.codes, 1 - y)).any()
+    ]
+
+
 def divergent(design: MixedDesign, estimands: Estimands, means: Floats, bounded: bool) -> Iterator[Directions]:
     """Yield the directions of each separated dataset among `means`, which are proportions if `bounded`, or counts."""
     x, place = np.unique(design.x, axis=0, return_inverse=True)
@@ -18,12 +28,7 @@ def divergent(design: MixedDesign, estimands: Estimands, means: Floats, bounded:
     for y in means:
         # A mean count cannot grow without limit, so every row is also a failure.
         outcomes = np.array([y > 0, (y < 1) | (not bounded)])
-        unmixed = [
-            grouping.name
-            for grouping in design.groupings
-            if bounded and "Intercept" in grouping.effects and outcomes.any(1).all()
-            if not np.all([np.bincount(grouping.codes, own) for own in outcomes], axis=0).any()
-        ]
+        unmixed = unmixed_groupings(design, y) if bounded and outcomes.any(1).all() else []
         pattern = np.array([np.bincount(place.ravel(), own) > 0 for own in outcomes])
         if (key := pattern.tobytes()) not in solved:
             solved[key] = separating_directions(signed_rows(x, *pattern))

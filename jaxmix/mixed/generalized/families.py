@@ -12,15 +12,18 @@ from operator import attrgetter
 from typing import Any
 
 import jax
-import numpy as np
 from jax import Array
 
 from jaxmix.errors import ModelError, check_choice, listed
 from jaxmix.mixed.generalized import densities
 from jaxmix.mixed.generalized.links import CLOGLOG, LOG, LOGIT, PROBIT, Link
-from jaxmix.numerics.arrays import AnyArray, Bools, Floats
+from jaxmix.numerics.arrays import AnyArray, Bools, Floats, namespace
+from jaxmix.numerics.variates import Variates
 
 LARGEST_COUNT = 1e15
+
+# No count that can be fitted shows a smaller dispersion.
+_LEAST_DRAWN = 1e-22
 
 
 @dataclass(frozen=True)
@@ -36,10 +39,10 @@ class Dispersion:
 class Family:
     """A row's log density is `log_density`(y, trials, **predictors) + `constant`(y, trials) + the dispersion's term.
 
-    `log_density` is JAX code, concave in η, whose derivatives come from autodiff. `constant` and `check` take NumPy
-    or JAX arrays, and the rest NumPy's. `mean`(**predictors) and `variance`(**predictors) are those of y in one
-    trial, and `draw`(rng, trials, **predictors) samples y. `check`(counts, trials) marks the impossible entries
-    under each cause. `bounded` responses are proportions. `precise` is the same family in a slower form, which
+    `log_density` is JAX code, concave in η, whose derivatives come from autodiff. The rest take NumPy or JAX arrays.
+    `mean`(**predictors) and `variance`(**predictors) are those of y in one trial. `draw`(variates, trials,
+    **predictors) samples the counts, where trials of None are all one. `check`(counts, trials) marks the impossible
+    entries under each cause. `bounded` responses are proportions. `precise` is the same family in a slower form, which
     loses no digits to vast numbers of trials.
     """
 
@@ -67,9 +70,8 @@ class Family:
 
 
 def _binomial(link: Link, shares: densities.LogShares, log_density: Callable[..., Array] | None = None) -> Family:
-    def draw(rng: np.random.Generator, trials: Floats, mean: Floats) -> Floats:
-        p = link.mean(mean)
-        return (rng.random(p.shape) < p) * 1.0 if (trials == 1).all() else rng.binomial(trials.astype(int), p) / trials
+    def draw(variates: Variates, trials: AnyArray, mean: AnyArray) -> AnyArray:
+        return variates.bernoulli(link.mean(mean)) if trials is None else variates.binomial(trials, link.mean(mean))
 
     precise = Family(
         "binomial",
@@ -94,12 +96,13 @@ def _check_counts(counts: AnyArray, trials: AnyArray) -> dict[str, Bools]:
     }
 
 
-def _draw_counts(rng: np.random.Generator, trials: Floats, mean: Floats, dispersion: float = 0.0) -> Floats:
+def _draw_counts(variates: Variates, trials: AnyArray, mean: AnyArray, dispersion: AnyArray = None) -> AnyArray:
     """A rate too large for a count that can be fitted stands as its own draw, so a fit to it counts as failed."""
-    rate = LOG.mean(np.minimum(mean, 600.0))
-    if dispersion:
-        rate = rate * rng.gamma(1 / dispersion, dispersion, mean.shape)
-    return np.where(rate > 2 * LARGEST_COUNT, np.rint(rate), rng.poisson(np.minimum(rate, 2 * LARGEST_COUNT)))
+    xp = namespace(variates.key)
+    rate = xp.exp(xp.minimum(mean, 600.0))
+    if dispersion is not None:
+        rate = rate * xp.where(dispersion > 0, variates.gamma(1 / xp.maximum(dispersion, _LEAST_DRAWN)), 1.0)
+    return xp.where(rate > 2 * LARGEST_COUNT, xp.rint(rate), variates.poisson(xp.minimum(rate, 2 * LARGEST_COUNT)))
 
 
 _POISSON = Family(

@@ -14,11 +14,14 @@ from jaxmix.inference.uncertainty import Uncertainty
 from jaxmix.mixed.base.fit import Cluster, MixedFit
 from jaxmix.mixed.base.variances import r_squared
 from jaxmix.mixed.covariance.residual import Independent
-from jaxmix.mixed.generalized.engine import LARGEST_INTEGRATION_ERROR, Details, Estimates
+from jaxmix.mixed.design.parameters import named_components
+from jaxmix.mixed.generalized.divergence import divergent
+from jaxmix.mixed.generalized.estimator import LARGEST_INTEGRATION_ERROR, Estimates, State
 from jaxmix.mixed.solvers.equations import Equations
 from jaxmix.numerics.arrays import Floats
 from jaxmix.numerics.precision import in_float64
 from jaxmix.numerics.random import Seed
+from jaxmix.numerics.tiles import take_lanes
 from jaxmix.results.summary import Summary
 
 if TYPE_CHECKING:
@@ -37,16 +40,17 @@ class GLMMFit(MixedFit):
 
     plot_kinds = (*MixedFit.plot_kinds, "residuals")
 
-    def __init__(self, model: Any, response: Floats, estimates: Estimates, details: Details) -> None:
-        self.family, self.nagq = model.family, int(estimates.nodes[0])
+    def __init__(self, model: Any, response: Floats, estimates: Estimates, state: State) -> None:
+        estimator, self.family, self.nagq = model.estimator, model.family, model.ladder[estimates.rung[0]]
         self.integration_error = float(estimates.integration_error[0]) if len(model.ladder) > 1 else None
-        self.alpha, self.local, self.predictor = float(estimates.dispersion[0]), details.local, details.predictor[0]
+        self.alpha, self.local = float(estimates.dispersion[0]), take_lanes(state.local, 0)
+        self.predictor = estimator.tiling.restore(state.best.aux.predictor)[0]
         super().__init__(
             model,
             response,
-            estimates.coef[0],
-            model.engine.vcov(self.local.spread[0]),
-            estimates.factor[0],
+            estimates.coef[:, 0],
+            estimator.to_coef @ self.local.spread[estimator.coef_span, estimator.coef_span] @ estimator.to_coef.T,
+            estimator.parameters(self.local.basis, self.local.x[None])[1][0],
             dispersion=1.0,
             loglik=estimates.loglik[0],
             converged=estimates.converged[0],
@@ -130,8 +134,8 @@ class GLMMFit(MixedFit):
         return pd.Series(pearson, self.model.rows.frame.index, name="residuals")
 
     def uncertainty(self, df: str | None = None, cluster: Cluster = None) -> Uncertainty:
-        engine, coef = self.model.engine, super().uncertainty(df, cluster).coef
-        return Uncertainty(coef, self.local.spread[0, engine.coef_span, engine.coef_span], engine.preparation.to_coef)
+        estimator, coef = self.model.estimator, super().uncertainty(df, cluster).coef
+        return Uncertainty(coef, self.local.spread[estimator.coef_span, estimator.coef_span], estimator.to_coef)
 
     def inverse_link(self, linear: Floats) -> tuple[Floats, Floats]:
         return self.family.link.mean(linear), self.family.link.slope(linear)
@@ -156,18 +160,18 @@ class GLMMFit(MixedFit):
         """
         from jaxmix.mixed.generalized.prediction import Predictor, predict
 
-        engine, local = self.model.engine, self.local
+        estimator, local = self.model.estimator, self.local
         predictor = Predictor(
             design=self.design,
             link=self.family.link,
             offset_column=self._offset_column,
             linear=self.linear_prediction,
             conditional=lambda: (self.equations, self.working[1]),
-            x=local.x[0],
-            vcov=local.spread[0],
-            coef_span=engine.coef_span,
-            to_coef=engine.preparation.to_coef,
-            factors=lambda x: engine.parameters(local.basis, x)[1],
+            x=local.x,
+            vcov=local.spread,
+            coef_span=estimator.coef_span,
+            to_coef=estimator.to_coef,
+            factors=lambda x: estimator.parameters(local.basis, x)[1],
         )
         random = not average if random is None else random
         return predict(predictor, newdata, random, average, scale, interval, level, offset)
@@ -178,16 +182,15 @@ class GLMMFit(MixedFit):
 
     @cached_property
     def estimands(self) -> Estimands:
-        return self.estimands_at(self.local.x)
+        return self.estimands_at(self.local.x[None])
 
     def estimands_at(self, x: Floats) -> Estimands:
         """The named parameters at points of shape (points, n) in the coordinates of `local`."""
-        coef, factor, alpha = self.model.engine.parameters(self.local.basis, x)
-        return Estimands(self._names, coef, self.model.named_parameters(factor, alpha))
+        coef, factor, alpha = self.model.estimator.parameters(self.local.basis, x)
+        return Estimands(self._names, coef, named_components(self.design, factor) | self.model.named_shape(alpha))
 
     def _refit(self, responses: Floats) -> "Refits":
         from jaxmix.inference.bootstrap import Refits
-        from jaxmix.mixed.generalized.divergence import divergent
 
         batch = self.model.fit_many(responses)
         failed = self.model.outcome.to_y(responses)[~batch.converged]
@@ -200,8 +203,8 @@ class GLMMFit(MixedFit):
         from jaxmix.mixed.generalized.profile import GeneralizedRegion
 
         local = self.local
-        deviance = self.model.engine.objective(self.response, self.predictor, local.basis, self.nagq)
-        region = GeneralizedRegion(local.x[0], local.spread[0], local.scale[0], deviance, self.estimands_at)
+        deviance = self.model.estimator.objective(self.response, self.predictor, local.basis, self.nagq)
+        region = GeneralizedRegion(local.x, local.spread, local.scale, deviance, self.estimands_at)
         return profile_intervals(self.estimands, targets, region, level)
 
     def simulated_residuals(self, n: int = 250, seed: Seed = 0) -> pd.Series:

@@ -11,6 +11,7 @@ W is the observed curvature. Adaptive quadrature corrects this group by group. R
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -39,26 +40,44 @@ class Columns(NamedTuple):
 
 
 class Structure(NamedTuple):
-    """What all datasets share. `columns` is None where each has its own, and `rule` is None for Laplace.
+    """What all datasets share. `rule` is None for Laplace.
 
-    `trials` has the shape (depth, tiles, 1), or is one number.
+    `trials` and the prior `weight` have the shape (depth, tiles, 1), or are one number. Padding has no weight.
     """
 
     family: Family
     groups: Groups
-    columns: Columns | None
+    columns: Columns
     rule: Rule | None
     trials: Any = 1.0
+    weight: Any = 1.0
 
 
 class Observations(NamedTuple):
-    """Each row's response, prior weight and constant of the log density, and a guess at η̂. Padding has no weight."""
+    """Each row's response, each lane's constant of the log-likelihood, and a guess at η̂.
+
+    The rest replace those of the `Structure`, except where they, or parts of `columns`, are None.
+    """
 
     y: Any
-    weight: Any
     constant: Any
     start: Any
-    columns: Columns | None
+    weight: Any = None
+    trials: Any = None
+    columns: Columns | None = None
+
+
+def _own(shared: Any, own: Any) -> Any:
+    return shared if own is None else own
+
+
+def own_columns(structure: Structure, data: Observations) -> Columns:
+    return structure.columns if data.columns is None else jax.tree.map(_own, structure.columns, data.columns)
+
+
+def own_response(structure: Structure, data: Observations, others: dict[str, Array]) -> Response:
+    trials, weight = _own(structure.trials, data.trials), _own(structure.weight, data.weight)
+    return Response(structure.family, data.y, trials, weight, others)
 
 
 @pure
@@ -71,27 +90,25 @@ def deviance(
     (columns, lanes). `dispersion` is the negative binomial's 1/θ, (lanes,), or None. The result can be
     differentiated in these three to any order.
     """
-    columns = structure.columns or data.columns
-    assert columns is not None
-    return deviance_at(factors, columns.fixed_part(coef), structure.family.others(dispersion), structure, data)
+    fixed = own_columns(structure, data).fixed_part(coef)
+    return deviance_at(factors, fixed, structure.family.others(dispersion), structure, data)
 
 
 def deviance_at(
     factors: Sequence[Array], fixed: Array, others: dict[str, Array], structure: Structure, data: Observations
 ) -> tuple[Array, Array]:
     """`deviance` at the fixed part of η, (depth, tiles, lanes), and the family's other predictors by name."""
-    family, groups, shared, rule, trials = structure
-    columns, response = shared or data.columns, Response(family, data.y, trials, data.weight, others)
-    assert columns is not None
+    family, groups, rule = structure.family, structure.groups, structure.rule
+    columns, response = own_columns(structure, data), own_response(structure, data, others)
     loadings = load(factors if rule is None else [lower_triangular(*factors)], columns.values)
     modes = conditional_modes(groups, response, fixed, loadings, data.start)
     predictor = fixed + groups.spread(loadings, modes)
 
     products = groups.products(loadings, response.derivatives(predictor)[1])
-    rows = response.loglik(predictor) + data.constant
+    rows = response.loglik(predictor)
     if family.dispersion is not None:
-        rows = rows + data.weight * family.dispersion.term(data.y, **others)
-    total = groups.eliminate(identities(loadings), products)[1] - 2 * sum_lanes(rows)
+        rows = rows + response.weight * family.dispersion.term(data.y, **others)
+    total = groups.eliminate(identities(loadings), products)[1] - 2 * (sum_lanes(rows) + data.constant)
     total = total + sum(jnp.sum(u * u, axis=(0, 1)) for u in modes)
     if rule is not None:
         total = total - 2 * correction(rule, groups, response, predictor, loadings[0], modes[0], products.chain)

@@ -1,12 +1,13 @@
-"""The links between a mean μ and its linear predictor η, in NumPy."""
+"""The links between a mean μ and its linear predictor η, in NumPy or, but for `slope`, in JAX."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import jax
 import numpy as np
 from scipy import special
 
-from jaxmix.numerics.arrays import Floats
+from jaxmix.numerics.arrays import AnyArray, Floats, namespace
 
 
 @dataclass(frozen=True)
@@ -24,26 +25,39 @@ class Link:
     latent_variance: Callable[[float, float], float]
 
 
-def _exp(eta: Floats) -> Floats:
-    return np.exp(np.minimum(eta, 700.0))
+def _exp(eta: AnyArray) -> AnyArray:
+    return namespace(eta).exp(namespace(eta).minimum(eta, 700.0))
 
 
-LOG = Link("log", np.log, _exp, _exp, "rate ratio", lambda mean, alpha: np.log1p(1 / mean + alpha))
+def _log(mean: AnyArray) -> AnyArray:
+    return namespace(mean).log(mean)
+
+
+def _special(name: str) -> Callable[[AnyArray], AnyArray]:
+    return lambda x: getattr(special if namespace(x) is np else jax.scipy.special, name)(x)
+
+
+LOG = Link("log", _log, _exp, _exp, "rate ratio", lambda mean, alpha: np.log1p(1 / mean + alpha))
 LOGIT = Link(
     "logit",
-    special.logit,
-    special.expit,
+    _special("logit"),
+    _special("expit"),
     lambda eta: special.expit(eta) * special.expit(-eta),
     "odds ratio",
     lambda *_: np.pi**2 / 3,
 )
 PROBIT = Link(
-    "probit", special.ndtri, special.ndtr, lambda eta: np.exp(-(eta**2) / 2) / np.sqrt(2 * np.pi), None, lambda *_: 1.0
+    "probit",
+    _special("ndtri"),
+    _special("ndtr"),
+    lambda eta: np.exp(-(eta**2) / 2) / np.sqrt(2 * np.pi),
+    None,
+    lambda *_: 1.0,
 )
 CLOGLOG = Link(
     "cloglog",
-    lambda mean: np.log(-np.log1p(-mean)),
-    lambda eta: -np.expm1(-_exp(eta)),
+    lambda mean: _log(-namespace(mean).log1p(-mean)),
+    lambda eta: -namespace(eta).expm1(-_exp(eta)),
     lambda eta: np.exp(eta - _exp(eta)),
     "hazard ratio",
     lambda *_: np.pi**2 / 6,

@@ -1,9 +1,9 @@
 """The generalized linear mixed model: formula and frame in, labelled fit out."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import cached_property
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -15,23 +15,26 @@ from jaxmix.errors import ConvergenceWarning, DataError, ModelError, warn
 from jaxmix.inference.likelihood_ratio import NullDistribution, chi_square_mixture
 from jaxmix.mixed.base import containment
 from jaxmix.mixed.base.model import MixedModel
-from jaxmix.mixed.base.simulation import add_predictor
+from jaxmix.mixed.base.simulation import Predictor
 from jaxmix.mixed.design.identification import check_identified
 from jaxmix.mixed.design.matrices import MixedDesign
-from jaxmix.mixed.design.parameters import named_components
 from jaxmix.mixed.generalized.batch import GLMMBatch
-from jaxmix.mixed.generalized.engine import Engine
+from jaxmix.mixed.generalized.divergence import unmixed_groupings
+from jaxmix.mixed.generalized.estimator import Estimator
 from jaxmix.mixed.generalized.families import LARGEST_COUNT, find_family
 from jaxmix.mixed.generalized.fit import GLMMFit
-from jaxmix.mixed.generalized.preparation import Flaw
+from jaxmix.mixed.generalized.preparation import signed
 from jaxmix.mixed.generalized.quadrature import LADDERS
-from jaxmix.mixed.generalized.response import read_outcome
-from jaxmix.numerics.arrays import Floats
+from jaxmix.mixed.generalized.response import Outcome, read_outcome
+from jaxmix.numerics import streams
+from jaxmix.numerics.arrays import AnyArray, Floats
 from jaxmix.numerics.blas import blas_for
 from jaxmix.numerics.precision import in_float64
-from jaxmix.numerics.random import Seed, draw_replicates, generator
-from jaxmix.results.datasets import Datasets
-from jaxmix.results.model import Covariates, Model
+from jaxmix.numerics.random import Seed
+from jaxmix.numerics.variates import Variates
+from jaxmix.results.batch import Failure
+from jaxmix.results.datasets import Datasets, Source
+from jaxmix.results.model import Model
 from jaxmix.results.response import Pairing, ResponseForm
 
 
@@ -59,7 +62,8 @@ class GLMM(MixedModel):
         super().__init__(formula, MixedDesign(source))
         self.offset_column, self.has_offset = offset if isinstance(offset, str) else None, offset is not None
         self.ladder = _ladder(self.design, nagq)
-        self._held, notes = check_identified(self.nesting, "binary" if self.outcome.is_bernoulli else "counts")
+        self.row_kind = "binary" if self.outcome.is_bernoulli else "counts"
+        self.held, notes = check_identified(self.nesting, self.row_kind)
         self.notes = tuple(notes)
 
     def __repr__(self) -> str:
@@ -70,12 +74,19 @@ class GLMM(MixedModel):
         return len(self.names) + self.design.covariance_parameters + bool(self.family.dispersion)
 
     @cached_property
-    def engine(self) -> Engine:
-        return Engine(self.nesting, self.outcome, self.ladder, self._held, batch=False)
+    def estimator(self) -> Estimator:
+        return Estimator(self.nesting, self.outcome, self.columns(()), self.ladder, self.held, batch=False)
 
     @cached_property
-    def batch_engine(self) -> Engine:
-        return Engine(self.nesting, self.outcome, self.ladder, self._held, batch=True)
+    def _pipelines(self) -> dict[frozenset[str], Estimator]:
+        return {}
+
+    def pipeline(self, varied: frozenset[str]) -> Estimator:
+        """For batches of datasets in which the `varied` columns differ."""
+        if varied not in self._pipelines:
+            columns = self.columns(varied)
+            self._pipelines[varied] = Estimator(self.nesting, self.outcome, columns, self.ladder, self.held, batch=True)
+        return self._pipelines[varied]
 
     @cached_property
     def response(self) -> Floats:
@@ -88,13 +99,13 @@ class GLMM(MixedModel):
         response = self.response if y is None else self._one_response(self.outcome.from_labels(y))
         with blas_for(self.design.basis.q.size):
             datasets = Datasets(response[None])
-            estimates, details = self.engine.fit(datasets, lambda flaws: self._refuse(response, flaws[0]))
+            estimates, state = self.estimator.fit(datasets, None, lambda failure: self._refuse(response, failure[0]))
         if not np.isfinite(estimates.loglik[0]):
             raise DataError(
                 f"The likelihood of '{self.outcome.name}' could not be computed. Check that the offset is on the "
                 f"{self.family.link.name} scale, as in log(exposure), and that no predictor has wild outliers."
             )
-        fit = GLMMFit(self, response, estimates, details)
+        fit = GLMMFit(self, response, estimates, state)
         if not fit.converged:
             warn(
                 " ".join(note for note in fit.notes if note not in (*self.design.notes, *self.notes)),
@@ -102,13 +113,13 @@ class GLMM(MixedModel):
             )
         return fit
 
-    def _refuse(self, response: Floats, flaw: int) -> None:
-        if flaw == Flaw.NONE:
+    def _refuse(self, response: Floats, failure: int) -> None:
+        if failure in (Failure.NONE, Failure.NOT_FINITE):
             return
         outcome, design = self.outcome, self.design
         outcome.check(response, self.rows.frame.index)
         y = outcome.to_y(response)
-        if flaw == Flaw.CONSTANT:
+        if failure == Failure.NO_RESIDUAL:
             value = f"'{outcome.levels[int(y[0])]}'" if outcome.levels else f"{y[0]:g}"
             kind = "proportion" if outcome.is_cbind else "value"
             raise DataError(
@@ -116,24 +127,17 @@ class GLMM(MixedModel):
             )
         terms = {column: term.name for term in design.fixed.terms for column in term.columns}
         labels = [terms[column] for column in design.basis.kept]
-        signed = self.engine.preparation.signed
-        rows = np.abs(signed(np.arange(self.nobs), y))
-        refuse_separation(signed(design.x, y), labels, outcome.name, self.rows.frame.iloc[rows])
-        if flaw >= Flaw.UNMIXED:
-            name = design.groupings[flaw - Flaw.UNMIXED].name
+        rows = np.abs(signed(np.arange(self.nobs), y, self.family.bounded))
+        refuse_separation(signed(design.x, y, self.family.bounded), labels, outcome.name, self.rows.frame.iloc[rows])
+        for name in unmixed_groupings(design, y) if self.family.bounded else ():
             raise DataError(
                 f"The data are separated by '{name}': none of its levels has both outcomes of '{outcome.name}', so "
                 "its variance has no finite estimate. Keep one row per level and drop the term."
             )
 
-    def fit_many(
-        self, Y: ArrayLike, *, covariates: Covariates | None = None, observed: ArrayLike | None = None
-    ) -> GLMMBatch:
-        return GLMMBatch(self, self._datasets(np.asarray(Y), covariates, observed))
-
-    @property
-    def _may_vary(self) -> set[str]:
-        return set(self.design.source.formula.predictor_columns)
+    def fit_as_given(self, source: Source, on_device: bool) -> GLMMBatch:
+        varied = self._used(source.varied)
+        return GLMMBatch(self, self.pipeline(varied), source, on_device and self.columns(varied).on_device)
 
     def _read(self, params: Params) -> tuple[Floats, Floats, float]:
         """Return the coefficients, a square root of the conditioned covariances, and α = 1/θ, or zero."""
@@ -145,26 +149,18 @@ class GLMM(MixedModel):
             raise ModelError(f"params['theta'] must be above zero, not {theta!r}.")
         return coef, factor, 1 / float(theta)
 
-    def simulate(
-        self, params: Params, n: int = 1, seed: Seed = 0, *, start: int = 0, covariates: Covariates | None = None
-    ) -> Floats:
-        """Draw responses in the form of the model's own, with new random effects in every dataset."""
-        if (self.outcome.prior != 1).any():
+    def sampler(self, params: Params, varied: Collection[str] = ()) -> "_Sampler":
+        """It draws responses in the form of the model's own, with new random effects in every dataset."""
+        columns = self.columns(varied)
+        outcome = self.outcome.in_lanes(self.design.source, columns.names)
+        if (outcome.prior != 1).any() or "prior" in outcome.terms:
             raise ModelError(
                 "Weights that multiply the log-likelihood belong to no distribution, so this model cannot be simulated "
                 "or bootstrapped. Use Wald or profile intervals, or repeat each row as often as its weight says."
             )
         coef, factor, dispersion = self._read(params)
         self._check_scale(coef)
-        varied, family = self.encode(self._variation(n, covariates)[0]), self.family
-        effects = sum(grouping.size for grouping in self.design.groupings)
-        normals = draw_replicates(lambda rng, count: rng.standard_normal((count, effects)), n, seed, start, effects)
-        responses = np.zeros((n, self.nobs))
-        add_predictor(responses, self.design, coef, factor, normals, varied)
-        # These samplers use as many random numbers as their means ask for, so each dataset has a stream of its own.
-        for index, row in enumerate(responses, start):
-            row[:] = family.draw(generator(seed, index, 1), self.outcome.trials, mean=row, **family.others(dispersion))
-        return self.outcome.from_y(responses)
+        return _Sampler(Predictor.of(self.design, columns, coef, factor), outcome, np.float64(dispersion))
 
     def _check_scale(self, coef: Floats) -> None:
         """Random effects may take a few draws past any count. Coefficients that do so alone are a slip."""
@@ -173,11 +169,10 @@ class GLMM(MixedModel):
         if largest > LARGEST_COUNT:
             raise ModelError(f"The coefficients give a mean count of {largest:.3g}. They belong on the log scale.")
 
-    def named_parameters(self, factor: Floats, dispersion: Floats) -> dict[str, Floats]:
-        """The standard deviations, correlations and θ of many fits, under the names of `true_values`."""
+    def named_shape(self, dispersion: Floats) -> dict[str, Floats]:
+        """The θ of many fits under its name in `true_values`, where the family has one."""
         with np.errstate(divide="ignore"):
-            shape = {"theta": 1 / dispersion} if self.family.dispersion else {}
-        return {**named_components(self.design, factor), **shape}
+            return {"theta": 1 / dispersion} if self.family.dispersion else {}
 
     def true_values(self, params: Params) -> dict[str, float]:
         coef, factor, _ = self._read(params)
@@ -187,7 +182,7 @@ class GLMM(MixedModel):
     def loglik(self, params: Params) -> float:
         """The log-likelihood at stated parameters, with all constants, under the model's approximation."""
         self.outcome.check(self.response, self.rows.frame.index)
-        return self.engine.loglik(self.response, *self._read(params))
+        return self.estimator.loglik(self.response, *self._read(params))
 
     def with_nagq(self, nagq: int | None) -> Self:
         """This model under another approximation."""
@@ -249,6 +244,17 @@ class GLMM(MixedModel):
             "Fits by Laplace's approximation or a fixed rule were refitted by converged quadrature, so that all "
             "the likelihoods are equally accurate."
         )
+
+
+class _Sampler(NamedTuple):
+    predictor: Predictor
+    outcome: Outcome
+    dispersion: AnyArray
+
+    def draw(self, key: AnyArray, first: AnyArray, lanes: int, covariates: Mapping[str, AnyArray]) -> AnyArray:
+        normals = streams.normal(key, first, self.predictor.effects, lanes)
+        predictor = self.predictor.draw(normals, self.predictor.columns.at(covariates))
+        return self.outcome.at(covariates).draw(Variates(key, first, *predictor.shape), predictor, self.dispersion)
 
 
 def glmer(

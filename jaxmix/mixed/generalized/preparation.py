@@ -1,100 +1,132 @@
-"""Responses to what the search starts from, and which datasets have no maximum to search for."""
+"""A tile of datasets to the rows that the likelihood takes, and which datasets have no maximum to search for."""
 
-from enum import IntEnum
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
+import jax
 import numpy as np
 from numpy.typing import NDArray
 
 from jaxmix.data.separation import is_separated, signed_rows
-from jaxmix.mixed.base.simulation import varied_columns
+from jaxmix.mixed.design import columns as design_columns
 from jaxmix.mixed.design.matrices import MixedDesign, effects_matrix
-from jaxmix.mixed.generalized.likelihood import Observations, Structure
+from jaxmix.mixed.generalized.likelihood import Columns, Observations, Structure, own_columns
+from jaxmix.mixed.generalized.quadrature import Rule
 from jaxmix.mixed.generalized.response import Outcome
 from jaxmix.mixed.generalized.tiling import Tiling
-from jaxmix.numerics.arrays import Bools, Floats, Ints
-from jaxmix.results.datasets import Datasets
+from jaxmix.numerics.arrays import AnyArray, Floats, namespace, pad
+from jaxmix.numerics.eigen import inverse_root
+from jaxmix.numerics.lanes import diagonal, matmul, transpose
+from jaxmix.results.batch import Failure
+from jaxmix.results.datasets import Tile
 
 _ALIASED = 1e-10
 
 
-class Flaw(IntEnum):
-    """Why a dataset cannot be fitted. A `CONSTANT` response is at one end of its range in every row.
+class Arranged(NamedTuple):
+    data: Observations
+    nobs: AnyArray
+    failure: AnyArray
 
-    `UNMIXED` plus i means that no group of grouping i has both outcomes.
+
+class Preparation(NamedTuple):
+    """`source` and `real` are those of the `Tiling`. `members` sum the rows of each group that must have both outcomes.
+
+    X is conditioned to orthogonal columns with a mean square of one.
     """
 
-    NONE = 0
-    INVALID = 1
-    CONSTANT = 2
-    ALIASED = 3
-    SEPARATED = 4
-    UNMIXED = 5
+    outcome: Outcome
+    columns: design_columns.Columns
+    source: AnyArray
+    real: AnyArray
+    members: list[Any]
 
-
-class Arranged(NamedTuple):
-    """Datasets in tiles, and by rows: `y` and `present`, (datasets, rows), and X, (datasets or 1, rows, columns)."""
-
-    data: Observations
-    y: Floats
-    present: Bools
-    x: Floats
-    flaws: Ints
-
-
-class Preparation:
-    """X is conditioned to orthogonal columns with a mean square of one, and β is `to_coef` times their coefficients."""
-
-    def __init__(self, design: MixedDesign, outcome: Outcome, tiling: Tiling) -> None:
-        self._design, self._outcome, self._tiling = design, outcome, tiling
-        rows, offset = len(design.source.rows), design.source.offset
-        self.to_coef, self._x = design.to_coef * np.sqrt(rows), design.basis.q[None] * np.sqrt(rows)
-        values = [grouping.values[:, None] for grouping in design.groupings]
-        self.columns = tiling.columns(
-            self._x.transpose(2, 0, 1), values, np.zeros((1, rows)) if offset is None else offset[None]
-        )
-        trials = 1.0 if (outcome.trials == 1).all() else tiling.arrange(outcome.trials[None])
-        self.structure = Structure(outcome.density, tiling.groups, self.columns, None, trials)
-        self._members = {
-            index: effects_matrix(grouping.codes, np.ones((1, rows)), grouping.count).T.tocsr()
-            for index, grouping in enumerate(design.groupings)
+    @classmethod
+    def of(cls, design: MixedDesign, outcome: Outcome, columns: design_columns.Columns, tiling: Tiling) -> Self:
+        members = [
+            effects_matrix(grouping.codes, np.ones((1, len(grouping.codes))), grouping.count).T
+            for grouping in design.groupings
             if outcome.family.bounded and "Intercept" in grouping.effects
-        }
+        ]
+        return cls(outcome.in_lanes(design.source, columns.names), columns, tiling.source, tiling.real, members)
 
-    def arrange(self, datasets: Datasets) -> Arranged:
-        outcome, tiling, responses = self._outcome, self._tiling, datasets.responses
-        present = np.ones(responses.shape, bool) if datasets.observed is None else datasets.observed
-        x, columns, flaws = self._x, None, np.zeros(len(responses), int)
-        if datasets.covariates:
-            x, values, offset = varied_columns(self._design, datasets.covariates)
-            x = x @ self.to_coef
-            columns = tiling.columns(x.transpose(2, 0, 1), values, offset)
-        with np.errstate(invalid="ignore"):
-            invalid = outcome.invalid(responses)
-            y = np.where(present & ~invalid, outcome.to_y(responses), 0.0)
-        for index, members in self._members.items():
-            mixed = (members @ y.T > 0) & (members @ (present & (y < 1)).T > 0)
-            flaws[~mixed.any(0)] = Flaw.UNMIXED + index
-        if (datasets.covariates or datasets.observed is not None) and x.size:
-            eigenvalues = np.linalg.eigvalsh((x * present[:, :, None]).mT @ x)
-            flaws[eigenvalues[:, 0] <= _ALIASED * eigenvalues[:, -1]] = Flaw.ALIASED
-        # Any other constant has a maximum, which offsets and trials can even make an informative one.
-        flaws[(y == 0).all(1) | (outcome.family.bounded & ((y == 1) | ~present).all(1))] = Flaw.CONSTANT
-        flaws[(invalid & present).any(1)] = Flaw.INVALID
+    def structure(self, design: MixedDesign, tiling: Tiling, rule: Rule | None) -> Structure:
+        """What the datasets share, unless they have their own."""
+        outcome, x = self.outcome, design.basis.q.T * np.sqrt(len(design.basis.q))
+        offset = np.zeros(x.shape[1]) if design.source.offset is None else design.source.offset
+        columns = Columns(pad(x, tiling.width), tuple(grouping.values for grouping in design.groupings), offset)
+        columns = jax.tree.map(lambda values: self._tiled(values[..., None]), columns)
+        trials = 1.0 if (outcome.trials == 1).all() else self._tiled(outcome.trials)
+        return Structure(outcome.density, tiling.groups, columns, rule, trials, self._tiled(outcome.prior) * self.real)
+
+    def _tiled(self, values: AnyArray) -> AnyArray:
+        """(..., rows, lanes) becomes (..., depth, tiles, lanes)."""
+        return values[..., self.source, :]
+
+    def arrange(self, tile: Tile) -> Arranged:
+        xp, responses, outcome = namespace(tile.responses), tile.responses, self.outcome.at(tile.covariates)
+        family, present = outcome.family, xp.ones(responses.shape, bool) if tile.observed is None else tile.observed
+        lacks_rows = tile.observed is not None or bool(outcome.terms)
+        if outcome.terms:
+            present = present & (outcome.trials != 0) & (outcome.prior != 0)
+        invalid = outcome.invalid(responses) | xp.isnan(outcome.trials * outcome.prior)
+        y = xp.where(present & ~invalid, outcome.to_y(responses), 0.0)
+        trials = xp.where(present, outcome.trials, 1.0) if "trials" in outcome.terms else outcome.trials
+        weight = xp.where(present, outcome.prior, 0.0)
+        columns, aliased, total = self._own_columns(tile, present, lacks_rows)
+
+        shortfall, unmixed = xp.where(present, 1 - y, 0.0), aliased & False
+        for members in self.members:
+            unmixed = unmixed | ~(members.dot(y) * members.dot(shortfall) > 0).any(0)
+        causes = {
+            Failure.NOT_FINITE: ~xp.isfinite(total + 0 * xp.where(present, responses, 0.0).sum(0)),
+            Failure.IMPOSSIBLE_VALUE: (invalid & present).any(0),
+            # Any other constant has a maximum, which offsets and trials can even make an informative one.
+            Failure.NO_RESIDUAL: (y.sum(0) == 0) | (family.bounded & (shortfall.sum(0) == 0)),
+            Failure.ALIASED: aliased,
+            Failure.SEPARATED: unmixed,
+        }
+        failure = xp.zeros(y.shape[1], np.int32)
+        for cause, holds in reversed(causes.items()):
+            failure = xp.where(holds, np.int32(cause), failure)
 
         # Half a success and half a failure keep the start finite.
-        mean = (y * outcome.trials + 0.5) / (outcome.trials + outcome.family.bounded)
-        rows = np.stack([y, present * outcome.prior, present * outcome.constant(y), outcome.family.link.apply(mean)])
-        y_tiled, weight, constant, start = tiling.arrange(rows)
-        data = Observations(y_tiled, weight * tiling.real, constant * tiling.real, start, columns)
-        return Arranged(data, y, present, x, flaws)
+        if outcome.is_bernoulli:
+            start, constant = xp.where(y > 0, family.link.apply(0.75), family.link.apply(0.25)), 0 * y[0]
+        else:
+            start = family.link.apply((y * trials + 0.5) / (trials + family.bounded))
+            constant = (weight * outcome.density.constant(y, trials)).sum(0)
+        own_weight = self._tiled(weight) * self.real if lacks_rows else None
+        own_trials = self._tiled(trials) if "trials" in outcome.terms else None
+        data = Observations(self._tiled(y), constant, self._tiled(start), own_weight, own_trials, columns)
+        return Arranged(data, present.sum(0), failure)
 
-    def signed(self, x: NDArray[Any], y: Floats) -> NDArray[Any]:
-        """The signed matrix of `separation`. A mean count cannot grow without limit, so every row is also a failure."""
-        return signed_rows(x, y, 1 - y if self._outcome.family.bounded else np.ones_like(y))
+    def _own_columns(self, tile: Tile, present: AnyArray, lacks_rows: bool) -> tuple[Columns | None, Any, Any]:
+        """The columns that vary, whether X is aliased, and a sum that is finite if the columns are."""
+        xp, recipe, aliased = namespace(present), self.columns, present[0] & False
+        if not lacks_rows and not recipe.names:
+            return None, aliased, 0.0
+        rows = recipe.at(tile.covariates)
+        x = rows.x * np.sqrt(len(present))
+        if len(x) and (lacks_rows or recipe.x.matrices):
+            seen = xp.where(present, x, 0.0)
+            gram = matmul(seen, transpose(seen))
+            aliased = (inverse_root(gram, _ALIASED)[1] <= _ALIASED * diagonal(gram).max(0)).any(0)
 
-    def flag_separated(self, arranged: Arranged, doubtful: Bools) -> None:
-        for dataset in np.flatnonzero(doubtful & (arranged.flaws == Flaw.NONE)):
-            present, x = arranged.present[dataset], arranged.x[dataset % len(arranged.x)]
-            if is_separated(self.signed(x[present], arranged.y[dataset, present])):
-                arranged.flaws[dataset] = Flaw.SEPARATED
+        def own(values: AnyArray, varies: Any) -> AnyArray:
+            return self._tiled(xp.where(present, values, 0.0)) if varies else None
+
+        values = tuple(own(values, part.matrices) for values, part in zip(rows.values, recipe.values, strict=True))
+        columns = Columns(own(x, recipe.x.matrices), values, own(rows.offset, recipe.offsets or recipe.offset_name))
+        return columns, aliased, sum(leaf.reshape(-1, leaf.shape[-1]).sum(0) for leaf in jax.tree.leaves(columns))
+
+
+def signed(x: NDArray[Any], y: Floats, bounded: bool) -> NDArray[Any]:
+    """The signed matrix of `separation`. A mean count cannot grow without limit, so every row is also a failure."""
+    return signed_rows(x, y, 1 - y if bounded else np.ones_like(y))
+
+
+def predictors_separate(structure: Structure, data: Observations) -> bool:
+    """Decide by a linear program, for NumPy arrays with one lane."""
+    present = np.asarray(structure.weight if data.weight is None else data.weight) > 0
+    x = np.asarray(own_columns(structure, data).x)[:, present].T
+    return is_separated(signed(x, data.y[present], structure.family.bounded))

@@ -28,21 +28,28 @@ LADDERS = {1: (9, 15, 25, 41, 67, 109, 177, 287), 2: (5, 9, 15, 25, 41, 67)}
 
 
 class Rule(NamedTuple):
-    """The first `count` of `nodes`, (size, effects), and of `log_weights`, which are log w + z'z/2."""
+    """A ladder of rules, with its rungs on a last axis, and the `rung` that each lane uses.
+
+    Each has `count` of the `nodes`, (size, effects, rungs), and of the `log_weights`, which are log w + z'z/2.
+    """
 
     nodes: Any
     log_weights: Any
     count: Any
+    rung: Any
 
 
 @cache
-def gauss_hermite_rule(nodes: int, effects: int) -> Rule:
-    """The product rule with `nodes` per effect, padded to the size of the finest one."""
-    points, weights = special.roots_hermitenorm(nodes)
-    index = np.indices((nodes,) * effects).reshape(effects, -1).T
-    log_weights = (np.log(weights / weights.sum()) + points**2 / 2)[index].sum(1)
-    size = LADDERS[effects][-1] ** effects
-    return Rule(pad(points[index], size), pad(log_weights, size), np.int32(len(index)))
+def gauss_hermite_rules(ladder: tuple[int, ...], effects: int) -> Rule:
+    """The product rules with these numbers of nodes per effect, padded to the sizes of the whole ladder."""
+    size, rungs = LADDERS[effects][-1] ** effects, len(LADDERS[effects])
+    nodes, log_weights = np.zeros((size, effects, rungs)), np.full((size, rungs), -np.inf)
+    for rung, each in enumerate(ladder):
+        points, weights = special.roots_hermitenorm(each)
+        index = np.indices((each,) * effects).reshape(effects, -1).T
+        nodes[: len(index), :, rung] = points[index]
+        log_weights[: len(index), rung] = (np.log(weights / weights.sum()) + points**2 / 2)[index].sum(1)
+    return Rule(nodes, log_weights, pad(np.array(ladder, np.int32) ** effects, rungs), np.zeros(1, np.int32))
 
 
 class _ByRow(NamedTuple):
@@ -93,11 +100,11 @@ def _inverse_root(gram: Array) -> Array:
 
 def _term(rule: Rule, groups: Groups, response: Response, index: Array, rows: _ByRow, by_group: _ByGroup) -> Array:
     """One node's term of each group's sum."""
-    node = rule.nodes[index]
+    node = rule.nodes[index][:, rule.rung]
     predictor = rows.predictor + sum(z * slope for z, slope in zip(node, rows.slopes, strict=True))
     effects = by_group.modes + sum(z * by_group.root[:, j] for j, z in enumerate(node))
     loglik = sum_rows(response._replace(others=rows.others).loglik(predictor), groups.codes[0], len(by_group.peak))
-    return jnp.exp(loglik - jnp.sum(effects**2, axis=0) / 2 - by_group.peak + rule.log_weights[index])
+    return jnp.exp(loglik - jnp.sum(effects**2, axis=0) / 2 - by_group.peak + rule.log_weights[index, rule.rung])
 
 
 @jax.custom_jvp
@@ -105,7 +112,9 @@ def _log_sums(rule: Rule, groups: Groups, response: Response, rows: _ByRow, by_g
     def add(index: Array, total: Array) -> Array:
         return total + _term(rule, groups, response, index, rows, by_group)
 
-    return jnp.sum(jnp.log(jax.lax.fori_loop(0, rule.count, add, jnp.zeros_like(by_group.peak))), axis=0)
+    return jnp.sum(
+        jnp.log(jax.lax.fori_loop(0, rule.count[rule.rung].max(), add, jnp.zeros_like(by_group.peak))), axis=0
+    )
 
 
 @_log_sums.defjvp
@@ -119,7 +128,7 @@ def _log_sums_jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[
         return jax.tree.map(jnp.add, sums, (term, *pull_back(jnp.ones_like(term))))
 
     zeros = jax.tree.map(jnp.zeros_like, (by_group.peak, rows, by_group))
-    total, *gradients = jax.lax.fori_loop(0, rule.count, add, zeros)
+    total, *gradients = jax.lax.fori_loop(0, rule.count[rule.rung].max(), add, zeros)
     scales = (to_rows(1 / total, groups.codes[0]), 1 / total)
     changes = [
         jnp.sum((scale * gradient * tangent).reshape(-1, total.shape[-1]), axis=0)

@@ -1,7 +1,10 @@
 """The forms that a response takes, and what is wrong with one that cannot be fitted."""
 
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+from functools import reduce
+from operator import or_
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
@@ -11,55 +14,86 @@ from jaxmix.data.columns import factor, is_numeric
 from jaxmix.data.frames import Data, as_frame
 from jaxmix.errors import DataError, FormulaError, listed, suggestion
 from jaxmix.formula.design import evaluate
+from jaxmix.formula.parser import Expression
+from jaxmix.formula.tokens import quote
+from jaxmix.formula.varying import VaryingMatrix, varying_matrices
 from jaxmix.mixed.design.matrices import Source, read_source
 from jaxmix.mixed.generalized.families import Family
 from jaxmix.mixed.generalized.modes import Response
-from jaxmix.numerics.arrays import Bools, Floats
+from jaxmix.numerics.arrays import AnyArray, Bools, Floats, namespace
+from jaxmix.numerics.packing import static, tree_of_arrays
+from jaxmix.numerics.variates import Variates
 
 _WHOLE = 1e-8
 _VAST_TRIALS = 1e4
 
 
-@dataclass(frozen=True)
+@tree_of_arrays
 class Outcome:
     """How a response column stands to the family's y: it holds counts, successes (`cbind`) or proportions.
 
-    `trials` is one for counts, and `prior` holds weights that are not trials. `levels` are the labels of failure and
-    success, where the column holds labels.
+    `trials` is one for counts, and `prior` holds weights that are not trials. Where those differ between datasets,
+    they are the sums of their `terms`. `density` is the form of the family in which to compute. `levels` are the
+    labels of failure and success, where the column holds labels.
     """
 
-    family: Family
-    name: str
-    trials: Floats
-    prior: Floats
-    is_cbind: bool
-    levels: tuple[Any, ...] | None
+    trials: AnyArray
+    prior: AnyArray
+    terms: dict[str, list[VaryingMatrix]]
+    family: Family = static()
+    density: Family = static()
+    name: str = static()
+    is_cbind: bool = static()
+    is_bernoulli: bool = static()
+    weights_role: str = static()
+    levels: tuple[Any, ...] | None = static()
 
-    @property
-    def density(self) -> Family:
-        """The form of the family in which to compute."""
-        return self.family.precise if self.family.precise and self.trials.max() > _VAST_TRIALS else self.family
+    @classmethod
+    def of(cls, family: Family, source: Source, trials: Floats | None) -> Self:
+        """Without `trials`, those of a binomial response are its weights."""
+        parts, ones = source.formula.response, np.ones(len(source.rows))
+        weights = ones if source.weights is None else source.weights
+        role = "trials" if family.bounded and trials is None else "prior"
+        trials, prior = (np.rint(weights), ones) if role == "trials" else (ones if trials is None else trials, weights)
+        density = family.precise if family.precise and trials.max() > _VAST_TRIALS else family
+        binary, levels = family.bounded and bool((trials == 1).all()), _levels(source) if role == "trials" else None
+        return cls(trials, prior, {}, family, density, str(parts[0]), len(parts) == 2, binary, role, levels)
+
+    def in_lanes(self, source: Source, varied: Collection[str]) -> Self:
+        """The same for responses of shape (rows, lanes), of datasets in which the columns `varied` differ."""
+        parts, frame, terms = source.formula.response, source.rows.frame, {}
+        if (weights := source.roles.get("weights")) in varied:
+            terms[self.weights_role] = varying_matrices([Expression(quote(weights), (weights,))], frame, varied)
+        if not set(varied).isdisjoint(source.formula.response_columns):
+            absent = {name: 0.0 for name in source.formula.response_columns if name not in frame}
+            terms["trials"] = varying_matrices(parts, frame.assign(**absent), varied)
+        own = replace(self, trials=self.trials[:, None], prior=self.prior[:, None], terms=terms, name="", levels=None)
+        return replace(own, density=self.family.precise, is_bernoulli=False) if "trials" in terms else own
+
+    def at(self, covariates: Mapping[str, AnyArray]) -> Self:
+        """With each dataset's own trials and weights. Those that are impossible are NaN."""
+        own = {role: sum(term.matrix(covariates)[0] for term in terms) for role, terms in self.terms.items()}
+        for role, values in own.items():
+            xp = namespace(values)
+            whole = xp.rint(values) if role == "trials" else values
+            own[role] = xp.where((values >= 0) & (abs(values - whole) <= _WHOLE), whole, np.nan)
+        return replace(self, **own) if own else self
 
     @property
     def is_proportion(self) -> bool:
         return self.family.bounded and not self.is_cbind
 
-    @property
-    def is_bernoulli(self) -> bool:
-        return self.family.bounded and bool((self.trials == 1).all())
-
-    def counts(self, response: Floats) -> Floats:
+    def counts(self, response: AnyArray) -> AnyArray:
         return response * self.trials if self.is_proportion else response
 
-    def to_y(self, response: Floats) -> Floats:
-        return np.rint(self.counts(response)) / self.trials
+    def to_y(self, response: AnyArray) -> AnyArray:
+        return namespace(response).rint(self.counts(response)) / self.trials
 
-    def from_y(self, y: Floats) -> Floats:
-        return np.rint(y * self.trials) if self.is_cbind else y
-
-    def constant(self, y: Floats) -> Floats:
-        """Each row's constant in the log-likelihood."""
-        return np.zeros_like(y) if self.is_bernoulli else self.prior * self.density.constant(y, self.trials)
+    def draw(self, variates: Variates, predictor: AnyArray, dispersion: AnyArray) -> AnyArray:
+        """Responses in the form of the column's own, given η."""
+        trials = None if self.is_bernoulli else self.trials
+        counts = self.family.draw(variates, trials, mean=predictor, **self.family.others(dispersion))
+        return counts / namespace(counts).maximum(self.trials, 1) if self.is_proportion else counts
 
     def rows(self, response: Floats, dispersion: float) -> Response:
         """One response's log-likelihood as a function of η."""
@@ -73,14 +107,14 @@ class Outcome:
 
     def _faults(self, response: Floats) -> dict[str, Bools]:
         """The family's check, made after rounding, since a proportion may have been written to a few decimals."""
-        counts = self.counts(response)
-        slack = np.minimum(0.005 * self.trials * (self.trials > 1), 0.1) if self.is_proportion else 0.0
-        whole = np.rint(counts)
-        return self.family.check(np.where(np.abs(counts - whole) <= slack + _WHOLE, whole, counts), self.trials)
+        xp, counts = namespace(response), self.counts(response)
+        slack = xp.minimum(0.005 * self.trials * (self.trials > 1), 0.1) if self.is_proportion else 0.0
+        whole = xp.rint(counts)
+        return self.family.check(xp.where(abs(counts - whole) <= slack + _WHOLE, whole, counts), self.trials)
 
-    def invalid(self, response: Floats) -> Bools:
+    def invalid(self, response: AnyArray) -> AnyArray:
         """Which entries are impossible."""
-        return np.logical_or.reduce(list(self._faults(response).values()))
+        return reduce(or_, self._faults(response).values())
 
     def check(self, response: Floats, index: pd.Index) -> None:
         """Name the first impossible entry, and what to do about it."""
@@ -124,23 +158,20 @@ def read_outcome(
     """Take the rows to fit, and find the form of their response, whose columns may be absent."""
     source = read_source(formula, data, weights, offset)
     parts, frame = source.formula.response, source.rows.frame
-    name, ones = str(parts[0]), np.ones(len(frame))
-    given = ones if source.weights is None else source.weights
-    if not family.bounded:
-        if len(parts) == 2:
-            raise FormulaError(f"cbind(successes, failures) needs family='binomial', not '{family.name}'.")
-        return source, Outcome(family, name, ones, given, False, None)
+    if not family.bounded and len(parts) == 2:
+        raise FormulaError(f"cbind(successes, failures) needs family='binomial', not '{family.name}'.")
     trials = _cbind_trials(source) if len(parts) == 2 else None
-    if trials is None:
-        _check_whole(given, "The weights of a binomial response are its numbers of trials, which", frame.index)
-        return source, Outcome(family, name, np.rint(given), ones, len(parts) == 2, _levels(source))
-    if not trials.all():
-        # Rows without trials hold no information, and are dropped as those without weight are.
-        stated = as_frame(data)[weights] if isinstance(weights, str) else 1.0 if weights is None else weights
-        kept = np.array(pd.to_numeric(np.broadcast_to(stated, source.rows.total), errors="coerce"), float)
-        kept[source.rows.kept[trials == 0]] = 0.0
-        return read_outcome(family, formula, data, kept, offset)
-    return source, Outcome(family, name, trials, given, True, None)
+    if family.bounded and trials is None and source.weights is not None:
+        _check_whole(source.weights, "The weights of a binomial response are its numbers of trials, which", frame.index)
+    if trials is None or trials.all():
+        return source, Outcome.of(family, source, trials)
+    # Rows without trials hold no information, and are dropped as those without weight are.
+    stated = as_frame(data)[weights] if isinstance(weights, str) else 1.0 if weights is None else weights
+    kept = np.array(pd.to_numeric(np.broadcast_to(stated, source.rows.total), errors="coerce"), float)
+    kept[source.rows.kept[trials == 0]] = 0.0
+    if isinstance(weights, str):
+        return read_outcome(family, formula, as_frame(data).assign(**{weights: kept}), weights, offset)
+    return read_outcome(family, formula, data, kept, offset)
 
 
 def _cbind_trials(source: Source) -> Floats | None:

@@ -6,7 +6,6 @@ import numpy as np
 
 from jaxmix.mixed.design.nesting import Nesting
 from jaxmix.mixed.elimination.products import Cells
-from jaxmix.mixed.generalized.likelihood import Columns
 from jaxmix.mixed.generalized.modes import Groups
 from jaxmix.mixed.solvers.planning import plan_from_rows, roomy_width
 from jaxmix.numerics.arrays import Floats, Ints, bucket, pad
@@ -68,17 +67,9 @@ class Tiling:
         coupling = count * dense if cells is None else cells.pairs.columns.size
         self.values = source.size * design.spans[-1].stop + nested * coupling + dense**2
 
-    def arrange(self, values: Floats) -> Floats:
-        """(..., datasets, rows) becomes (..., depth, tiles, datasets)."""
-        return values.swapaxes(-1, -2).take(self.source, axis=-2)
-
     def restore(self, values: Floats) -> Floats:
         """(depth, tiles, datasets) becomes (datasets, rows)."""
         return values.reshape(-1, values.shape[-1])[self.places].T
-
-    def columns(self, x: Floats, values: list[Floats], offset: Floats) -> Columns:
-        """Arrange conditioned X, (columns, datasets, rows), each grouping's values, likewise, and the offset."""
-        return Columns(pad(self.arrange(x), self.width), tuple(map(self.arrange, values)), self.arrange(offset))
 
 
 def _best_depth(sizes: Ints) -> int:

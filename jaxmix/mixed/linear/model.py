@@ -15,9 +15,7 @@ from jaxmix.errors import ConvergenceWarning, DataError, FormulaError, ModelErro
 from jaxmix.formula.design import evaluate
 from jaxmix.inference.likelihood_ratio import NullDistribution
 from jaxmix.mixed.base import containment
-from jaxmix.mixed.base.batch import MixedBatch
 from jaxmix.mixed.base.model import MixedModel
-from jaxmix.mixed.base.second_pass import fit_again
 from jaxmix.mixed.base.simulation import Predictor
 from jaxmix.mixed.covariance.residual import Independent, Residual
 from jaxmix.mixed.design.identification import check_identified
@@ -131,9 +129,6 @@ class LMM(MixedModel):
             "likelihood has no maximum. If the response is constant within groups, keep one row per group and drop "
             "that term."
         )
-
-    def fit_source(self, source: Source, on_device: bool) -> MixedBatch:
-        return fit_again(self.fit_as_given(source, on_device), source)
 
     def fit_as_given(self, source: Source, on_device: bool) -> LMMBatch:
         varied = self._used(source.varied)

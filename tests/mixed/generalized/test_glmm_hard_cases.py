@@ -1,5 +1,7 @@
 """Optima that are easy to miss, vast counts, and designs or responses that say too little."""
 
+import warnings
+
 import jax
 import numpy as np
 import pytest
@@ -7,8 +9,8 @@ from jax.scipy import stats as jax_stats
 from scipy import special
 
 import jaxmix as jm
-from jaxmix.errors import DataWarning
-from jaxmix.mixed.generalized import surface
+from jaxmix.errors import ConvergenceWarning, DataWarning
+from jaxmix.mixed.fitting.criterion import Criterion
 from jaxmix.mixed.generalized.families import find_family
 
 FORMULA = "y ~ x + arm + (1 | g)"
@@ -127,15 +129,19 @@ def test_binary_pairs_cannot_show_two_correlated_effects_but_counts_can(binary):
 
 @pytest.mark.parametrize("factor", [0.0, -1.0])
 def test_a_parameter_without_positive_curvature_is_not_taken_as_known(logistic, monkeypatch, factor):
-    probe = surface.ProbingSearch.probe
+    probe = Criterion.probe
 
     def flatten(self, *arguments):
-        records = probe(self, *arguments)
-        records[:, 1, 1:] = records[:, 0, 1:] + factor * (records[:, 1, 1:] - records[:, 0, 1:])
-        return records
+        values, gradients = probe(self, *arguments)
+        gradients[1] = gradients[0] + factor * (gradients[1] - gradients[0])
+        return values, gradients
 
-    monkeypatch.setattr(surface.ProbingSearch, "probe", flatten)
-    engine = logistic.model.engine
-    with jax.enable_x64(True):
-        local = engine.fit(logistic.model._datasets([logistic.response], None, None))[1].local
-    assert not local.spread[0, 0, 0] < 1e4 * logistic.local.spread[0, 0, 0]
+    with monkeypatch.context() as patch, warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+        patch.setattr(Criterion, "probe", flatten)
+        fit = logistic.model.fit()
+    assert not fit.local.spread[0, 0] < 1e4 * logistic.local.spread[0, 0]
+    if factor < 0:
+        predicted = fit.predict(interval="confidence")
+        assert (fit.converged, fit.se.isna().all(), predicted["se"].isna().all()) == (False, True, True)
+        np.testing.assert_allclose(predicted["estimate"], logistic.fitted, atol=1e-3)
+        np.testing.assert_allclose(fit.confint("profile", "x"), logistic.confint("profile", "x"), atol=1e-3)

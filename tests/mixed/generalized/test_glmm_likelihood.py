@@ -10,9 +10,9 @@ from scipy import special, stats
 import jaxmix as jm
 from jaxmix.mixed.elimination import pairs
 from jaxmix.mixed.generalized.families import FAMILIES, find_family
-from jaxmix.mixed.generalized.likelihood import Structure, deviance
+from jaxmix.mixed.generalized.likelihood import deviance
 from jaxmix.mixed.generalized.modes import Response
-from jaxmix.mixed.generalized.quadrature import gauss_hermite_rule
+from jaxmix.mixed.generalized.quadrature import gauss_hermite_rules
 from jaxmix.mixed.solvers import planning
 from jaxmix.results.datasets import Datasets
 
@@ -147,7 +147,7 @@ def test_laplace_for_nested_and_crossed_terms_of_unequal_size(counts, paired, mo
     coef = dict(zip(model.names, [1.0, 0.5, 0.2], strict=True))
     params = {"coef": coef, "cov": {"g": root @ root.T}, "sd": {"site": 0.4, "rater": 1.0}}
     assert model.loglik(params) == pytest.approx(dense, abs=1e-6)
-    assert (model.engine.tiling.groups.cells is not None) == paired
+    assert (model.estimator.tiling.groups.cells is not None) == paired
     fit = model.fit()
     assert fit.converged
     assert fit.loglik > dense
@@ -156,12 +156,12 @@ def test_laplace_for_nested_and_crossed_terms_of_unequal_size(counts, paired, mo
 
 
 def test_the_pure_deviance_has_the_right_hessian(logistic, float64):
-    engine = logistic.model.engine
-    data = engine.preparation.arrange(Datasets(logistic.response[None])).data
-    structure = Structure(logistic.family, engine.tiling.groups, engine.preparation.columns, gauss_hermite_rule(3, 1))
+    estimator = logistic.model.estimator
+    data = estimator.preparation.arrange(Datasets(logistic.response[None]).tile(0, 1)).data
+    structure = estimator.structure._replace(rule=gauss_hermite_rules((3,), 1))
 
     def function(x):
         return deviance([x[:1, None, None]], x[1:, None], None, jax.device_put(structure), data)[0][0]
 
-    x = np.pad([1.2, -0.2, 0.5, 0.3], (0, engine.tiling.width - 3))
+    x = np.pad([1.2, -0.2, 0.5, 0.3], (0, estimator.tiling.width - 3))
     np.testing.assert_allclose(jax.jit(jax.hessian(function))(x), derivatives(jax.jit(function), x)[1], atol=2e-3)

@@ -12,7 +12,8 @@ import pytest
 import jaxmix as jm
 from jaxmix.cli.shared import show
 from jaxmix.errors import ConvergenceWarning, DataWarning
-from jaxmix.mixed.generalized import surface
+from jaxmix.mixed.fitting import criterion
+from jaxmix.mixed.generalized import estimator
 
 FORMULA = "y ~ x + arm + (1 | g)"
 TRUTH = {"coef": {"Intercept": -0.3, "x": 0.6, "arm[T.b]": 0.5}, "sd": {"g": 1.0}}
@@ -51,7 +52,7 @@ def test_cbind_and_proportions_agree(design):
 def test_a_batch_equals_its_single_fits_and_flags_the_rest(logistic, design):
     model = logistic.model
     responses = model.simulate(TRUTH, 400, seed=5)
-    responses[1], responses[2], responses[3, 0], responses[4] = 1, design["x"] > 0, np.nan, design["g"] % 3 == 0
+    responses[1], responses[2], responses[3, 0], responses[4] = 1, design["x"] > 0, 2, design["g"] % 3 == 0
     batch = model.fit_many(responses)
     assert np.flatnonzero(~batch.converged).tolist() == [1, 2, 3, 4]
     assert np.flatnonzero(batch.separated).tolist() == [2, 4]
@@ -111,27 +112,26 @@ def test_vast_counts_leave_the_errors_between_groups_those_of_a_normal_sample(de
 
 
 def test_a_search_that_stops_at_a_false_zero_is_taken_up_again(logistic, monkeypatch):
-    refine = surface.Surface.refine
+    examine, calls = estimator.examine, []
 
-    def stop_at_zero(self, point):
-        chosen = refine(self, point)
-        point.factor[:], point.singular[:] = 0.0, True
-        return chosen
+    def stop_at_zero(search, prepared, best, *others):
+        calls.append(best if calls else best._replace(zero_below=best.zero_below + np.inf))
+        return examine(search, prepared, calls[-1], *others)
 
-    monkeypatch.setattr(surface.Surface, "refine", stop_at_zero)
+    monkeypatch.setattr(estimator, "examine", stop_at_zero)
     fit = logistic.model.fit()
-    assert (fit.converged, fit.singular) == (True, False)
+    assert (len(calls), fit.converged, fit.singular) == (2, True, False)
     assert fit.loglik == pytest.approx(logistic.loglik, abs=1e-6)
 
 
 def test_the_search_and_the_hessian_share_their_compiled_code(logistic, monkeypatch):
-    estimate, shapes = surface.kernel(surface.estimate, False), set()
+    estimate, shapes = criterion._descend_packed, set()
 
     def record(*arguments):
         shapes.add(tuple(leaf.shape for leaf in jax.tree.leaves(arguments)))
         return estimate(*arguments)
 
-    monkeypatch.setattr(surface, "kernel", lambda *_: record)
+    monkeypatch.setattr(criterion, "_descend_packed", record)
     logistic.model.fit()
     assert len(shapes) == 1
 

@@ -1,0 +1,120 @@
+"""The Hessian of a generalized model at its optimum, in NumPy or in compiled code, with the lanes last.
+
+It is a difference of exact gradients, so a small job compiles nothing beyond its descent.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxmix.mixed.fitting.optimum import Optimum, Search
+from jaxmix.mixed.generalized.search import Point, Prepared, Restart
+from jaxmix.numerics.arrays import AnyArray, namespace
+from jaxmix.numerics.eigen import inverse_root, principal_axes
+from jaxmix.numerics.lanes import along_diagonal, diagonal, matmul, transpose
+from jaxmix.numerics.stages import stage
+from jaxmix.numerics.tiles import drain
+
+# So small a step lets the modes settle in one iteration.
+_STEP = 3e-5
+# The derivative in a dispersion is a difference of terms as large as the counts, and needs a longer one.
+_DISPERSION_STEP = 3e-3
+_LONGEST_STEP = 0.3
+_RIDGE = 1e-14
+_FLAT = 1e-7
+_SADDLE = -1e-2
+_NEAR_MINIMUM = 1e-3
+_INVOLVED = 0.05
+
+
+class Local(NamedTuple):
+    """The minimum in the parameters `x`, which are θ in `basis` and then the free ones, with rough errors, `scale`.
+
+    `spread` is their covariance, twice the inverse Hessian of the deviance. It is zero for those on a boundary,
+    vast along a direction without curvature, and NaN at a saddle. `escape` leads away from a point that is no minimum.
+    """
+
+    basis: AnyArray
+    x: AnyArray
+    spread: AnyArray
+    scale: AnyArray
+    deviance: AnyArray
+    converged: AnyArray
+    singular: AnyArray
+    escape: Restart
+
+    @classmethod
+    def blank(cls, parameters: int, restart: Restart) -> "Local":
+        xp, lanes, no = namespace(restart.free), len(restart.wanted), restart.wanted & False
+        spread = xp.full((parameters, parameters, lanes), np.nan, float)
+        x = spread[0]
+        return cls(restart.covariance, x, spread, x, x[0], no, no, restart._replace(wanted=no))
+
+
+@stage
+def examine(search: Search, prepared: Prepared, best: Optimum, local: Local, wanted: AnyArray, active: Any) -> Local:
+    """Take the Hessian in the `active` parameters, of which the rest are padding, and with it one more Newton step."""
+
+    def step(_: Local, constants: tuple[Prepared, Optimum], stragglers: Any) -> tuple[Local, AnyArray]:
+        own = _examine(search, *constants, active)
+        return own, own.converged & False
+
+    return drain(step, local, (prepared, best), wanted, search.criterion.lanes)
+
+
+def _directions(prepared: Prepared, scale: AnyArray) -> AnyArray:
+    """Columns along which the deviance should be round, and rise by one.
+
+    With large counts, contrasts within groups are known thousands of times better than those between them. A
+    step in one coefficient would mix the two, and its truncation error would drown the weaker curvature.
+    """
+    covariance, size = 2 * prepared.inverse_hessian, len(scale) - len(prepared.free)
+    covariance = covariance * (1 + _RIDGE * np.eye(len(covariance))[:, :, None])
+    root = matmul(covariance, inverse_root(covariance, 0.0)[0])
+    return along_diagonal([scale[:size] * np.eye(size)[:, :, None], root])
+
+
+def _examine(search: Search, prepared: Prepared, best: Optimum, active: AnyArray) -> Local:
+    xp, information, belongs_to = namespace(best.free), search.information, search.information.covariance.directions
+    (basis, x, scale, rounding), size = Point.of(information, prepared, best), len(belongs_to)
+    pinned, lengths = (
+        xp.concatenate([(best.variances == 0)[belongs_to], best.free > np.inf]),
+        np.full((len(x), 1), _STEP),
+    )
+    if prepared.least_dispersion is not None:
+        lengths[-1] = _DISPERSION_STEP
+        pinned = xp.concatenate([pinned[:-1], abs(x[-1:]) < prepared.least_dispersion])
+    x, held = (
+        xp.where(pinned, 0.0, x),
+        xp.concatenate([search.attempts.held[belongs_to, 0], np.zeros(len(x) - size, bool)]),
+    )
+    directions, pinned = _directions(prepared, scale)[:, active], pinned[active]
+    lengths = xp.maximum(lengths, xp.minimum(xp.sqrt(rounding), _LONGEST_STEP))[active]
+
+    points = xp.concatenate([x[None], x + transpose(directions * lengths)])
+    values, gradients = search.criterion.probe(prepared.statistics, basis, points, best.aux)
+    finite = xp.isfinite(values.sum(0) + gradients.sum((0, 1)))
+    gradients = xp.where(finite, matmul(gradients, directions), 0.0)
+    gradient, hessian = gradients[0], (gradients[1:] - gradients[0]) / lengths[:, None]
+    # The dispersion comes last, so the lower triangle takes its noisy derivative only once.
+    hessian = xp.where(np.tri(len(hessian), dtype=bool)[:, :, None], hessian, transpose(hessian))
+
+    inside = ~pinned[:, None] & ~pinned
+    curvatures, axes = principal_axes(inside * hessian)
+    # Along a flat direction, such as a ridge between two variances, the others' errors are still defined.
+    inverse = inside * matmul(axes / xp.where(curvatures > _FLAT, curvatures, np.inf), transpose(axes))
+    step = (inverse * gradient).sum(1)
+    gain, saddle = (step * gradient).sum(0) / 2, curvatures[-1] < _SADDLE
+    inward = pinned & ~held[active, None] & (diagonal(hessian) < _SADDLE)
+    converged = finite & ~saddle & ~inward.any(0) & (gain < _NEAR_MINIMUM)
+    # The parameters that do move along it are not known, but all but undetermined.
+    flat = inside * matmul(axes * (curvatures <= _FLAT), transpose(axes))
+    involved = diagonal(flat) > _INVOLVED**2
+    vague = inverse + flat * (involved[:, None] & involved) / _FLAT
+    spread = xp.where(finite & ~saddle, 2 * matmul(directions, matmul(vague, transpose(directions))), np.nan)
+
+    polished = xp.where(finite, x - converged * (directions * step).sum(1), np.nan)
+    away = x + (directions * (inward + saddle * axes[:, -1] - xp.clip(step, -1, 1))).sum(1)
+    escape = Restart.at(information.factor(basis, away), away[size:], finite & ~converged)
+    deviance = xp.where(finite, values[0] - converged * gain, np.nan)
+    return Local(basis * prepared.unit, polished, spread, scale, deviance, converged, finite & pinned.any(0), escape)

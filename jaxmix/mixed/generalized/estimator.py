@@ -1,0 +1,267 @@
+"""Datasets to estimates of a generalized mixed model, in stages: prepare, search, refine the rule, examine, read out.
+
+A small job runs them in NumPy around a compiled guess and a compiled descent. A large one compiles each, and its
+arrays stay on the device. The host then only learns which datasets need more, and decides the rare hard cases.
+"""
+
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxmix.mixed.design.columns import Columns
+from jaxmix.mixed.design.nesting import Nesting
+from jaxmix.mixed.design.parameters import deviations_and_correlations, to_user_units
+from jaxmix.mixed.fitting.attempts import Goal
+from jaxmix.mixed.fitting.criterion import Criterion
+from jaxmix.mixed.fitting.information import Information
+from jaxmix.mixed.fitting.optimum import Optimum, Search, Start
+from jaxmix.mixed.generalized.curvature import Local, examine
+from jaxmix.mixed.generalized.guess import first_guess
+from jaxmix.mixed.generalized.preparation import Arranged, Preparation, predictors_separate
+from jaxmix.mixed.generalized.quadrature import gauss_hermite_rules
+from jaxmix.mixed.generalized.response import Outcome
+from jaxmix.mixed.generalized.search import (
+    TOLERANCE,
+    Aux,
+    Prepared,
+    Restart,
+    begin,
+    contained_starts,
+    criterion,
+    minimize,
+    refine,
+    statistics_of,
+)
+from jaxmix.mixed.generalized.tiling import Tiling
+from jaxmix.numerics.arrays import AnyArray, Bools, Floats, Ints, namespace
+from jaxmix.numerics.batching import on_accelerator
+from jaxmix.numerics.compilation import compiled
+from jaxmix.numerics.lanes import matmul
+from jaxmix.numerics.packing import Packed, pack
+from jaxmix.numerics.stages import Placed, stage, to_host
+from jaxmix.numerics.tiles import map_tiles
+from jaxmix.results.batch import Failure
+from jaxmix.results.datasets import Source, Tile, Tiled
+
+LARGEST_INTEGRATION_ERROR = 0.01
+
+# Local optima grow rare as the groups grow many.
+_MANY_GROUPS = 30
+_FEW_ROWS = 4
+_VALUES_PER_CALL = 1 << 14
+_ACCELERATOR_WIDENING = 64
+
+
+class Estimates(NamedTuple):
+    """Arrays with the datasets last, and NaN where a dataset could not be fitted.
+
+    `deviations` and `correlations` are those of the random effects in the user's units. `integration_error` is what a
+    finer rule than that of `rung` changed, and is zero where the rule is fixed.
+    """
+
+    coef: AnyArray
+    se: AnyArray
+    deviations: AnyArray
+    correlations: AnyArray
+    dispersion: AnyArray
+    loglik: AnyArray
+    nobs: AnyArray
+    singular: AnyArray
+    rung: AnyArray
+    integration_error: AnyArray
+    failure: AnyArray
+
+    @property
+    def converged(self) -> Bools:
+        return self.failure == Failure.NONE.value
+
+
+class _Plan(NamedTuple):
+    """`without_rivals` is the `search` with the `rivals` held at zero. See `examine` for `active`."""
+
+    search: Search
+    without_rivals: Search
+    rivals: AnyArray
+    active: AnyArray
+    to_coef: AnyArray
+    to_user: AnyArray
+
+
+class State(NamedTuple):
+    """What is known of each dataset. `change` is what the next finer rule adds to its deviance."""
+
+    prepared: Prepared
+    best: Optimum
+    local: Local
+    change: AnyArray
+
+
+def _start(search: Search, arranged: Arranged) -> tuple[State, Restart]:
+    structure = search.criterion.structure._replace(rule=None)
+    guess = first_guess(structure, arranged.data, search.criterion.lanes)
+    prepared, best, restart = begin(arranged, guess, bool(structure.family.dispersion))
+    local = Local.blank(len(search.information.covariance.directions) + len(best.free), restart)
+    return State(prepared, best, local, 0 * prepared.unit), restart
+
+
+def _start_tiles(search: Search, preparation: Preparation, source: Tiled, count: Any, size: int) -> Any:
+    def compute(first: AnyArray, lanes: int) -> tuple[State, Restart]:
+        return _start(search, preparation.arrange(source.tile(first, lanes)))
+
+    return map_tiles(compute, count, size, search.criterion.lanes)
+
+
+_compiled_start = compiled(_start_tiles, static=["size"], many_small=True, one_thread=True)
+
+
+@stage
+def _read(plan: _Plan, state: State) -> Packed:
+    xp, search, local, size = namespace(state.change), plan.search, state.local, len(plan.to_coef)
+    first, error = len(search.information.covariance.directions), abs(state.change) / 2
+    span, to_coef = slice(first, first + size), plan.to_coef[:, :, None]
+    failure = xp.where(local.converged & (error < LARGEST_INTEGRATION_ERROR), 0, Failure.NOT_CONVERGED.value)
+    failure = xp.where(xp.isfinite(local.deviance), failure, Failure.NOT_FINITE.value)
+    estimates = Estimates(
+        (to_coef * local.x[span]).sum(1),
+        xp.sqrt((matmul(to_coef, local.spread[span, span]) * to_coef).sum(1)),
+        *deviations_and_correlations(matmul(plan.to_user, search.information.factor(local.basis, local.x))),
+        local.x[-1] ** 2 * bool(search.criterion.structure.family.dispersion),
+        -(local.deviance + state.change) / 2,
+        state.prepared.nobs,
+        local.singular,
+        state.best.aux.rung,
+        error,
+        xp.where(state.prepared.failure == Failure.NONE.value, failure, state.prepared.failure),
+    )
+    return pack(estimates)
+
+
+class Estimator:
+    """A design with its search. `ladder` has the numbers of nodes to try in turn, where one node is Laplace.
+
+    It is sized for one dataset at a time or, with `batch`, for `lanes` of them. `held` effects stay zero.
+    β is `to_coef` times the parameters in `coef_span`.
+    """
+
+    def __init__(
+        self, nesting: Nesting, outcome: Outcome, columns: Columns, ladder: tuple[int, ...], held: Bools, batch: bool
+    ) -> None:
+        design, information, self.ladder = nesting.design, Information.of(nesting), ladder
+        self.tiling, self._has_dispersion = Tiling(nesting, roomy=not batch), bool(outcome.family.dispersion)
+        lanes = 1 << min(7, max(0, (_VALUES_PER_CALL // self.tiling.values).bit_length() - 1))
+        # Fewer lanes than a vector unit holds would only keep it from running along the tiles.
+        lanes = lanes * _ACCELERATOR_WIDENING if on_accelerator() else lanes if lanes > 4 else 1
+        self.lanes, self.to_coef = lanes if batch else 1, design.to_coef * np.sqrt(len(design.source.rows))
+        self.coef_span = slice(design.covariance_parameters, design.covariance_parameters + len(design.names))
+        self.preparation = Preparation.of(design, outcome, columns, self.tiling)
+        rule = None if ladder == (1,) else gauss_hermite_rules(ladder, design.groupings[0].width)
+        self.structure = jax.device_put(self.preparation.structure(design, self.tiling, rule))
+
+        own = Criterion(self.structure, criterion, information.covariance, self.lanes, queued=False)
+        search = Search.plan(own, information, TOLERANCE, held, multimodal=True, may_saturate=False)
+        if information.groups.min() >= _MANY_GROUPS:
+            search = search._replace(on_boundary=search.attempts.goal < Goal.CHECK_ZEROS.value)
+        # Groupings with so few rows to an effect can stand in for a dispersion.
+        rivals = np.array([len(g.codes) <= _FEW_ROWS * g.size for g in design.groupings for _ in g.effects])
+        without = search._replace(attempts=search.attempts._replace(held=search.attempts.held | rivals[:, None]))
+        active = [*range(self.coef_span.stop), *[self.coef_span.start + self.tiling.width] * self._has_dispersion]
+        self._plan = _Plan(search, without, rivals, np.array(active), self.to_coef, to_user_units(design))
+
+    @cached_property
+    def _placed(self) -> Placed[tuple[_Plan, Preparation]]:
+        return Placed((self._plan, self.preparation))
+
+    @np.errstate(all="ignore")
+    def fit(
+        self, source: Source, size: int | None = None, refuse: Callable[[Ints], None] = lambda _: None
+    ) -> tuple[Estimates, State]:
+        """Fit in NumPy or, padded to `size` datasets, on the device. The estimates are NumPy arrays either way.
+
+        `refuse` sees the failures as soon as they are known, so that an error need not wait for a compilation.
+        """
+        plan, count = self._plan, source.count
+        if size is None:
+            arranged = self.preparation.arrange(source.tile(0, count))
+            refuse(arranged.failure)
+            state, restart = _start(plan.search, arranged)
+        else:
+            plan, preparation = self._placed.device
+            state, restart = _compiled_start(plan.search, preparation, source.on_device(size), np.int32(count), size)
+        failure = self._flag_separated(state.prepared, count)
+        refuse(failure)
+        state = state._replace(prepared=state.prepared._replace(failure=failure))
+        state = self._settle(plan, state, restart._replace(wanted=failure == Failure.NONE.value))
+        estimates = to_host(_read(plan, state), count).unpack()
+        if (estimates.failure == Failure.NOT_CONVERGED.value).any():
+            state = self._second_try(to_host(self._settle(plan, state, state.local.escape), count))
+            estimates = _read(self._plan, state).unpack()
+        return estimates, state
+
+    def _flag_separated(self, prepared: Prepared, count: int) -> Ints:
+        """The failures, with those that only a linear program can find. Padding counts as failed."""
+        failure, doubtful = map(np.array, jax.device_get((prepared.failure, prepared.doubtful)))
+        failure[count:] = Failure.NOT_FINITE
+        if len(lanes := np.flatnonzero(doubtful[:count])):
+            statistics = to_host(prepared.statistics, count)
+            for lane in lanes[:, None]:
+                if predictors_separate(self.structure, statistics.take(lane).unpack()[0]):
+                    failure[lane] = Failure.SEPARATED
+        return failure
+
+    def _settle(self, plan: _Plan, state: State, restart: Restart) -> State:
+        """Search, again under each finer rule that a dataset turns out to need, and examine the end."""
+        (prepared, best, local, change), searched, finest = state, restart.wanted, np.int32(len(self.ladder) - 1)
+        while np.asarray(restart.wanted).any():
+            best = minimize(plan.search, prepared, best, restart, np.False_)
+            if self._has_dispersion:
+                starts = contained_starts(plan.rivals, prepared, best, restart.wanted)
+                for search, start in zip(plan[: 1 + self._plan.rivals.any()], starts, strict=False):
+                    best = minimize(search, prepared, best, start, np.True_)
+            if not finest:
+                break
+            best, restart, (*_, change) = refine(plan.search, prepared, best, restart.wanted, finest, change)
+        return State(prepared, best, examine(plan.search, prepared, best, local, searched, plan.active), change)
+
+    def _second_try(self, state: State) -> State:
+        """Go on by L-BFGS where neither BFGS nor the Hessian shows a minimum."""
+        prepared, best, local, _ = state
+        if not (failed := local.escape.wanted & ~best.converged).any():
+            return state
+        start = Start(None, best.aux, None, prepared.inverse_hessian)
+        best = self._plan.search.second_try(best, prepared.statistics, start, np.flatnonzero(failed))
+        return self._settle(self._plan, state._replace(best=best), Restart.at(best.factor, best.free, failed))
+
+    def parameters(self, basis: Floats, x: Floats) -> tuple[Floats, Floats, Floats]:
+        """The coefficients, Λ and α at parameters of shape (points, n). α is zero for a family without one."""
+        factor = self._plan.search.information.factor(basis[..., None], x.T).transpose(2, 0, 1)
+        return x[:, self.coef_span] @ self.to_coef.T, factor, x[:, -1] ** 2 * self._has_dispersion
+
+    @np.errstate(all="ignore")
+    def loglik(self, response: Floats, coef: Floats, factor: Floats, dispersion: float) -> float:
+        """The log-likelihood of one response at stated parameters."""
+        search, arranged = self._plan.search, self.preparation.arrange(Tile(response[:, None], {}, None))
+        prepared, best, _, change = _start(search, arranged)[0]
+        free = np.zeros_like(best.free)
+        free[: len(coef), 0] = np.linalg.solve(self.to_coef, coef)
+        free[-1] += np.sqrt(dispersion)
+        spectrum = search.information.covariance.spectrum_of_root(factor[..., None] / prepared.unit)
+        best = best._replace(spectrum=spectrum, free=free, aux=best.aux._replace(predictor=arranged.data.start))
+        return -refine(search, prepared, best, np.ones(1, bool), len(self.ladder) - 1, change)[2].deviance.item() / 2
+
+    def objective(
+        self, response: Floats, predictor: Floats, basis: Floats, nodes: int
+    ) -> Callable[[Floats], tuple[float, Floats]]:
+        """The deviance of one response with its gradient, as a function of the parameters x near a fit."""
+        statistics = statistics_of(self.preparation.arrange(Tile(response[:, None], {}, None)).data, np.ones(1))
+        # Away from the minimum the variances may be larger, which asks for a finer rule.
+        rung = min(self.ladder.index(nodes) + 1, len(self.ladder) - 1)
+        aux = Aux(predictor[self.tiling.source, None], np.full(1, rung, np.int32))
+
+        def evaluate(x: Floats) -> tuple[float, Floats]:
+            values, gradients = self._plan.search.criterion.probe(statistics, basis[..., None], x[None, :, None], aux)
+            return values.item(), gradients.ravel()
+
+        return evaluate

@@ -1,0 +1,202 @@
+"""The stages that find the maximum of a generalized model: its start, further starts, and the quadrature rule.
+
+Each is one function of NumPy or JAX arrays with the lanes last. The free parameters of the search are the
+coefficients, and then √α if there is an α. As for a standard deviation, α = 0 is then an ordinary minimum.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxmix.mixed.covariance.structures import Spectrum
+from jaxmix.mixed.fitting.information import Information
+from jaxmix.mixed.fitting.optimum import Optimum, Search, Start
+from jaxmix.mixed.generalized.guess import Guess
+from jaxmix.mixed.generalized.likelihood import Columns, Observations, Structure, deviance_at, own_columns
+from jaxmix.mixed.generalized.preparation import Arranged
+from jaxmix.numerics.arrays import AnyArray, namespace
+from jaxmix.numerics.control import select
+from jaxmix.numerics.lanes import along_diagonal, diagonal, matmul, transpose
+from jaxmix.numerics.packing import Packed, pack
+from jaxmix.numerics.stages import stage
+from jaxmix.numerics.tiles import drain
+from jaxmix.results.batch import Failure
+
+TOLERANCE = 1e-7
+
+_INTEGRATION_TOLERANCE = 1e-4
+_ROUNDING = 1e-15
+_ROUNDING_OF_RULES = 30.0
+# A √α this many times the least that counts is about three standard errors from zero in α.
+_WEAK_DISPERSION = 45.0
+_LARGEST_START = 10.0
+
+
+class Aux(NamedTuple):
+    """The η̂ from which the next modes start, and each lane's `rung` on the ladder of quadrature rules."""
+
+    predictor: AnyArray
+    rung: AnyArray
+
+
+class Prepared(NamedTuple):
+    """The search sees Λ in units of `unit`, the error of one row's working response, as a linear model's is in σ.
+
+    `free` is the guess at the free parameters. A √α below `least_dispersion` is zero; that is None without an α.
+    `doubtful` is false where the guess proves that the data are not separated.
+    """
+
+    statistics: Packed
+    unit: AnyArray
+    free: AnyArray
+    inverse_hessian: AnyArray
+    least_dispersion: AnyArray
+    nobs: AnyArray
+    failure: AnyArray
+    doubtful: AnyArray
+
+
+class Restart(NamedTuple):
+    """Where to search from, in the lanes that are `wanted`."""
+
+    covariance: AnyArray
+    free: AnyArray
+    wanted: AnyArray
+
+    @classmethod
+    def at(cls, factor: AnyArray, free: AnyArray, wanted: AnyArray) -> "Restart":
+        return cls(matmul(factor, transpose(factor)), free, wanted)
+
+
+@jax.custom_vjp
+def _fixed_part(columns: Columns, coef: Array) -> Array:
+    """For columns that all lanes share. Autodiff would form the gradient as r'X, and XLA transpose all of r for it."""
+    return columns.fixed_part(coef)
+
+
+_fixed_part.defvjp(
+    lambda columns, coef: (columns.fixed_part(coef), columns.x[..., 0]), lambda x, r: (None, jnp.tensordot(x, r, 2))
+)
+
+
+def criterion(
+    factors: list[Array], free: Array, structure: Structure, statistics: tuple[Observations, Array], aux: Aux
+) -> tuple[Array, Aux]:
+    (data, unit), others = statistics, structure.family.others(free[-1] ** 2)
+    columns, coef = own_columns(structure, data), free[: len(free) - len(others)]
+    fixed = _fixed_part(columns, coef) if columns.x.shape[-1] == 1 else columns.fixed_part(coef)
+    structure = structure._replace(rule=structure.rule and structure.rule._replace(rung=aux.rung))
+    data = data._replace(start=aux.predictor)
+    value, predictor = deviance_at([unit * factor for factor in factors], fixed, others, structure, data)
+    return value, Aux(predictor, aux.rung)
+
+
+def statistics_of(data: Observations, unit: AnyArray) -> Packed:
+    return pack((data._replace(start=None), unit))
+
+
+def begin(arranged: Arranged, guess: Guess, has_dispersion: bool) -> tuple[Prepared, Optimum, Restart]:
+    """The guess as a start, and as the best point so far."""
+    xp, free, inverse, least = namespace(guess.coef), guess.coef, guess.spread / 2, None
+    finite, unflawed = xp.isfinite(inverse.sum((0, 1)) + guess.variances.sum(0)), arranged.failure == Failure.NONE.value
+    if has_dispersion:
+        free = xp.concatenate([free, xp.sqrt(guess.dispersion)[None]])
+        inverse = along_diagonal([inverse, 1 / (8 * guess.information * guess.dispersion)[None, None]])
+        least = (20 * TOLERANCE / guess.information) ** 0.25
+    unit = xp.where(finite, guess.curvature, 1.0) ** -0.5
+    failure = xp.where(unflawed & ~finite, np.int32(Failure.NOT_FINITE), arranged.failure)
+    statistics, doubtful = statistics_of(arranged.data, unit), guess.doubtful & unflawed
+    prepared = Prepared(statistics, unit, free, inverse, least, arranged.nobs, failure, doubtful)
+
+    axes, no = np.eye(len(guess.variances))[:, :, None] * xp.ones_like(unit), finite & False
+    variances, aux = xp.where(finite, guess.variances / unit**2, 1.0), Aux(guess.predictor, xp.zeros_like(failure))
+    best = Optimum(Spectrum(variances, axes), free, xp.full_like(unit, np.inf), aux, no, 0 * variances, no)
+    return prepared, best, Restart(variances * axes, free, unflawed & finite)
+
+
+@stage
+def minimize(search: Search, prepared: Prepared, best: Optimum, restart: Restart, must_gain: AnyArray) -> Optimum:
+    """Replace the best point by the end of a search: always or, with `must_gain`, where that is better."""
+    start = Start(restart.covariance, best.aux, restart.free, prepared.inverse_hessian)
+    found = search.run(prepared.statistics, start, restart.wanted)
+    to_beat = namespace(best.deviance).where(must_gain, best.deviance - search.tolerance, np.inf)
+    return select(found.deviance < to_beat, found, best)
+
+
+@stage
+def contained_starts(rivals: AnyArray, prepared: Prepared, best: Optimum, searched: AnyArray) -> list[Restart]:
+    """Starts in the model without a dispersion, and in that without its `rivals`, the effects of small groups.
+
+    The two explain the same variance, each at an optimum of its own. Zero is a stationary point, at which a search
+    stays until `curvature.examine` finds that it is no minimum.
+    """
+    xp, covariance, alpha = namespace(best.free), matmul(best.factor, transpose(best.factor)), best.free[-1] ** 2
+    weak = abs(best.free[-1]) < _WEAK_DISPERSION * prepared.least_dispersion
+    wanted, among = (weak | rivals.any()) & searched & (best.deviance < np.inf), rivals[:, None]
+    rest = xp.maximum(alpha + (diagonal(covariance) * among).sum(0), prepared.free[-1] ** 2)
+    starts = [
+        (covariance + xp.log1p(alpha) * xp.diag(rivals)[:, :, None], 0 * alpha),
+        (covariance * ~(among[:, None] | among), xp.sqrt(xp.minimum(rest, _LARGEST_START))),
+    ]
+    return [Restart(own, xp.concatenate([best.free[:-1], root[None]]), wanted) for own, root in starts]
+
+
+class Point(NamedTuple):
+    """The best point as parameters `x`, θ in `basis` and then the free ones, with rough standard errors, `scale`.
+
+    `rounding` is the error of the deviance there. It matters with vast counts.
+    """
+
+    basis: AnyArray
+    x: AnyArray
+    scale: AnyArray
+    rounding: AnyArray
+
+    @classmethod
+    def of(cls, information: Information, prepared: Prepared, best: Optimum) -> "Point":
+        xp, variances = namespace(best.free), best.variances
+        chart = information.chart(Spectrum(variances, best.spectrum.axes))
+        inverse = xp.concatenate([1 / chart.curvature, diagonal(prepared.inverse_hessian)])
+        # Between confounded effects, the determinant is a small difference of the rows' whole curvature.
+        cancelled = (variances * information.groups / information.noise).sum(0) * (len(variances) > 1)
+        rounding = _ROUNDING * xp.where(best.deviance < np.inf, abs(best.deviance) + cancelled, 0.0)
+        return cls(chart.basis, xp.concatenate([chart.theta, best.free]), xp.sqrt(2 * inverse), rounding)
+
+
+class Refined(NamedTuple):
+    """The `deviance` and `gradient` under the finest rule that was tried, and its `change` from the one before."""
+
+    rung: AnyArray
+    deviance: AnyArray
+    gradient: AnyArray
+    change: AnyArray
+
+
+@stage
+def refine(
+    search: Search, prepared: Prepared, best: Optimum, wanted: AnyArray, finest: AnyArray, change: AnyArray
+) -> tuple[Optimum, Restart, Refined]:
+    """Climb to the coarsest rule that the next one confirms, and ask for a search where that is a new one.
+
+    A rule stands if the finer one changes neither the log-likelihood nor, to first order, the estimates.
+    """
+    xp, point = namespace(change), Point.of(search.information, prepared, best)
+
+    def climb(last: Refined, constants: tuple[Packed, Point, Aux], stragglers: Any) -> tuple[Refined, AnyArray]:
+        statistics, (basis, x, scale, rounding), aux = constants
+        value, gradient, _ = search.criterion.evaluate(statistics, basis, x, aux._replace(rung=last.rung))
+        change, shift = value - last.deviance, abs((gradient - last.gradient) * scale).max(0)
+        noise = _ROUNDING_OF_RULES * rounding
+        # A dataset that cannot be evaluated needs no finer rule.
+        unsettled = (abs(change) > 2 * _INTEGRATION_TOLERANCE + noise) | (shift > 20 * _INTEGRATION_TOLERANCE + noise)
+        more = (unsettled | (last.rung == aux.rung)) & (last.rung < finest)
+        return Refined(last.rung + more, value, gradient, xp.where(abs(change) < noise, 0.0, change)), more
+
+    first, constants = Refined(best.aux.rung, 0 * change, 0 * point.x, change), (prepared.statistics, point, best.aux)
+    refined = drain(climb, first, constants, wanted, search.criterion.lanes)
+    rung = xp.where(wanted, refined.rung - 1, best.aux.rung)
+    restart = Restart.at(best.factor, best.free, rung > best.aux.rung)
+    return best._replace(aux=best.aux._replace(rung=rung)), restart, refined
