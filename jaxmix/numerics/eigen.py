@@ -11,6 +11,7 @@ from jaxmix.numerics.batching import on_accelerator
 from jaxmix.numerics.control import repeat
 from jaxmix.numerics.lanes import diagonal, identity
 
+_FEW = 16
 _TINY = 1e-300
 
 

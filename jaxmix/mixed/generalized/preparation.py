@@ -76,7 +76,7 @@ class Preparation(NamedTuple):
 
         shortfall, unmixed = xp.where(present, 1 - y, 0.0), aliased & False
         for members in self.members:
-            unmixed = unmixed | ~(members.dot(y) * members.dot(shortfall) > 0).any(0)
+            unmixed = unmixed | ~((members @ y) * (members @ shortfall) > 0).any(0)
         causes = {
             Failure.NOT_FINITE: ~xp.isfinite(total + 0 * xp.where(present, responses, 0.0).sum(0)),
             Failure.IMPOSSIBLE_VALUE: (invalid & present).any(0),
