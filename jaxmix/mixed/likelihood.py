@@ -114,6 +114,9 @@ class Grouped(NamedTuple):
 
     Its shape is (k, a + m, groups). `upper` has the products within leading groups of the outer nested effects with
     those columns, added up by the second factor: (a, a + m, its groups).
+
+    Where each leading group meets few of the crossed effects, those two lack their columns. `sparse` then holds them
+    for C_g, and `sparse_upper` has, in the same runs, their products within each group with the outer nested effects.
     The statistics are Q_g'y, (k, groups, lanes), and y's counterparts of `upper` and `within`.
     """
 
@@ -122,6 +125,8 @@ class Grouped(NamedTuple):
     root: Array
     coupling: Array
     upper: Array
+    sparse: SparseCoupling | None
+    sparse_upper: Any
     within: Array
     reml: Array
     df: Array
@@ -130,48 +135,30 @@ class Grouped(NamedTuple):
         between, upper_y, within = statistics
         nested = len(self.upper)
         leading = _invert_leading(self.root, factors[self.order.nested[0]])
-        weighted = matmul(leading.inverse, between[:, None])
-        block, upper, _ = weigh_groups(self.coupling[..., None], leading.inverse, nested)
+        dense, chain, sparse = self._weigh(leading.inverse, between, within)
+        products = Products(dense)
+        if nested:
+            chain = sum_groups(chain, self.parents[0], self.upper.shape[2]) + _with_y(self.upper, upper_y)
+            if sparse:
+                crossed = len(self.within) + nested - self.upper.shape[1]
+                chain, sparse = sparse._replace(values=sparse.values + self.sparse_upper).pass_up(chain, crossed)
+            products = Products(dense, chain, sparse)
+        return _eliminate_rest(self, factors, products, jnp.sum(leading.logdet, axis=0), self.parents[1:])
+
+    def _weigh(self, weight: Array, between: Array, within: Array) -> Products:
+        """`weigh_groups` for [C_g, Q_g'y], with the products within groups added to the dense part."""
+        nested = len(self.upper)
+        if self.sparse:
+            weighed = weigh_groups(_with_y(self.coupling, between), weight, nested, self.sparse, len(within))
+            inside = extended(jnp.broadcast_to(self.within[..., None], (*self.within.shape, within.shape[-1])), within)
+            return weighed._replace(dense=inside + weighed.dense)
+        # Keeping y apart spares a copy of the wide C_g for each lane.
+        weighted = matmul(weight, between[:, None])
+        block, upper, _ = weigh_groups(self.coupling[..., None], weight, nested)
         column = jnp.einsum("aig,agl->il", self.coupling[:, nested:], weighted[:, 0])
         dense = _bordered(self.within, within, block, column, jnp.sum(between * weighted[:, 0], axis=(0, 1)))
-        chain = None
-        if nested:
-            upper_column = matmul(transpose(self.coupling[:, :nested, :, None]), weighted)
-            chain = sum_groups(jnp.concatenate([upper, upper_column], 1), self.parents[0], self.upper.shape[2])
-            chain = chain + _with_y(self.upper, upper_y)
-        return _eliminate_rest(self, factors, Products(dense, chain), jnp.sum(leading.logdet, axis=0), self.parents[1:])
-
-
-class Paired(NamedTuple):
-    """`Grouped` where each leading group meets few of the crossed effects. `coupling` and `upper` lack their columns.
-
-    `sparse` holds those of C_g, and `sparse_upper` has, in the same runs, their products within each leading group
-    with the outer nested effects.
-    """
-
-    order: Order
-    parents: tuple[Array, ...]
-    root: Array
-    coupling: Array
-    upper: Array
-    sparse: SparseCoupling
-    sparse_upper: Array
-    within: Array
-    reml: Array
-    df: Array
-
-    def solve(self, factors: Sequence[Array], statistics: tuple[Array, Array, Array]) -> tuple[Array, Array, Solution]:
-        between, upper_y, within = statistics
-        nested = len(self.upper)
-        leading = _invert_leading(self.root, factors[self.order.nested[0]])
-        weighed = weigh_groups(_with_y(self.coupling, between), leading.inverse, nested, self.sparse, len(within))
-        inside = extended(jnp.broadcast_to(self.within[..., None], (*self.within.shape, within.shape[-1])), within)
-        products = Products(inside + weighed.dense)
-        if nested and weighed.sparse:
-            chain = sum_groups(weighed.chain, self.parents[0], self.upper.shape[2]) + _with_y(self.upper, upper_y)
-            sparse = self.sparse._replace(values=weighed.sparse.values + self.sparse_upper)
-            products = Products(products.dense, *sparse.pass_up(chain, len(self.within) + nested - self.upper.shape[1]))
-        return _eliminate_rest(self, factors, products, jnp.sum(leading.logdet, axis=0), self.parents[1:])
+        upper_column = matmul(transpose(self.coupling[:, :nested, :, None]), weighted)
+        return Products(dense, jnp.concatenate([upper, upper_column], 1))
 
 
 class Varying(NamedTuple):
@@ -188,7 +175,7 @@ class Varying(NamedTuple):
         return _profile(*eliminate_effects(factors, self.order, self.parents, products), self.reml, df)
 
 
-Structure = Strata | Pooled | Entrywise | Grouped | Paired | Varying
+Structure = Strata | Pooled | Entrywise | Grouped | Varying
 
 
 @pure
@@ -208,7 +195,7 @@ def _invert_leading(root: Array, factor: Array) -> Swept:
 
 
 def _eliminate_rest(
-    structure: Pooled | Entrywise | Grouped | Paired,
+    structure: Pooled | Entrywise | Grouped,
     factors: Sequence[Array],
     products: Products,
     leading_logdet: Array,

@@ -118,7 +118,8 @@ def pair_levels(monkeypatch, levels):
 @pytest.mark.parametrize("chain", [[(ONE, "a")], [(SLOPE, "a")], [(ONE, "a:b:f"), (SLOPE, "a:b"), (ONE, "a")]])
 def test_sparse_pairs_match_the_dense_formula(monkeypatch, chain):
     pair_levels(monkeypatch, min(len(chain), 2))
-    case = Case(likelihood.Paired, LARGE.assign(d=np.arange(480) % 37), SLOPE, [*chain, (ONE, "d")], "w")
+    case = Case(likelihood.Grouped, LARGE.assign(d=np.arange(480) % 37), SLOPE, [*chain, (ONE, "d")], "w")
+    assert case.model().estimator.search.criterion.structure.sparse is not None
     check_against_dense(case, reml=True)
 
 

@@ -14,7 +14,6 @@ from jaxmix.mixed.solvers.forms import (
     EntrywiseForm,
     GroupedForm,
     GroupSums,
-    PairedForm,
     PooledForm,
     equal_roots,
     gram,
@@ -148,14 +147,14 @@ class BlockedRoute:
             slots = bucket(len(examples), fewest, steps=1) if roomy else bucket(len(examples), 1, steps=4)
             self._form = PooledForm(leading, coupling, classes, examples, slots)
         elif plan.sparse_levels:
-            self._form = PairedForm(nesting, plan, leading, coupling, fixed_within, slots)
+            self._form = GroupedForm(nesting, plan, leading, coupling, crossed, fixed_within, slots)
         else:
             if order.crossed:
                 coupling = np.hstack([crossed_between.toarray(), coupling])
             if single and width <= LARGEST_ENTRYWISE and (width * size) ** 2 * slots <= _LARGEST_DENSE_OUTER:
                 self._form = EntrywiseForm(leading, coupling, slots)
             else:
-                self._form = GroupedForm(nesting, order, leading, coupling, crossed, fixed_within, slots)
+                self._form = GroupedForm(nesting, plan, leading, coupling, crossed, fixed_within, slots)
         fitting = _VALUES_PER_CALL // self._form.values
         self.lanes = 1 << min(9, max(fitting.bit_length() - 1, 3 if fitting else 0))
         self.reducer = _BlockedReducer(

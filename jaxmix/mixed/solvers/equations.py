@@ -16,7 +16,7 @@ from jaxmix.mixed.covariance.residual import Residual
 from jaxmix.mixed.design.matrices import effects_matrix
 from jaxmix.mixed.design.nesting import Nesting
 from jaxmix.mixed.elimination.factorization import Factorization
-from jaxmix.mixed.solvers.planning import MOST_BYTES, choose_factorization
+from jaxmix.mixed.solvers.planning import MOST_BYTES, choose_factorization, is_dense_cheaper
 from jaxmix.numerics.arrays import Floats, Ints
 
 _VALUES_AT_ONCE = 1 << 22
@@ -141,7 +141,4 @@ def _gram(matrix: sparse.csr_array, effects: int) -> sparse.csr_array:
 
 
 def _product(left: sparse.csr_array, right: sparse.csr_array) -> sparse.csr_array:
-    """left'right, by dense arithmetic where the matrices are full enough for that to be less work."""
-    if 8 * left.nnz > left.shape[0] * left.shape[1]:
-        return sparse.csr_array(left.toarray().T @ right.toarray())
-    return left.T @ right
+    return sparse.csr_array(left.toarray().T @ right.toarray()) if is_dense_cheaper(left, right) else left.T @ right

@@ -11,11 +11,10 @@ from scipy import sparse
 
 from jaxmix.mixed.design.matrices import effects_matrix
 from jaxmix.mixed.design.nesting import Nesting
-from jaxmix.mixed.elimination.effects import Order
-from jaxmix.mixed.elimination.pairs import SparseCoupling
-from jaxmix.mixed.likelihood import Entrywise, Grouped, Paired, Pooled
+from jaxmix.mixed.elimination.pairs import Pairs, SparseCoupling
+from jaxmix.mixed.likelihood import Entrywise, Grouped, Pooled
 from jaxmix.mixed.solvers.group_basis import GroupBasis
-from jaxmix.mixed.solvers.planning import FLOPS_PER_PAIR, Plan
+from jaxmix.mixed.solvers.planning import Plan, is_dense_cheaper
 from jaxmix.numerics.arrays import AnyArray, Floats, Ints, namespace, pad
 from jaxmix.numerics.linear_maps import apply_each, linear_map
 from jaxmix.numerics.packing import static, tree_of_arrays
@@ -27,8 +26,7 @@ _WORK_PER_CLASS = 300_000
 def gram(matrix: Floats | sparse.csr_array) -> Floats:
     """matrix'matrix, by sparse or dense arithmetic, whichever is less work."""
     if not isinstance(matrix, np.ndarray):
-        pairs = float((np.diff(matrix.indptr).astype(float) ** 2).sum())
-        if FLOPS_PER_PAIR * pairs < matrix.shape[0] * matrix.shape[1] ** 2:
+        if not is_dense_cheaper(matrix, matrix):
             return (matrix.T @ matrix).toarray()
         matrix = matrix.toarray()
     return matrix.T @ matrix
@@ -131,21 +129,24 @@ class EntrywiseForm:
 
 
 class GroupedForm:
-    """Groups padded to `slots`. `crossed` is the crossed effects' Z, and `fixed_within` is X within leading groups."""
+    """Groups padded to `slots`. `crossed` is the crossed effects' Z, and `fixed_within` is X within leading groups.
 
-    structure: type = Grouped
+    Where the plan lists pairs, the crossed effects are kept in runs, and `coupling` lacks their columns.
+    """
+
+    structure = Grouped
 
     def __init__(
         self,
         nesting: Nesting,
-        order: Order,
+        plan: Plan,
         leading: GroupBasis,
         coupling: Floats,
-        crossed: sparse.csr_array | None,
+        crossed: sparse.csr_array,
         fixed_within: Floats,
         slots: int,
     ) -> None:
-        design, width, size = nesting.design, len(leading.root), coupling.shape[1]
+        design, order, width, size = nesting.design, plan.order, len(leading.root), coupling.shape[1]
         chain = [design.groupings[index] for index in order.nested[1:]]
         nested, parents = sum(grouping.width for grouping in chain), nesting.chain_parents(order)
         upper, to_upper = np.zeros((0, size, 0)), None
@@ -155,40 +156,27 @@ class GroupedForm:
             between, within = leading.split(np.ascontiguousarray(values))
             coupling = np.hstack([between, coupling])
             to_upper = effects_matrix(chain[0].codes, within.T, chain[0].count).T
-            by_crossed = [(to_upper @ crossed).toarray()] if order.crossed and crossed is not None else []
+            by_crossed = [(to_upper @ crossed).toarray()] if order.crossed and not plan.sparse_levels else []
             upper = np.hstack([to_upper @ within, *by_crossed, to_upper @ fixed_within])
             upper = pad(upper, len(upper), nested + size).reshape(nested, chain[0].count, -1).transpose(0, 2, 1)
             parents = (pad(parents[0], slots), *parents[1:])
         coupling = coupling.reshape(width, leading.count, nested + size).transpose(0, 2, 1)
-        self.arrays: tuple[Any, ...] = (
-            parents,
-            pad(leading.root, width, width, slots),
-            pad(coupling, width, nested + size, slots),
-            upper,
-        )
+        coupling = pad(coupling, width, nested + size, slots)
         self.values = size * size + slots * (width + nested) * (width + nested + size)
-        self.sums, self._outer_within = GroupSums(to_upper, nested, slots), within
+        self.sums = GroupSums(to_upper, nested, slots)
+        runs: tuple[Any, Any] = None, None
+        if plan.sparse_levels:
+            pairs, places = nesting.crossed_pairs(order, plan.sparse_levels)
+            effects = np.vstack([design.whitened_values(design.groupings[index]) for index in order.crossed])
+            own, outer = (_in_runs(columns, effects, pairs, places) for columns in (leading.values, within.T))
+            runs = SparseCoupling(pairs, own), outer
+            self.values += nesting.crossed_effects(order) ** 2 + pairs.columns.size * (width + nested)
+        self.arrays = (parents, pad(leading.root, width, width, slots), coupling, upper, *runs)
 
 
-class PairedForm(GroupedForm):
-    """`GroupedForm` for the columns of X, with the crossed effects in runs. `coupling` lacks their columns."""
-
-    structure = Paired
-
-    def __init__(
-        self, nesting: Nesting, plan: Plan, leading: GroupBasis, coupling: Floats, fixed_within: Floats, slots: int
-    ) -> None:
-        super().__init__(nesting, plan.order, leading, coupling, None, fixed_within, slots)
-        groupings = [nesting.design.groupings[index] for index in plan.order.crossed]
-        pairs, places = nesting.crossed_pairs(plan.order, plan.sparse_levels)
-        crossed = np.vstack([nesting.design.whitened_values(grouping) for grouping in groupings])
-
-        def in_runs(columns: Floats) -> Floats:
-            sums = np.empty((pairs.columns.size, len(columns)))
-            for index, column in enumerate(columns):
-                sums[:, index] = np.bincount(places.ravel(), (column * crossed).ravel(), len(sums))
-            return sums.reshape(*pairs.columns.shape, len(columns), 1)
-
-        self.arrays += (SparseCoupling(pairs, in_runs(leading.values)), in_runs(self._outer_within.T))
-        self.values += nesting.crossed_effects(plan.order) ** 2
-        self.values += pairs.columns.size * (len(leading.root) + self.sums.nested)
+def _in_runs(columns: Floats, crossed: Floats, pairs: Pairs, places: Ints) -> Floats:
+    """The products within leading groups of some columns with the crossed effects, as `SparseCoupling.values`."""
+    sums = np.empty((pairs.columns.size, len(columns)))
+    for index, column in enumerate(columns):
+        sums[:, index] = np.bincount(places.ravel(), (column * crossed).ravel(), len(sums))
+    return sums.reshape(*pairs.columns.shape, len(columns), 1)

@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
+from scipy import sparse
 
 from jaxmix.errors import SizeLimitError, listed
 from jaxmix.mixed.design.nesting import Nesting
@@ -13,9 +14,9 @@ from jaxmix.mixed.elimination.pairs import RUN
 from jaxmix.numerics.arrays import Floats, bucket
 
 MOST_BYTES = 12e9
-FLOPS_PER_PAIR = 60
-"""What a sparse multiply-add costs, in those of a dense matrix product."""
 
+# What a sparse multiply-add costs, in those of a dense matrix product.
+FLOPS_PER_PAIR = 60
 _FEW_ROWS = 5000
 _FEW_EFFECTS = 32
 _FEW_BYTES = 2e8
@@ -40,6 +41,12 @@ def roomy_width(nesting: Nesting, columns: int) -> int:
     if len(nesting.design.basis.q) <= _FEW_ROWS and columns <= 16:
         return bucket(columns, steps=1)
     return bucket(columns, smallest=4)
+
+
+def is_dense_cheaper(left: sparse.csr_array, right: sparse.csr_array) -> bool:
+    """Whether left'right is less work in dense arithmetic."""
+    pairs = float(np.vdot(np.diff(left.indptr).astype(float), np.diff(right.indptr)))
+    return FLOPS_PER_PAIR * pairs >= left.shape[0] * left.shape[1] * right.shape[1]
 
 
 def choose_factorization(nesting: Nesting, order: Order) -> Factorization:
