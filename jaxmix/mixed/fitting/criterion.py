@@ -49,7 +49,8 @@ class Criterion:
     covariance: BlockDiagonal = static()
     lanes: int = static()
     queued: bool = static(default=True)
-    """Whether a call from the host takes many times `lanes`. That pays where a dataset's statistics are few."""
+    """Whether a call from the host takes many times `lanes`. That pays where a dataset's statistics are few.
+    Otherwise `probe` shares the descent's kernel."""
 
     def objective(self, statistics: Packed, basis: Array) -> Callable[[Array, Any], tuple[Array, Any]]:
         covariance, unpacked = self.covariance, statistics.unpack()
@@ -64,8 +65,7 @@ class Criterion:
     def descend(self, run: Run, statistics: Packed, stragglers: AnyArray = 0) -> Run:
         """Go on until no more than `stragglers` lanes are running. With NumPy arrays all come to their end."""
         if namespace(run.basis) is np:
-            packed = pack(run)
-            return Packed(self._descend_from_host(packed, statistics), packed.layout).unpack()
+            return self._descend_from_host(run, statistics)
         evaluate = with_gradient(self.objective(statistics, run.basis))
         return run._replace(descent=descend(evaluate, run.descent, *run[2:], stragglers))
 
@@ -80,25 +80,33 @@ class Criterion:
         """The deviance and its gradient at each of `points`, of shape (points, n, lanes)."""
         if namespace(points) is not np:
             return jax.lax.map(lambda x: self.evaluate(statistics, basis, x, aux)[:2], points)
-        # A packed run begins with x, the value and the gradient, so it is packed only once.
-        packed, size = pack(_one_evaluation(basis, points[0], aux)), points.shape[1]
-        records = np.empty((len(points), size + 1, points.shape[2]))
-        for record, x in zip(records, points, strict=True):
-            packed.matrix[:size] = x
-            record[:] = self._descend_from_host(packed, statistics)[size : 2 * size + 1]
-        return records[:, 0], records[:, 1:]
+        records = self._descend_from_each(pack(_one_evaluation(basis, points[0], aux)), statistics, points)[1]
+        return records[: len(points), 0], records[: len(points), 1:]
 
-    def _descend_from_host(self, packed: Packed, statistics: Packed) -> AnyArray:
-        count, queued = packed.matrix.shape[1], self.queued and self.lanes > 1
+    def _descend_from_each(self, packed: Packed, statistics: Packed, points: AnyArray) -> list[AnyArray]:
+        """One kernel serves a descent and all the probes for a Hessian, in one call for each tile."""
+        lanes, count, size, parts = self.lanes, np.int32(len(points)), points.shape[1], []
+        arrays, kernel = (packed, statistics, pad(points, size + 1)), _descend_tile if lanes > 1 else _descend_lane
+        if points.shape[2] == lanes:
+            return [np.asarray(part) for part in kernel(self, *arrays, count)]
+        for first in range(0, points.shape[2], lanes):
+            own = jax.tree.map(lambda a, at=first: pad(a[..., at : at + lanes], *a.shape[:-1], lanes), arrays)
+            parts.append(kernel(self, *own, count))
+        return [np.concatenate(tiles, -1)[..., : points.shape[2]] for tiles in zip(*parts, strict=True)]
+
+    def _descend_from_host(self, run: Run, statistics: Packed) -> Run:
+        packed, count = pack(run), len(run.tolerance)
+        if not self.queued:
+            ended = self._descend_from_each(packed, statistics, run.descent.best.x[None])[0]
+            return Packed(ended, packed.layout).unpack()
         if count == self.lanes == 1:
-            return np.asarray(_descend_packed(self, packed, statistics, None))
-        width, parts = self.lanes * (_TILES_PER_CALL if queued else 1), []
-        kernel = _descend_packed if queued or width == 1 else _descend_tile
+            return Packed(np.asarray(_descend_packed(self, packed, statistics, None)), packed.layout).unpack()
+        width, parts = max(min(self.lanes * _TILES_PER_CALL, _LANES_PER_CALL), self.lanes) if self.lanes > 1 else 1, []
         for first in range(0, count, width):
             own = jax.tree.map(lambda m, at=first: pad(m[:, at : at + width], len(m), width), (packed, statistics))
             used = min(width, count - first)
-            parts.append(np.asarray(kernel(self, *own, np.int32(used) if queued else None))[:, :used])
-        return np.hstack(parts)
+            parts.append(np.asarray(_descend_packed(self, *own, np.int32(used) if width > 1 else None))[:, :used])
+        return Packed(np.hstack(parts), packed.layout).unpack()
 
     def second_try(self, statistics: Packed, basis: AnyArray, x: AnyArray, aux: Any) -> AnyArray:
         """Where Optax's L-BFGS ends, for a single lane on which BFGS failed."""
@@ -122,11 +130,25 @@ def _descend_all(criterion: Criterion, packed: Packed, statistics: Packed, count
     return pack(ended).matrix
 
 
+def _descend_each(criterion: Criterion, packed: Packed, statistics: Packed, points: Array, count: Array) -> Any:
+    """The last of the runs from the first `count` points, and the deviance and gradient at the end of each."""
+    run = packed.unpack()
+
+    def visit(index: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+        descent = run.descent._replace(best=run.descent.best._replace(x=points[index]))
+        ended = criterion.descend(run._replace(descent=descent), statistics)
+        record = jax.numpy.concatenate([ended.descent.best.value[None], ended.descent.best.gradient])
+        return pack(ended).matrix, state[1].at[index].set(record)
+
+    return jax.lax.fori_loop(0, count, visit, (packed.matrix, np.zeros((len(points), len(points), criterion.lanes))))
+
+
 def _minimize_lbfgs(criterion: Criterion, statistics: Packed, basis: Array, x: Array, aux: Any) -> Array:
     objective = criterion.objective(statistics, basis)
     return minimize_lbfgs(lambda x: objective(x, aux)[0][0], x)
 
 
 _descend_packed = compiled(_descend_all, many_small=True)
-_descend_tile = compiled(_descend_all, many_small=True, one_thread=True)
+_descend_lane = compiled(_descend_each, many_small=True)
+_descend_tile = compiled(_descend_each, many_small=True, one_thread=True)
 _lbfgs = compiled(_minimize_lbfgs, many_small=True)

@@ -10,8 +10,8 @@ import numpy as np
 from jaxmix.mixed.fitting.optimum import Optimum, Search
 from jaxmix.mixed.generalized.search import Point, Prepared, Restart
 from jaxmix.numerics.arrays import AnyArray, namespace
-from jaxmix.numerics.eigen import inverse_root, principal_axes
-from jaxmix.numerics.lanes import along_diagonal, diagonal, matmul, transpose
+from jaxmix.numerics.eigen import principal_axes
+from jaxmix.numerics.lanes import along_diagonal, diagonal, identity, matmul, transpose
 from jaxmix.numerics.stages import stage
 from jaxmix.numerics.tiles import drain
 
@@ -20,7 +20,7 @@ _STEP = 3e-5
 # The derivative in a dispersion is a difference of terms as large as the counts, and needs a longer one.
 _DISPERSION_STEP = 3e-3
 _LONGEST_STEP = 0.3
-_RIDGE = 1e-14
+_LEAST_VARIANCE = 1e-15
 _FLAT = 1e-7
 _SADDLE = -1e-2
 _NEAR_MINIMUM = 1e-3
@@ -68,10 +68,11 @@ def _directions(prepared: Prepared, scale: AnyArray) -> AnyArray:
     With large counts, contrasts within groups are known thousands of times better than those between them. A
     step in one coefficient would mix the two, and its truncation error would drown the weaker curvature.
     """
-    covariance, size = 2 * prepared.inverse_hessian, len(scale) - len(prepared.free)
-    covariance = covariance * (1 + _RIDGE * np.eye(len(covariance))[:, :, None])
-    root = matmul(covariance, inverse_root(covariance, 0.0)[0])
-    return along_diagonal([scale[:size] * np.eye(size)[:, :, None], root])
+    size = len(scale) - len(prepared.free)
+    own = scale[size:]
+    variances, axes = principal_axes(2 * prepared.inverse_hessian / (own[:, None] * own))
+    root = matmul(axes * namespace(own).sqrt(variances.clip(_LEAST_VARIANCE)), transpose(axes))
+    return scale[:, None] * along_diagonal([identity(size) + 0 * own[0], root])
 
 
 def _examine(search: Search, prepared: Prepared, best: Optimum, active: AnyArray) -> Local:

@@ -125,13 +125,13 @@ def test_a_search_that_stops_at_a_false_zero_is_taken_up_again(logistic, monkeyp
 
 
 def test_the_search_and_the_hessian_share_their_compiled_code(logistic, monkeypatch):
-    estimate, shapes = criterion._descend_packed, set()
+    estimate, shapes = criterion._descend_lane, set()
 
     def record(*arguments):
         shapes.add(tuple(leaf.shape for leaf in jax.tree.leaves(arguments)))
         return estimate(*arguments)
 
-    monkeypatch.setattr(criterion, "_descend_packed", record)
+    monkeypatch.setattr(criterion, "_descend_lane", record)
     logistic.model.fit()
     assert len(shapes) == 1
 
