@@ -4,7 +4,7 @@ import zlib
 from collections.abc import Mapping
 from functools import cache
 from operator import itemgetter
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,7 +18,7 @@ from jaxmix.mediation.methods.dispatch import Method, fit_equations, infer, pose
 from jaxmix.mediation.methods.draws import bartlett_polynomials
 from jaxmix.mediation.methods.intervals import GRID, percentile_curve, read_tests
 from jaxmix.mediation.methods.resampling import Weigher, bootstrap_weights
-from jaxmix.numerics.arrays import Bools, Floats
+from jaxmix.numerics.arrays import Bools, Floats, Ints
 from jaxmix.numerics.batching import chunk_size, map_chunks, take_chunk
 from jaxmix.numerics.streams import stream_key
 from jaxmix.results.batch import BatchFit, Failure
@@ -35,6 +35,11 @@ class MediationBatch(BatchFit):
         super().__init__(estimands.names, *arrays, **rest)
         self.notes = (estimands.note,)
         self._curve, self._draws = curve, draws
+
+    def put(self, which: Ints, refit: Self, estimable: Bools | None = None) -> None:
+        super().put(which, refit, estimable)
+        if refit._curve is not None:
+            self._place("_curve", which, self._by_name(refit, refit._curve))
 
     def tests(self, level: float = 0.95) -> Wald:
         """The method's interval of every effect, and the p-value at whose level that interval reaches zero."""

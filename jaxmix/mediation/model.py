@@ -1,6 +1,7 @@
 """The mediation model: column names and a frame in, labelled fits out."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ from numpy.typing import ArrayLike, NDArray
 from jaxmix.data.columns import check_not_numbers, is_numeric
 from jaxmix.data.frames import Data, as_frame, complete_rows, without_missing
 from jaxmix.data.params import Params
-from jaxmix.errors import ConvergenceWarning, DataError, DataWarning, ModelError, listed, suggestion, warn
+from jaxmix.errors import ConvergenceWarning, DataError, DataWarning, ModelError, listed, silenced, suggestion, warn
 from jaxmix.inference.likelihood_ratio import NullDistribution, chi_square
 from jaxmix.mediation.batch import MediationBatch, fit_batch
 from jaxmix.mediation.bayes.priors import Priors, assign
@@ -26,8 +27,9 @@ from jaxmix.mediation.methods import kernels
 from jaxmix.mediation.methods.dispatch import Method, Problem, fit_equations, infer, pose
 from jaxmix.mediation.results import report
 from jaxmix.mediation.results.tables import Analysis, formulas
-from jaxmix.numerics.arrays import Floats
+from jaxmix.numerics.arrays import Bools, Floats
 from jaxmix.numerics.random import Seed
+from jaxmix.results.batch import Failure
 from jaxmix.results.model import Covariates, Model
 from jaxmix.results.response import Pairing, ResponseForm
 
@@ -71,6 +73,7 @@ class Mediation(Analysis):
         chains: int | None = None,
         warmup: int | None = None,
     ) -> None:
+        self._arguments = {name: value for name, value in locals().items() if name not in ("self", "data")}
         self.roles = roles = Roles(
             x=x,
             m=as_names(m, "m"),
@@ -124,14 +127,34 @@ class Mediation(Analysis):
     ) -> MediationBatch:
         """Fit every dataset of `Y`, of shape (datasets, rows, mediators + 1). NaN is a missing value."""
         responses = self._aligned(Y, "Y", leading=1)
-        varied, used = self._variation(len(responses), covariates, observed)
-        varied = self._encoded(varied)
+        given, used = self._variation(len(responses), covariates, observed)
+        varied = self._encoded(given)
         used = without_missing(used, responses, *varied.values())
         if (x := varied.get(self.roles.x)) is not None and self.roles.x not in self.design.levels:
             seen = np.isfinite(x) if used is None else np.isfinite(x) & used
             if reason := self.estimands.unsuited(x if seen.all() else x[seen], reach=0):
                 raise ModelError(f"The exposures of this batch are unlike those of the model's data. {reason}")
-        return fit_batch(self.estimands, self.method, responses, varied, used)
+        batch = fit_batch(self.estimands, self.method, responses, varied, used)
+        for index in np.flatnonzero(batch.failure == Failure.COLLINEAR)[:, None] if given or used is not None else ():
+            present = np.ones((1, self.nobs), bool) if used is None else used[index]
+            own = {name: values[index] for name, values in given.items()}
+            with silenced(), suppress(DataError, ModelError):
+                if (twin := self._without_absent_levels(own, present[0])) is not None:
+                    own = {name: np.where(present, own[name], twin.rows.frame[name].to_numpy()) for name in own}
+                    batch.put(index, twin.fit_many(responses[index], covariates=own, observed=present))
+        return batch
+
+    def _without_absent_levels(self, given: Mapping[str, NDArray[Any]], present: Bools) -> "Mediation | None":
+        """This model without the covariates' levels that a dataset lacks, if it lacks any.
+
+        Their rows stay under another label, so that the values compared and the compiled shapes are the model's.
+        """
+        frame, changed = self.rows.frame, {}
+        for name in self.design.levels.keys() & self.roles.covariates:
+            labels = (given[name][0] if name in given else frame[name].to_numpy())[present]
+            if not (seen := frame[name].isin(labels)).all():
+                changed[name] = frame[name].where(seen, labels[0])
+        return Mediation(frame.assign(**changed), **self._arguments) if changed else None
 
     def simulate(
         self, params: Params, n: int = 1, seed: Seed = 0, *, start: int = 0, covariates: Covariates | None = None

@@ -131,7 +131,7 @@ class BatchFit(Summarized):
     def _by_name(self, refit: Self, values: Floats) -> Floats:
         """A refit's columns in this batch's order, with NaN for those that it dropped."""
         places = [refit.names.index(name) if name in refit.names else -1 for name in self.names]
-        return np.column_stack([values, np.full(len(values), np.nan)])[:, places]
+        return np.concatenate([values, np.full((len(values), 1, *values.shape[2:]), np.nan)], axis=1)[:, places]
 
     @property
     def reason(self) -> NDArray[Any]:

@@ -3,6 +3,7 @@
 import pickle
 
 import numpy as np
+import pandas as pd
 import pytest
 from scipy import stats
 
@@ -121,3 +122,15 @@ def test_a_binary_batch_is_unbiased_and_flags_separation(data):
     assert "separate" in batch.reason[0] and "cannot take" in batch.reason[1]
     error = batch.coef[2:] - list(model.true_values(params).values())
     assert (np.abs(error.mean(axis=0)) < 0.25 * error.std(axis=0)).all()
+
+
+def test_a_dataset_that_lacks_a_level_of_a_covariate_gets_its_single_fit():
+    rng, roles = np.random.default_rng(0), {"x": "x", "m": "m", "y": "y", "covariates": ["c"], "method": "sobel"}
+    data, Y = pd.DataFrame({"x": rng.normal(size=60), "c": list("abc") * 20}), rng.normal(size=(2, 60, 2))
+    Y[0, data["c"] == "a", 1] = Y[1, data["c"] == "c", 0] = np.nan
+    batch = jm.Mediation(data, **roles).fit_many(Y)
+    for index, y in enumerate(Y):
+        single = jm.mediate(data.assign(m=y[:, 0], y=y[:, 1]), **roles)
+        np.testing.assert_allclose([*batch.coef[index], batch.bic[index]], [*single.coef, single.bic])
+    drawn = jm.Mediation(data, **roles | {"method": "bayes"}).fit_many(Y)
+    np.testing.assert_allclose(drawn.tests().upper[:, 1:], batch.tests().upper[:, 1:], atol=0.1)

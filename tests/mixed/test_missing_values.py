@@ -84,3 +84,15 @@ def test_a_missing_entry_of_observed_is_not_present(missing):
     assert model.fit_many(responses([]), observed=observed).nobs.tolist() == [59]
     with pytest.raises(jm.DataError, match="true and false"):
         model.fit_many(responses([]), observed=[["no"] * 60])
+
+
+@pytest.mark.filterwarnings("ignore::jaxmix.DataWarning")
+def test_a_generalized_model_follows_the_same_rules():
+    Y = np.floor(np.exp(responses([7], (A == 0) & (B == 0), B == 0, G > 0, [1]) / 2))
+    Y[4, 0] = np.inf
+    batch = jm.GLMM(FORMULA, DESIGN, "poisson").fit_many(Y)
+    assert batch.converged.tolist() == [True, True, True, False, False] and all(batch.reason[3:])
+    for index, y in enumerate(Y[:3]):
+        fit = jm.glmer(FORMULA, DESIGN.assign(y=y), "poisson")
+        assert (batch.nobs[index], batch.bic[index]) == pytest.approx((fit.nobs, fit.bic), abs=1e-3)
+        np.testing.assert_allclose(batch.coef[index], fit.coef.reindex(batch.names), atol=1e-3)

@@ -1,6 +1,7 @@
 """With visits at 0 and 1 and σ = 0, the first visit and the change are independent samples with closed forms."""
 
 import numpy as np
+import pandas as pd
 import pytest
 from scipy import optimize, stats
 
@@ -59,3 +60,13 @@ def test_what_would_claim_exact_groups_is_blank(fit):
     np.testing.assert_array_equal(table["weight_cAIC"], [np.nan, 1])
     with pytest.raises(jm.ModelError, match="no residuals"):
         fit.plot("residuals")
+
+
+def test_a_pole_of_the_likelihood_does_not_replace_its_optimum():
+    # Z alone leaves three residual degrees of freedom, which X takes up, so the ML likelihood is unbounded.
+    rng, rows = np.random.default_rng(0), np.arange(24)
+    data = pd.DataFrame({"g": rows // 6, "h": rows // 2 % 3, "f": list("abc") * 8, "x": rng.normal(size=24)})
+    y = (rng.normal(size=(12, 24)) + 2 * rng.normal(size=(12, 4))[:, data["g"]])[3]
+    fit = jm.lmer("y ~ f + x + (1 | g/h)", data.assign(y=y)[(rows % 2 == 0) | (rows < 6)], reml=False)
+    assert fit.sigma > 0
+    assert all(fit.model.loglik(fit.params | {"sigma": fit.sigma * by}) < fit.loglik for by in (0.9, 1.1))

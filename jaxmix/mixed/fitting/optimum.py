@@ -216,14 +216,15 @@ class Search(NamedTuple):
         allowed = xp.where(best.converged, self.tolerance * (goal == Goal.SIMPLIFY.value), _GOOD_ENOUGH)
         wins = (goal < Goal.CHECK_ZEROS.value) & ~rough & (rise < allowed * found.converged)
         unchanged = rise <= self._rounding(found.spectrum.variances)
-        at_zero = (goal == Goal.CHECK_RESIDUAL.value) & unchanged
+        far_out = (best.spectrum.variances > _RESIDUAL_NEAR_ZERO * self.information.noise).any(0)
+        checked = (goal == Goal.CHECK_RESIDUAL.value) & (rise < 2 * _WORST_ROUNDING)
+        # Where X is needed to fit every row, the ML likelihood has a pole at σ = 0. That beats no true optimum.
+        at_zero = checked & unchanged & (far_out | ~best.converged | (rise > -2 * _WORST_ROUNDING))
         found = found._replace(converged=found.converged & ~at_zero | best.converged & at_zero, sigma_at_zero=at_zero)
         seen = (goal == Goal.CHECK_ZEROS.value) & ~unchanged
         best = best._replace(zero_below=xp.where(seen, self._surely_zero, best.zero_below))
         # So far out, rounding can hide the last of the rise, and the point in hand is the more accurate one.
-        far_out = (best.spectrum.variances > _RESIDUAL_NEAR_ZERO * self.information.noise).any(0)
-        nearly = (goal == Goal.CHECK_RESIDUAL.value) & far_out & (rise < 2 * _WORST_ROUNDING)
-        best = best._replace(sigma_at_zero=best.sigma_at_zero | nearly)
+        best = best._replace(sigma_at_zero=best.sigma_at_zero | checked & far_out)
         return select(wins | at_zero | (best.deviance == np.inf), found, best)
 
     @property
