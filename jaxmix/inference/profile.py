@@ -108,7 +108,7 @@ def _function_ends(estimates: Estimands, function: Function, end: Callable[..., 
 def _search(estimates: Estimands, target: str | Function, side: int, region: Region, cutoff: float) -> _End:
     """The least (side −1) or the greatest (side 1) value of a target in the region."""
     kind, named = estimates.kind(target), isinstance(target, str)
-    if named and estimates[target][0] == kind.range[side > 0]:
+    if isinstance(target, str) and estimates[target][0] == kind.range[side > 0]:
         return _End(kind.range[side > 0], estimates)
     coefficients = [index for index, name in enumerate(estimates.coefficients) if name == target or not named]
     limits = region.limits(coefficients)

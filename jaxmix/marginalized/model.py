@@ -164,7 +164,7 @@ class MREM(PanelModel):
         known = values if seen is None else values[seen]
         model = self._with_categories(values=known[np.isfinite(known)] if known.dtype.kind == "f" else known)
         batch = fit_batch(model.engine, model.columns_for, values, varied, seen)
-        for index in np.flatnonzero(np.isin(batch.failure, [Failure.ALIASED, Failure.NOT_FINITE])):
+        for index in np.flatnonzero(np.isin(batch.failure, [Failure.ALIASED, Failure.NOT_FINITE])).tolist():
             present = np.ones(self.nobs, bool) if seen is None else seen[index]
             with silenced(), suppress(DataError, FormulaError):
                 model._fit_alone(batch, index, values[index], {k: v[index] for k, v in varied.items()}, present)

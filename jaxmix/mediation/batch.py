@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jaxmix.inference.wald import Wald
-from jaxmix.mediation.design.checks import least_rows
+from jaxmix.mediation.design.checks import least_groups, least_rows
 from jaxmix.mediation.design.estimands import Comparison
 from jaxmix.mediation.equations.estimate import Status, is_singular
 from jaxmix.mediation.methods import kernels
@@ -66,6 +66,9 @@ def fit_batch(
         else:
             flaw[~(np.isfinite(values) | absent).all(axis=1)] = Failure.NOT_FINITE
     flaw[nobs < least_rows(design)] = Failure.TOO_FEW_ROWS
+    if design.groups is not None and observed is not None:
+        groups = np.array([len(np.unique(design.groups.codes[present])) for present in observed])
+        flaw[(groups < least_groups(design)) | (nobs <= 2 * groups)] = Failure.TOO_FEW_ROWS
 
     shared = observed is None and rows * method.draws <= _MOST_KEPT_WEIGHTS
     resamples = cache(bootstrap_weights(rows, method.seed)) if shared else None

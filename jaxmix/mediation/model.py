@@ -129,7 +129,7 @@ class Mediation(Analysis):
         responses = self._aligned(Y, "Y", leading=1)
         given, used = self._variation(len(responses), covariates, observed)
         varied = self._encoded(given)
-        used = without_missing(used, responses, *varied.values())
+        used = without_missing(used, responses, *given.values())
         if (x := varied.get(self.roles.x)) is not None and self.roles.x not in self.design.levels:
             seen = np.isfinite(x) if used is None else np.isfinite(x) & used
             if reason := self.estimands.unsuited(x if seen.all() else x[seen], reach=0):
@@ -160,8 +160,11 @@ class Mediation(Analysis):
         self, params: Params, n: int = 1, seed: Seed = 0, *, start: int = 0, covariates: Covariates | None = None
     ) -> Floats:
         """Draw datasets of shape (n, rows, mediators + 1): the mediators in their order, and then the outcome."""
-        values = {**self.design.values, **self._encoded(self._variation(n, covariates)[0])}
-        return simulate(self.design, read_params(self.design, params), values, n, seed, start)
+        given = self._variation(n, covariates)[0]
+        values = {**self.design.values, **self._encoded(given)}
+        drawn = simulate(self.design, read_params(self.design, params), values, n, seed, start)
+        complete = without_missing(None, *given.values())
+        return drawn if complete is None else np.where(complete[..., None], drawn, np.nan)
 
     def true_values(self, params: Params) -> dict[str, float]:
         """The effects that `params` imply, averaged over this design's covariates."""
@@ -245,7 +248,10 @@ class Mediation(Analysis):
             if name not in self.roles.predictors:
                 raise DataError(f"Only {listed(self.roles.predictors)} can differ between datasets, not '{name}'.")
             if name in self.design.levels or values.dtype.kind not in "biuf":
-                values = self.design.encode(name, pd.Series(values.ravel(), name=name)).reshape(values.shape)
+                known = ~pd.isna(values)
+                codes = self.design.encode(name, pd.Series(values[known], name=name))
+                values = np.zeros(values.shape, codes.dtype)
+                values[known] = codes
             encoded[name] = values if name in self.design.levels else values.astype(float, copy=False)
         return encoded
 

@@ -144,7 +144,7 @@ class BatchFit(Summarized):
         counts = np.bincount(self.failure)
         notes = [f"{n:,} failed because {REASONS[Failure(code)]}." for code, n in enumerate(counts) if code and n]
         if (lacking := self.converged[:, None] & ~self.estimable).any():
-            names = listed(name for name, some in zip(self.names, lacking.any(0), strict=True) if some)
+            names = listed(np.array(self.names)[lacking.any(0)])
             notes.append(
                 f"{lacking.any(1).sum():,} datasets cannot estimate some of {names}, which are left out there."
             )

@@ -23,6 +23,9 @@ class Study(Protocol):
     manifest: dict[str, Any]
     scenarios: pd.DataFrame
 
+    @property
+    def reasons(self) -> pd.DataFrame: ...
+
     def wide(self, table: str) -> pd.DataFrame: ...
 
     def labels_of(self, table: str) -> list[str]: ...

@@ -134,3 +134,14 @@ def test_a_dataset_that_lacks_a_level_of_a_covariate_gets_its_single_fit():
         np.testing.assert_allclose([*batch.coef[index], batch.bic[index]], [*single.coef, single.bic])
     drawn = jm.Mediation(data, **roles | {"method": "bayes"}).fit_many(Y)
     np.testing.assert_allclose(drawn.tests().upper[:, 1:], batch.tests().upper[:, 1:], atol=0.1)
+
+
+def test_a_missing_label_drops_its_row_and_too_few_groups_fail():
+    rng = np.random.default_rng(0)
+    data = pd.DataFrame({"x": rng.normal(size=60), "c": list("abc") * 20, "g": np.arange(60) // 10})
+    Y, c = rng.normal(size=(1, 60, 2)), np.array([[None, *data["c"][1:]]])
+    batch = jm.Mediation(data, "x", "m", "y", ["c"], "sobel").fit_many(Y, covariates={"c": c})
+    single = jm.mediate(data.assign(m=Y[0, :, 0], y=Y[0, :, 1])[1:], "x", "m", "y", ["c"], "sobel")
+    assert batch.loglik[0] == pytest.approx(single.loglik)
+    grouped = jm.Mediation(data, "x", "m", "y", group="g").fit_many(Y, observed=[data["g"] < 4])
+    assert "too few" in grouped.reason[0]

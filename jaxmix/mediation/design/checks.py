@@ -44,6 +44,10 @@ def least_rows(design: Design) -> int:
     return max(len(eq.predictors) + len(eq.responses) - 1 for eq in design.system.equations) + SPARE_ROWS
 
 
+def least_groups(design: Design) -> int:
+    return max(LEAST_GROUPS, sum(variable.part == "between" for variable in design.variables) + SPARE_ROWS)
+
+
 def check_size(design: Design, rows: int, notes: list[str]) -> None:
     """Refuse too few rows or groups. `notes` say what was dropped."""
     if rows < least_rows(design):
@@ -58,8 +62,7 @@ def check_size(design: Design, rows: int, notes: list[str]) -> None:
     if design.groups is None:
         return
     count, group = design.groups.count, design.roles.group
-    needed = max(LEAST_GROUPS, sum(variable.part == "between" for variable in design.variables) + SPARE_ROWS)
-    if count < needed:
+    if count < (needed := least_groups(design)):
         raise DataError(
             f"There are too few groups: '{group}' has {count}, and this model needs {needed}. "
             "With so few, make the group a categorical covariate instead."

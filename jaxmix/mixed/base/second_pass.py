@@ -65,7 +65,7 @@ def _fit_own_designs(batch: MixedBatch, which: Ints, datasets: Datasets) -> None
     columns = model.columns(datasets.varied)
     datasets = datasets._replace(covariates={name: datasets.covariates[name] for name in columns.names})
     remains = Remains.of(model.design, columns, datasets)
-    for index in np.flatnonzero(remains.in_doubt | remains.null.any((1, 2))):
+    for index in np.flatnonzero(remains.in_doubt | remains.null.any((1, 2))).tolist():
         # Adding zero turns −0 into 0.
         null = (remains.null[index].round(_SAME_NULL_DIGITS) + 0.0).tobytes()
         alike[null, index if remains.in_doubt[index] else None].append(index)

@@ -99,14 +99,17 @@ def own_design(design: MixedDesign, covariates: Mapping[str, Floats], present: B
 class RecodedDesign(MixedDesign):
     """A design whose fixed columns, called `names`, are another's conditioned ones times `recoding`."""
 
+    _original: MixedDesign
+    _recoding: Floats
+
     def __init__(self, design: MixedDesign, recoding: Floats, names: tuple[str, ...]) -> None:
         basis = orthonormalize(design.basis.q @ recoding)
         self.__dict__.update(design.__getstate__(), basis=basis, names=names, _original=design, _recoding=recoding)
 
     @property
-    def conditioning(self) -> Floats:  # type: ignore[override]
+    def conditioning(self) -> Floats:
         return (self._recoding @ self.to_coef).T @ self._original.conditioning
 
     @property
-    def x(self) -> Floats:  # type: ignore[override]
+    def x(self) -> Floats:
         return self._original.x @ self._original.to_coef @ self._recoding
