@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxmix.errors import SizeLimitError
 from jaxmix.marginalized import rules
-from jaxmix.marginalized.estimate import Controls, Dataset, Estimate, Tier, Wiring, estimate
+from jaxmix.marginalized.estimate import Controls, Dataset, Estimate, Tier, Wiring, estimate, second_try
 from jaxmix.marginalized.likelihood import delta_and_sd
 from jaxmix.marginalized.panel import Lanes
 from jaxmix.marginalized.parameters import Parameters
@@ -40,6 +40,7 @@ def _describe_all(structure: Structure, predictors: Any, visits: Visits, rule: R
 
 
 _estimate_kernel = compiled(_estimate_all, static=["structure"], many_small=True)
+_second_try_kernel = compiled(second_try, static=["structure"], many_small=True)
 _describe_kernel = compiled(_describe_all, static=["structure"], many_small=True)
 
 
@@ -138,6 +139,17 @@ class Engine:
             return found._replace(subject_logliks=found.subject_logliks[:, places], **vectors, **matrices)
 
         return map_chunks(work, total, chunk)
+
+    def second_try(
+        self, level: int, controls: Controls, matrix: Floats, codes: Ints, start: Floats, curvature: Floats
+    ) -> Floats:
+        """Where L-BFGS ends on one dataset."""
+        cells, tiers, _ = self._prepare(level)
+        codes, size = pad(codes.astype(np.int16), len(codes) + 1, fill=-1), self.parameters.size
+        columns, response = [matrix[each] for each in cells], [codes[each] for each in cells]
+        dataset = Dataset(columns, response, pad(start, size), pad(curvature, size, size), None)
+        theta = _second_try_kernel(self.structure, tiers, self.parameters.wiring, controls, dataset)
+        return np.asarray(theta)[: self.parameters.count]
 
     def predictors(self, matrix: Floats, theta: Floats) -> Floats:
         """The linear predictors, of shape (datasets, steps + 1, slots)."""

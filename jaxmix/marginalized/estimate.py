@@ -1,6 +1,7 @@
 """Maximum likelihood for one dataset: pure JAX, with failure as a status code."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -12,7 +13,7 @@ from jaxmix.marginalized.likelihood import visit_logliks
 from jaxmix.marginalized.rules import Rule
 from jaxmix.marginalized.structure import Structure, Visits
 from jaxmix.numerics.linalg import inverse_and_logdet
-from jaxmix.numerics.optimize import Minimum, minimize
+from jaxmix.numerics.optimize import Minimum, minimize, minimize_lbfgs
 
 _TOLERANCE = 1e-7
 _LONGEST_STEP = 1.0
@@ -190,6 +191,17 @@ def estimate(
     return jax.lax.while_loop(
         unfinished, advance, _Progress(count + (dataset.curvature[0, 0] > 0), first, slopes)
     ).state
+
+
+def second_try(
+    structure: Structure, tiers: Sequence[Tier], wiring: Wiring, controls: Controls, dataset: Dataset
+) -> Array:
+    """Where Optax's L-BFGS ends, for a dataset on which BFGS failed. The root of `curvature` scales its steps."""
+    rules = [jax.tree.map(lambda pair: pair[0], tier.rules) for tier in tiers]
+    objective = partial(_objective, structure, tiers, rules, wiring, controls.ceiling, dataset)
+    variances, axes = jnp.linalg.eigh(dataset.curvature)
+    root = axes * jnp.sqrt(jnp.maximum(variances, 0.0))
+    return dataset.start + root @ minimize_lbfgs(lambda u: objective(dataset.start + root @ u)[0], 0 * dataset.start)
 
 
 def _objective(

@@ -63,6 +63,7 @@ class Fitted(NamedTuple):
 def fit_datasets(engine: Engine, columns: Columns, codes: Ints, caution: float = 1.0) -> Fitted:
     """Fit `codes`, of shape (datasets, steps). Each dataset climbs the ladder by its own error alone.
 
+    BFGS is resumed a few times from the observed information. Where it still has not converged, L-BFGS takes over.
     `caution` scales the first guess at σ: a finer first rule is slower, but is less likely to need a second one.
     """
     parameters, total, top = engine.parameters, len(codes), len(engine.ladder) - 1
@@ -91,15 +92,19 @@ def fit_datasets(engine: Engine, columns: Columns, codes: Ints, caution: float =
         settles = is_held | (engine.structure.order == 2 and not can_rise)
         tolerance = np.where(settles, max(engine.tolerance, _LOOSE_ERROR), engine.tolerance)
         finer = ((found.error > tolerance) | held_back) & (current < top)
-        again = ~finer & np.isfinite(decrement) & ((decrement > _SETTLED) | escape.any(axis=1))
-        again &= resumed[now] < _RESUMPTIONS
+        unsettled, is_saddle = ~finer & np.isfinite(decrement), escape.any(axis=1)
+        again = unsettled & ((decrement > _SETTLED) | is_saddle) & (resumed[now] < _RESUMPTIONS)
+        stuck = unsettled & ((decrement >= _CONVERGED) | is_saddle) & (resumed[now] == _RESUMPTIONS)
         wider = max(rung.spacing / 3, engine.ladder[highest].spacing)
         wanted = np.where(held_back, wider, _spacing_for(engine, rung.spacing, found.error))
         level[now] = np.where(finer, np.maximum(current + 1, engine.level_for(wanted)), current)
-        theta[now] = found.theta + escape * again[:, None]
-        curvature[now] = np.where((again & ~escape.any(axis=1))[:, None, None], fitted.inverse, 0.0)
-        resumed[now] += again
-        pending[now] = finer | again
+        theta[now] = found.theta + escape * (again | stuck)[:, None]
+        curvature[now] = np.where((again & ~is_saddle)[:, None, None], fitted.inverse, 0.0)
+        for own in now[stuck]:
+            dataset = matrix[own % len(matrix)], codes[own], theta[own], result.inverse[own]
+            theta[own] = engine.second_try(current, controls, *dataset)
+        resumed[now] = np.where(finer, np.minimum(resumed[now], _RESUMPTIONS), resumed[now] + (again | stuck))
+        pending[now] = finer | again | stuck
     assert result is not None
     return result
 

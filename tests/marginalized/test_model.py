@@ -8,6 +8,7 @@ import pytest
 from scipy import special
 
 import jaxmix as jm
+from jaxmix.marginalized.engine import Engine
 from jaxmix.marginalized.lanes import pack
 
 
@@ -199,3 +200,21 @@ def test_a_fit_pickles(ordinal_fit):
     copy = pickle.loads(pickle.dumps(ordinal_fit))
     assert str(copy) == str(ordinal_fit)
     np.testing.assert_array_equal(copy.delta, ordinal_fit.delta)
+
+
+@pytest.mark.filterwarnings("ignore::jaxmix.ConvergenceWarning")
+def test_lbfgs_goes_on_where_bfgs_runs_out_of_evaluations(monkeypatch):
+    """A covariate of log σ that spans nine orders of magnitude leaves a narrow, bent valley."""
+    subject, gains = np.repeat(np.arange(16), 4), []
+    for seed in [137, 358]:
+        rng = np.random.default_rng(seed)
+        x, z = rng.normal(size=64), np.exp(5 * rng.normal(size=16))[subject]
+        y = rng.logistic(size=64) + 3 * rng.normal(size=16)[subject] + x > 0
+        data = {"id": subject, "g": subject % 2, "x": np.sinh(2 * x), "z": z, "y": y}
+        model = jm.MREM("y ~ g + x", data, "id", dependence=jm.RandomIntercept("~ z + g"))
+        with monkeypatch.context() as patch:
+            patch.setattr(Engine, "second_try", lambda self, level, controls, matrix, codes, start, curvature: start)
+            first = model.fit()
+        if not first.converged and (both := model.fit()).converged:
+            gains.append(both.loglik - first.loglik)
+    assert 0.01 < min(gains) <= max(gains) < 5
