@@ -1,6 +1,6 @@
 """Marginalized random-effects models: population-averaged effects for repeated categorical responses."""
 
-from jaxmix.marginalized.dependence import AR1, Cholesky, RandomIntercept, Transition
+from jaxmix.marginalized.design.dependence import AR1, Cholesky, RandomIntercept, Transition
 from jaxmix.marginalized.households import household_panel
 from jaxmix.marginalized.model import MREM, mrem
 

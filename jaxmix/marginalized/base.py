@@ -4,11 +4,11 @@ from abc import abstractmethod
 
 from jaxmix.data.params import Params
 from jaxmix.formula.parser import Formula
-from jaxmix.marginalized.dependence import Dependence
-from jaxmix.marginalized.engine import Engine
-from jaxmix.marginalized.panel import Panel
-from jaxmix.marginalized.parameters import Parameters
-from jaxmix.marginalized.terms import Terms
+from jaxmix.marginalized.design.dependence import Dependence
+from jaxmix.marginalized.design.panel import Panel
+from jaxmix.marginalized.design.parameters import Parameters
+from jaxmix.marginalized.design.terms import Terms
+from jaxmix.marginalized.fitting.integrator import Integrator
 from jaxmix.numerics.arrays import Floats
 from jaxmix.results.model import Model
 
@@ -27,7 +27,7 @@ class PanelModel(Model):
 
     @property
     @abstractmethod
-    def engine(self) -> Engine: ...
+    def integrator(self) -> Integrator: ...
 
     @property
     def response_name(self) -> str:

@@ -8,12 +8,12 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from jaxmix.data.conditioning import null_projector
-from jaxmix.marginalized.covariance import covariances
-from jaxmix.marginalized.engine import Engine
-from jaxmix.marginalized.parameters import Parameters
-from jaxmix.marginalized.refine import Boundary, fit_datasets
-from jaxmix.marginalized.separation import separates
-from jaxmix.marginalized.terms import Columns
+from jaxmix.marginalized.design.parameters import Parameters
+from jaxmix.marginalized.design.separation import separates
+from jaxmix.marginalized.design.terms import Columns
+from jaxmix.marginalized.fitting.covariance import covariances
+from jaxmix.marginalized.fitting.integrator import Integrator
+from jaxmix.marginalized.fitting.refine import Boundary, fit_datasets
 from jaxmix.numerics.arrays import Bools, Floats, Ints
 from jaxmix.results.batch import BatchFit, Failure
 
@@ -48,14 +48,14 @@ class MREMBatch(BatchFit):
 
 
 def fit_batch(
-    engine: Engine,
+    integrator: Integrator,
     columns_for: Callable[..., Columns],
     values: NDArray[Any],
     covariates: Mapping[str, NDArray[Any]],
     observed: Bools | None,
 ) -> MREMBatch:
     """Fit each row of `values` with all the model's terms. One that cannot be fitted so gets NaN and a `Failure`."""
-    parameters, panel, total = engine.parameters, engine.panel, len(values)
+    parameters, panel, total = integrator.parameters, integrator.panel, len(values)
     estimates, totals = np.full((3, total, parameters.count), np.nan), np.full((4, total), np.nan)
     varies, failure = bool(covariates) or observed is not None, np.zeros(total, int)
     observed = np.broadcast_to(True, values.shape) if observed is None else observed
@@ -83,7 +83,7 @@ def fit_batch(
             if not len(now):
                 continue
             columns = columns_for(covariates, now)
-        fitted = fit_datasets(engine, columns, codes[now - first])
+        fitted = fit_datasets(integrator, columns, codes[now - first])
         with np.errstate(all="ignore"):
             errors = np.sqrt(np.diagonal(covariances(parameters, fitted), axis1=-2, axis2=-1))
             estimates[:, now] = np.where(

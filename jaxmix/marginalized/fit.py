@@ -15,10 +15,12 @@ from jaxmix.errors import ConvergenceWarning, ModelError, check_choice, warn
 from jaxmix.inference.fixed_effects import FixedEffects
 from jaxmix.inference.uncertainty import JointTest, Uncertainty
 from jaxmix.inference.wald import wald_table
-from jaxmix.marginalized import notes, prediction, rules, simulation
+from jaxmix.marginalized import simulation
 from jaxmix.marginalized.base import PanelModel
-from jaxmix.marginalized.covariance import covariances
-from jaxmix.marginalized.refine import Boundary, Fitted
+from jaxmix.marginalized.fitting.covariance import covariances
+from jaxmix.marginalized.fitting.refine import Boundary, Fitted
+from jaxmix.marginalized.integration import rules
+from jaxmix.marginalized.results import notes, prediction
 from jaxmix.numerics.arrays import Floats, Ints
 from jaxmix.numerics.random import Seed
 from jaxmix.results.fit import Fit
@@ -49,7 +51,7 @@ class MREMFit(Fit):
         self._theta, self._estimates = fitted.theta, parameters.natural(fitted.theta)
         self._covariances = covariances(parameters, fitted)
         self.integration_error, self.integration_shift = float(fitted.error), float(fitted.shift)
-        self._rule = rules.describe(parameters.structure, model.engine.ladder[int(fitted.level)])
+        self._rule = rules.describe(parameters.structure, model.integrator.ladder[int(fitted.level)])
         self.evaluations = int(fitted.evaluations)
         doubts = notes.doubts(fitted)
         remarks = [*notes.on_correlation(parameters, fitted, model.rows.frame), *notes.on_boundary(parameters, fitted)]
@@ -137,7 +139,7 @@ class MREMFit(Fit):
 
     def simulate(self, n: int = 1, seed: Seed = 0) -> NDArray[Any]:
         # `params` would not do: in a very fine or coarse unit of time, its rho rounds to 1 or 0.
-        return simulation.simulate(self.model.engine, self._theta, self.model.terms.columns, n, seed, 0)
+        return simulation.simulate(self.model.integrator, self._theta, self.model.terms.columns, n, seed, 0)
 
     def covariance(self, *, robust: bool = False) -> pd.DataFrame:
         """The covariance of all the estimates."""
@@ -248,7 +250,7 @@ class MREMFit(Fit):
         self, x: str | None = None, by: str | None = None, *, level: float = 0.95, robust: bool = False
     ) -> "Figure":
         """Draw the marginal probabilities against a covariate, with intervals, averaged over the other covariates."""
-        from jaxmix.marginalized.plots import plot_probabilities
+        from jaxmix.marginalized.results.plots import plot_probabilities
 
         model = self.model
         return plot_probabilities(

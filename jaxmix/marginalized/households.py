@@ -7,7 +7,7 @@ import pandas as pd
 from scipy import special
 
 from jaxmix.arguments import whole_number
-from jaxmix.marginalized.dependence import AR1, RandomIntercept
+from jaxmix.marginalized.design.dependence import AR1, RandomIntercept
 from jaxmix.marginalized.model import MREM
 from jaxmix.numerics.arrays import Bools, Floats
 from jaxmix.numerics.random import generator

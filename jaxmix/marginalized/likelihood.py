@@ -21,16 +21,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxmix.marginalized import filters
-from jaxmix.marginalized.delta import (
+from jaxmix.marginalized.integration import filters
+from jaxmix.marginalized.integration.delta import (
     conditional_probability,
     logistic_delta,
     multinomial_delta,
     outer,
     transition_delta,
 )
-from jaxmix.marginalized.rules import Rule, Rung, make_rule
-from jaxmix.marginalized.structure import Structure, Visits
+from jaxmix.marginalized.integration.rules import Rule, Rung, make_rule
+from jaxmix.marginalized.integration.structure import Structure, Visits
 from jaxmix.numerics.precision import pure
 
 __all__ = ["Rung", "Structure", "Visits", "delta_and_sd", "loglik", "make_rule", "visit_logliks"]

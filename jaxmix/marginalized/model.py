@@ -18,17 +18,20 @@ from jaxmix.errors import DataError, FormulaError, ModelError, check_choice, sil
 from jaxmix.formula.design import evaluate
 from jaxmix.formula.parser import Formula, parse_formula
 from jaxmix.inference.likelihood_ratio import NullDistribution
-from jaxmix.marginalized import nesting, refine, response, simulation
+from jaxmix.marginalized import simulation
 from jaxmix.marginalized.base import PanelModel
 from jaxmix.marginalized.batch import MREMBatch, fit_batch, unseen_directions
-from jaxmix.marginalized.dependence import Cholesky, Dependence, as_dependence
-from jaxmix.marginalized.engine import Engine
+from jaxmix.marginalized.design import response
+from jaxmix.marginalized.design.dependence import Cholesky, Dependence, as_dependence
+from jaxmix.marginalized.design.panel import Panel
+from jaxmix.marginalized.design.parameters import Parameters
+from jaxmix.marginalized.design.separation import refuse_separated
+from jaxmix.marginalized.design.terms import Columns, Terms, dependence_columns
 from jaxmix.marginalized.fit import MREMFit
-from jaxmix.marginalized.panel import Panel
-from jaxmix.marginalized.parameters import Parameters
-from jaxmix.marginalized.separation import refuse_separated
-from jaxmix.marginalized.structure import Structure
-from jaxmix.marginalized.terms import Columns, Terms, dependence_columns
+from jaxmix.marginalized.fitting import refine
+from jaxmix.marginalized.fitting.integrator import Integrator
+from jaxmix.marginalized.integration.structure import Structure
+from jaxmix.marginalized.results import nesting
 from jaxmix.numerics.arrays import Bools, Floats, Ints
 from jaxmix.numerics.random import Seed
 from jaxmix.results.batch import Failure
@@ -105,8 +108,8 @@ class MREM(PanelModel):
         return Parameters(structure, self.terms, self.categories)
 
     @cached_property
-    def engine(self) -> Engine:
-        return Engine(self.parameters)
+    def integrator(self) -> Integrator:
+        return Integrator(self.parameters)
 
     def _with_categories(
         self, *, values: NDArray[Any] | None = None, dtype: Any = None, params: Params | None = None
@@ -146,11 +149,11 @@ class MREM(PanelModel):
                 raise DataError(f"y must have shape ({self.nobs},), not {values.shape}. For many, use fit_many.")
             model = self._with_categories(values=values, dtype=getattr(y, "dtype", None))
             codes = model.parameters.categories.checked_code(values, self.rows.frame.index)
-        engine, steps = model.engine, model.panel.by_step(codes)
+        integrator, steps = model.integrator, model.panel.by_step(codes)
         model.parameters.categories.refuse_empty(codes)
         refuse_separated(model.parameters, steps, self.rows.frame)
-        caution = _CAUTION if self.nobs < _SMALL and engine.structure.axes <= 2 else 1.0
-        fitted = refine.fit_datasets(engine, self.terms.columns, steps[None], caution)
+        caution = _CAUTION if self.nobs < _SMALL and integrator.structure.axes <= 2 else 1.0
+        fitted = refine.fit_datasets(integrator, self.terms.columns, steps[None], caution)
         return MREMFit(model, codes, refine.Fitted._make(each[0] for each in fitted))
 
     def fit_many(
@@ -163,7 +166,7 @@ class MREM(PanelModel):
         seen = without_missing(seen, values, *varied.values())
         known = values if seen is None else values[seen]
         model = self._with_categories(values=known[np.isfinite(known)] if known.dtype.kind == "f" else known)
-        batch = fit_batch(model.engine, model.columns_for, values, varied, seen)
+        batch = fit_batch(model.integrator, model.columns_for, values, varied, seen)
         for index in np.flatnonzero(np.isin(batch.failure, [Failure.ALIASED, Failure.NOT_FINITE])).tolist():
             present = np.ones(self.nobs, bool) if seen is None else seen[index]
             with silenced(), suppress(DataError, FormulaError):
@@ -183,7 +186,7 @@ class MREM(PanelModel):
         frame = frame.assign(**{name: _like(frame[name], own) for name, own in filled.items()})
         settings = self.group, self.time, self.family, self.dependence, parameters.categories.labels
         alone = MREM(self.formula.text, frame[present], *settings)
-        refit = fit_batch(alone.engine, alone.columns_for, values[None, present], {}, None)
+        refit = fit_batch(alone.integrator, alone.columns_for, values[None, present], {}, None)
         unseen = unseen_directions(parameters, columns, self.panel.by_step(np.where(present, 0, -1)[None]) >= 0)[0]
         estimable = is_estimable(parameters.jacobian(np.full(parameters.count, 0.5)), unseen)
         for name in np.array(parameters.names)[~estimable]:
@@ -198,7 +201,7 @@ class MREM(PanelModel):
         model = self._with_categories(params=params)
         varied = self._variation(n, covariates)[0]
         columns = partial(model.columns_for, varied) if varied else model.terms.columns
-        return simulation.simulate(model.engine, model.parameters.read(params), columns, n, seed, start)
+        return simulation.simulate(model.integrator, model.parameters.read(params), columns, n, seed, start)
 
     def true_values(self, params: Params) -> dict[str, float]:
         parameters = self._with_categories(params=params).parameters
@@ -225,7 +228,7 @@ class MREM(PanelModel):
     def group_loglik(self, params: Params) -> pd.Series:
         """Each subject's log-likelihood. `attrs["integration_error"]` estimates the error of their sum."""
         codes = self.panel.by_step(self._own_codes())
-        logliks, error = refine.evaluate(self.engine, self.terms.columns, codes, self.parameters.read(params))
+        logliks, error = refine.evaluate(self.integrator, self.terms.columns, codes, self.parameters.read(params))
         if not np.isfinite(error):
             raise ModelError("The parameters are too extreme for the likelihood to be computed.")
         series = pd.Series(logliks, index=self.panel.labels.rename(self.group), name="loglik")
@@ -244,8 +247,10 @@ class MREM(PanelModel):
 
     def _describe(self, params: Params) -> list[Floats]:
         model = self._with_categories(params=params)
-        predictors = model.engine.predictors(model.parameters.matrix(self.terms.columns), model.parameters.read(params))
-        return [each[0, self.panel.step_of_row] for each in model.engine.delta_and_sd(predictors)]
+        predictors = model.integrator.predictors(
+            model.parameters.matrix(self.terms.columns), model.parameters.read(params)
+        )
+        return [each[0, self.panel.step_of_row] for each in model.integrator.delta_and_sd(predictors)]
 
 
 def _like(column: pd.Series, values: NDArray[Any]) -> Any:

@@ -9,7 +9,7 @@ from scipy import integrate, optimize, special
 
 import jaxmix as jm
 from jaxmix.errors import JaxmixError
-from jaxmix.marginalized.delta import logistic_delta
+from jaxmix.marginalized.integration.delta import logistic_delta
 from jaxmix.marginalized.likelihood import Rung, Structure, Visits, loglik, make_rule
 
 LOGITS = np.array([-0.8, 0.3, 1.1, -0.2])

@@ -8,8 +8,8 @@ import pytest
 from scipy import special
 
 import jaxmix as jm
-from jaxmix.marginalized.engine import Engine
-from jaxmix.marginalized.lanes import pack
+from jaxmix.marginalized.design.lanes import pack
+from jaxmix.marginalized.fitting.integrator import Integrator
 
 
 def fit(data, formula="y ~ g + x", **options):
@@ -213,7 +213,9 @@ def test_lbfgs_goes_on_where_bfgs_runs_out_of_evaluations(monkeypatch):
         data = {"id": subject, "g": subject % 2, "x": np.sinh(2 * x), "z": z, "y": y}
         model = jm.MREM("y ~ g + x", data, "id", dependence=jm.RandomIntercept("~ z + g"))
         with monkeypatch.context() as patch:
-            patch.setattr(Engine, "second_try", lambda self, level, controls, matrix, codes, start, curvature: start)
+            patch.setattr(
+                Integrator, "second_try", lambda self, level, controls, matrix, codes, start, curvature: start
+            )
             first = model.fit()
         if not first.converged and (both := model.fit()).converged:
             gains.append(both.loglik - first.loglik)

@@ -9,7 +9,7 @@ import pytest
 from scipy import special
 
 import jaxmix as jm
-from jaxmix.marginalized import prediction
+from jaxmix.marginalized.results import prediction
 
 FITS = ["binary_fit", "ordinal_fit", "nominal_fit"]
 

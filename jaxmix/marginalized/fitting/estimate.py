@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxmix.marginalized.integration.rules import Rule
+from jaxmix.marginalized.integration.structure import Structure, Visits, Wiring
 from jaxmix.marginalized.likelihood import visit_logliks
-from jaxmix.marginalized.rules import Rule
-from jaxmix.marginalized.structure import Structure, Visits
 from jaxmix.numerics.linalg import inverse_and_logdet
 from jaxmix.numerics.optimize import Minimum, minimize, minimize_lbfgs
 
@@ -24,7 +24,7 @@ _SEARCH, _CHECK, _FIRST_PROBE = 1, 2, 3
 class Tier(NamedTuple):
     """Subjects of like length, in arrays of shape (blocks, visits, lanes). Only the first `blocks` are in use.
 
-    `subject` numbers the subjects within the tier, and `rules` stacks a rule and its rival.
+    `subject` numbers the subjects within the tier, and `rules` stacks a rule and its companion.
     """
 
     first: Any
@@ -33,17 +33,6 @@ class Tier(NamedTuple):
     subject: Any
     blocks: Any
     rules: Rule
-
-
-class Wiring(NamedTuple):
-    """The predictors are `columns @ ((spread @ θ + fixed)[:, None] * slot)`."""
-
-    spread: Any
-    fixed: Any
-    slot: Any
-
-    def coefficients(self, theta: Any) -> Any:
-        return (self.spread @ theta + self.fixed)[:, None] * self.slot
 
 
 class Dataset(NamedTuple):
@@ -100,7 +89,7 @@ def estimate(
     """Maximize the likelihood by BFGS, measure the integration error, and find the observed information.
 
     Every stage is a call of `minimize` in one loop, so the likelihood is compiled once. The first evaluates the
-    subjects' scores, whose outer products start BFGS off; the second searches; the third evaluates the rival rule;
+    subjects' scores, whose outer products start BFGS off; the second searches; the third evaluates the companion rule;
     and each further one is a probe, which differences the exact score in one parameter.
     """
     size = len(dataset.start)
@@ -125,7 +114,7 @@ def estimate(
             theta=found.x,
             subject_logliks=by_subject(logliks)[:, 0],
             score=-found.gradient,
-            meat=wiring.spread.T @ (scores.T @ scores) @ wiring.spread,
+            meat=wiring.placement.T @ (scores.T @ scores) @ wiring.placement,
             sd_range=jnp.stack([jnp.min(jnp.where(seen > 0, seen, jnp.inf)), jnp.max(seen)]),
             evaluations=found.evaluations,
             status=found.status,
@@ -143,7 +132,7 @@ def estimate(
             # A covariate of the subject moves its predictor as the intercept does, times the covariate's value.
             changes = visit_scores([before - after for before, (_, after, _) in zip(slopes, found.aux, strict=True)])
             products = [jnp.einsum("bvli,bvlj->ij", *pair) for pair in zip(changes, dataset.columns, strict=True)]
-            return wiring.spread.T @ sum(products) @ wiring.spread
+            return wiring.placement.T @ sum(products) @ wiring.placement
 
         served = dataset.leader == jnp.argmax(step)
         followed = jax.lax.cond(jnp.any(served & ~leads), for_followers, lambda: state.information)
@@ -153,7 +142,7 @@ def estimate(
 
     def first_curvature(state: Estimate) -> Array:
         # The scores in ρ's angle vanish at ρ = ±1, where the bend of the sine is all the curvature there is.
-        is_angle = structure.split(wiring.spread.T @ wiring.slot).get("rho", np.zeros((1, 1)))[:, 0]
+        is_angle = structure.split(wiring.placement.T @ wiring.slot).get("rho", np.zeros((1, 1)))[:, 0]
         bend = is_angle * jnp.abs(state.score * jnp.tan(state.theta))
         return inverse_and_logdet(state.meat + jnp.diag(1 + bend))[0]
 

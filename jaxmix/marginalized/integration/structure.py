@@ -70,3 +70,14 @@ class Visits(NamedTuple):
     first: Any
     gap: Any = None
     draw: Any = None
+
+
+class Wiring(NamedTuple):
+    """The predictors are `columns @ ((placement @ θ + fixed)[:, None] * slot)`."""
+
+    placement: Any
+    fixed: Any
+    slot: Any
+
+    def coefficients(self, theta: Any) -> Any:
+        return (self.placement @ theta + self.fixed)[:, None] * self.slot

@@ -7,8 +7,8 @@ import numpy as np
 import pandas as pd
 
 from jaxmix.errors import listed
-from jaxmix.marginalized.parameters import Parameters
-from jaxmix.marginalized.refine import Boundary, Fitted
+from jaxmix.marginalized.design.parameters import Parameters
+from jaxmix.marginalized.fitting.refine import Boundary, Fitted
 
 # An integration error matters once it moves an estimate by this share of a standard error.
 _NOTICEABLE_SHIFT = 0.25

@@ -8,13 +8,13 @@ import jax
 import numpy as np
 
 from jaxmix.errors import SizeLimitError
-from jaxmix.marginalized import rules
-from jaxmix.marginalized.estimate import Controls, Dataset, Estimate, Tier, Wiring, estimate, second_try
+from jaxmix.marginalized.design.panel import Lanes
+from jaxmix.marginalized.design.parameters import Parameters
+from jaxmix.marginalized.fitting.estimate import Controls, Dataset, Estimate, Tier, estimate, second_try
+from jaxmix.marginalized.integration import rules
+from jaxmix.marginalized.integration.rules import Rule, Rung
+from jaxmix.marginalized.integration.structure import Structure, Visits, Wiring
 from jaxmix.marginalized.likelihood import delta_and_sd
-from jaxmix.marginalized.panel import Lanes
-from jaxmix.marginalized.parameters import Parameters
-from jaxmix.marginalized.rules import Rule, Rung
-from jaxmix.marginalized.structure import Structure, Visits
 from jaxmix.numerics.arrays import Floats, Ints, pad
 from jaxmix.numerics.batching import chunk_size, map_chunks, map_lanes, on_accelerator, take_chunk
 from jaxmix.numerics.compilation import compiled
@@ -45,14 +45,14 @@ _describe_kernel = compiled(_describe_all, static=["structure"], many_small=True
 
 
 class _Prepared(NamedTuple):
-    """For each tier its blocks of steps and its arrays on the device; and where each subject stands in the output."""
+    """For each tier its blocks of steps and its arrays on the device; and each subject's place in the output."""
 
     cells: list[Ints]
     tiers: list[Tier]
     places: Ints
 
 
-class Engine:
+class Integrator:
     """The ladder of rules that a model can afford. A `level` is a position on it."""
 
     def __init__(self, parameters: Parameters) -> None:
@@ -104,7 +104,7 @@ class Engine:
             longest = lanes.longest if self.structure.order > 2 else 1
             position = np.where(cells >= 0, panel.position[cells], 0)
             draw = (numbered % rules.scramblings(longest) * longest + position).astype(np.int32)
-            pair = rules.rival_rules(self.structure, rung, longest)
+            pair = rules.paired_rules(self.structure, rung, longest)
             prepared.cells.append(cells)
             prepared.tiers.append(Tier(position == 0, panel.gap[cells], draw, numbered, blocks, pair))
             prepared.places[members] = used + np.arange(len(members))

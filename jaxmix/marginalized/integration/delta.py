@@ -79,8 +79,8 @@ def _logistic_delta_jvp(primals: tuple[Array, ...], tangents: tuple[Array, ...])
     against = _odds_against(delta, sd, nodes)
     slopes = against / (1 + against) ** 2
     mean, moment = slopes @ weights, slopes @ (weights * nodes)
-    spread = jax.nn.sigmoid(logit) * jax.nn.sigmoid(-logit)
-    return delta, spread / mean * tangents[0] - moment / mean * tangents[1]
+    variance = jax.nn.sigmoid(logit) * jax.nn.sigmoid(-logit)
+    return delta, variance / mean * tangents[0] - moment / mean * tangents[1]
 
 
 def multinomial_delta(logits: Array, odds: list[Array], weights: Array) -> Array:

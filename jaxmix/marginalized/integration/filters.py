@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxmix.marginalized.delta import outer
-from jaxmix.marginalized.rules import Rule
+from jaxmix.marginalized.integration.delta import outer
+from jaxmix.marginalized.integration.rules import Rule
 from jaxmix.numerics.precision import broadcasting
 
 _LEAST_TAIL = 1e-13

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from jaxmix.data.columns import place
 from jaxmix.errors import DataError, ModelError, SizeLimitError, listed
-from jaxmix.marginalized.rules import MOST_NOMINAL_CATEGORIES
+from jaxmix.marginalized.integration.rules import MOST_NOMINAL_CATEGORIES
 from jaxmix.numerics.arrays import Floats, Ints
 
 FAMILIES = ("binary", "ordinal", "nominal")
@@ -45,7 +45,7 @@ class Categories:
 
     @property
     def numbers(self) -> NDArray[Any]:
-        """What stands for each category in arrays: 0 and 1 if binary, a number itself, and for text 1, 2, ..."""
+        """The code of each category in arrays: 0 and 1 if binary, a number itself, and for text 1, 2, ..."""
         if self.family == "binary":
             return np.arange(2)
         own = pd.to_numeric(np.array(self.labels, object), errors="coerce")
@@ -103,7 +103,7 @@ def label(value: Any) -> str:
 
 
 def declared(family: str, response: str, categories: Sequence[Any], values: NDArray[Any] | None) -> Categories:
-    """The categories that the caller lists. Text may stand for the numbers or booleans of the data."""
+    """The categories that the caller lists. Text may spell the numbers or booleans of the data."""
     if isinstance(categories, str | Mapping | set) or not hasattr(categories, "__iter__"):
         raise ModelError(f"categories must be a list, in order, such as ['low', 'high'], not {categories!r}.")
     labels = [label(each) for each in categories]

@@ -1,4 +1,4 @@
-"""Integration rules: for each model a ladder of ever finer ones, each with a rival that measures its error."""
+"""Integration rules: for each model a ladder of ever finer ones, each with a companion that estimates its error."""
 
 from functools import lru_cache, reduce
 from typing import Any, NamedTuple
@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from scipy import special
 
-from jaxmix.marginalized.structure import Structure
+from jaxmix.marginalized.integration.structure import Structure
 from jaxmix.numerics.arrays import Floats, pad
 from jaxmix.numerics.normal_grids import (
     Rotation,
@@ -105,18 +105,18 @@ def scramblings(longest: int) -> int:
     return max(1, _TABLE_ROWS // longest)
 
 
-def make_rule(structure: Structure, rung: Rung, longest: int = 1, rival: bool = False) -> Rule:
+def make_rule(structure: Structure, rung: Rung, longest: int = 1, companion: bool = False) -> Rule:
     """Build a rule for subjects of up to `longest` visits.
 
-    The `rival` has the same shapes, so it runs in the same compiled code. Its nodes lie between the rule's own, so
+    The `companion` has the same shapes, so it runs in the same compiled code. Its nodes lie between the rule's own, so
     that its error has the opposite sign, and it has fewer degrees or other draws.
     """
     size, axes = rung.nodes, structure.axes
     is_markov = structure.kind == "ar1" or structure.order == 1
     if is_markov and axes == 1:
-        grid = mirrored_trapezoid(size, rung.spacing, rival)
+        grid = mirrored_trapezoid(size, rung.spacing, companion)
         return Rule(grid.nodes[None], grid.weights, grid.modes, grid.rates)
-    used = max(size - rival, 1)
+    used = max(size - companion, 1)
     grid = gauss_hermite(used) if size <= _MOST_GAUSS_HERMITE else trapezoid(used, rung.spacing, is_markov)
     nodes = np.stack(np.meshgrid(*[pad(grid.nodes, size)] * axes, indexing="ij")).reshape(axes, -1)
     rule = Rule(nodes, reduce(np.kron, [pad(grid.weights, size)] * axes))
@@ -126,27 +126,28 @@ def make_rule(structure: Structure, rung: Rung, longest: int = 1, rival: bool = 
         rates, flips = (reduce(np.add.outer, [pad(each, size)] * axes).ravel() for each in (grid.rates, 1 * odd))
         return rule._replace(modes=pad(grid.modes, size, size), rates=rates, odd=flips % 2 == 1)
     if structure.order == 2:
-        rotation = (pad(each, *[rung.extra] * each.ndim) for each in plane_rotation(rung.extra - 2 * rival))
+        rotation = (pad(each, *[rung.extra] * each.ndim) for each in plane_rotation(rung.extra - 2 * companion))
         return rule._replace(hermite=pad(hermite_functions(grid, rung.extra), size), rotation=Rotation(*rotation))
     if structure.order > 2:
-        uniforms, noise_variances = _draws(rung.extra, longest, rival)
+        uniforms, noise_variances = _draws(rung.extra, longest, companion)
         return rule._replace(uniforms=uniforms, noise_variances=noise_variances)
     return rule
 
 
 @lru_cache(maxsize=16)
-def rival_rules(structure: Structure, rung: Rung, longest: int) -> Rule:
-    """A rule and its rival, stacked along a first axis."""
+def paired_rules(structure: Structure, rung: Rung, longest: int) -> Rule:
+    """A rule and its companion, stacked along a first axis."""
     return jax.tree.map(lambda *pair: np.stack(pair), *(make_rule(structure, rung, longest, r) for r in (False, True)))
 
 
-def _draws(count: int, longest: int, rival: bool) -> tuple[Floats, Floats]:
+def _draws(count: int, longest: int, companion: bool) -> tuple[Floats, Floats]:
     """Scrambled Sobol' points: a uniform and a variance (2K)² for each visit, where K has Kolmogorov's law."""
     from scipy.stats import qmc
 
     bits = count.bit_length() - 1
     sets = [
-        qmc.Sobol(2 * longest, seed=generator(int(rival), i)).random_base2(bits) for i in range(scramblings(longest))
+        qmc.Sobol(2 * longest, seed=generator(int(companion), i)).random_base2(bits)
+        for i in range(scramblings(longest))
     ]
     # Centring each point in its stratum makes every one-dimensional margin a midpoint rule.
     points = (np.concatenate([each.T for each in sets]) * count).astype(int)

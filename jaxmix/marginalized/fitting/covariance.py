@@ -3,8 +3,8 @@
 import numpy as np
 
 from jaxmix.inference.hessian import undetermined
-from jaxmix.marginalized.parameters import Parameters
-from jaxmix.marginalized.refine import Boundary, Fitted
+from jaxmix.marginalized.design.parameters import Parameters
+from jaxmix.marginalized.fitting.refine import Boundary, Fitted
 from jaxmix.numerics.arrays import Floats
 
 _AT_THE_BOUNDARY = {

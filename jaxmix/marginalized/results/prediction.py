@@ -6,7 +6,7 @@ from scipy import special
 
 from jaxmix.data.frames import Data
 from jaxmix.inference.prediction import COLUMNS, rows_to_predict, through_link
-from jaxmix.marginalized.parameters import Parameters
+from jaxmix.marginalized.design.parameters import Parameters
 from jaxmix.numerics.arrays import Floats
 
 

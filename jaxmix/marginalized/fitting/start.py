@@ -3,8 +3,8 @@
 import numpy as np
 from scipy import special
 
-from jaxmix.marginalized.parameters import Parameters
-from jaxmix.marginalized.terms import Columns
+from jaxmix.marginalized.design.parameters import Parameters
+from jaxmix.marginalized.design.terms import Columns
 from jaxmix.numerics.arrays import Bools, Floats, Ints
 
 _NEWTON_STEPS = 4
@@ -86,5 +86,5 @@ def _logistic(x: Floats, offset: Floats, event: Bools, used: Bools) -> tuple[Flo
 def _latent_correlation(residuals: Floats, position: Ints, lag: int) -> Floats:
     """Roughly the correlation of the latent responses `lag` steps apart, from that of their signs."""
     later, earlier = (part * (position[lag:] >= lag) for part in (residuals[..., lag:], residuals[..., :-lag]))
-    spread = ((later**2 + earlier**2) * (later * earlier != 0)).sum(axis=(1, 2)) / 2
-    return np.sin(np.pi / 2 * (later * earlier).sum(axis=(1, 2)) / np.maximum(spread, 1e-12))
+    squares = ((later**2 + earlier**2) * (later * earlier != 0)).sum(axis=(1, 2)) / 2
+    return np.sin(np.pi / 2 * (later * earlier).sum(axis=(1, 2)) / np.maximum(squares, 1e-12))

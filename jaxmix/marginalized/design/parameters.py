@@ -7,10 +7,9 @@ import numpy as np
 
 from jaxmix.data.params import Params, check_keys, named_values, numbers
 from jaxmix.errors import ModelError, SizeLimitError
-from jaxmix.marginalized.estimate import Wiring
-from jaxmix.marginalized.response import Categories, label
-from jaxmix.marginalized.structure import Structure
-from jaxmix.marginalized.terms import Columns, Terms
+from jaxmix.marginalized.design.response import Categories, label
+from jaxmix.marginalized.design.terms import Columns, Terms
+from jaxmix.marginalized.integration.structure import Structure, Wiring
 from jaxmix.numerics.arrays import Floats, Ints, bucket, pad
 
 MOST_PARAMETERS = 500
@@ -67,8 +66,8 @@ class Parameters:
 
         The intercept of a predictor leads the covariates that are constant within subjects. Any other leads itself.
         """
-        spread, steps = self.wiring.spread[:, : self.count], matrix[:, :-1]
-        column, is_single = spread.argmax(axis=0), spread.sum(axis=0) == 1
+        placement, steps = self.wiring.placement[:, : self.count], matrix[:, :-1]
+        column, is_single = placement.argmax(axis=0), placement.sum(axis=0) == 1
         follows = is_single & ~self.terms.panel.changes(steps[..., column]).any(axis=1)
         is_intercept = follows & (np.abs(steps - 1).max(axis=1) < 1e-12)[:, column]
         slot = self.wiring.slot[column].argmax(axis=1)

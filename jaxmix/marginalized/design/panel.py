@@ -7,8 +7,8 @@ import pandas as pd
 
 from jaxmix.data.columns import check_kind, factor, numeric, place
 from jaxmix.errors import DataError, SizeLimitError
-from jaxmix.marginalized.dependence import Cholesky, Dependence
-from jaxmix.marginalized.lanes import pack
+from jaxmix.marginalized.design.dependence import Cholesky, Dependence
+from jaxmix.marginalized.design.lanes import pack
 from jaxmix.numerics.arrays import Bools, Floats, Ints, bucket, pad
 
 _LONG_SUBJECT = 24
@@ -127,7 +127,7 @@ class Panel:
     def steps_frame(self, used: pd.DataFrame, whole: pd.DataFrame, names: list[str]) -> tuple[pd.DataFrame, list[str]]:
         """The named covariates at every step, and those among them that had to be carried over to a missed visit.
 
-        A missed visit takes a value that the time determines, or that stands in a row of `whole` which was dropped.
+        A missed visit takes a value that the time determines, or that is in a row of `whole` which was dropped.
         """
         frame = used[names].iloc[self.nearest_row]
         missed = self.row < 0

@@ -7,11 +7,11 @@ import numpy as np
 from jaxmix.data.columns import combine
 from jaxmix.errors import ModelError
 from jaxmix.inference.likelihood_ratio import NullDistribution, chi_square, chi_square_mixture
-from jaxmix.marginalized.dependence import Dependence
-from jaxmix.marginalized.notes import short_name
-from jaxmix.marginalized.panel import Panel
-from jaxmix.marginalized.parameters import Parameters
-from jaxmix.marginalized.terms import Terms
+from jaxmix.marginalized.design.dependence import Dependence
+from jaxmix.marginalized.design.panel import Panel
+from jaxmix.marginalized.design.parameters import Parameters
+from jaxmix.marginalized.design.terms import Terms
+from jaxmix.marginalized.results.notes import short_name
 from jaxmix.numerics.arrays import Floats
 from jaxmix.results.response import Pairing
 

@@ -1,4 +1,4 @@
-"""Fitting on ever finer rules until the answer stands, and judging where each fit ended."""
+"""Fitting on ever finer rules until the integration error is small enough, and judging where each fit ended."""
 
 from enum import IntEnum
 from typing import NamedTuple
@@ -6,11 +6,11 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxmix.inference.hessian import newton
-from jaxmix.marginalized import rules
-from jaxmix.marginalized.engine import Engine
-from jaxmix.marginalized.estimate import Controls, Estimate
-from jaxmix.marginalized.start import starting_values
-from jaxmix.marginalized.terms import Columns
+from jaxmix.marginalized.design.terms import Columns
+from jaxmix.marginalized.fitting.estimate import Controls, Estimate
+from jaxmix.marginalized.fitting.integrator import Integrator
+from jaxmix.marginalized.fitting.start import starting_values
+from jaxmix.marginalized.integration import rules
 from jaxmix.numerics.arrays import Bools, Floats, Ints
 
 # Information in θ's units, in which 1e-3 is a standard error of 30.
@@ -60,73 +60,75 @@ class Fitted(NamedTuple):
     evaluations: Ints
 
 
-def fit_datasets(engine: Engine, columns: Columns, codes: Ints, caution: float = 1.0) -> Fitted:
+def fit_datasets(integrator: Integrator, columns: Columns, codes: Ints, caution: float = 1.0) -> Fitted:
     """Fit `codes`, of shape (datasets, steps). Each dataset climbs the ladder by its own error alone.
 
     BFGS is resumed a few times from the observed information. Where it still has not converged, L-BFGS takes over.
     `caution` scales the first guess at σ: a finer first rule is slower, but is less likely to need a second one.
     """
-    parameters, total, top = engine.parameters, len(codes), len(engine.ladder) - 1
+    parameters, total, top = integrator.parameters, len(codes), len(integrator.ladder) - 1
     matrix = parameters.matrix(columns)
     theta, sd = starting_values(parameters, columns, codes)
-    most_trusted = _MOST_TRUSTED_GUESS if engine.structure.dimensions > 1 else np.inf
-    level = _first_level(engine, np.minimum(caution * sd, most_trusted))
+    most_trusted = _MOST_TRUSTED_GUESS if integrator.structure.dimensions > 1 else np.inf
+    level = _first_level(integrator, np.minimum(caution * sd, most_trusted))
     curvature, resumed = np.zeros((total, parameters.count, parameters.count)), np.zeros(total, int)
     pending, evaluations, result = np.ones(total, bool), np.zeros(total, int), None
-    ceilings = [rules.largest_sd(engine.structure, rung) for rung in engine.ladder]
+    ceilings = [rules.largest_sd(integrator.structure, rung) for rung in integrator.ladder]
     highest = int(np.argmax(ceilings))
     while pending.any():
         current = int(level[pending].min())
         now = np.flatnonzero(pending & (level == current))
-        rung, ceiling, can_rise = engine.ladder[current], ceilings[current], current < highest
-        controls = Controls(100 + 10 * parameters.count, ceiling, engine.tolerance if can_rise else np.inf)
-        found = engine.run(current, controls, _select(matrix, now), codes[now], theta[now], curvature[now])
+        rung, ceiling, can_rise = integrator.ladder[current], ceilings[current], current < highest
+        controls = Controls(100 + 10 * parameters.count, ceiling, integrator.tolerance if can_rise else np.inf)
+        found = integrator.run(current, controls, _select(matrix, now), codes[now], theta[now], curvature[now])
         evaluations[now] += found.evaluations
-        fitted, decrement, escape = _judge(engine, found._replace(evaluations=evaluations[now]), current)
+        fitted, decrement, escape = _judge(integrator, found._replace(evaluations=evaluations[now]), current)
         result = result or Fitted._make(np.zeros((total, *each.shape[1:]), each.dtype) for each in fitted)
         for whole, part in zip(result, fitted, strict=True):
             whole[now] = part
 
         is_held = found.sd_range[:, 1] > ceiling
         held_back = is_held & can_rise
-        settles = is_held | (engine.structure.order == 2 and not can_rise)
-        tolerance = np.where(settles, max(engine.tolerance, _LOOSE_ERROR), engine.tolerance)
+        settles = is_held | (integrator.structure.order == 2 and not can_rise)
+        tolerance = np.where(settles, max(integrator.tolerance, _LOOSE_ERROR), integrator.tolerance)
         finer = ((found.error > tolerance) | held_back) & (current < top)
         unsettled, is_saddle = ~finer & np.isfinite(decrement), escape.any(axis=1)
         again = unsettled & ((decrement > _SETTLED) | is_saddle) & (resumed[now] < _RESUMPTIONS)
         stuck = unsettled & ((decrement >= _CONVERGED) | is_saddle) & (resumed[now] == _RESUMPTIONS)
-        wider = max(rung.spacing / 3, engine.ladder[highest].spacing)
-        wanted = np.where(held_back, wider, _spacing_for(engine, rung.spacing, found.error))
-        level[now] = np.where(finer, np.maximum(current + 1, engine.level_for(wanted)), current)
+        wider = max(rung.spacing / 3, integrator.ladder[highest].spacing)
+        wanted = np.where(held_back, wider, _spacing_for(integrator, rung.spacing, found.error))
+        level[now] = np.where(finer, np.maximum(current + 1, integrator.level_for(wanted)), current)
         theta[now] = found.theta + escape * (again | stuck)[:, None]
         curvature[now] = np.where((again & ~is_saddle)[:, None, None], fitted.inverse, 0.0)
         for own in now[stuck]:
             dataset = matrix[own % len(matrix)], codes[own], theta[own], result.inverse[own]
-            theta[own] = engine.second_try(current, controls, *dataset)
+            theta[own] = integrator.second_try(current, controls, *dataset)
         resumed[now] = np.where(finer, np.minimum(resumed[now], _RESUMPTIONS), resumed[now] + (again | stuck))
         pending[now] = finer | again | stuck
     assert result is not None
     return result
 
 
-def evaluate(engine: Engine, columns: Columns, codes: Ints, theta: Floats) -> tuple[Floats, float]:
+def evaluate(integrator: Integrator, columns: Columns, codes: Ints, theta: Floats) -> tuple[Floats, float]:
     """Return the subjects' log-likelihoods at θ, and the integration error of their sum."""
-    matrix, top = engine.parameters.matrix(columns), len(engine.ladder) - 1
-    is_exact = engine.structure.dimensions <= 2
-    tolerance = min(engine.tolerance, max(2e-7, 1e-9 * len(engine.panel.labels))) if is_exact else engine.tolerance
-    level = int(_first_level(engine, 1.3 * _largest_known_sd(engine, matrix, theta)))
+    matrix, top = integrator.parameters.matrix(columns), len(integrator.ladder) - 1
+    is_exact = integrator.structure.dimensions <= 2
+    tolerance = (
+        min(integrator.tolerance, max(2e-7, 1e-9 * len(integrator.panel.labels))) if is_exact else integrator.tolerance
+    )
+    level = int(_first_level(integrator, 1.3 * _largest_known_sd(integrator, matrix, theta)))
     # A curvature that is not zero spares the stage that would estimate one.
     arguments = (Controls(1, np.inf, -1.0), matrix, codes[None], theta[None], np.eye(len(theta))[None])
     while True:
-        found = engine.run(level, *arguments)
+        found = integrator.run(level, *arguments)
         if found.error[0] <= tolerance or level == top:
             return found.subject_logliks[0], float(found.error[0])
         level += 1
 
 
-def _largest_known_sd(engine: Engine, matrix: Floats, theta: Floats) -> float:
+def _largest_known_sd(integrator: Integrator, matrix: Floats, theta: Floats) -> float:
     """The largest σ, or for a Cholesky model twice that of an innovation."""
-    parts = engine.structure.split(engine.predictors(matrix, theta)[0, :-1])
+    parts = integrator.structure.split(integrator.predictors(matrix, theta)[0, :-1])
     if "log_innovation_variance" in parts:
         return float(2 * np.exp(parts["log_innovation_variance"].max() / 2))
     return float(np.exp(np.max(parts.get("log_sd", 0.0))) * np.abs(parts.get("factor", 1.0)).max()) + 1e-3
@@ -136,27 +138,27 @@ def _select(matrix: Floats, datasets: Ints) -> Floats:
     return matrix if len(matrix) == 1 else matrix[datasets]
 
 
-def _first_level(engine: Engine, sd: Floats | float) -> Ints:
+def _first_level(integrator: Integrator, sd: Floats | float) -> Ints:
     """The spacing times σ that usually meets the tolerance is about constant for each filter."""
-    structure = engine.structure
+    structure = integrator.structure
     if structure.order > 1:
         product = 0.65 if structure.order == 2 else 1.5
     elif structure.axes > 1:
         product = 1.3 if structure.axes == 2 else 2.4
     else:
-        product = min(0.7, 1.7 / np.sqrt(engine.panel.tiers[0].longest)) if structure.is_shared else 0.9
-    return engine.level_for(product / sd)
+        product = min(0.7, 1.7 / np.sqrt(integrator.panel.tiers[0].longest)) if structure.is_shared else 0.9
+    return integrator.level_for(product / sd)
 
 
-def _spacing_for(engine: Engine, spacing: float, error: Floats) -> Floats:
+def _spacing_for(integrator: Integrator, spacing: float, error: Floats) -> Floats:
     """A subject's error falls like exp(−c / spacing), which says how much finer a rule must be."""
-    subjects = max(len(engine.panel.labels), 100)
-    return spacing * np.log(subjects / np.clip(error, 1e-300, 0.1)) / np.log(subjects / engine.tolerance)
+    subjects = max(len(integrator.panel.labels), 100)
+    return spacing * np.log(subjects / np.clip(error, 1e-300, 0.1)) / np.log(subjects / integrator.tolerance)
 
 
-def _judge(engine: Engine, found: Estimate, level: int) -> tuple[Fitted, Floats, Floats]:
+def _judge(integrator: Integrator, found: Estimate, level: int) -> tuple[Fitted, Floats, Floats]:
     """Return the fits, the gain that Newton's method still expects, and a step away from any saddle point."""
-    parameters, ceiling = engine.parameters, rules.largest_sd(engine.structure, engine.ladder[level])
+    parameters, ceiling = integrator.parameters, rules.largest_sd(integrator.structure, integrator.ladder[level])
     finite = np.isfinite(found.information).all(axis=(1, 2)) & np.isfinite(found.error)
     information = np.where(finite[:, None, None], (found.information + found.information.mT) / 2, 0.0)
     local = newton(information, found.score, _FLAT)

@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 
 from jaxmix.data.separation import is_separated, refuse_separation, signed_rows
-from jaxmix.marginalized.parameters import Parameters
+from jaxmix.marginalized.design.parameters import Parameters
 from jaxmix.numerics.arrays import Floats, Ints
 
 
@@ -37,7 +37,9 @@ def _signed(parameters: Parameters, x: Floats, codes: Ints) -> tuple[Floats, lis
     else:
         # A response's logit may rise against that of each other category.
         logit = np.eye(last + 1, last)
-        rivals = [(logit[y] - logit[(y + shift) % (last + 1)])[:, :, None] * x[:, None] for shift in range(1, last + 1)]
-        signed, labels = np.concatenate(rivals).reshape(len(x) * last, -1), labels * last
+        differences = [
+            (logit[y] - logit[(y + shift) % (last + 1)])[:, :, None] * x[:, None] for shift in range(1, last + 1)
+        ]
+        signed, labels = np.concatenate(differences).reshape(len(x) * last, -1), labels * last
         rows = np.tile(rows, last)
     return signed, labels, rows

@@ -14,7 +14,7 @@ from jaxmix.data.conditioning import orthonormalize, report_aliased
 from jaxmix.errors import DataError, ModelError
 from jaxmix.formula.design import Design, build_design, evaluate
 from jaxmix.formula.parser import Formula
-from jaxmix.marginalized.panel import Panel
+from jaxmix.marginalized.design.panel import Panel
 from jaxmix.numerics.arrays import Floats, Ints
 
 LAG = "lag"

@@ -7,8 +7,8 @@ import pandas as pd
 
 from jaxmix.data.columns import is_numeric
 from jaxmix.errors import ModelError, SizeLimitError, check_choice
-from jaxmix.marginalized.parameters import Parameters
-from jaxmix.marginalized.prediction import intervals, probabilities_and_gradient
+from jaxmix.marginalized.design.parameters import Parameters
+from jaxmix.marginalized.results.prediction import intervals, probabilities_and_gradient
 from jaxmix.numerics.arrays import Floats
 from jaxmix.results.lettering import add_legend
 from jaxmix.results.plots import COLOURS, Plot, label_ticks, panels, side_by_side

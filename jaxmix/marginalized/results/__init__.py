@@ -1,0 +1,1 @@
+"""What a fit reports: notes, marginal probabilities, plots, and tests against smaller models."""
