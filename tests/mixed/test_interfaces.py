@@ -10,7 +10,7 @@ from scipy import linalg, optimize, sparse
 
 import jaxmix as jm
 from jaxmix.mixed.covariance.residual import Independent, Residual
-from jaxmix.mixed.covariance.structures import Covariance, Spectrum
+from jaxmix.mixed.covariance.structures import Covariance, Diagonal, Spectrum
 from jaxmix.mixed.design import matrices
 from jaxmix.mixed.elimination.factorization import Dense, Factored, Factorization
 from jaxmix.mixed.solvers import planning
@@ -165,3 +165,16 @@ def test_a_new_factorization_serves_the_criterion_and_later_inference(data, monk
     np.testing.assert_allclose(fit.ranef["h"]["Intercept"], (data.y - fit.fixed_part) @ weights, rtol=1e-3)
     np.testing.assert_allclose(fit.ranef_sd["h"]["Intercept"] ** 2, variances[1] - (covariances * weights).sum(0), 1e-3)
     assert fit.table("kenward_roger")["df"]["x"] == pytest.approx(fit.table()["df"]["x"], rel=0.02)
+
+
+def test_generalized_models_take_a_new_structure_and_a_new_factorization(data, monkeypatch):
+    counts = data.assign(y=np.random.default_rng(0).poisson(np.exp(data.y / 2)))
+    nested = jm.glmer("y ~ x + (1 | g/f) + (1 | h)", counts, "poisson")
+    monkeypatch.setattr(matrices, "_structures", lambda term, n: (CompoundSymmetry(n) if n > 1 else Diagonal(1),))
+    monkeypatch.setattr(planning, "Dense", ByLU)
+    for method in ["eliminate", "solve", "on_host"]:
+        monkeypatch.delattr(Dense, method)
+    fit = jm.glmer("y ~ x + (0 + f | g) + (1 | h)", counts, "poisson")
+    assert fit.converged and not fit.singular
+    assert fit.loglik == pytest.approx(nested.loglik, abs=1e-5)
+    pd.testing.assert_frame_equal(fit.table()[["estimate", "se"]], nested.table()[["estimate", "se"]], rtol=1e-3)

@@ -83,7 +83,10 @@ class Covariance(ABC):
         return axes * variances @ axes.T
 
     def tangents(self) -> Floats:
-        """Symmetric matrices, (parameters, k, k), that span this structure in the coordinates of its principal axes."""
+        """Symmetric matrices, (parameters, k, k), that span this structure in the coordinates of its principal axes.
+
+        This holds where `root` is linear in θ.
+        """
         roots = self.root(np.eye(len(self.directions))).transpose(2, 0, 1)
         return np.maximum(roots, roots.mT)
 

@@ -30,13 +30,13 @@ _INVOLVED = 0.05
 class Local(NamedTuple):
     """The minimum in the parameters `x`, which are θ in `basis` and then the free ones, with rough errors, `scale`.
 
-    `spread` is their covariance, twice the inverse Hessian of the deviance. It is zero for those on a boundary,
+    `vcov` is their covariance, twice the inverse Hessian of the deviance. It is zero for those on a boundary,
     vast along a direction without curvature, and NaN at a saddle. `escape` leads away from a point that is no minimum.
     """
 
     basis: AnyArray
     x: AnyArray
-    spread: AnyArray
+    vcov: AnyArray
     scale: AnyArray
     deviance: AnyArray
     converged: AnyArray
@@ -46,9 +46,9 @@ class Local(NamedTuple):
     @classmethod
     def blank(cls, parameters: int, restart: Restart) -> "Local":
         xp, lanes, no = namespace(restart.free), len(restart.wanted), restart.wanted & False
-        spread = xp.full((parameters, parameters, lanes), np.nan, float)
-        x = spread[0]
-        return cls(restart.covariance, x, spread, x, x[0], no, no, restart._replace(wanted=no))
+        vcov = xp.full((parameters, parameters, lanes), np.nan, float)
+        x = vcov[0]
+        return cls(restart.covariance, x, vcov, x, x[0], no, no, restart._replace(wanted=no))
 
 
 @stage
@@ -112,10 +112,10 @@ def _examine(search: Search, prepared: Prepared, best: Optimum, active: AnyArray
     flat = inside * matmul(axes * (curvatures <= _FLAT), transpose(axes))
     involved = diagonal(flat) > _INVOLVED**2
     vague = inverse + flat * (involved[:, None] & involved) / _FLAT
-    spread = xp.where(finite & ~saddle, 2 * matmul(directions, matmul(vague, transpose(directions))), np.nan)
+    vcov = xp.where(finite & ~saddle, 2 * matmul(directions, matmul(vague, transpose(directions))), np.nan)
 
     polished = xp.where(finite, x - converged * (directions * step).sum(1), np.nan)
     away = x + (directions * (inward + saddle * axes[:, -1] - xp.clip(step, -1, 1))).sum(1)
     escape = Restart.at(information.factor(basis, away), away[size:], finite & ~converged)
     deviance = xp.where(finite, values[0] - converged * gain, np.nan)
-    return Local(basis * prepared.unit, polished, spread, scale, deviance, converged, finite & pinned.any(0), escape)
+    return Local(basis * prepared.unit, polished, vcov, scale, deviance, converged, finite & pinned.any(0), escape)

@@ -80,11 +80,11 @@ class Estimates(NamedTuple):
 
 
 class _Plan(NamedTuple):
-    """`without_rivals` is the `search` with the `rivals` held at zero. See `examine` for `active`."""
+    """`without_row_effects` is the `search` with the `row_effects` held at zero. See `examine` for `active`."""
 
     search: Search
-    without_rivals: Search
-    rivals: AnyArray
+    without_row_effects: Search
+    row_effects: AnyArray
     active: AnyArray
     to_coef: AnyArray
     to_user: AnyArray
@@ -126,7 +126,7 @@ def _read(plan: _Plan, state: State) -> Packed:
     failure = xp.where(xp.isfinite(local.deviance), failure, Failure.NOT_FINITE.value)
     estimates = Estimates(
         (to_coef * local.x[span]).sum(1),
-        xp.sqrt((matmul(to_coef, local.spread[span, span]) * to_coef).sum(1)),
+        xp.sqrt((matmul(to_coef, local.vcov[span, span]) * to_coef).sum(1)),
         *deviations_and_correlations(matmul(plan.to_user, search.information.factor(local.basis, local.x))),
         local.x[-1] ** 2 * bool(search.criterion.structure.family.dispersion),
         -(local.deviance + state.change) / 2,
@@ -165,10 +165,10 @@ class Estimator:
         if information.groups.min() >= _MANY_GROUPS:
             search = search._replace(on_boundary=search.attempts.goal < Goal.CHECK_ZEROS.value)
         # Groupings with so few rows to an effect can stand in for a dispersion.
-        rivals = np.array([len(g.codes) <= _FEW_ROWS * g.size for g in design.groupings for _ in g.effects])
-        without = search._replace(attempts=search.attempts._replace(held=search.attempts.held | rivals[:, None]))
+        row_effects = np.array([len(g.codes) <= _FEW_ROWS * g.size for g in design.groupings for _ in g.effects])
+        without = search._replace(attempts=search.attempts._replace(held=search.attempts.held | row_effects[:, None]))
         active = [*range(self.coef_span.stop), *[self.coef_span.start + self.tiling.width] * self._has_dispersion]
-        self._plan = _Plan(search, without, rivals, np.array(active), self.to_coef, to_user_units(design))
+        self._plan = _Plan(search, without, row_effects, np.array(active), self.to_coef, to_user_units(design))
 
     @cached_property
     def _placed(self) -> Placed[tuple[_Plan, Preparation]]:
@@ -217,8 +217,8 @@ class Estimator:
         while np.asarray(restart.wanted).any():
             best = minimize(plan.search, prepared, best, restart, np.False_)
             if self._has_dispersion:
-                starts = contained_starts(plan.rivals, prepared, best, restart.wanted)
-                for search, start in zip(plan[: 1 + self._plan.rivals.any()], starts, strict=False):
+                starts = contained_starts(plan.row_effects, prepared, best, restart.wanted)
+                for search, start in zip(plan[: 1 + self._plan.row_effects.any()], starts, strict=False):
                     best = minimize(search, prepared, best, start, np.True_)
             if not finest:
                 break

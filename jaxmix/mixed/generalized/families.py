@@ -97,7 +97,7 @@ def _check_counts(counts: AnyArray, trials: AnyArray) -> dict[str, Bools]:
 
 
 def _draw_counts(variates: Variates, trials: AnyArray, mean: AnyArray, dispersion: AnyArray = None) -> AnyArray:
-    """A rate too large for a count that can be fitted stands as its own draw, so a fit to it counts as failed."""
+    """A rate too large for a count that can be fitted is taken as its own draw, so a fit to it counts as failed."""
     xp = namespace(variates.key)
     rate = xp.exp(xp.minimum(mean, 600.0))
     if dispersion is not None:

@@ -49,7 +49,7 @@ class GLMMFit(MixedFit):
             model,
             response,
             estimates.coef[:, 0],
-            estimator.to_coef @ self.local.spread[estimator.coef_span, estimator.coef_span] @ estimator.to_coef.T,
+            estimator.to_coef @ self.local.vcov[estimator.coef_span, estimator.coef_span] @ estimator.to_coef.T,
             estimator.parameters(self.local.basis, self.local.x[None])[1][0],
             dispersion=1.0,
             loglik=estimates.loglik[0],
@@ -135,7 +135,7 @@ class GLMMFit(MixedFit):
 
     def uncertainty(self, df: str | None = None, cluster: Cluster = None) -> Uncertainty:
         estimator, coef = self.model.estimator, super().uncertainty(df, cluster).coef
-        return Uncertainty(coef, self.local.spread[estimator.coef_span, estimator.coef_span], estimator.to_coef)
+        return Uncertainty(coef, self.local.vcov[estimator.coef_span, estimator.coef_span], estimator.to_coef)
 
     def inverse_link(self, linear: Floats) -> tuple[Floats, Floats]:
         return self.family.link.mean(linear), self.family.link.slope(linear)
@@ -168,7 +168,7 @@ class GLMMFit(MixedFit):
             linear=self.linear_prediction,
             conditional=lambda: (self.equations, self.working[1]),
             x=local.x,
-            vcov=local.spread,
+            vcov=local.vcov,
             coef_span=estimator.coef_span,
             to_coef=estimator.to_coef,
             factors=lambda x: estimator.parameters(local.basis, x)[1],
@@ -204,7 +204,7 @@ class GLMMFit(MixedFit):
 
         local = self.local
         deviance = self.model.estimator.objective(self.response, self.predictor, local.basis, self.nagq)
-        region = GeneralizedRegion(local.x, local.spread, local.scale, deviance, self.estimands_at)
+        region = GeneralizedRegion(local.x, local.vcov, local.scale, deviance, self.estimands_at)
         return profile_intervals(self.estimands, targets, region, level)
 
     def simulated_residuals(self, n: int = 250, seed: Seed = 0) -> pd.Series:

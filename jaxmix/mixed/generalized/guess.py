@@ -24,13 +24,13 @@ _MOST_STEPS = 20
 class Guess(NamedTuple):
     """Penalized quasi-likelihood estimates, with the lanes last.
 
-    `spread` is the covariance of `coef`, and `information` is about the dispersion. `curvature` is the mean of W.
+    `vcov` is the covariance of `coef`, and `information` is about the dispersion. `curvature` is the mean of W.
     `doubtful` is false where the last step proves that the data are not separated.
     """
 
     predictor: Any
     coef: Any
-    spread: Any
+    vcov: Any
     variances: Any
     dispersion: Any
     information: Any
@@ -75,11 +75,11 @@ def _iterate(structure: Structure, data: Observations) -> Guess:
 
         # The derivative in a diagonal entry of Λ is u'u − edf, and those in the last column are the solution.
         arguments = identities(loadings), groups.collect(loadings, working), jnp.sum(columns.x * working, axis=(1, 2))
-        (gains, effects, coef), spread = jax.grad(linear_model, (0, 1, 2), has_aux=True)(*arguments)
+        (gains, effects, coef), vcov = jax.grad(linear_model, (0, 1, 2), has_aux=True)(*arguments)
         squares = jnp.concatenate([jnp.sum(u * u, axis=1) for u in effects])
         edf = squares - jnp.concatenate([jnp.diagonal(gain).T for gain in gains])
         variances = jnp.clip(old.variances * jnp.clip(squares / (edf + 1e-300), 0.1, 10.0), 1e-8, 25.0)
-        target = columns.fixed_part(coef) + groups.spread(loadings, effects)
+        target = columns.fixed_part(coef) + groups.random_part(loadings, effects)
         predictor, step = approach(old.predictor, target), jnp.where(present, target - old.predictor, 0.0)
 
         dispersion, information = old.dispersion, old.information
@@ -90,7 +90,7 @@ def _iterate(structure: Structure, data: Observations) -> Guess:
         unproven = (2 * jnp.abs(curvature * step) > jnp.abs(score)) | (jnp.abs(score) < 1e-10)
         doubtful = jnp.any(one_sided & unproven, axis=(0, 1)) & old.doubtful
         mean_curvature = jnp.sum(curvature, axis=(0, 1)) / rows
-        new = Guess(predictor, coef, spread, variances, dispersion, information, mean_curvature, doubtful)
+        new = Guess(predictor, coef, vcov, variances, dispersion, information, mean_curvature, doubtful)
         kept = jax.tree.map(lambda one, other: jnp.where(moving, one, other), new, old)
         unsettled = (jnp.max(jnp.abs(step), axis=(0, 1)) > _CLOSE_ENOUGH) | (2 * dispersion < old.dispersion)
         return kept, moving & unsettled, count + 1

@@ -4,7 +4,7 @@ For η = offset + Xβ + ZΛu with u ~ N(0, I), Laplace's approximation at the co
 
     −2 log L = −2 log p(y | η̂) + û'û + log det(Λ'Z'WZΛ + I),    W = −∂² log p(y | η) / ∂η² at η̂
 
-W is the observed curvature. Adaptive quadrature corrects this group by group. Rows stand in tiles, as
+W is the observed curvature. Adaptive quadrature corrects this group by group. Rows lie in tiles, as
 `tiling.Tiling` arranges them, and arrays have one last axis of lanes, one per dataset.
 """
 
@@ -102,7 +102,7 @@ def deviance_at(
     columns, response = own_columns(structure, data), own_response(structure, data, others)
     loadings = load(factors if rule is None else [lower_triangular(*factors)], columns.values)
     modes = conditional_modes(groups, response, fixed, loadings, data.start)
-    predictor = fixed + groups.spread(loadings, modes)
+    predictor = fixed + groups.random_part(loadings, modes)
 
     products = groups.products(loadings, response.derivatives(predictor)[1])
     rows = response.loglik(predictor)

@@ -1,7 +1,7 @@
 """The conditional modes of the random effects, in pure JAX.
 
 With b = Λu and A = ZΛ, the modes maximize h(u) = log p(y | η₀ + Au) − u'u / 2, whose curvature is H = A'WA + I.
-Rows stand in tiles (see `products`), so an array over rows has shape (depth, tiles, lanes). `loadings` holds each
+Rows lie in tiles (see `products`), so an array over rows has shape (depth, tiles, lanes). `loadings` holds each
 grouping's columns of A, (effects, depth, tiles, lanes), and `Effects` each grouping's u, (effects, groups, lanes).
 """
 
@@ -41,7 +41,7 @@ class Groups(NamedTuple):
     ancestors: tuple[tuple[Any, Any], ...]
     cells: Cells | None
 
-    def spread(self, loadings: Sequence[Array], effects: Effects) -> Array:
+    def random_part(self, loadings: Sequence[Array], effects: Effects) -> Array:
         """Au"""
         terms = [jnp.sum(a * to_rows(u, codes), 0) for a, u, codes in zip(loadings, effects, self.codes, strict=True)]
         return sum(terms[1:], terms[0])
@@ -133,12 +133,12 @@ def conditional_modes(groups: Groups, response: Response, fixed: Array, loadings
         predictor, previous, moving, count = state
         score, curvature = response.derivatives(predictor)
         # Solving for the change in u, not for u, lets each step correct the rounding of the one before.
-        current = fixed + groups.spread(loadings, base := previous if can_be_confounded else zeros)
+        current = fixed + groups.random_part(loadings, base := previous if can_be_confounded else zeros)
         pull = groups.collect(loadings, curvature * (predictor - current) + score)
         changes = solve(groups, groups.products(loadings, curvature), jax.tree.map(jnp.subtract, pull, base))
         # A lane that has settled stays as it is, so that no dataset's result depends on its neighbours.
         effects = jax.tree.map(lambda u, change, old: jnp.where(moving, u + change, old), base, changes, previous)
-        target = fixed + groups.spread(loadings, effects)
+        target = fixed + groups.random_part(loadings, effects)
         squares = jnp.where(response.weight > 0, target - predictor, 0.0) ** 2
         errors = squares * (_LAST_STEP**-2 + curvature * squares / _LAST_ERROR)
         if can_be_confounded:
@@ -164,14 +164,14 @@ def _conditional_modes_jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) 
     effects = conditional_modes(*primals)
 
     def pull(others: dict[str, Array], fixed: Array, loadings: list[Array]) -> Effects:
-        score = response._replace(others=others).score(fixed + groups.spread(loadings, effects))
+        score = response._replace(others=others).score(fixed + groups.random_part(loadings, effects))
         return groups.collect(loadings, score)
 
     def multiply(u: Effects) -> Effects:
-        return jax.tree.map(jnp.add, u, groups.collect(loadings, curvature * groups.spread(loadings, u)))
+        return jax.tree.map(jnp.add, u, groups.collect(loadings, curvature * groups.random_part(loadings, u)))
 
     _, change = jax.jvp(pull, (response.others, fixed, loadings), (tangents[1].others, *tangents[2:4]))
-    _, curvature = response.derivatives(fixed + groups.spread(loadings, effects))
+    _, curvature = response.derivatives(fixed + groups.random_part(loadings, effects))
     products = groups.products(loadings, curvature)
     return effects, jax.lax.custom_linear_solve(
         multiply, change, lambda _, r: solve(groups, products, r), symmetric=True

@@ -30,7 +30,7 @@ _VAST_TRIALS = 1e4
 
 @tree_of_arrays
 class Outcome:
-    """How a response column stands to the family's y: it holds counts, successes (`cbind`) or proportions.
+    """How a response column relates to the family's y: it holds counts, successes (`cbind`) or proportions.
 
     `trials` is one for counts, and `prior` holds weights that are not trials. Where those differ between datasets,
     they are the sums of their `terms`. `density` is the form of the family in which to compute. `levels` are the

@@ -100,7 +100,7 @@ def statistics_of(data: Observations, unit: AnyArray) -> Packed:
 
 def begin(arranged: Arranged, guess: Guess, has_dispersion: bool) -> tuple[Prepared, Optimum, Restart]:
     """The guess as a start, and as the best point so far."""
-    xp, free, inverse, least = namespace(guess.coef), guess.coef, guess.spread / 2, None
+    xp, free, inverse, least = namespace(guess.coef), guess.coef, guess.vcov / 2, None
     finite, unflawed = xp.isfinite(inverse.sum((0, 1)) + guess.variances.sum(0)), arranged.failure == Failure.NONE.value
     if has_dispersion:
         free = xp.concatenate([free, xp.sqrt(guess.dispersion)[None]])
@@ -127,18 +127,18 @@ def minimize(search: Search, prepared: Prepared, best: Optimum, restart: Restart
 
 
 @stage
-def contained_starts(rivals: AnyArray, prepared: Prepared, best: Optimum, searched: AnyArray) -> list[Restart]:
-    """Starts in the model without a dispersion, and in that without its `rivals`, the effects of small groups.
+def contained_starts(row_effects: AnyArray, prepared: Prepared, best: Optimum, searched: AnyArray) -> list[Restart]:
+    """Starts in the model without a dispersion, and in that without its `row_effects`, the effects of small groups.
 
     The two explain the same variance, each at an optimum of its own. Zero is a stationary point, at which a search
     stays until `curvature.examine` finds that it is no minimum.
     """
     xp, covariance, alpha = namespace(best.free), matmul(best.factor, transpose(best.factor)), best.free[-1] ** 2
     weak = abs(best.free[-1]) < _WEAK_DISPERSION * prepared.least_dispersion
-    wanted, among = (weak | rivals.any()) & searched & (best.deviance < np.inf), rivals[:, None]
+    wanted, among = (weak | row_effects.any()) & searched & (best.deviance < np.inf), row_effects[:, None]
     rest = xp.maximum(alpha + (diagonal(covariance) * among).sum(0), prepared.free[-1] ** 2)
     starts = [
-        (covariance + xp.log1p(alpha) * xp.diag(rivals)[:, :, None], 0 * alpha),
+        (covariance + xp.log1p(alpha) * xp.diag(row_effects)[:, :, None], 0 * alpha),
         (covariance * ~(among[:, None] | among), xp.sqrt(xp.minimum(rest, _LARGEST_START))),
     ]
     return [Restart(own, xp.concatenate([best.free[:-1], root[None]]), wanted) for own, root in starts]
@@ -181,7 +181,7 @@ def refine(
 ) -> tuple[Optimum, Restart, Refined]:
     """Climb to the coarsest rule that the next one confirms, and ask for a search where that is a new one.
 
-    A rule stands if the finer one changes neither the log-likelihood nor, to first order, the estimates.
+    A rule is accepted if the finer one changes neither the log-likelihood nor, to first order, the estimates.
     """
     xp, point = namespace(change), Point.of(search.information, prepared, best)
 

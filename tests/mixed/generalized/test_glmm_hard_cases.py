@@ -139,7 +139,7 @@ def test_a_parameter_without_positive_curvature_is_not_taken_as_known(logistic, 
     with monkeypatch.context() as patch, warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
         patch.setattr(Criterion, "probe", flatten)
         fit = logistic.model.fit()
-    assert not fit.local.spread[0, 0] < 1e4 * logistic.local.spread[0, 0]
+    assert not fit.local.vcov[0, 0] < 1e4 * logistic.local.vcov[0, 0]
     if factor < 0:
         predicted = fit.predict(interval="confidence")
         assert (fit.converged, fit.se.isna().all(), predicted["se"].isna().all()) == (False, True, True)
