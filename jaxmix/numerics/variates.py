@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxmix.numerics import elementary, streams
 from jaxmix.numerics.arrays import AnyArray, namespace
-from jaxmix.numerics.control import if_any, while_any
+from jaxmix.numerics.control import if_any, unfused, while_any
 
 _LARGEST_INVERTED = 24.0
 _INVERSION, _BOOST, _COUNT_TRIES, _GAMMA_TRIES = range(4)
@@ -71,9 +71,13 @@ class Variates(NamedTuple):
         mass = xp.exp(log_at_zero) + 0 * u
         start = xp.where(large, 0.0, u - mass), mass, 0 * mass, np.float64(0)
         counts = while_any(lambda state: state[0] > 0, step, start)[2]
-        return if_any(
-            large, lambda: self._reject(_COUNT_TRIES, _propose_count, counts, large, mean, p, *trials), counts
-        )
+
+        @np.errstate(all="ignore")
+        def redraw() -> AnyArray:
+            peak = _log_mass(xp.floor(mean + p), mean, *trials)
+            return self._reject(_COUNT_TRIES, _propose_count, counts, large, peak, p, mean, *trials)
+
+        return if_any(large, redraw, counts)
 
     def _reject(
         self, stream: int, propose: Callable[..., AnyArray], values: AnyArray, wanted: AnyArray, *parameters: AnyArray
@@ -94,16 +98,17 @@ class Variates(NamedTuple):
         return while_any(lambda state: state[1], step, (values, wanted, np.uint32(stream)))[0]
 
 
-def _propose_count(u: AnyArray, v: AnyArray, mean: AnyArray, p: AnyArray, *trials: AnyArray) -> AnyArray:
-    """Stadlober's (1990) ratio of uniforms. Binomial counts are two Poisson counts, given their sum."""
+def _propose_count(u: AnyArray, v: AnyArray, peak: AnyArray, p: AnyArray, mean: AnyArray, *n: AnyArray) -> AnyArray:
+    """Stadlober's (1990) ratio of uniforms. `peak` is the `_log_mass` of the mode."""
     xp = namespace(u)
     width = xp.sqrt(2 / math.e * (mean * (1 - p) + 0.5)) + 1.5 - math.sqrt(3 / math.e)
     counts = xp.floor(mean + 0.5 + width * (2 * v - 1) / u)
+    return counts, unfused(u * u <= xp.exp(_log_mass(counts, mean, *n) - peak))
 
-    def log_mass(k: AnyArray) -> AnyArray:
-        return sum((_log_poisson(n - k, n - mean) for n in trials), _log_poisson(k, mean))
 
-    return counts, u * u <= xp.exp(log_mass(counts) - log_mass(xp.floor(mean + p)))
+def _log_mass(k: AnyArray, mean: AnyArray, *trials: AnyArray) -> AnyArray:
+    """Up to a constant. Binomial counts are two Poisson counts, given their sum."""
+    return sum((_log_poisson(n - k, n - mean) for n in trials), _log_poisson(k, mean))
 
 
 def _log_poisson(k: AnyArray, mean: AnyArray) -> AnyArray:
