@@ -21,6 +21,7 @@ _STEP = 3e-5
 _DISPERSION_STEP = 3e-3
 _LONGEST_STEP = 0.3
 _LEAST_VARIANCE = 1e-15
+_LEAST_EXCESS = 1e-3
 _FLAT = 1e-7
 _SADDLE = -1e-2
 _NEAR_MINIMUM = 1e-3
@@ -84,7 +85,10 @@ def _examine(search: Search, prepared: Prepared, best: Optimum, active: AnyArray
     )
     if prepared.least_dispersion is not None:
         lengths[-1] = _DISPERSION_STEP
-        pinned = xp.concatenate([pinned[:-1], abs(x[-1:]) < prepared.least_dispersion])
+        # The guess can underrate what a few vast counts tell, and they show any α that adds to their variance.
+        largest = search.criterion.structure.family.link.mean(best.aux.predictor.max((0, 1)))
+        at_zero = (abs(x[-1:]) < prepared.least_dispersion) & (x[-1] ** 2 * largest < _LEAST_EXCESS)
+        pinned = xp.concatenate([pinned[:-1], at_zero])
     x, held = (
         xp.where(pinned, 0.0, x),
         xp.concatenate([search.attempts.held[belongs_to, 0], np.zeros(len(x) - size, bool)]),

@@ -226,9 +226,9 @@ class Estimator:
         return State(prepared, best, examine(plan.search, prepared, best, local, searched, plan.active), change)
 
     def _second_try(self, state: State) -> State:
-        """Go on by L-BFGS where neither BFGS nor the Hessian shows a minimum."""
+        """Go on by L-BFGS where the Hessian still shows no minimum."""
         prepared, best, local, _ = state
-        if not (failed := local.escape.wanted & ~best.converged).any():
+        if not (failed := local.escape.wanted).any():
             return state
         start = Start(None, best.aux, None, prepared.inverse_hessian)
         best = self._plan.search.second_try(best, prepared.statistics, start, np.flatnonzero(failed))

@@ -18,7 +18,7 @@ class Link:
     """
 
     name: str
-    apply: Callable[[Floats], Floats]
+    apply: Callable[[AnyArray], AnyArray]
     mean: Callable[[Floats], Floats]
     slope: Callable[[Floats], Floats]
     ratio: str | None

@@ -62,17 +62,20 @@ class Outcome:
     def in_lanes(self, source: Source, varied: Collection[str]) -> Self:
         """The same for responses of shape (rows, lanes), of datasets in which the columns `varied` differ."""
         parts, frame, terms = source.formula.response, source.rows.frame, {}
-        if (weights := source.roles.get("weights")) in varied:
+        if (weights := source.roles.get("weights", "")) in varied:
             terms[self.weights_role] = varying_matrices([Expression(quote(weights), (weights,))], frame, varied)
         if not set(varied).isdisjoint(source.formula.response_columns):
             absent = {name: 0.0 for name in source.formula.response_columns if name not in frame}
             terms["trials"] = varying_matrices(parts, frame.assign(**absent), varied)
         own = replace(self, trials=self.trials[:, None], prior=self.prior[:, None], terms=terms, name="", levels=None)
-        return replace(own, density=self.family.precise, is_bernoulli=False) if "trials" in terms else own
+        precise = self.family.precise or self.family
+        return replace(own, density=precise, is_bernoulli=False) if "trials" in terms else own
 
     def at(self, covariates: Mapping[str, AnyArray]) -> Self:
         """With each dataset's own trials and weights. Those that are impossible are NaN."""
-        own = {role: sum(term.matrix(covariates)[0] for term in terms) for role, terms in self.terms.items()}
+        own: dict[str, Any] = {
+            role: sum(term.matrix(covariates)[0] for term in terms) for role, terms in self.terms.items()
+        }
         for role, values in own.items():
             xp = namespace(values)
             whole = xp.rint(values) if role == "trials" else values

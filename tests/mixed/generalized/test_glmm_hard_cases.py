@@ -10,6 +10,7 @@ from scipy import special
 
 import jaxmix as jm
 from jaxmix.errors import ConvergenceWarning, DataWarning
+from jaxmix.mixed.fitting import optimum
 from jaxmix.mixed.fitting.criterion import Criterion
 from jaxmix.mixed.generalized.families import find_family
 
@@ -145,3 +146,23 @@ def test_a_parameter_without_positive_curvature_is_not_taken_as_known(logistic, 
         assert (fit.converged, fit.se.isna().all(), predicted["se"].isna().all()) == (False, True, True)
         np.testing.assert_allclose(predicted["estimate"], logistic.fitted, atol=1e-3)
         np.testing.assert_allclose(fit.confint("profile", "x"), logistic.confint("profile", "x"), atol=1e-3)
+
+
+def test_lbfgs_goes_on_where_a_wrong_first_curvature_stalls_bfgs(logistic, monkeypatch):
+    model, begin = logistic.model.with_nagq(1), optimum.begin_descent
+    y = model.simulate(truth(-2.0, sd={"g": 4.0}), seed=1)[0]
+    expected = model.fit(y)
+    monkeypatch.setattr(optimum, "begin_descent", lambda x, inverse, aux: begin(x, 1e-12 * inverse, aux))
+    fit = model.fit(y)
+    assert (fit.converged, fit.loglik) == (True, pytest.approx(expected.loglik, abs=1e-6))
+    np.testing.assert_allclose([fit.coef, fit.se], [expected.coef, expected.se], rtol=1e-3)
+    monkeypatch.setattr(optimum.Search, "second_try", lambda self, best, *_: best)
+    with pytest.warns(ConvergenceWarning):
+        assert model.fit(y).loglik < expected.loglik - 1e-3
+
+
+def test_a_dispersion_that_only_a_few_vast_counts_show_is_not_taken_for_zero(design):
+    responses = jm.GLMM(FORMULA, design, "nb").simulate(truth(-8.0, sd={"g": 10.0}, theta=np.inf), 64, seed=1)
+    full, poisson = (jm.GLMM(FORMULA, design, family, nagq=1).fit_many(responses) for family in ("nb", "poisson"))
+    assert (full.converged == poisson.converged).all()
+    assert ((full.loglik > poisson.loglik + 0.005) & (full.theta > 1e6)).any()
