@@ -76,33 +76,23 @@ def minimize(
     tolerance: ArrayLike = 1e-9,
     max_evaluations: ArrayLike = 200,
     max_step: ArrayLike = jnp.inf,
-    stragglers: ArrayLike = 0,
     has_aux: bool = False,
-    first_aux: Any = None,
 ) -> Minimum:
     """Minimize by dense BFGS until the decrement is below `tolerance`, which is in the objective's units.
 
     The line search is folded into one flat loop with one call of the objective a turn. So the objective is
     compiled once, and in a batch no fit waits for another's line search. `inverse_hessian` is the first guess
     at the curvature; a good one saves most of the turns. No coordinate moves by more than `max_step` at once.
-    With `has_aux`, the objective returns (value, aux), and the aux of the best point is kept. Given
-    `first_aux`, the objective takes that aux as a second argument, to start an inner iteration from.
+    With `has_aux`, the objective returns (value, aux), and the aux of the best point is kept.
 
-    `start` has shape (n,), or (n, lanes) for independent problems whose values have shape (lanes,). The loop ends
-    when no more than `stragglers` lanes are still `RUNNING`; their `x` and `inverse_hessian` resume them.
+    `start` has shape (n,), or (n, lanes) for independent problems whose values have shape (lanes,).
     """
-
-    def with_aux(x: Array, aux: Any) -> tuple[Array, Any]:
-        return objective(x, aux) if first_aux is not None else objective(x) if has_aux else (objective(x), None)
-
-    evaluate, aux = jax.jit(with_gradient(with_aux)), first_aux
-    if aux is None and has_aux:
-        aux = jax.tree.map(jnp.zeros_like, jax.eval_shape(evaluate, start, None)[2])
+    evaluate = jax.jit(with_gradient(objective if has_aux else lambda x: (objective(x), None)))
+    aux = jax.tree.map(jnp.zeros_like, jax.eval_shape(evaluate, start)[2]) if has_aux else None
     if inverse_hessian is None:
         inverse_hessian = across(np.eye(len(start)), start[None]) * jnp.ones_like(start)
     descent = begin_descent(jnp.asarray(start), inverse_hessian, aux)
-    handed = evaluate if first_aux is not None else lambda x, _: evaluate(x, None)
-    return descend(handed, descent, tolerance, max_evaluations, max_step, stragglers).best
+    return descend(lambda x, _: evaluate(x), descent, tolerance, max_evaluations, max_step).best
 
 
 def descend(

@@ -3,7 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxmix.numerics.optimize import Status, minimize, minimize_lbfgs
+from jaxmix.numerics.optimize import Status, begin_descent, descend, minimize, minimize_lbfgs, with_gradient
 
 pytestmark = pytest.mark.usefixtures("float64")
 STARTS = np.random.default_rng(0).normal(size=(3, 8))
@@ -22,12 +22,17 @@ def test_lanes_and_vmap_both_reach_the_minimum():
 
 
 def test_failure_is_a_status_that_spares_the_other_lanes():
-    run = jax.jit(lambda x, most, left: minimize(rosenbrock, x, max_evaluations=most, stragglers=left))
+    run = jax.jit(lambda x, most: minimize(rosenbrock, x, max_evaluations=most))
     starts = STARTS.copy()
     starts[0, 0] = np.nan
-    assert run(starts, 500, 0).status.tolist() == [Status.NOT_FINITE] + 7 * [Status.CONVERGED]
-    assert (run(STARTS, 3, 0).status == Status.OUT_OF_EVALUATIONS).all()
-    assert 0 < (run(STARTS, 500, 4).status == Status.RUNNING).sum() <= 4
+    assert run(starts, 500).status.tolist() == [Status.NOT_FINITE] + 7 * [Status.CONVERGED]
+    assert (run(STARTS, 3).status == Status.OUT_OF_EVALUATIONS).all()
+
+
+def test_a_descent_can_leave_its_slowest_lanes_running():
+    first = begin_descent(STARTS, np.eye(len(STARTS))[:, :, None] * np.ones_like(STARTS), None)
+    ended = descend(with_gradient(lambda x, aux: (rosenbrock(x), aux)), first, 1e-9, 500, np.inf, stragglers=4)
+    assert 0 < (ended.best.status == Status.RUNNING).sum() <= 4
 
 
 def test_a_step_out_of_the_domain_is_shortened():

@@ -133,7 +133,7 @@ def test_a_parameter_without_positive_curvature_is_not_taken_as_known(logistic, 
     probe = Criterion.probe
 
     def flatten(self, *arguments):
-        values, gradients = probe(self, *arguments)
+        values, gradients = map(np.array, probe(self, *arguments))
         gradients[1] = gradients[0] + factor * (gradients[1] - gradients[0])
         return values, gradients
 
