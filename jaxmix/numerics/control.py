@@ -25,15 +25,6 @@ def if_any(mask: AnyArray, compute: Callable[[], T], otherwise: T) -> T:
     return jax.lax.cond(jnp.any(mask), compute, lambda: otherwise)
 
 
-def while_any(unfinished: Callable[[T], AnyArray], step: Callable[[T], T], state: T) -> T:
-    """Apply `step` until no entry is `unfinished`."""
-    if namespace(*jax.tree.leaves(state)) is not np:
-        return jax.lax.while_loop(lambda state: jnp.any(unfinished(state)), step, state)
-    while unfinished(state).any():
-        state = step(state)
-    return state
-
-
 def select(mask: AnyArray, chosen: T, otherwise: T) -> T:
     """`where` on trees of arrays whose last axis runs over the lanes of `mask`."""
     xp = namespace(mask)

@@ -49,6 +49,11 @@ def uniform(key: AnyArray, first: AnyArray, size: int, lanes: int) -> AnyArray:
     return _draw(_uniform_pair, key, first, size, lanes)
 
 
+def uniform_pair(key: AnyArray, counters: AnyArray, replicates: AnyArray) -> list[AnyArray]:
+    """Values 2i and 2i + 1 of `uniform`, for any counters i and replicates, as 32-bit arrays that broadcast."""
+    return [(bits.astype(float) + 0.5) * 2.0**-32 for bits in unfused(threefry(key, counters, replicates))]
+
+
 def normal(key: AnyArray, first: AnyArray, size: int, lanes: int) -> AnyArray:
     """The same as `uniform`, for standard normals. None is beyond 6.7, as one in 4 × 10¹⁰ would be."""
     return _draw(_normal_pair, key, first, size, lanes)

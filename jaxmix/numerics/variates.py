@@ -1,19 +1,26 @@
 """Exact binomial, Poisson and gamma draws from the counter-based streams, in NumPy or in compiled code.
 
-Each try of a rejection sampler has a stream of its own, so no value depends on how many tries another took.
+Each try of a rejection sampler has a counter of its own, so no value depends on how many tries another took.
 """
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from jaxmix.numerics import elementary, streams
 from jaxmix.numerics.arrays import AnyArray, namespace
-from jaxmix.numerics.control import if_any, unfused, while_any
+from jaxmix.numerics.control import if_any, select, unfused
+from jaxmix.numerics.tiles import drain
+
+Arrays = tuple[AnyArray, ...]
 
 _LARGEST_INVERTED = 24.0
+_TERMS_PER_STEP = 8
+_FEW_VALUES = 4096
+_MOST_TRIES_AT_ONCE = 16
 _INVERSION, _BOOST, _COUNT_TRIES, _GAMMA_TRIES = range(4)
 
 
@@ -30,16 +37,16 @@ class Variates(NamedTuple):
 
     def bernoulli(self, p: AnyArray) -> AnyArray:
         """`binomial` for one trial."""
-        return (self._uniform(_INVERSION)[0] > 1 - p) + 0 * p
+        return (self._uniform(_INVERSION) > 1 - p) + 0 * p
 
     def binomial(self, trials: AnyArray, p: AnyArray) -> AnyArray:
-        xp, u = namespace(self.key), self._uniform(_INVERSION)[0]
+        xp, u = namespace(self.key), self._uniform(_INVERSION)
         lesser = xp.minimum(p, 1 - p)
         rarer = self._counts(xp.where(p > 0.5, 1 - u, u), trials * lesser, trials * _log1p(-lesser), lesser, trials)
         return xp.where(p > 0.5, trials - rarer, rarer)
 
     def poisson(self, mean: AnyArray) -> AnyArray:
-        return self._counts(self._uniform(_INVERSION)[0], mean, -mean, 0.0)
+        return self._counts(self._uniform(_INVERSION), mean, -mean, 0.0)
 
     def gamma(self, shape: AnyArray) -> AnyArray:
         """With a mean of one. Cheng's (1977) sampler needs a shape above one, so it is raised by one and undone."""
@@ -51,26 +58,17 @@ class Variates(NamedTuple):
             bound = xp.exp(logit - shape * (xp.expm1(log_ratio) - log_ratio))
             return xp.exp(log_ratio), 4 * u * u * v <= bound
 
-        boost = xp.exp(_log1p(self._uniform(_BOOST)[0] - 1) / shape) * (1 + 1 / shape)
+        boost = xp.exp(_log1p(self._uniform(_BOOST) - 1) / shape) * (1 + 1 / shape)
         return boost * self._reject(_GAMMA_TRIES, propose, boost, xp.isfinite(boost * shape), shape + 1)
 
-    def _uniform(self, stream: AnyArray, count: int = 1) -> AnyArray:
-        values = streams.uniform(streams.substream(self.key, stream), self.first, count * self.size, self.lanes)
-        return values.reshape(count, self.size, self.lanes)
+    def _uniform(self, stream: int) -> AnyArray:
+        return streams.uniform(streams.substream(self.key, stream), self.first, self.size, self.lanes)
 
     def _counts(self, u: AnyArray, mean: AnyArray, log_at_zero: AnyArray, p: AnyArray, *trials: AnyArray) -> AnyArray:
         """Binomial counts with p ≤ ½ or, without trials, Poisson ones. Small ones invert their distribution at u."""
         xp = namespace(u)
-        large, odds = xp.broadcast_to(mean > _LARGEST_INVERTED, u.shape), 1 / (1 - p)
-
-        def step(state: tuple[AnyArray, ...]) -> tuple[AnyArray, ...]:
-            rest, mass, counts, k = state
-            mass = mass * (mean - k * p) * odds * (1 / (k + 1))
-            return xp.where(mass > 0, rest - mass, 0.0), mass, counts + (rest > 0), k + 1
-
-        mass = xp.exp(log_at_zero) + 0 * u
-        start = xp.where(large, 0.0, u - mass), mass, 0 * mass, np.float64(0)
-        counts = while_any(lambda state: state[0] > 0, step, start)[2]
+        large, mass = xp.broadcast_to(mean > _LARGEST_INVERTED, u.shape), xp.exp(log_at_zero) + 0 * u
+        counts = _each_until(_invert, (u - mass, mass, 0 * mass), (mean / (1 - p), p / (1 - p)), ~large & (u > mass))[2]
 
         @np.errstate(all="ignore")
         def redraw() -> AnyArray:
@@ -83,19 +81,43 @@ class Variates(NamedTuple):
         self, stream: int, propose: Callable[..., AnyArray], values: AnyArray, wanted: AnyArray, *parameters: AnyArray
     ) -> AnyArray:
         """Replace the `wanted` values by the first that `propose`(u, v, *parameters) accepts."""
-        xp = namespace(wanted)
+        xp, key, size = namespace(wanted), streams.substream(self.key, stream), np.uint32(self.size)
 
-        def step(state: tuple[AnyArray, ...]) -> tuple[AnyArray, ...]:
-            values, wanted, stream = state
-            arguments = (*self._uniform(stream, 2), *parameters)
-            if xp is np:
-                proposed, accepted = values.copy(), ~wanted
-                proposed[wanted], accepted[wanted] = propose(*(a[wanted] for a in np.broadcast_arrays(*arguments)))
-            else:
-                proposed, accepted = propose(*arguments)
-            return xp.where(wanted, proposed, values), wanted & ~accepted, stream + 2
+        def step(state: Arrays, constants: Arrays) -> tuple[Arrays, AnyArray]:
+            (chosen, counter), (replicate, *own) = state, constants
+            # NumPy takes as long for a few values as for thousands, so those get several tries at once.
+            tries = min(1 + _FEW_VALUES // counter.size, _MOST_TRIES_AT_ONCE) if xp is np else 1
+            counters = counter + size * np.arange(tries, dtype=np.uint32).reshape(-1, *[1] * counter.ndim)
+            proposed, accepted = propose(*streams.uniform_pair(key, counters, replicate), *own)
+            for one, stands in zip(proposed[::-1], accepted[::-1], strict=True):
+                chosen = xp.where(stands, one, chosen)
+            return (chosen, counters[-1] + size), ~accepted.any(0)
 
-        return while_any(lambda state: state[1], step, (values, wanted, np.uint32(stream)))[0]
+        rows, lanes = xp.indices(wanted.shape, np.uint32)
+        return _each_until(step, (values, rows), (lanes + xp.uint32(self.first), *parameters), wanted)[0]
+
+
+def _each_until(step: Callable[..., Any], state: Arrays, constants: Arrays, unfinished: AnyArray) -> Arrays:
+    """Step each entry until it is finished. NumPy gathers those that are not, and compiled code masks the others."""
+    if namespace(unfinished) is np:
+        flat = [[np.broadcast_to(array, unfinished.shape).ravel() for array in own] for own in (state, constants)]
+        ended = drain(lambda state, constants, _: step(state, constants), *map(tuple, flat), unfinished.ravel(), 1)
+        return tuple(array.reshape(unfinished.shape) for array in ended)
+
+    def masked(carry: tuple[Arrays, AnyArray]) -> tuple[Arrays, AnyArray]:
+        stepped, more = step(carry[0], constants)
+        return select(carry[1], stepped, carry[0]), carry[1] & more
+
+    return jax.lax.while_loop(lambda carry: carry[1].any(), masked, (state, unfinished))[0]
+
+
+def _invert(state: Arrays, constants: Arrays) -> tuple[Arrays, AnyArray]:
+    """Take further masses off the `rest` of a uniform. Each is the last times (a − bk) / (k + 1)."""
+    (rest, mass, counts), (a, b) = state, constants
+    for k in [counts + term for term in range(_TERMS_PER_STEP)]:
+        mass, counts = mass * ((a - k * b) / (k + 1)), counts + (rest > 0)
+        rest = rest - mass
+    return (rest, mass, counts), (rest > 0) & (mass > 0)
 
 
 def _propose_count(u: AnyArray, v: AnyArray, peak: AnyArray, p: AnyArray, mean: AnyArray, *n: AnyArray) -> AnyArray:
@@ -112,11 +134,14 @@ def _log_mass(k: AnyArray, mean: AnyArray, *trials: AnyArray) -> AnyArray:
 
 
 def _log_poisson(k: AnyArray, mean: AnyArray) -> AnyArray:
-    """In a form that keeps its digits at vast means."""
+    """In a form that keeps its digits at vast means. Where Stirling's series errs by 10⁻⁹, the mass is below 10⁻⁶."""
     xp = namespace(k)
     n = xp.maximum(k, 1.0)
-    saturated = -_log1p(2 * np.pi * n - 1) / 2 - elementary.stirling_remainder(n)
-    return xp.where(k > 0, saturated + (n - mean) - n * _log1p((n - mean) / mean), xp.where(k < 0, -np.inf, -mean))
+    inverse = 1 / n
+    square = inverse * inverse
+    remainder = inverse * (1 / 12 - square * (1 / 360 - square * (1 / 1260 - square / 1680)))
+    log_mass = (n - mean) - n * _log1p((n - mean) / mean) - _log1p(2 * np.pi * n - 1) / 2 - remainder
+    return xp.where(k > 0, log_mass, xp.where(k < 0, -np.inf, -mean))
 
 
 def _log1p(x: AnyArray) -> AnyArray:
