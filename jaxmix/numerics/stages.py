@@ -15,6 +15,8 @@ T = TypeVar("T")
 
 FEWEST_COMPILED = 8192
 
+_SMALL_BYTES = 1 << 19
+
 
 class Placed(Generic[T]):
     """A tree of arrays on the `host`, with a copy for each `device` that asks for one."""
@@ -28,6 +30,12 @@ class Placed(Generic[T]):
         if (device := current_device()) not in self._copies:
             self._copies[device] = to_device(self.host)
         return self._copies[device]
+
+
+def place_unless_small(tree: T, batch: bool) -> T:
+    """Placing arrays on the device takes longer than a small single fit, which therefore passes them in each call."""
+    is_small = sum(getattr(leaf, "nbytes", 0) for leaf in jax.tree.leaves(tree)) <= _SMALL_BYTES
+    return tree if is_small and not batch else jax.device_put(tree)
 
 
 def stage(function: Callable[..., T]) -> Callable[..., T]:

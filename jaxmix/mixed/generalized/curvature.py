@@ -10,6 +10,7 @@ import numpy as np
 from jaxmix.mixed.fitting.optimum import Optimum, Search
 from jaxmix.mixed.generalized.search import Point, Prepared, Restart
 from jaxmix.numerics.arrays import AnyArray, namespace
+from jaxmix.numerics.control import if_any
 from jaxmix.numerics.eigen import principal_axes
 from jaxmix.numerics.lanes import along_diagonal, diagonal, identity, matmul, transpose
 from jaxmix.numerics.stages import stage
@@ -79,21 +80,16 @@ def _directions(prepared: Prepared, scale: AnyArray) -> AnyArray:
 def _examine(search: Search, prepared: Prepared, best: Optimum, active: AnyArray) -> Local:
     xp, information, belongs_to = namespace(best.free), search.information, search.information.covariance.directions
     (basis, x, scale, rounding), size = Point.of(information, prepared, best), len(belongs_to)
-    pinned, lengths = (
-        xp.concatenate([(best.variances == 0)[belongs_to], best.free > np.inf]),
-        np.full((len(x), 1), _STEP),
-    )
+    pinned = xp.concatenate([(best.variances == 0)[belongs_to], xp.zeros(best.free.shape, bool)])
+    held = xp.concatenate([search.attempts.held[belongs_to, 0], np.zeros(len(best.free), bool)])
+    lengths = np.full((len(x), 1), _STEP)
     if prepared.least_dispersion is not None:
         lengths[-1] = _DISPERSION_STEP
         # The guess can underrate what a few vast counts tell, and they show any α that adds to their variance.
         largest = search.criterion.structure.family.link.mean(best.aux.predictor.max((0, 1)))
         at_zero = (abs(x[-1:]) < prepared.least_dispersion) & (x[-1] ** 2 * largest < _LEAST_EXCESS)
         pinned = xp.concatenate([pinned[:-1], at_zero])
-    x, held = (
-        xp.where(pinned, 0.0, x),
-        xp.concatenate([search.attempts.held[belongs_to, 0], np.zeros(len(x) - size, bool)]),
-    )
-    directions, pinned = _directions(prepared, scale)[:, active], pinned[active]
+    x, directions, pinned = xp.where(pinned, 0.0, x), _directions(prepared, scale)[:, active], pinned[active]
     lengths = xp.maximum(lengths, xp.minimum(xp.sqrt(rounding), _LONGEST_STEP))[active]
 
     points = xp.concatenate([x[None], x + transpose(directions * lengths)])
@@ -112,14 +108,21 @@ def _examine(search: Search, prepared: Prepared, best: Optimum, active: AnyArray
     gain, saddle = (step * gradient).sum(0) / 2, curvatures[-1] < _SADDLE
     inward = pinned & ~held[active, None] & (diagonal(hessian) < _SADDLE)
     converged = finite & ~saddle & ~inward.any(0) & (gain < _NEAR_MINIMUM)
-    # The parameters that do move along it are not known, but all but undetermined.
-    flat = inside * matmul(axes * (curvatures <= _FLAT), transpose(axes))
-    involved = diagonal(flat) > _INVOLVED**2
-    vague = inverse + flat * (involved[:, None] & involved) / _FLAT
+
+    def with_flat() -> AnyArray:
+        """The parameters that do move along it are not known, but all but undetermined."""
+        flat = inside * matmul(axes * (curvatures <= _FLAT), transpose(axes))
+        involved = diagonal(flat) > _INVOLVED**2
+        return inverse + flat * (involved[:, None] & involved) / _FLAT
+
+    def leave() -> Restart:
+        away = x + (directions * (inward + saddle * axes[:, -1] - xp.clip(step, -1, 1))).sum(1)
+        return Restart.at(information.factor(basis, away), away[size:], finite & ~converged)
+
+    vague = if_any(curvatures[-1] <= _FLAT, with_flat, inverse)
     vcov = xp.where(finite & ~saddle, 2 * matmul(directions, matmul(vague, transpose(directions))), np.nan)
 
     polished = xp.where(finite, x - converged * (directions * step).sum(1), np.nan)
-    away = x + (directions * (inward + saddle * axes[:, -1] - xp.clip(step, -1, 1))).sum(1)
-    escape = Restart.at(information.factor(basis, away), away[size:], finite & ~converged)
+    escape = if_any(finite & ~converged, leave, Restart(basis, x[size:], finite & False))
     deviance = xp.where(finite, values[0] - converged * gain, np.nan)
     return Local(basis * prepared.unit, polished, vcov, scale, deviance, converged, finite & pinned.any(0), escape)

@@ -8,7 +8,6 @@ from collections.abc import Callable
 from functools import cached_property
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 
 from jaxmix.mixed.design.columns import Columns
@@ -41,7 +40,7 @@ from jaxmix.numerics.batching import on_accelerator
 from jaxmix.numerics.compilation import compiled
 from jaxmix.numerics.lanes import matmul
 from jaxmix.numerics.packing import Packed, pack
-from jaxmix.numerics.stages import Placed, stage, to_host
+from jaxmix.numerics.stages import Placed, place_unless_small, stage, to_host
 from jaxmix.numerics.tiles import map_tiles
 from jaxmix.results.batch import Failure
 from jaxmix.results.datasets import Source, Tile, Tiled
@@ -159,7 +158,7 @@ class Estimator:
         self.coef_span = slice(design.covariance_parameters, design.covariance_parameters + len(design.names))
         self.preparation = Preparation.of(design, outcome, columns, self.tiling)
         rule = None if ladder == (1,) else gauss_hermite_rules(ladder, design.groupings[0].width)
-        self.structure = jax.device_put(self.preparation.structure(design, self.tiling, rule))
+        self.structure = place_unless_small(self.preparation.structure(design, self.tiling, rule), batch)
 
         own = Criterion(self.structure, criterion, information.covariance, self.lanes, queued=False)
         search = Search.plan(own, information, TOLERANCE, held, multimodal=True, may_saturate=False)
@@ -203,7 +202,7 @@ class Estimator:
 
     def _flag_separated(self, prepared: Prepared, count: int) -> Ints:
         """The failures, with those that only a linear program can find. Padding counts as failed."""
-        failure, doubtful = map(np.array, jax.device_get((prepared.failure, prepared.doubtful)))
+        failure, doubtful = np.array(prepared.failure), np.asarray(prepared.doubtful)
         failure[count:] = Failure.NOT_FINITE
         if len(lanes := np.flatnonzero(doubtful[:count])):
             statistics = to_host(prepared.statistics, count)

@@ -43,6 +43,8 @@ def first_guess(structure: Structure, data: Observations, lanes: int) -> Guess:
     if namespace(data.y) is not np:
         return _iterate(structure, data)
     packed, count = pack(data), data.y.shape[-1]
+    if count == lanes == 1:
+        return jax.tree.map(np.asarray, _kernels[0](structure, packed)).unpack()
     tiles = [np.arange(first, first + lanes) % count for first in range(0, count, lanes)]
     parts = [_kernels[lanes > 1](structure, packed.take(tile)) for tile in tiles]
     return Packed(np.hstack([np.asarray(part.matrix) for part in parts])[:, :count], parts[0].layout).unpack()

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from jaxmix.data.separation import is_separated, signed_rows
 from jaxmix.mixed.design import columns as design_columns
-from jaxmix.mixed.design.matrices import MixedDesign, effects_matrix
+from jaxmix.mixed.design.matrices import MixedDesign
 from jaxmix.mixed.generalized.likelihood import Columns, Observations, Structure, own_columns
 from jaxmix.mixed.generalized.quadrature import Rule
 from jaxmix.mixed.generalized.response import Outcome
@@ -16,6 +16,7 @@ from jaxmix.mixed.generalized.tiling import Tiling
 from jaxmix.numerics.arrays import AnyArray, Floats, namespace, pad
 from jaxmix.numerics.eigen import inverse_root
 from jaxmix.numerics.lanes import diagonal, matmul, transpose
+from jaxmix.numerics.linear_maps import linear_map
 from jaxmix.results.batch import Failure
 from jaxmix.results.datasets import Tile
 
@@ -42,8 +43,9 @@ class Preparation(NamedTuple):
 
     @classmethod
     def of(cls, design: MixedDesign, outcome: Outcome, columns: design_columns.Columns, tiling: Tiling) -> Self:
+        rows = np.arange(len(design.source.rows))
         members = [
-            effects_matrix(grouping.codes, np.ones((1, len(grouping.codes))), grouping.count).T
+            linear_map(np.ones(1), grouping.codes, rows, (grouping.count, len(rows)))
             for grouping in design.groupings
             if outcome.family.bounded and "Intercept" in grouping.effects
         ]
@@ -80,6 +82,7 @@ class Preparation(NamedTuple):
         causes = {
             Failure.NOT_FINITE: ~xp.isfinite(total + 0 * xp.where(present, responses, 0.0).sum(0)),
             Failure.IMPOSSIBLE_VALUE: (invalid & present).any(0),
+            Failure.TOO_FEW_ROWS: ~present.any(0),
             # Any other constant has a maximum, which offsets and trials can even make an informative one.
             Failure.NO_RESIDUAL: (y.sum(0) == 0) | (family.bounded & (shortfall.sum(0) == 0)),
             Failure.ALIASED: aliased,

@@ -64,7 +64,7 @@ class Outcome:
         parts, frame, terms = source.formula.response, source.rows.frame, {}
         if (weights := source.roles.get("weights", "")) in varied:
             terms[self.weights_role] = varying_matrices([Expression(quote(weights), (weights,))], frame, varied)
-        if not set(varied).isdisjoint(source.formula.response_columns):
+        if self.is_cbind and not set(varied).isdisjoint(source.formula.response_columns):
             absent = {name: 0.0 for name in source.formula.response_columns if name not in frame}
             terms["trials"] = varying_matrices(parts, frame.assign(**absent), varied)
         own = replace(self, trials=self.trials[:, None], prior=self.prior[:, None], terms=terms, name="", levels=None)

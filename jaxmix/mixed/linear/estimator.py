@@ -28,7 +28,7 @@ from jaxmix.numerics.compilation import compiled
 from jaxmix.numerics.control import if_any
 from jaxmix.numerics.lanes import matmul
 from jaxmix.numerics.packing import Packed, pack
-from jaxmix.numerics.stages import Placed, to_host
+from jaxmix.numerics.stages import Placed, place_unless_small, to_host
 from jaxmix.numerics.tiles import map_tiles, tile_of
 from jaxmix.results.batch import Failure
 from jaxmix.results.datasets import Source, Tile
@@ -40,7 +40,6 @@ _TOLERANCE_PER_ROW = 1e-11
 _LOOSEST_TOLERANCE = 1e-6
 _LEAST_RESIDUAL_SHARE = 1e-13
 _VALUES_PER_TILE = 1 << 15
-_SMALL_BYTES = 1 << 19
 _ACCELERATOR_WIDENING = 64
 
 
@@ -154,8 +153,7 @@ class Estimator:
         tolerance = _TOLERANCE_PER_GROUP * information.groups.min() * (0.01 if on_strata else 1)
         tolerance = min(max(tolerance, _TOLERANCE_PER_ROW * self.rows), _LOOSEST_TOLERANCE)
         self._bytes = sum(leaf.nbytes for leaf in jax.tree.leaves(structure))
-        # Placing arrays on the device takes longer than a small fit, which therefore passes them in each call.
-        structure = jax.device_put(structure) if batch or self._bytes > _SMALL_BYTES else structure
+        structure = place_unless_small(structure, batch)
         criterion = Criterion(structure, _deviance, information.covariance, self.lanes)
         effects = sum(grouping.size for grouping in self.design.groupings) + len(self.design.names)
         self.varies = isinstance(structure, likelihood.Varying)

@@ -128,7 +128,7 @@ def test_the_search_and_the_hessian_share_their_compiled_code(logistic, monkeypa
     estimate, shapes = criterion._descend_lane, set()
 
     def record(*arguments):
-        shapes.add(tuple(leaf.shape for leaf in jax.tree.leaves(arguments)))
+        shapes.add(tuple(map(np.shape, jax.tree.leaves(arguments))))
         return estimate(*arguments)
 
     monkeypatch.setattr(criterion, "_descend_lane", record)

@@ -80,3 +80,9 @@ def test_the_device_gives_the_hosts_fits_whatever_their_neighbours(design, float
     fewer = model.fit_many(jax.numpy.asarray(responses[:40:-1]), **some)
     np.testing.assert_allclose([fewer.coef, fewer.se], [device.coef[:40:-1], device.se[:40:-1]], atol=1e-9)
     assert len(fetched) <= 2
+
+
+def test_trials_that_also_divide_the_response_are_the_weights(design):
+    n, plain = np.random.default_rng(5).integers(1, 6, (1, 180)), jm.GLMM(ROLES["trials"][0], design, weights="n")
+    shares = jm.GLMM("I(y / n) ~ n + (1 | g)", design, weights="n").simulate(SLOPE, covariates={"n": n})
+    np.testing.assert_array_equal(shares, plain.simulate(SLOPE, covariates={"n": n}))
