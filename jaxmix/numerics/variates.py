@@ -100,8 +100,8 @@ class Variates(NamedTuple):
 def _each_until(step: Callable[..., Any], state: Arrays, constants: Arrays, unfinished: AnyArray) -> Arrays:
     """Step each entry until it is finished. NumPy gathers those that are not, and compiled code masks the others."""
     if namespace(unfinished) is np:
-        flat = [[np.broadcast_to(array, unfinished.shape).ravel() for array in own] for own in (state, constants)]
-        ended = drain(lambda state, constants, _: step(state, constants), *map(tuple, flat), unfinished.ravel(), 1)
+        state, constants = jax.tree.map(lambda a: np.broadcast_to(a, unfinished.shape).ravel(), (state, constants))
+        ended = drain(lambda state, constants, _: step(state, constants), state, constants, unfinished.ravel(), 1)
         return tuple(array.reshape(unfinished.shape) for array in ended)
 
     def masked(carry: tuple[Arrays, AnyArray]) -> tuple[Arrays, AnyArray]:
