@@ -116,8 +116,9 @@ def herds():
 
 @pytest.mark.parametrize(("left", "weights"), [("p", "n"), ("cbind(n - k, k)", None), ("I(1 - k / n)", "n")])
 def test_binomial_data_are_the_same_however_they_are_written(herds, left, weights):
-    smaller, larger = (jm.glmer(f"cbind(k, n - k) ~ {fixed} + (1 | g)", herds) for fixed in "1x")
-    other = jm.glmer(f"{left} ~ x + (1 | g)", herds.sort_values("x").reset_index(drop=True), weights=weights)
+    """Both models have x, so that no two rows are alike and the bootstrap pairs them in one way only."""
+    smaller, larger = (jm.glmer(f"cbind(k, n - k) ~ {fixed} + (1 | g)", herds) for fixed in ("x", "x + w"))
+    other = jm.glmer(f"{left} ~ x + w + (1 | g)", herds.sort_values("x").reset_index(drop=True), weights=weights)
     for options in [{}, {"method": "bootstrap", "n": 40}]:
         assert jm.lrt(smaller, other, **options).p == pytest.approx(jm.lrt(smaller, larger, **options).p, rel=1e-4)
 
