@@ -9,7 +9,6 @@ from scipy import special
 
 from jaxmix.errors import ModelError
 from jaxmix.numerics.arrays import Floats
-from jaxmix.numerics.student import tail_and_quantile
 
 
 class Wald(NamedTuple):
@@ -35,6 +34,8 @@ def wald(estimate: Floats, se: Floats, df: Any = None, level: float = 0.95, comp
     if df is None:
         p, quantile = 2 * special.ndtr(-np.abs(statistic)), special.ndtri((1 + level) / 2)
     elif compiled and statistic.size:
+        from jaxmix.numerics.student import tail_and_quantile
+
         p, quantile = tail_and_quantile(statistic, df, level)
     else:
         p, quantile = 2 * special.stdtr(df, -np.abs(statistic)), special.stdtrit(df, (1 + level) / 2)

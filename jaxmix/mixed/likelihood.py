@@ -17,6 +17,7 @@ import numpy as np
 from jax import Array
 
 from jaxmix.mixed.elimination.effects import Order, Products, eliminate_effects, sum_groups, weigh_groups
+from jaxmix.mixed.elimination.lone_grouping import eliminate_lone_grouping
 from jaxmix.mixed.elimination.pairs import Pairs, SparseCoupling
 from jaxmix.numerics.entrywise import invert, symmetric, times, total
 from jaxmix.numerics.lanes import Swept, across, extended, matmul, sweep, transpose
@@ -175,7 +176,18 @@ class Varying(NamedTuple):
         return _profile(*eliminate_effects(factors, self.order, self.parents, products), self.reml, df)
 
 
-Structure = Strata | Pooled | Entrywise | Grouped | Varying
+class VaryingGroups(NamedTuple):
+    """`Varying` for a lone grouping. The statistics are R, C', the products within groups, and df."""
+
+    reml: Any
+
+    def solve(self, factors: Sequence[Array], statistics: tuple[Array, ...]) -> tuple[Array, Array, Solution]:
+        root, coupling, within, df = statistics
+        between, logdet = eliminate_lone_grouping(matmul(factors[0], transpose(factors[0])), root, coupling)
+        return _profile(within + between, logdet, self.reml, df)
+
+
+Structure = Strata | Pooled | Entrywise | Grouped | Varying | VaryingGroups
 
 
 @pure

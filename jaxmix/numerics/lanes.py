@@ -6,7 +6,8 @@ small matrices are factored in plain `jnp`, and large ones go to LAPACK one at a
 """
 
 from collections.abc import Sequence
-from functools import cache, partial
+from functools import cache, partial, reduce
+from operator import add
 from typing import Any, NamedTuple
 
 import jax
@@ -17,11 +18,14 @@ from jax.custom_batching import sequential_vmap
 
 from jaxmix.numerics.arrays import AnyArray, namespace
 from jaxmix.numerics.batching import on_accelerator
+from jaxmix.numerics.control import unfused
 from jaxmix.numerics.precision import broadcasting
 
 LARGEST_SMALL = 24
 LARGEST_UNROLLED = 4
 _LARGEST_THIN = 128
+_LARGEST_THIN_RESULT = 300
+_SLICES = 8
 _LARGEST_UNSPLIT = 400
 
 _solve = partial(jax.lax.linalg.triangular_solve, lower=True)
@@ -92,6 +96,28 @@ def matmul(left: AnyArray, right: AnyArray) -> AnyArray:
     if sizes[1] <= LARGEST_UNROLLED or (min(sizes) <= LARGEST_UNROLLED and max(sizes) <= _LARGEST_THIN):
         return jnp.sum(left[:, :, None] * right[None], axis=1)
     return jnp.einsum("ik...,kj...->ij...", left, right)
+
+
+def unrolled_matmul(left: Array, right: Array) -> Array:
+    """`matmul` with its sum written out, which is always vectorized. Its derivative by autodiff is not."""
+    return reduce(add, (left[:, k, None] * right[k] for k in range(len(right))))
+
+
+def sum_products(left: AnyArray, right: AnyArray) -> AnyArray:
+    """left right' for thin matrices (i, n, lanes) and (j, n, lanes), where n may be large.
+
+    XLA stores all the terms of a long sum before it adds them. Adding a few slices first leaves it an eighth of those.
+    A sum that it fuses with its terms is not vectorized.
+    """
+    if namespace(left, right) is np or len(left) * len(right) > _LARGEST_THIN_RESULT:
+        return matmul(left, transpose(right))
+    length = left.shape[1]
+    width = 1 if length < 2 * _SLICES else length // _SLICES
+    slices = [slice(first, first + width) for first in range(0, length - width + 1, width)]
+    total = reduce(add, (left[:, None, own] * right[:, own] for own in slices))
+    total = total[:, :, 0] if width == 1 else unfused(total).sum(2)
+    rest = slice(slices[-1].stop, None)
+    return total + unrolled_matmul(left[:, rest], transpose(right[:, rest])) if length % width else total
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(1,))

@@ -15,6 +15,7 @@ T = TypeVar("T")
 
 FEWEST_COMPILED = 8192
 
+_FEWEST_IN_ALL = 1 << 18
 _SMALL_BYTES = 1 << 19
 
 
@@ -50,9 +51,9 @@ def stage(function: Callable[..., T]) -> Callable[..., T]:
     return call
 
 
-def worth_compiling(datasets: int) -> bool:
-    """Whether a job of so many datasets runs wholly on the device. A smaller one is done before that has compiled."""
-    return datasets >= FEWEST_COMPILED or (datasets > 1 and on_accelerator())
+def worth_compiling(datasets: int, batches: int = 1) -> bool:
+    """Whether batches of so many datasets run wholly on the device. A small job is done before that has compiled."""
+    return datasets >= FEWEST_COMPILED or datasets * batches >= _FEWEST_IN_ALL or (datasets > 1 and on_accelerator())
 
 
 def to_host(tree: T, count: int) -> T:

@@ -13,11 +13,13 @@ import numpy as np
 from jax import Array
 from scipy import special
 
-from jaxmix.numerics.arrays import Floats, pad
+from jaxmix.numerics.arrays import Floats, bucket
 from jaxmix.numerics.compilation import compiled
 from jaxmix.numerics.control import unfused
+from jaxmix.numerics.stages import to_host
+from jaxmix.numerics.tiles import map_tiles, tile_of
 
-_VALUES_PER_CALL = 1 << 13
+_VALUES_PER_TILE = 1 << 11
 _TURNS, _TERMS_PER_TURN = 12, 4
 _DEGREE = 40
 _MOST_DF = 1e6
@@ -26,12 +28,14 @@ _SHIFT = 12
 
 def tail_and_quantile(statistic: Floats, df: Floats, level: float) -> tuple[Floats, Floats]:
     """P(|T| > |statistic|), and the q with P(|T| < q) = level, for arrays of one shape. Ten digits are right."""
-    both, series = np.array([statistic.T, df.T]).reshape(2, -1), _quantile_series(level)
-    blocks = (both[:, first : first + _VALUES_PER_CALL] for first in range(0, both.shape[1], _VALUES_PER_CALL))
-    found = np.hstack([_kernel(pad(block, 2, _VALUES_PER_CALL), series) for block in blocks])[:, : both.shape[1]]
+    count = statistic.size
+    padded = np.ones((2, bucket(count, _VALUES_PER_TILE, steps=1)))
+    both = padded[:, :count]
+    both[0], both[1] = statistic.T.ravel(), df.T.ravel()
+    found = to_host(_kernel(padded, _quantile_series(level), np.int32(count)), count)
     (beyond,) = ((both[1] < 1) | (both[1] > _MOST_DF)).nonzero()
     if len(beyond):
-        t, own = both[:, beyond]
+        (t, own), found = both[:, beyond], found.copy()
         found[:, beyond] = 2 * special.stdtr(own, -np.abs(t)), special.stdtrit(own, (1 + level) / 2)
     tail, quantile = found.reshape(2, *statistic.T.shape)
     return tail.T, quantile.T
@@ -85,4 +89,9 @@ def _both(values: Array, series: Array) -> Array:
     return jnp.stack([_two_sided_tail(statistic, df), jnp.exp(series[0] + x * later - latest)])
 
 
-_kernel = compiled(_both, many_small=True, one_thread=True)
+def _in_tiles(values: Array, series: Array, count: Array) -> Array:
+    size = values.shape[1]
+    return map_tiles(lambda first, lanes: _both(tile_of(values, first, lanes), series), count, size, _VALUES_PER_TILE)
+
+
+_kernel = compiled(_in_tiles, many_small=True, one_thread=True)

@@ -12,6 +12,7 @@ import numpy as np
 from jax import Array
 
 from jaxmix.numerics.arrays import AnyArray, namespace
+from jaxmix.numerics.control import unfused
 from jaxmix.numerics.packing import Packed, pack
 
 T = TypeVar("T")
@@ -61,19 +62,17 @@ def drain(step: Step[T], state: T, constants: Any, count: AnyArray, lanes: int) 
     count = jnp.sum(count, dtype=np.int32)
     packed, fixed = pack(state), pack(constants)
     size, positions = packed.matrix.shape[1], jnp.arange(lanes, dtype=count.dtype)
-    by_lane = fixed.matrix.T
 
     def turn(carry: tuple[Array, Array, Array, Array]) -> tuple[Array, Array, Array, Array]:
         rows, queue, head, waiting = carry
         taken = jnp.minimum(waiting, lanes)
         own = queue[(head + jnp.minimum(positions, taken - 1)) % size]
-        tile = Packed(rows[own].T, packed.layout).unpack(), Packed(by_lane[own].T, fixed.layout).unpack()
+        tile = Packed(rows[own].T, packed.layout).unpack(), _take_columns(fixed, own).unpack()
         stepped, unfinished = step(*tile, jnp.where(waiting > lanes, lanes // 4, 0))
         unfinished &= positions < taken
-        again = jnp.sum(unfinished, dtype=count.dtype)
-        # The places after the unfinished lanes are free, or hold the tile that was just taken.
-        queue = queue.at[(head + waiting + positions) % size].set(own[jnp.argsort(~unfinished)], unique_indices=True)
-        return rows.at[own].set(pack(stepped).matrix.T), queue, (head + taken) % size, waiting - taken + again
+        rank = jnp.cumsum(unfinished, dtype=count.dtype)
+        queue = queue.at[jnp.where(unfinished, (head + waiting + rank - 1) % size, size)].set(own, mode="drop")
+        return rows.at[own].set(pack(stepped).matrix.T), queue, (head + taken) % size, waiting - taken + rank[-1]
 
     start = (
         packed.matrix.T,
@@ -82,6 +81,13 @@ def drain(step: Step[T], state: T, constants: Any, count: AnyArray, lanes: int) 
         count,
     )
     return Packed(jax.lax.while_loop(lambda carry: carry[3] > 0, turn, start)[0].T, packed.layout).unpack()
+
+
+def _take_columns(packed: Packed, columns: Array) -> Packed:
+    """Gather single values. XLA would transpose the whole matrix to gather its columns, which thrashes the cache."""
+    values, size = packed.matrix.shape
+    places = (size * jnp.arange(values)[:, None] + columns).astype(np.uint32)
+    return Packed(unfused(packed.matrix.ravel().at[places].get(mode="promise_in_bounds")), packed.layout)
 
 
 def _drain_on_host(step: Step[T], state: T, constants: Any, unfinished: AnyArray = None) -> T:

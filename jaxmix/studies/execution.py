@@ -83,10 +83,10 @@ def chunk_length(replicates: int, scenarios: int, bytes_each: int, workers: int)
     return 4 ** ((most.bit_length() - 1) // 2) if most == share else 1 << most.bit_length() - 1
 
 
-def compiled_chunk_length(replicates: int, scenarios: int, rows: int, workers: int) -> int:
-    """The same where no dataset is ever stored. Then only the wait for a chunk limits its length."""
+def compiled_chunk_length(replicates: int, scenarios: int, bytes_each: int, workers: int) -> int:
+    """The same where only the datasets' statistics are stored, so that chunks can be long."""
     share = max(16, replicates * scenarios // (_COMPILED_CHUNKS_PER_WORKER * workers))
-    return power_of_four(min(share, most_per_chunk(rows)) + 1) // 4
+    return power_of_four(min(share, most_per_chunk(bytes_each)) + 1) // 4
 
 
 def tasks_between(scenario: int, start: int, stop: int, length: int, replicates: int, compiled: bool) -> Iterator[Task]:
@@ -104,9 +104,11 @@ def _tasks(
     by_setup, sharing = defaultdict(list), Counter(scenario.setup_key for scenario in study.scenarios)
     for gap in gaps:
         scenario = study.scenarios[gap.scenario]
-        is_large = worth_compiling(study.replicates * sharing[scenario.setup_key])
+        is_large = worth_compiling(study.replicates, sharing[scenario.setup_key])
         if compiled := is_large and setup_for(run, scenario).compiles(scenario):
-            length = compiled_chunk_length(study.replicates, len(study.scenarios), rows[gap.scenario], workers)
+            # A dataset with its own rows or covariates has statistics as large as itself, and any other a few sums.
+            bytes_each = rows[gap.scenario] * (12 if scenario.covariates or scenario.missing else 1)
+            length = compiled_chunk_length(study.replicates, len(study.scenarios), bytes_each, workers)
         else:
             bytes_each = 8 * rows[gap.scenario] * (1 + len(scenario.covariates))
             length = chunk_length(study.replicates, len(study.scenarios), bytes_each, workers)

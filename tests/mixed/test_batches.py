@@ -125,6 +125,6 @@ def test_chunks_shrink_for_threads_but_not_inside_a_worker(monkeypatch):
         return len(Chunks(Datasets(np.zeros((datasets, 1))), lanes=8, memory=1.0, on_device=False))
 
     monkeypatch.setenv("JAXMIX_THREADS", "4")
-    assert (count(128), count(1024)) == (4, 8)
+    assert (count(128), count(2048)) == (4, 8)
     with as_worker():
         assert count(128) == 1

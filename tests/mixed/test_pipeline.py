@@ -7,6 +7,7 @@ import pandas as pd
 import pytest
 
 import jaxmix as jm
+from jaxmix.mixed.elimination.lone_grouping import eliminate_lone_grouping
 
 RNG = np.random.default_rng(0)
 EVEN = jm.layouts.nested({"a": 6, "b": 4}, 3).assign(t=np.arange(72) % 3.0, x=RNG.normal(size=72))
@@ -67,3 +68,21 @@ def test_a_fit_does_not_depend_on_its_neighbours():
     model, Y = drawn("slopes", 700)
     order = np.random.default_rng(1).permutation(700)[:300]
     np.testing.assert_allclose(model.fit_many(Y[order]).loglik, model.fit_many(Y).loglik[order], rtol=0, atol=1e-11)
+
+
+def test_the_gradient_of_a_lone_grouping_is_that_of_the_dense_formula(float64):
+    rng = np.random.default_rng(2)
+    root, coupling, weights = rng.normal(size=(2, 2, 20, 1)), rng.normal(size=(3, 2, 20, 1)), rng.normal(size=(3, 3))
+
+    def ours(factor):
+        total, logdet = eliminate_lone_grouping((factor @ factor.T)[..., None], root, coupling)
+        return jnp.sum(weights * total[..., 0]) + 0.7 * logdet[0]
+
+    def dense(factor):
+        r, c = root[..., 0].transpose(2, 0, 1), coupling[..., 0].T
+        v = np.eye(2) + r @ factor @ factor.T @ r.mT
+        return jnp.sum(weights * (c.mT @ jnp.linalg.solve(v, c))) + 0.7 * jnp.linalg.slogdet(v)[1].sum()
+
+    factor = rng.normal(size=(2, 2))
+    for found, expected in zip(*(jax.jit(jax.value_and_grad(f))(factor) for f in (ours, dense)), strict=True):
+        np.testing.assert_allclose(found, expected, rtol=1e-10)

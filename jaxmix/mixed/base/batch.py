@@ -17,7 +17,7 @@ from jaxmix.results.datasets import Source
 T = TypeVar("T")
 
 _BYTES_PER_CHUNK = 1e9
-_HOST_TILES = 16
+_TILES_PER_CHUNK = 32
 
 
 class Chunks:
@@ -29,16 +29,11 @@ class Chunks:
 
     def __init__(self, source: Source, lanes: int, memory: float, on_device: bool, tiles: int = 0) -> None:
         self._count, each = source.count, max(memory, 1.0)
-        fitting = min(_BYTES_PER_CHUNK / each, most_per_chunk(source.bytes_held) if on_device else _HOST_TILES * lanes)
-        fitting = min(fitting, tiles * lanes) if tiles else fitting
-        most, share = (
-            max(1 << max(int(fitting), 1).bit_length() - 1, lanes),
-            lanes * -(-source.count // (lanes * threads_at_hand())),
-        )
-        self._size = min(max(share, lanes), most)
-        padded = max(power_of_four(self._size), lanes)
-        padded = padded if padded <= fitting else 1 << (self._size - 1).bit_length()
-        self.device_size = (most if tiles else padded) if on_device else None
+        fitting = min(_BYTES_PER_CHUNK / each, (tiles or _TILES_PER_CHUNK) * lanes)
+        most = 1 << int(max(min(fitting, most_per_chunk(source.bytes_held * on_device)), lanes)).bit_length() - 1
+        self._size = min(lanes * -(-source.count // (lanes * threads_at_hand())), most)
+        padded = most if tiles else min(max(power_of_four(self._size), lanes), most)
+        self.device_size = padded if on_device else None
         self._room = max(1, int(MOST_BYTES / (each * self._size)))
 
     def __len__(self) -> int:

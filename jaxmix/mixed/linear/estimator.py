@@ -156,7 +156,7 @@ class Estimator:
         structure = place_unless_small(structure, batch)
         criterion = Criterion(structure, _deviance, information.covariance, self.lanes)
         effects = sum(grouping.size for grouping in self.design.groupings) + len(self.design.names)
-        self.varies = isinstance(structure, likelihood.Varying)
+        self.varies = isinstance(structure, likelihood.Varying | likelihood.VaryingGroups)
         may_saturate = effects >= self.rows or self.varies
         self.search = Search.plan(
             criterion, information, tolerance, held, multimodal=not on_strata, may_saturate=may_saturate

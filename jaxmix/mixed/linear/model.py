@@ -23,7 +23,8 @@ from jaxmix.mixed.design.matrices import MixedDesign, read_source
 from jaxmix.mixed.linear.batch import LMMBatch
 from jaxmix.mixed.linear.estimator import Estimator, coordinates
 from jaxmix.mixed.linear.fit import LMMFit
-from jaxmix.mixed.linear.reduction import Prepared, SharedReduction, VaryingReduction, VaryingRoute
+from jaxmix.mixed.linear.reduction import Prepared, SharedReduction
+from jaxmix.mixed.linear.varying import VaryingReduction, VaryingRoute
 from jaxmix.mixed.solvers.blocked import BlockedRoute
 from jaxmix.mixed.solvers.strata import StrataRoute
 from jaxmix.numerics import streams

@@ -8,7 +8,7 @@ from jaxmix.mixed.design.nesting import Nesting
 from jaxmix.mixed.solvers.group_basis import GroupBasis
 from jaxmix.numerics.arrays import AnyArray, Bools, namespace
 from jaxmix.numerics.eigen import inverse_root
-from jaxmix.numerics.lanes import along_diagonal, diagonal, matmul, sum_squares, transpose
+from jaxmix.numerics.lanes import along_diagonal, diagonal, matmul, sum_products, sum_squares, transpose
 from jaxmix.numerics.packing import static, tree_of_arrays
 
 _PRIOR_VARIANCE = 0.5
@@ -33,9 +33,7 @@ class GroupMoments(NamedTuple):
         weights = _inverse(np.eye(width)[:, :, None, None] + _PRIOR_VARIANCE * gram)
         gain = matmul(weights, gram)
         flat, free = gain.reshape(width**2, *gram.shape[2:]), pattern.reshape(-1, 1)
-        operator = (
-            matmul(flat, transpose(flat)).reshape(*4 * [width], -1).swapaxes(1, 2).reshape(width**2, width**2, -1)
-        )
+        operator = sum_products(flat, flat).reshape(*4 * [width], -1).swapaxes(1, 2).reshape(width**2, width**2, -1)
         noise = matmul(gain, weights).sum(2).reshape(width**2, -1)
         return cls(weights, _inverse(operator * free * free[:, None]), noise)
 
@@ -43,7 +41,7 @@ class GroupMoments(NamedTuple):
         """Σ / σ², of shape (k, k, lanes), from Z'y of shape (k × groups, lanes) and σ²."""
         width = len(self.weights)
         weighted = matmul(self.weights, sums.reshape(width, 1, -1, sums.shape[-1]))[:, 0]
-        excess = matmul(weighted, transpose(weighted)).reshape(width**2, -1) / error - self.noise
+        excess = sum_products(weighted, weighted).reshape(width**2, -1) / error - self.noise
         return matmul(self.solve, excess[:, None]).reshape(width, width, -1)
 
 
@@ -60,16 +58,6 @@ def _on_group_basis(basis: GroupBasis, pattern: Bools, groups: float) -> GroupMo
     return GroupMoments(
         matmul(weights, transpose(root)), solve * (basis.count / groups), noise * (groups / basis.count)
     )
-
-
-def guess_from_products(chain: AnyArray, rows: AnyArray, pattern: Bools) -> AnyArray:
-    """Σ / σ² of a lone grouping, from a `Products.chain` that ends with residuals whose mean square is one."""
-    xp, gram, sums = namespace(chain), chain[:, : len(chain)], chain[:, -1]
-    root = inverse_root(gram.reshape(len(chain), len(chain), -1), _SINGULAR)[0].reshape(gram.shape)
-    within = rows - (matmul(transpose(root), sums[:, None]) ** 2).sum((0, 1, 2))
-    df = rows - (diagonal(root) > 0).sum((0, 1))
-    error = xp.where(df >= 1, xp.maximum(within, 1e-12 * rows) / df, 0.3)
-    return GroupMoments.of(gram, pattern).covariance(sums, error)
 
 
 @tree_of_arrays

@@ -113,7 +113,7 @@ class StrataRoute:
     1 + `replication` @ the relative variances.
     """
 
-    lanes = 256
+    lanes = 512
     memory = 0.0
 
     def __init__(self, design: MixedDesign, spaces: list[GroupBasis], contains: Floats, replication: Floats) -> None:

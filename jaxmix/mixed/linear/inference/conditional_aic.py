@@ -16,7 +16,8 @@ from jaxmix.mixed.design.nesting import Nesting
 from jaxmix.mixed.linear.curvature import Curvature, measure_curvature
 from jaxmix.mixed.linear.estimator import Estimates, Estimator
 from jaxmix.mixed.linear.inference.operators import RowCovariance
-from jaxmix.mixed.linear.reduction import Prepared, weighted_rows
+from jaxmix.mixed.linear.reduction import Prepared
+from jaxmix.mixed.linear.varying import weighted_rows
 from jaxmix.mixed.solvers.strata import StrataRoute
 from jaxmix.numerics.arrays import Floats
 from jaxmix.numerics.tiles import take_lanes

@@ -1,0 +1,170 @@
+"""Reducing datasets that have their own predictors or weights, or lack some of the rows.
+
+Every dataset keeps the model's conditioning, and a row that it lacks has a weight of zero.
+"""
+
+from typing import Any, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxmix.mixed.covariance.blocks import BlockDiagonal
+from jaxmix.mixed.design.columns import Columns, RowValues
+from jaxmix.mixed.design.matrices import Grouping, MixedDesign
+from jaxmix.mixed.design.nesting import Nesting
+from jaxmix.mixed.elimination.effects import Order
+from jaxmix.mixed.elimination.products import Cells, cross_products
+from jaxmix.mixed.likelihood import Varying, VaryingGroups
+from jaxmix.mixed.linear.reduction import Prepared, failure_of, reml_constants
+from jaxmix.mixed.solvers.moments import GroupMoments
+from jaxmix.mixed.solvers.planning import plan_from_rows
+from jaxmix.mixed.solvers.route import Readout
+from jaxmix.numerics.arrays import AnyArray, Ints, bucket, namespace, pad
+from jaxmix.numerics.compilation import compiled
+from jaxmix.numerics.control import unfused
+from jaxmix.numerics.eigen import inverse_root
+from jaxmix.numerics.entrywise import LARGEST_ENTRYWISE, LOGARITHM_SHARING
+from jaxmix.numerics.lanes import diagonal, identity, matmul, sum_products, transpose, unrolled_matmul
+from jaxmix.numerics.packing import pack
+from jaxmix.results.batch import Failure
+from jaxmix.results.datasets import Tile
+
+_ALIASED = 1e-10
+_LOST_IN_GROUP = 1e-13
+_GUESS = 0.5
+_MOST_PADDING = 4
+_MOST_COLUMNS_UNROLLED = 16
+_VALUES_PER_CALL = 1 << 15
+
+
+class _AnyGroupings(NamedTuple):
+    """The statistics of `Varying`."""
+
+    order: Order
+    codes: list[AnyArray]
+    cells: Cells | None
+
+    def arrange(self, rows: RowValues, responses: Array, observed: Any) -> tuple[RowValues, Array, Any]:
+        return rows, responses, observed
+
+    def statistics(self, values: list[Array], border: Array, nobs: Array) -> tuple[tuple[Any, ...], Array]:
+        ones = jnp.ones((border.shape[1], 1))
+        dense, chain, sparse = cross_products(self.order, self.codes, values, border, ones, self.cells)
+        return (dense, chain, sparse and sparse.values), identity(sum(map(len, values))) * jnp.full_like(nobs, _GUESS)
+
+
+class _LoneGrouping(NamedTuple):
+    """The statistics of `VaryingGroups`. `rows`, (depth, groups), has each group's rows, and −1 for padding."""
+
+    covariance: BlockDiagonal
+    rows: AnyArray
+
+    def arrange(self, rows: RowValues, responses: Array, observed: Any) -> tuple[RowValues, Array, Any]:
+        order, real = jnp.maximum(self.rows, 0).ravel().astype(np.uint32), self.rows.reshape(-1, 1) >= 0
+        rows, responses, observed = jax.tree.map(lambda array: array[..., order, :], (rows, responses, observed))
+        return rows, responses, real if observed is None else real & observed
+
+    def statistics(self, values: list[Array], border: Array, nobs: Array) -> tuple[tuple[Any, ...], Array]:
+        (depth, groups), lanes = self.rows.shape, len(nobs)
+        z, by_group = (columns.reshape(len(columns), depth, -1) for columns in (values[0], border))
+        gram, sums = unfused((sum_products(z, z), sum_products(by_group, z)))
+        turn = inverse_root(gram, _LOST_IN_GROUP)[0]
+        root, coupling = unfused((unrolled_matmul(transpose(turn), gram), unrolled_matmul(sums, turn)))
+        flat = coupling.reshape(len(border), -1, lanes)
+        within = sum_products(border, border) - sum_products(flat, flat)
+
+        df = nobs - jnp.sum((diagonal(turn) > 0).reshape(-1, lanes), axis=0)
+        error = jnp.where(df >= 1, jnp.maximum(within[-1, -1], 1e-12 * nobs) / df, 0.3)
+        gram, root, coupling = (part.reshape(*part.shape[:2], groups, lanes) for part in (gram, root, coupling))
+        guess = GroupMoments.of(gram, self.covariance.pattern).covariance(sums[-1].reshape(-1, lanes), error)
+        return (root, coupling, within), guess
+
+
+def _rows_by_group(grouping: Grouping) -> Ints | None:
+    """Each group's rows as a column, unless the groups differ too much in size."""
+    sizes, order = np.bincount(grouping.codes), np.argsort(grouping.codes, kind="stable")
+    if sizes.max() * grouping.count > _MOST_PADDING * len(order):
+        return None
+    rows = np.full((sizes.max(), grouping.count + -grouping.count % LOGARITHM_SHARING), -1, np.int32)
+    rows[np.arange(len(order)) - np.repeat(np.cumsum(sizes) - sizes, sizes), grouping.codes[order]] = order
+    return rows
+
+
+class VaryingRoute:
+    def __init__(self, nesting: Nesting) -> None:
+        design, columns = nesting.design, len(nesting.design.names) + 1
+        plan = plan_from_rows(nesting, columns)
+        order, self.memory, self.readout = plan.order, plan.memory, Readout(design.to_coef, len(design.names))
+        nested = sum(design.groupings[index].width for index in order.nested)
+        dense = nesting.crossed_effects(order) + columns
+        cells, pairs, coupling = None, None, order.counts[order.nested[0]] * (nested + dense)
+        if plan.sparse_levels:
+            pairs, places = nesting.crossed_pairs(order, plan.sparse_levels)
+            cells, coupling = Cells(pairs, places[:, None]), pairs.columns.size
+        fitting = _VALUES_PER_CALL // (nested * coupling + dense**2)
+        self.lanes = 1 << min(7, max(fitting.bit_length() - 1, 3 if fitting else 0))
+        self._fields = order, nesting.chain_parents(order), pairs
+        self.sums: _AnyGroupings | _LoneGrouping = _AnyGroupings(order, [g.codes for g in design.groupings], cells)
+        is_small = len(design.groupings) == 1 and nested <= LARGEST_ENTRYWISE and columns <= _MOST_COLUMNS_UNROLLED
+        if is_small and (rows := _rows_by_group(design.groupings[0])) is not None:
+            self.sums = _LoneGrouping(design.covariance, rows)
+
+    def structure(self, reml: bool) -> Varying | VaryingGroups:
+        is_lone = isinstance(self.sums, _LoneGrouping)
+        return VaryingGroups(np.float64(reml)) if is_lone else Varying(*self._fields, np.float64(reml))
+
+
+class VaryingReduction(NamedTuple):
+    columns: Columns
+    sums: _AnyGroupings | _LoneGrouping
+    constants: AnyArray
+
+    @classmethod
+    def of(cls, design: MixedDesign, route: VaryingRoute, columns: Columns, reml: bool) -> Self:
+        design.residual.require_independent("A batch whose datasets differ in their rows or predictors")
+        return cls(columns, route.sums, reml_constants(design, reml))
+
+    def __call__(self, tile: Tile) -> Prepared:
+        own = self.columns.at(tile.covariates), tile.responses, tile.observed
+        if namespace(tile.responses) is not np:
+            return _reduce_rows(self.sums, self.constants, *own)
+        # NumPy has no fast sums by group, so here even a small job compiles. It pads its lanes to few sizes.
+        lanes = tile.responses.shape[1]
+        own = jax.tree.map(lambda a: pad(a, *a.shape[:-1], bucket(lanes, 16, 1)) if a.shape[-1] == lanes else a, own)
+        return jax.tree.map(lambda leaf: np.asarray(leaf)[..., :lanes], _reduce_rows(self.sums, self.constants, *own))
+
+
+def weighted_rows(rows: RowValues, responses: AnyArray, observed: AnyArray) -> tuple[AnyArray, list[AnyArray]]:
+    """Which rows are present, and X, y − offset and each grouping's values times the roots of the weights there."""
+    xp, weighted = namespace(responses), rows.weights != 0
+    present = xp.broadcast_to(weighted if observed is None else observed & weighted, responses.shape)
+    scale = xp.sqrt(rows.weights)
+    return present, [xp.where(present, own * scale, 0.0) for own in (rows.x, responses - rows.offset, *rows.values)]
+
+
+def _reduce(sums: Any, constants: Array, rows: RowValues, responses: Array, observed: Any) -> Prepared:
+    rows, responses, observed = sums.arrange(rows, responses, observed)
+    present, (x, y, *values) = weighted_rows(rows, responses, observed)
+    both, *values = unfused([jnp.concatenate([x, y[None]]), *values])
+    x, y = both[:-1], both[-1]
+    products, nobs = sum_products(both, both), jnp.sum(present, axis=0, dtype=float)
+    gram, residuals, least_squares, aliased = products[:-1, :-1], y, y[:0], False
+    if len(x):
+        root, pivots = inverse_root(gram, _ALIASED)
+        least_squares = matmul(root, matmul(transpose(root), products[:-1, -1:]))[:, 0]
+        residuals = y - unrolled_matmul(least_squares[None, :, None], x[:, None])[0, 0]
+        aliased = jnp.any(pivots <= _ALIASED * jnp.max(diagonal(gram), axis=0), axis=0)
+    squares = sum_products(residuals[None], residuals[None])[0, 0]
+    unit, df = jnp.sqrt(squares / nobs), nobs - constants[0]
+    statistics, guess = sums.statistics(values, unfused(jnp.concatenate([x, (residuals / unit)[None]])), nobs)
+
+    failure = failure_of(squares, jnp.sum(diagonal(products), axis=0) * 0 + products[-1, -1])
+    failure = jnp.where(aliased & (failure != Failure.NOT_FINITE.value), Failure.ALIASED.value, failure)
+    failure = jnp.where(nobs <= len(x) + 1, Failure.TOO_FEW_ROWS.value, failure)
+    totals = nobs, df, constants[1] + 0 * df, jnp.sum(jnp.where(present, jnp.log(rows.weights), 0.0), axis=0)
+    return Prepared(pack((*statistics, df)), guess, least_squares, unit, *totals, failure).checked()
+
+
+_reduce_rows = compiled(_reduce, many_small=True)
