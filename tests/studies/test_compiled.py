@@ -69,12 +69,12 @@ def test_a_chunk_takes_a_few_transfers_and_none_of_them_holds_rows(keys, always_
     monkeypatch.setattr(np, "asarray", counted)
     jax.config.update("jax_transfer_guard_host_to_device", "log_explicit")
     try:
-        one = transfers(1)
-        for_setup, (sent, received) = len(fetched), np.subtract(transfers(5), one) / 4
+        sent, received = np.subtract(transfers(5), transfers(1)) / 4
     finally:
         jax.config.update("jax_transfer_guard_host_to_device", None)
     assert 0 < sent <= 11 and 0 < received <= 3
-    assert max(shape[0] for shape in fetched[for_setup:] if shape[0] < 1000) < len(keys["design"])
+    # The results and df have the chunk's lanes, and the t tests follow them.
+    assert fetched[-3][0] < len(keys["design"]) / 2 and fetched[-2][0] == len(keys["params"]["coef"])
 
 
 @pytest.mark.parametrize(
