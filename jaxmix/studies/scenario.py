@@ -156,7 +156,7 @@ class Setup:
 
     def draw(self, scenario: Scenario, start: int, count: int) -> Datasets:
         """Draw replicates `start` to `start + count - 1`, which are the same however they are split."""
-        covariates = {
+        covariates: Mapping[str, Any] = {
             name: covariate.draw(count, [*scenario.seed, _COVARIATES, index], start)
             for index, (name, covariate) in enumerate(self.covariates.items())
         }
@@ -198,7 +198,7 @@ class Setup:
             responses = self.model.sampler(scenario.params, self.covariates), key(_RESPONSE)
         return Placed(Samplers(columns, responses, None if self.loss is None else (self.loss, key(_LOSS))))
 
-    def _generate(self, scenario: Scenario, seed: list[int], numbers: range, drawn: dict[str, Any]) -> Datasets:
+    def _generate(self, scenario: Scenario, seed: list[int], numbers: range, drawn: Mapping[str, Any]) -> Datasets:
         """Call the user's function once per replicate, with a stream and a design of that replicate's own."""
         assert scenario.generator is not None
         function, arguments = scenario.generator
@@ -213,7 +213,7 @@ class Setup:
             if values.shape[1:2] != (len(self.design),):
                 raise DataError(f"'{name}' needs a value for each of {len(self.design)} rows, not {values.shape[1:]}.")
         responses, observed = columns.pop("y"), columns.pop("observed", None)
-        return Datasets(responses, drawn | columns, None if observed is None else present_rows(observed))
+        return Datasets(responses, {**drawn, **columns}, None if observed is None else present_rows(observed))
 
     def fit(self, scenario: Scenario, datasets: Datasets | Replicates) -> Chunk:
         """Fit every candidate to the datasets."""

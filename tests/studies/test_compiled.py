@@ -69,7 +69,8 @@ def test_a_chunk_takes_a_few_transfers_and_none_of_them_holds_rows(keys, always_
     monkeypatch.setattr(np, "asarray", counted)
     jax.config.update("jax_transfer_guard_host_to_device", "log_explicit")
     try:
-        sent, received = np.subtract(transfers(5), transfers(1)) / 4
+        # None of these replicates is left over for the second pass on the host.
+        sent, received = np.subtract(transfers(3), transfers(1)) / 2
     finally:
         jax.config.update("jax_transfer_guard_host_to_device", None)
     assert 0 < sent <= 11 and 0 < received <= 3

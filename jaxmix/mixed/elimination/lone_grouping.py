@@ -16,8 +16,8 @@ from jaxmix.numerics.lanes import sum_products, transpose, unrolled_matmul
 def _forward(covariance: Array, root: Array, coupling: Array) -> tuple[tuple[Array, Array], tuple[Array, ...]]:
     grown = unrolled_matmul(unrolled_matmul(root, covariance[:, :, None]), transpose(root))
     effects = range(len(root))
-    inverse, logdet = invert([[grown[i, j] + (i == j) for j in effects] for i in effects])
-    inverse = jnp.array(inverse)
+    entries, logdet = invert([[grown[i, j] + (i == j) for j in effects] for i in effects])
+    inverse = jnp.array(entries)
     weighted = unfused(unrolled_matmul(coupling, inverse))
     flat = (len(coupling), -1, coupling.shape[-1])
     return (sum_products(coupling.reshape(flat), weighted.reshape(flat)), logdet), (root, inverse, weighted)

@@ -150,7 +150,7 @@ def _reduce(sums: Any, constants: Array, rows: RowValues, responses: Array, obse
     both, *values = unfused([jnp.concatenate([x, y[None]]), *values])
     x, y = both[:-1], both[-1]
     products, nobs = sum_products(both, both), jnp.sum(present, axis=0, dtype=float)
-    gram, residuals, least_squares, aliased = products[:-1, :-1], y, y[:0], False
+    gram, residuals, least_squares, aliased = products[:-1, :-1], y, y[:0], jnp.zeros(len(nobs), bool)
     if len(x):
         root, pivots = inverse_root(gram, _ALIASED)
         least_squares = matmul(root, matmul(transpose(root), products[:-1, -1:]))[:, 0]
