@@ -22,6 +22,7 @@ MODULES = [
     "screening",
     "mediation",
     "studies",
+    "whole_studies",
 ]
 
 

@@ -2,8 +2,8 @@
 
     python -m benchmarks.devices [--scale 0.1] [--platform cuda] [CASE ...]
 
-Each device gets a process of its own, because JAX chooses its platform once. Datasets are drawn on the host, so both
-fit the same ones. The exit status is 1 if any case disagrees.
+Each device gets a process of its own, because JAX chooses its platform once. A seed gives the same datasets on
+both. The exit status is 1 if any case disagrees.
 """
 
 import argparse
@@ -19,6 +19,7 @@ import numpy as np
 import pandas as pd
 
 _SLOPES = {"coef": {"Intercept": 250, "time": 2.5}, "cov": {"subject": [[600, 10], [10, 35]]}, "sigma": 25}
+_INTERCEPTS = {"coef": _SLOPES["coef"], "sd": {"subject": 25}, "sigma": 25}
 _SLOPES_STUDY = {
     "design": {"layout": "longitudinal", "subjects": 40, "times": 8},
     "model": "y ~ time + (time | subject)",
@@ -26,6 +27,7 @@ _SLOPES_STUDY = {
 }
 CASES: dict[str, tuple[Any, dict[str, Any]]] = {
     "layout": ("layout-selection", {"replicates": 1000}),
+    "balanced": (_SLOPES_STUDY, {"replicates": 400_000, "model": "y ~ time + (1 | subject)", "params": _INTERCEPTS}),
     "slopes": (_SLOPES_STUDY, {"replicates": 100_000}),
     "dropout": (_SLOPES_STUDY, {"replicates": 20_000, "missing": {"dropout": 0.05}}),
     "glmm": ("power-glmm", {"replicates": 4000, "grid": {"log_odds_ratio": [0.8], "clinics": [32]}}),

@@ -1,4 +1,7 @@
-"""Why batches have their own BFGS loop: it beside Optax's L-BFGS under `vmap`, on balanced REML criteria."""
+"""Why batches have their own BFGS loop: it beside Optax's L-BFGS under `vmap`, on balanced REML criteria.
+
+And why a fit with very many parameters still begins with it.
+"""
 
 import time
 
@@ -6,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+import jaxmix as jm
 from benchmarks.timing import Ratio, best_time, print_ratios
 from jaxmix.numerics.batching import map_lanes
 from jaxmix.numerics.optimize import minimize, minimize_lbfgs
@@ -20,10 +24,23 @@ def deviance(sd: jax.Array, squares: jax.Array) -> jax.Array:
     return jnp.sum(DF * jnp.log(variance)) + DF.sum() * jnp.log(jnp.sum(squares / variance))
 
 
-def ratios() -> list[Ratio]:
+def many_parameters(effects: int = 20, groups: int = 150, size: int = 30) -> Ratio:
+    """Both from the same start, on a linear model with a wide unstructured covariance."""
+    rng, names = np.random.default_rng(0), [f"x{k}" for k in range(effects - 1)]
+    data = {"g": np.arange(groups * size) // size, **{name: rng.normal(size=groups * size) for name in names}}
+    model = jm.LMM(f"y ~ 1 + ({' + '.join(names)} | g)", data)
+    y = model.simulate({"coef": {"Intercept": 0}, "sd": {"g": rng.uniform(0.3, 1, effects)}, "sigma": 1})[0]
+    search, prepared = model.estimator.search, model.prepare(y)
+    basis, theta, *_ = search.information.chart(search.information.covariance.spectrum(prepared.guess), 0.03)
+    blank = model.estimator.readout.blank(theta)
+    theirs = best_time(lambda: search.criterion.second_try(prepared.statistics, basis, theta, blank), 2)
+    return Ratio(f"{len(theta)} parameters", best_time(lambda: model.fit(y), 2), "optax.lbfgs", theirs)
+
+
+def in_a_batch() -> list[Ratio]:
     squares = np.random.default_rng(0).chisquare(DF, (DATASETS, 3)) * (1 + REPLICATION @ [0.25, 1.0])
     solvers = [
-        lambda own: minimize(lambda sd: deviance(sd, own), jnp.ones(2), max_step=1.0).value,
+        lambda own: minimize(lambda sd: deviance(sd, own), jnp.ones(2), max_step=0.7).value,
         lambda own: deviance(minimize_lbfgs(lambda sd: deviance(sd, own), jnp.ones(2)), own),
     ]
     first, warm, values = [], [], []
@@ -35,6 +52,10 @@ def ratios() -> list[Ratio]:
             warm.append(best_time(lambda run=run: run(squares).block_until_ready()) / DATASETS)
     assert (values[0] < values[1] + 1e-6).all()
     return [Ratio("first call", first[0], "optax.lbfgs", first[1]), Ratio("per fit", warm[0], "optax.lbfgs", warm[1])]
+
+
+def ratios() -> list[Ratio]:
+    return [*in_a_batch(), many_parameters()]
 
 
 if __name__ == "__main__":

@@ -1,26 +1,31 @@
 """Do batch fits reach the best optimum? Small, unbalanced designs, where local optima are, against two references.
 
 The references are the `glmm` peer, which has no uncorrelated slopes, and the best of many random starts of our own
-optimizer. Run as `python -m benchmarks.optimum [SEED]`.
+optimizer. Half of the designs are fitted again with dropout. Run as `python -m benchmarks.optimum [SEED]`.
 """
 
 import sys
 from collections.abc import Iterator
-from dataclasses import replace
+from typing import Any
 
-import jax
 import numpy as np
 import pandas as pd
 
 import jaxmix as jm
 from benchmarks.layouts import Case
 from benchmarks.peers import glmm_logliks
+from jaxmix.mixed.fitting.optimum import Search, Start
+from jaxmix.numerics.precision import own_settings
+from jaxmix.numerics.tiles import take_lanes
+from jaxmix.results.batch import Failure
 from jaxmix.results.datasets import Datasets
 
 DATASETS = 200
 DESIGNS_PER_FORMULA = 6
+DESIGNS_WITH_DROPOUT = 3
 RANDOM_STARTS = 24
 ALLOWED = 1e-3
+_LEAST_RESIDUAL = 1e-9
 
 FORMULAS = {
     "one-way": "y ~ x + (1 | a)",
@@ -72,19 +77,54 @@ def responses(model: jm.LMM, rng: np.random.Generator) -> np.ndarray:
     return np.concatenate(parts)
 
 
-def best_of_random_starts(model: jm.LMM, Y: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    engine, size = model.batch_engine, model.design.spans[-1].stop
+def best_of_random_starts(model: jm.LMM, Y: np.ndarray, observed: Any, rng: np.random.Generator) -> np.ndarray:
+    estimator, reduction = model.pipeline(None if observed is None else frozenset())
+    information, size = estimator.search.information, model.design.spans[-1].stop
     # A search on a finer scale lets starts lie closer to zero than those of a fit do.
-    information = engine.search.information
-    search = replace(engine.search, multimodal=False, information=replace(information, noise=information.noise / 100))
-    with jax.enable_x64(True):
-        prepared = engine.prepare(Datasets(np.repeat(Y, RANDOM_STARTS, axis=0)))
-        roots = rng.normal(size=(len(prepared.unit), size, size)) * rng.lognormal(
-            -1.5, 2, (len(prepared.unit), 1, size)
+    finer = information._replace(noise=information.noise / 100)
+    facts = {"multimodal": False, "may_saturate": False}
+    search = Search.plan(estimator.search.criterion, finer, estimator.search.tolerance, model.held, **facts)
+    count = len(Y) * RANDOM_STARTS
+    roots = rng.normal(size=(count, size, size)) * rng.lognormal(-1.5, 2, (count, 1, size))
+    roots[1::3] *= np.sqrt(information.inflation)
+    with own_settings(), np.errstate(all="ignore"):
+        prepared = take_lanes(
+            estimator.prepare(reduction, Datasets(Y, {}, observed)), np.arange(count) // RANDOM_STARTS
         )
-        roots[1::3] *= np.sqrt(information.inflation)[:, None]
-        found, _ = search.run(prepared.statistics, roots @ roots.mT)
-    return np.nanmax(prepared.loglik(found.minimum.unpack().value).reshape(len(Y), -1), axis=1)
+        start = Start((roots @ roots.mT).transpose(1, 2, 0), estimator.readout.blank(prepared.unit))
+        best = search.run(prepared.statistics, start, count)
+        # With σ at zero an ML likelihood may have no maximum, and a fit rightly keeps its interior optimum.
+        loglik = np.where(best.aux.rss > _LEAST_RESIDUAL * prepared.nobs, prepared.loglik(best.deviance), -np.inf)
+    return np.fmax.reduce(loglik.reshape(len(Y), -1), axis=1)
+
+
+def dropout(data: pd.DataFrame, rng: np.random.Generator) -> np.ndarray:
+    """After each of its rows, a group of `a` leaves with a chance that keeps about three rows in four."""
+    groups = data.groupby("a")["a"]
+    survival = 0.55 ** (groups.cumcount() / groups.transform("size")).to_numpy()
+    return rng.random((DATASETS, data["a"].max() + 1))[:, data["a"]] < survival
+
+
+def compare(case: Case, model: jm.LMM, Y: np.ndarray, observed: Any, rng: np.random.Generator) -> dict[str, Any]:
+    batch = model.fit_many(Y, observed=observed)
+    # A dataset that has lost a coefficient or a variance is fitted by another model.
+    same_model = (batch.npar == model.npar) & batch.converged
+    starts = (best_of_random_starts(model, Y, observed, rng) - batch.loglik)[same_model]
+    peer = np.empty(0)
+    if "uncorrelated" not in case.name:
+        peer = glmm_logliks(case, Y[same_model], model.reml, observed if observed is None else observed[same_model])
+        peer -= batch.loglik[same_model]
+    return {
+        "design": case.name + ", with dropout" * (observed is not None),
+        "datasets": len(Y),
+        "singular": batch.singular.sum(),
+        "failed": (batch.failure == Failure.NOT_CONVERGED).sum(),
+        "unidentified": (~same_model & (batch.failure != Failure.NOT_CONVERGED)).sum(),
+        "below random starts": (starts > ALLOWED).sum(),
+        "fitted by glmm": np.isfinite(peer).sum(),
+        "below glmm": (peer > ALLOWED).sum(),
+        "above glmm": (peer < -ALLOWED).sum(),
+    }
 
 
 def main(seed: int = 0) -> None:
@@ -92,19 +132,9 @@ def main(seed: int = 0) -> None:
     for index, case in enumerate(random_cases(rng)):
         model = jm.LMM(case.formula, case.data, reml=index % 2 == 0)
         Y = responses(model, rng)
-        batch = model.fit_many(Y)
-        starts = best_of_random_starts(model, Y, rng) - batch.loglik
-        peer = np.empty(0) if "uncorrelated" in case.name else glmm_logliks(case, Y, model.reml) - batch.loglik
-        counts = {
-            "datasets": len(Y),
-            "singular": batch.singular.sum(),
-            "failed": (~batch.converged).sum(),
-            "below random starts": (starts > ALLOWED).sum(),
-            "fitted by glmm": np.isfinite(peer).sum(),
-            "below glmm": (peer > ALLOWED).sum(),
-            "above glmm": (peer < -ALLOWED).sum(),
-        }
-        rows.append({"design": case.name, **counts})
+        rows.append(compare(case, model, Y, None, rng))
+        if index % DESIGNS_PER_FORMULA < DESIGNS_WITH_DROPOUT:
+            rows.append(compare(case, model, Y, dropout(case.data, rng), rng))
     table = pd.DataFrame(rows).groupby("design", sort=False).sum()
     print(pd.concat([table, table.sum().to_frame("all").T]).to_string())
 

@@ -19,13 +19,16 @@ class Timed(NamedTuple):
     loglik: np.ndarray
 
 
-def glmm_logliks(case: Case, Y: np.ndarray, reml: bool = True) -> np.ndarray:
+def glmm_logliks(case: Case, Y: np.ndarray, reml: bool = True, observed: np.ndarray | None = None) -> np.ndarray:
     import glmm
 
     columns = case.peer_columns()
+    datasets = [{**columns, "y": y} for y in Y]
+    if observed is not None:
+        datasets = [{k: v[rows] for k, v in own.items()} for own, rows in zip(datasets, observed, strict=True)]
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        return np.array([glmm.fit({**columns, "y": y}, case.formula, satterthwaite=False, reml=reml).loglik for y in Y])
+        return np.array([glmm.fit(own, case.formula, satterthwaite=False, reml=reml).loglik for own in datasets])
 
 
 def mixedlm_loglik(formula: str, data: pd.DataFrame) -> float:

@@ -85,7 +85,7 @@ def layout() -> list[Ratio]:
             check_same(ours["loglik"], [fit.loglik for fit in fits], _SAME_LOGLIK, "log-likelihoods")
             times += seconds
         total = float(np.mean(times)) * 1000 * len(twin.fits)
-        ratios.append(Ratio(f"{name} ({run.peak_gb:.2f} GB)", run.seconds, "glmm, extrapolated", total, 12))
+        ratios.append(Ratio(f"{name} ({run.peak_gb:.2f} GB)", run.seconds, "glmm, extrapolated", total, 25))
     return ratios
 
 
