@@ -4,6 +4,7 @@ And why a fit with very many parameters still begins with it.
 """
 
 import time
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -11,8 +12,9 @@ import numpy as np
 
 import jaxmix as jm
 from benchmarks.timing import Ratio, best_time, print_ratios
+from jaxmix.mixed.fitting.criterion import Run
 from jaxmix.numerics.batching import map_lanes
-from jaxmix.numerics.optimize import minimize, minimize_lbfgs
+from jaxmix.numerics.optimize import begin_descent, minimize, minimize_lbfgs
 
 DF = np.array([256.0, 56.0, 7.0])
 REPLICATION = np.array([[0.0, 0.0], [5.0, 0.0], [5.0, 40.0]])
@@ -24,17 +26,23 @@ def deviance(sd: jax.Array, squares: jax.Array) -> jax.Array:
     return jnp.sum(DF * jnp.log(variance)) + DF.sum() * jnp.log(jnp.sum(squares / variance))
 
 
-def many_parameters(effects: int = 20, groups: int = 150, size: int = 30) -> Ratio:
+def many_parameters(effects: int, groups: int = 150, size: int = 45) -> Ratio:
     """Both from the same start, on a linear model with a wide unstructured covariance."""
     rng, names = np.random.default_rng(0), [f"x{k}" for k in range(effects - 1)]
     data = {"g": np.arange(groups * size) // size, **{name: rng.normal(size=groups * size) for name in names}}
     model = jm.LMM(f"y ~ 1 + ({' + '.join(names)} | g)", data)
     y = model.simulate({"coef": {"Intercept": 0}, "sd": {"g": rng.uniform(0.3, 1, effects)}, "sigma": 1})[0]
     search, prepared = model.estimator.search, model.prepare(y)
-    basis, theta, *_ = search.information.chart(search.information.covariance.spectrum(prepared.guess), 0.03)
-    blank = model.estimator.readout.blank(theta)
-    theirs = best_time(lambda: search.criterion.second_try(prepared.statistics, basis, theta, blank), 2)
-    return Ratio(f"{len(theta)} parameters", best_time(lambda: model.fit(y), 2), "optax.lbfgs", theirs)
+    basis, theta, curvature, _ = search.information.chart(search.information.covariance.spectrum(prepared.guess), 0.03)
+    criterion, statistics, blank = search.criterion, prepared.statistics, model.estimator.readout.blank(theta)
+    descent = begin_descent(theta, np.eye(len(theta))[..., None] / curvature, blank)
+    run = Run(descent, basis, *np.array([[1e-9], [2000], [4]]))
+    bfgs, lbfgs = (
+        partial(criterion.descend, run, statistics),
+        partial(criterion.second_try, statistics, basis, theta, blank),
+    )
+    assert bfgs().descent.best.value < criterion.evaluate(statistics, basis, lbfgs(), blank)[0] + 1e-6
+    return Ratio(f"{len(theta)} parameters", best_time(bfgs, 3), "optax.lbfgs", best_time(lbfgs, 3))
 
 
 def in_a_batch() -> list[Ratio]:
@@ -55,7 +63,7 @@ def in_a_batch() -> list[Ratio]:
 
 
 def ratios() -> list[Ratio]:
-    return [*in_a_batch(), many_parameters()]
+    return [*in_a_batch(), many_parameters(14), many_parameters(30)]
 
 
 if __name__ == "__main__":
