@@ -9,6 +9,7 @@ back as a NumPy array, from a kernel that serves every shape.
 
 import math
 from collections.abc import Callable
+from fractions import Fraction
 from functools import reduce
 from typing import Any
 
@@ -27,7 +28,9 @@ MOST_REPLICATES = 1 << 31
 _ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
 _PARITY = np.uint32(0x1BD11BDA)
 _PAIRS_PER_CALL = 1 << 14
-_ARTANH = [1 / (2 * k + 1) for k in range(9)]
+# Padé's approximant of log(1 + x) / x, which is right to rounding for 1 + x within a factor of √2 of one.
+_LOG_BELOW = [math.comb(8, k) * math.comb(16 - k, 8) for k in range(9)]
+_LOG_ABOVE = [float(sum(Fraction((-1) ** j * _LOG_BELOW[k - j], j + 1) for j in range(k + 1))) for k in range(8)]
 _SINE = [(-1) ** k / math.factorial(2 * k + 1) for k in range(10)]
 
 Transform = Callable[[Array, Array], Array]
@@ -78,9 +81,8 @@ def _uniform_pair(left: Array, right: Array) -> Array:
 def _normal_pair(radial: Array, angular: Array) -> Array:
     """Box and Muller's √(−2 log u) (cos θ, −sin θ). XLA's CPU logarithm and sine are not vectorized; series are."""
     zeros = jax.lax.clz(radial | 1)
-    mantissa = ((radial | 1) << zeros).astype(float) * 2.0**-31.5
-    z = (mantissa - 1) / (mantissa + 1)
-    log_u = 2 * z * _series(_ARTANH, z * z) - (zeros.astype(float) + 0.5) * math.log(2)
+    x = ((radial | 1) << zeros).astype(float) * 2.0**-31.5 - 1
+    log_u = x * _series(_LOG_ABOVE, x) / _series(_LOG_BELOW, x) - (zeros.astype(float) + 0.5) * math.log(2)
     turned = (angular + np.array([[0], [1 << 30]], np.uint32)).astype(np.int32).astype(float) + 0.5
     angle = (2.0**30 - jnp.abs(turned)) * (math.pi * 2.0**-31)
     return jnp.sqrt(-2 * log_u) * (angle * _series(_SINE, angle * angle))

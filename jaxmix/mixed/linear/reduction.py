@@ -66,9 +66,13 @@ def reml_constants(design: MixedDesign, reml: bool) -> AnyArray:
 
 
 class SharedReduction(NamedTuple):
-    """Datasets that share one design, so that its `reducer` does once all that does not depend on the response."""
+    """Datasets that share one design, so that its `reducer` does once all that does not depend on the response.
+
+    XLA multiplies by a stored `q_transposed` several times faster than by the transpose of `q`.
+    """
 
     q: AnyArray
+    q_transposed: AnyArray
     offset: AnyArray
     residual: Residual
     reducer: Reducer
@@ -76,19 +80,16 @@ class SharedReduction(NamedTuple):
 
     @classmethod
     def of(cls, design: MixedDesign, reducer: Reducer, reml: bool) -> Self:
-        rows, (columns, conditioning), offset = (
-            len(design.source.rows),
-            reml_constants(design, reml),
-            design.source.offset,
-        )
+        rows, offset = len(design.source.rows), design.source.offset
+        columns, conditioning = reml_constants(design, reml)
         totals = np.array([rows, rows - columns, conditioning, -design.residual.logdet])
         offset = None if offset is None else offset[:, None]
-        return cls(design.basis.q, offset, design.residual, reducer, totals[:, None])
+        return cls(design.basis.q, design.basis.q.T, offset, design.residual, reducer, totals[:, None])
 
     def __call__(self, tile: Tile) -> Prepared:
         y = self.residual.whiten(tile.responses if self.offset is None else tile.responses - self.offset)
         # dot lets other threads run while it waits for memory; the @ operator does not.
-        least_squares = self.q.T.dot(y)
+        least_squares = self.q_transposed.dot(y)
         reduced = self.reducer.reduce(y - self.q.dot(least_squares), self.q)
         nobs, df, constant, log_weights = self.totals + namespace(y).zeros(y.shape[1])
         failure = failure_of(reduced.within, reduced.squares + sum_squares(least_squares))
