@@ -21,6 +21,9 @@ if not (1, 43, 2) <= tuple(map(int, re.findall(r"\d+", pl.__version__)[:3])) < (
     )
 classes: Any = import_extra("marginaleffects.classes", "marginaleffects")
 
+# No likely code, dose, year or first identifier lies just above this.
+_NUMBERS_BEFORE_LABELS = 7_654
+
 
 class MarginalEffectsModel(classes.ModelAbstract):
     """Predictions on the response scale as a function of the coefficients.
@@ -39,7 +42,7 @@ class MarginalEffectsModel(classes.ModelAbstract):
         inverse_link: Inverse,
     ) -> None:
         self._matrix, self._inverse_link = matrix, inverse_link
-        self._levels: dict[Any, dict[float, Any]] = {}
+        self._levels: dict[Any, dict[Any, Any]] = {}
         outcome, *names = data.columns
         self._dates = [name for name in names if data[name].dtype.kind in "Mm"]
         # The package reads the variables off a formula, and would misread the bars and functions of the real one.
@@ -60,7 +63,8 @@ class MarginalEffectsModel(classes.ModelAbstract):
 
     def _column(self, column: pd.Series, is_label: bool) -> Any:
         """The package casts new data to these types. An Enum would take a number for a position among its levels, and
-        a number would take a date for its microseconds, so numbers and dates keep their own types."""
+        a number would take a date for its microseconds, so numbers and dates keep their own types. Text must be an
+        Enum, so its first positions hold their own numbers."""
         if column.dtype.kind in "Mm":
             return pl.from_pandas(column.dt.as_unit("ns" if column.dt.unit == "ns" else "us"))
         if column.dtype.kind == "b":
@@ -75,10 +79,11 @@ class MarginalEffectsModel(classes.ModelAbstract):
         if numbers.notna().all() and numbers.is_unique:
             self._levels[column.name] = dict(zip(numbers, levels, strict=True))
             return numbers.to_numpy()[codes]
-        unused = 0
+        unused = _NUMBERS_BEFORE_LABELS
         for number in numbers.dropna().sort_values():
             unused = int(number) + 1 if unused <= number < unused + len(names) else unused
-        return pl.Series(names, dtype=pl.Enum([*(f"(number {i})" for i in range(unused)), *names])).gather(codes)
+        own = self._levels[column.name] = {f"(number {i})": str(i) for i in range(unused)}
+        return pl.Series(names, dtype=pl.Enum([*own, *names])).gather(codes)
 
     def get_vcov(self, vcov: Any = True) -> Floats | None:
         if not isinstance(vcov, bool):
@@ -91,10 +96,15 @@ class MarginalEffectsModel(classes.ModelAbstract):
             if ((days := np.abs(numeric(frame[name].dropna()))) < 1e-5).all() and days.any():
                 raise DataError(f"Column '{name}' holds dates or durations in the model, but numbers in newdata.")
         known = {name: own for name, own in self._levels.items() if name in frame}
-        labels = {name: frame[name].map(lambda value, own=own: own.get(value, value)) for name, own in known.items()}
+        labels = {name: _relabelled(frame[name], own) for name, own in known.items()}
         return self._matrix(frame.assign(**labels))
 
     def get_predict(self, params: Floats, newdata: Any) -> Any:
         exog = newdata if isinstance(newdata, np.ndarray) else self.get_exog(newdata)
         mean = self._inverse_link(exog @ np.append(params, 1.0))[0]
         return pl.DataFrame({"rowid": np.arange(len(mean), dtype=np.int32), "estimate": mean})
+
+
+def _relabelled(column: pd.Series, labels: dict[Any, Any]) -> pd.Index:
+    codes, values = pd.factorize(column, use_na_sentinel=False)
+    return pd.Index([labels.get(value, value) for value in values])[codes]

@@ -61,11 +61,19 @@ def test_a_number_that_is_no_level_or_date_is_refused(data, effects, term, new):
         effects.predictions(jm.lmer(f"y ~ {term} + (1 | g)", data).to_marginaleffects(), newdata=pd.DataFrame(new))
 
 
-@pytest.mark.filterwarnings("ignore:casting from Int64:DeprecationWarning")
-def test_a_number_is_never_a_position_among_mixed_labels(data, effects):
-    model = jm.lmer("y ~ C(mixed) + (1 | g)", data).to_marginaleffects()
-    with pytest.raises((TypeError, ValueError)):
-        effects.predictions(model, newdata=pd.DataFrame({"mixed": [1, 2]}))
+@pytest.mark.filterwarnings("ignore:casting from:DeprecationWarning")
+def test_a_number_is_never_a_position_among_labels(data, effects):
+    fit, new = jm.lmer("y ~ C(mixed) + (1 | g)", data), pd.DataFrame({"mixed": [1, 2]})
+    expected, model = fit.predict(new.astype(str), random=False), fit.to_marginaleffects()
+    np.testing.assert_allclose(effects.predictions(model, newdata=new)["estimate"], expected)
+    np.testing.assert_allclose(
+        effects.avg_comparisons(model, variables={"mixed": [1, 2]})["estimate"], np.diff(expected)
+    )
+    with pytest.raises(jm.DataError, match="level '4'"):
+        effects.predictions(model, newdata=pd.DataFrame({"mixed": [4]}))
+    text = jm.lmer("y ~ plot + (1 | g)", data).to_marginaleffects()
+    with pytest.raises(jm.DataError, match="level '1'"):
+        effects.predictions(text, newdata=pd.DataFrame({"plot": [1]}))
 
 
 def test_a_polars_that_the_package_cannot_use_is_named(effects, monkeypatch):
