@@ -107,7 +107,8 @@ def _examine(search: Search, prepared: Prepared, best: Optimum, active: AnyArray
     step = (inverse * gradient).sum(1)
     gain, saddle = (step * gradient).sum(0) / 2, curvatures[-1] < _SADDLE
     inward = pinned & ~held[active, None] & (diagonal(hessian) < _SADDLE)
-    converged = finite & ~saddle & ~inward.any(0) & (gain < _NEAR_MINIMUM)
+    curves_up = finite & ~saddle & ~inward.any(0)
+    converged = curves_up & (gain < _NEAR_MINIMUM)
 
     def with_flat() -> AnyArray:
         """The parameters that do move along it are not known, but all but undetermined."""
@@ -120,7 +121,7 @@ def _examine(search: Search, prepared: Prepared, best: Optimum, active: AnyArray
         return Restart.at(information.factor(basis, away), away[size:], finite & ~converged)
 
     vague = if_any(curvatures[-1] <= _FLAT, with_flat, inverse)
-    vcov = xp.where(finite & ~saddle, 2 * matmul(directions, matmul(vague, transpose(directions))), np.nan)
+    vcov = xp.where(curves_up, 2 * matmul(directions, matmul(vague, transpose(directions))), np.nan)
 
     polished = xp.where(finite, x - converged * (directions * step).sum(1), np.nan)
     escape = if_any(finite & ~converged, leave, Restart(basis, x[size:], finite & False))

@@ -124,6 +124,19 @@ def test_a_search_that_stops_at_a_false_zero_is_taken_up_again(logistic, monkeyp
     assert fit.loglik == pytest.approx(logistic.loglik, abs=1e-6)
 
 
+def test_a_false_zero_that_cannot_be_left_has_no_standard_errors(logistic, monkeypatch):
+    examine = estimator.examine
+
+    def stay_at_zero(search, prepared, best, *others):
+        return examine(search, prepared, best._replace(zero_below=best.zero_below + np.inf), *others)
+
+    monkeypatch.setattr(estimator, "examine", stay_at_zero)
+    with pytest.warns(jm.ConvergenceWarning):
+        fit = logistic.model.fit()
+    assert fit.table()[["se", "p", "lower"]].isna().all(axis=None)
+    assert fit.anova()["p"].isna().all()
+
+
 def test_the_search_and_the_hessian_share_their_compiled_code(logistic, monkeypatch):
     estimate, shapes = criterion._descend_lane, set()
 
