@@ -83,6 +83,10 @@ class MixedModel(Model):
         """Fit every dataset with all of this model's terms. One that has a NaN or cannot estimate a term fails."""
         raise NotImplementedError
 
+    def without_empty_rows(self, datasets: Datasets) -> Datasets:
+        """The same, where rows that the covariates leave without a response to give count as not observed."""
+        return datasets
+
     @cached_property
     def most_rows_in_doubt(self) -> int:
         return most_rows_in_doubt(self.design)

@@ -64,7 +64,7 @@ def _fit_own_designs(batch: MixedBatch, which: Ints, datasets: Datasets) -> None
     model, alike = batch.model, defaultdict(list)
     columns = model.columns(datasets.varied)
     datasets = datasets._replace(covariates={name: datasets.covariates[name] for name in columns.names})
-    remains = Remains.of(model.design, columns, datasets)
+    remains = Remains.of(model.design, columns, model.without_empty_rows(datasets))
     for index in np.flatnonzero(remains.in_doubt | remains.null.any((1, 2))).tolist():
         # Adding zero turns −0 into 0.
         null = (remains.null[index].round(_SAME_NULL_DIGITS) + 0.0).tobytes()

@@ -139,6 +139,12 @@ class GLMM(MixedModel):
         varied = self._used(source.varied)
         return GLMMBatch(self, self.pipeline(varied), source, on_device and self.columns(varied).on_device)
 
+    def without_empty_rows(self, datasets: Datasets) -> Datasets:
+        outcome = self.outcome.in_lanes(self.design.source, datasets.varied)
+        has_trials = outcome.at(datasets.tile(0, datasets.count).covariates).trials.T != 0
+        observed = has_trials if datasets.observed is None else has_trials & datasets.observed
+        return datasets._replace(observed=np.broadcast_to(observed, datasets.responses.shape))
+
     def _read(self, params: Params) -> tuple[Floats, Floats, float]:
         """Return the coefficients, a square root of the conditioned covariances, and α = 1/θ, or zero."""
         coef, factor = self._read_effects(params, ["theta"] * bool(self.family.dispersion))

@@ -86,3 +86,13 @@ def test_trials_that_also_divide_the_response_are_the_weights(design):
     n, plain = np.random.default_rng(5).integers(1, 6, (1, 180)), jm.GLMM(ROLES["trials"][0], design, weights="n")
     shares = jm.GLMM("I(y / n) ~ n + (1 | g)", design, weights="n").simulate(SLOPE, covariates={"n": n})
     np.testing.assert_array_equal(shares, plain.simulate(SLOPE, covariates={"n": n}))
+
+
+def test_a_level_without_trials_is_an_empty_cell(design):
+    data, formula = design.assign(visit=np.tile(list("uvw"), 60)), "cbind(y, n - y) ~ visit + (1 | g)"
+    model, n = jm.GLMM(formula, data, nagq=1), np.where(data["visit"] == "w", 0, data["n"])[None]
+    responses = model.simulate({"coef": dict.fromkeys(model.names, 0.2), "sd": {"g": 1.0}}, covariates={"n": n})
+    batch = model.fit_many(responses, covariates={"n": n})
+    fit = jm.glmer(formula, data.assign(n=n[0], y=responses[0]), nagq=1)
+    assert (batch.loglik[0], batch.estimable[0].tolist()) == (pytest.approx(fit.loglik, abs=1e-6), [True, True, False])
+    np.testing.assert_allclose(batch.coef[0], [*fit.coef, np.nan], atol=1e-4)
