@@ -14,6 +14,8 @@ from itertools import chain, islice
 from pickle import PicklingError
 from typing import Any, NamedTuple
 
+import jax
+
 from jaxmix.errors import JaxmixError, ModelError
 from jaxmix.numerics.batching import as_worker, chosen_device, chunk_size, most_per_chunk, on_accelerator, power_of_four
 from jaxmix.numerics.stages import worth_compiling
@@ -85,6 +87,8 @@ def chunk_length(replicates: int, scenarios: int, bytes_each: int, workers: int)
 
 def compiled_chunk_length(replicates: int, scenarios: int, bytes_each: int, workers: int) -> int:
     """The same where only the datasets' statistics are stored, so that chunks can be long."""
+    # An accelerator runs one kernel at a time, however many threads feed it.
+    workers = jax.local_device_count() if on_accelerator() else workers
     share = max(16, replicates * scenarios // (_COMPILED_CHUNKS_PER_WORKER * workers))
     return power_of_four(min(share, most_per_chunk(bytes_each)) + 1) // 4
 
