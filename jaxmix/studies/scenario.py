@@ -75,6 +75,10 @@ class Setup:
         layout = recipes.build_design(scenario.design)
         self.covariates = {name: Covariate(name, options, layout) for name, options in scenario.covariates.items()}
         self.design = layout.assign(**{name: c.example(i) for i, (name, c) in enumerate(self.covariates.items())})
+        # A replicate loses the rows that draw a weight of zero, but the models must be built on all of them.
+        weights = [recipe.get("weights") for recipe in [scenario.model or {}, *scenario.candidates.values()]]
+        for name in self.covariates.keys() & {name for name in weights if isinstance(name, str)}:
+            self.design[name] = self.design[name].replace(0, 1)
         self.loss = read_loss(self.design, **keys.arguments(read_loss, scenario.missing, "missing", given=["design"]))
 
         self._latest: tuple[int, Placed[Samplers]] | None = None

@@ -8,6 +8,7 @@ import pytest
 
 import jaxmix as jm
 from jaxmix.mixed.base.batch import Chunks
+from jaxmix.mixed.fitting.optimum import Search
 from jaxmix.numerics.batching import as_worker
 from jaxmix.results.datasets import Datasets
 
@@ -128,3 +129,34 @@ def test_chunks_shrink_for_threads_but_not_inside_a_worker(monkeypatch):
     assert (count(128), count(2048)) == (4, 8)
     with as_worker():
         assert count(128) == 1
+
+
+def test_covariates_and_weights_far_from_the_models_scale_equal_their_single_fits():
+    model, rng = jm.LMM("y ~ x + (x | a)", DESIGN.assign(w=1.0), weights="w"), np.random.default_rng(3)
+    x, observed = rng.normal(size=(8, 72)), rng.random((8, 72)) < 0.9
+    Y = model.simulate(SLOPES, 8, seed=4, covariates={"x": x})
+    x = x * np.c_[[1, 1, 1, 1e4, 1e-7, 1, 1, 1e6]] + np.c_[[0, 2000, 2000, 0, 0, 1e6, 0, 0]]
+    w = rng.uniform(1, 2, (8, 72)) * np.c_[[1, 1, 1, 1, 1, 1, 1e9, 1e-9]]
+    batch = model.fit_many(Y, covariates={"x": np.where(observed, x, np.nan), "w": w})
+    for index in range(8):
+        fit = jm.lmer(model.formula, DESIGN.assign(y=Y[index], x=x[index], w=w[index])[observed[index]], weights="w")
+        assert (batch.singular[index], batch.loglik[index]) == (fit.singular, pytest.approx(fit.loglik, abs=1e-6))
+        np.testing.assert_allclose([batch.se[index], batch.df[index]], fit.table()[["se", "df"]].T, rtol=1e-3)
+        assert batch.caic[index] == pytest.approx(fit.criterion("cAIC"), abs=1e-2)
+
+
+def test_lbfgs_finishes_fits_on_which_bfgs_stalls(monkeypatch):
+    # Perfectly correlated effects with 10⁹ times the residual variance leave BFGS's line search only rounding error.
+    design, rng = jm.layouts.longitudinal(12, 5), np.random.default_rng(0)
+    Y = 3e4 * rng.normal(size=(300, 12, 1)) * np.arange(1, 6) + rng.normal(size=(300, 12, 5))
+    model = jm.LMM("y ~ time + (time | subject)", design)
+    batch = model.fit_many(Y.reshape(300, 60))
+    monkeypatch.setattr(Search, "second_try", lambda self, best, *others: best)
+    saved = batch.converged & ~model.fit_many(Y.reshape(300, 60)).converged
+    assert saved.sum() >= 3
+
+    # The REML σ² of a balanced design pools the residuals with a principal variance that is smaller than their own.
+    rotated = Y[saved] @ np.linalg.qr(np.vander(np.arange(5.0), increasing=True))[0]
+    within = (rotated[..., 2:] ** 2).sum((1, 2))
+    least = np.linalg.svd(rotated[..., :2] - rotated[..., :2].mean(1, keepdims=True))[1][:, 1] ** 2
+    np.testing.assert_allclose(batch.sigma[saved], np.sqrt(np.minimum(within / 36, (within + least) / 47)), rtol=5e-3)

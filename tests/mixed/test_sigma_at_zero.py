@@ -70,3 +70,17 @@ def test_a_pole_of_the_likelihood_does_not_replace_its_optimum():
     fit = jm.lmer("y ~ f + x + (1 | g/h)", data.assign(y=y)[(rows % 2 == 0) | (rows < 6)], reml=False)
     assert fit.sigma > 0
     assert all(fit.model.loglik(fit.params | {"sigma": fit.sigma * by}) < fit.loglik for by in (0.9, 1.1))
+
+
+def test_prediction_intervals_cover_where_sigma_is_estimated_far_too_small():
+    rng, sigma = np.random.default_rng(0), MODEL.fit_many(Y).sigma
+    (small,) = ((sigma > 0) & (sigma < 0.25)).nonzero()
+    assert len(small) >= 2
+    for index in small:
+        # Given the true parameters, a new row lies around the conditional mean with this covariance.
+        effects = np.array([[1.0, 1.0], [1.0, 2.0]])
+        gain = effects @ np.linalg.inv(effects + 0.25 * np.eye(2))
+        noise = rng.multivariate_normal([0, 0], 0.25 * (gain + np.eye(2)), (50, 20))
+        new = (Y[index].reshape(20, 2) @ gain.T + noise).reshape(50, 40)
+        table = MODEL.fit(Y[index]).predict(interval="prediction")
+        assert np.mean((table["lower"].to_numpy() < new) & (new < table["upper"].to_numpy())) > 0.93

@@ -284,3 +284,17 @@ def test_a_marginalized_pilot_is_extended(along, size, rows):
     assert (len(grown), grown[along].nunique(), grown["time"].dtype.kind) == (rows, size, "f")
     assert result.estimates.set_index("term").loc["time", "true"] == pytest.approx(pilot.coef["time"])
     assert result.fits["failed"].item() == 0
+
+
+def test_a_row_that_draws_a_weight_of_zero_is_lost():
+    model = {"formula": "y ~ time + (1 | subject)", "weights": "w"}
+    result = jm.study(
+        design=jm.layouts.longitudinal(12, 5),
+        model=model,
+        covariates={"w": {"distribution": "poisson", "mean": 1.5}},
+        params={"coef": {"Intercept": 0, "time": 1}, "sd": {"subject": 1}, "sigma": 1},
+        replicates=3,
+    )
+    data, row = result.dataset(0, 2), result.replicates().iloc[2]
+    assert row["nobs"] == (data["w"] > 0).sum() < 60
+    assert row["loglik"] == pytest.approx(jm.lmer(data=data, **model).loglik, abs=1e-7)

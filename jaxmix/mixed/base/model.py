@@ -23,6 +23,7 @@ from jaxmix.mixed.design.lost_rows import most_rows_in_doubt
 from jaxmix.mixed.design.matrices import MixedDesign
 from jaxmix.mixed.design.nesting import Nesting
 from jaxmix.mixed.design.parameters import named_components, read_factor
+from jaxmix.mixed.design.rescaling import rescaled_designs
 from jaxmix.numerics.arrays import Bools, Floats
 from jaxmix.numerics.batching import map_chunks
 from jaxmix.numerics.random import Seed
@@ -74,7 +75,11 @@ class MixedModel(Model):
         self, Y: ArrayLike, *, covariates: Covariates | None = None, observed: ArrayLike | None = None
     ) -> BatchFit:
         datasets = self._datasets(Y, covariates, observed)
-        return self.fit_source(datasets, isinstance(Y, jax.Array) or worth_compiling(datasets.count))
+        batch = self.fit_source(datasets, isinstance(Y, jax.Array) or worth_compiling(datasets.count))
+        for which, design in rescaled_designs(self.design, datasets) if datasets.covariates else ():
+            own = jax.tree.map(np.asarray, datasets.take(which))
+            batch.put(which, self.with_design(design, self.held).fit_source(own, worth_compiling(len(which))))
+        return batch
 
     def fit_source(self, source: Source, on_device: bool) -> MixedBatch:
         return fit_again(self.fit_as_given(source, on_device), source)

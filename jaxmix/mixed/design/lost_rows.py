@@ -93,7 +93,7 @@ def own_design(design: MixedDesign, covariates: Mapping[str, Floats], present: B
 
     own = frame[present].assign(**{name: decoded(name, values[present]) for name, values in covariates.items()})
     source = design.source._replace(rows=complete_rows(own, list(own)), weights=None, offset=None, zero_weights=0)
-    return MixedDesign(source, states=design.fixed.states)
+    return MixedDesign(source, states=design.states)
 
 
 class RecodedDesign(MixedDesign):

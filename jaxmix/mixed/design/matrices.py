@@ -175,7 +175,7 @@ class MixedDesign(Immutable):
                 if any((term.effects, term.correlated) == (other.effects, other.correlated) for other in terms)
                 else [term]
             )
-        self.groupings = tuple(_grouping(terms, frame, self.residual) for terms in by_group.values())
+        self.groupings = tuple(_grouping(terms, frame, self.residual, states) for terms in by_group.values())
         if len({grouping.name for grouping in self.groupings}) < len(self.groupings):
             raise DataError("A grouping column has the name of an interaction of others. Rename it without ':'.")
         self.covariance = block_diagonal(*(grouping.covariance.blocks for grouping in self.groupings))
@@ -185,6 +185,12 @@ class MixedDesign(Immutable):
                 f"The random terms have {count:,} variances and covariances, past the limit of "
                 f"{MOST_COVARIANCE_PARAMETERS}. For a factor f, '(1 | g) + (1 | g:f)' is a lean form of '(f | g)'."
             )
+
+    @property
+    def states(self) -> dict[str, State]:
+        """What the formula learned from the data, such as a spline's knots."""
+        recipes = [self.fixed, *(recipe for grouping in self.groupings for recipe in grouping.recipes)]
+        return {call: state for recipe in recipes for call, state in recipe.states.items()}
 
     @cached_property
     def to_coef(self) -> Floats:
@@ -229,14 +235,16 @@ def _row_notes(source: Source) -> list[str]:
     return [f"{source.zero_weights} of {rows.total} rows were dropped for {cause}{also}."]
 
 
-def _grouping(terms: Sequence[RandomTerm], frame: pd.DataFrame, residual: Residual) -> Grouping:
+def _grouping(
+    terms: Sequence[RandomTerm], frame: pd.DataFrame, residual: Residual, states: Mapping[str, State]
+) -> Grouping:
     columns = terms[0].group
     name = ":".join(columns)
     codes = combine([factor(frame[column]).codes for column in columns])
     count = int(codes.max()) + 1
     if count < 2:
         raise DataError(f"The grouping factor '{name}' has a single level, so its variance cannot be estimated.")
-    recipes, matrices = zip(*(build_design(term.effects, frame) for term in terms), strict=True)
+    recipes, matrices = zip(*(build_design(term.effects, frame, states) for term in terms), strict=True)
     effects = tuple(effect for recipe in recipes for effect in recipe.names)
     repeated = [effect for index, effect in enumerate(effects) if effect in effects[:index]]
     if repeated:

@@ -19,7 +19,7 @@ from jaxmix.results.noted import NotedTable
 
 _STEP = 1e-4
 _LONG = 10.0
-_LEAST_DF = 2.0
+_LEAST_DF = 1.0
 
 
 def predict(
