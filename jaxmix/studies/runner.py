@@ -162,7 +162,7 @@ def _tally_stored(
             gaps.append(span)
         else:
             tallies.add(span.scenario, span.start, chunk)
-            columns[span.scenario] = chunk.columns
+            columns[span.scenario] = chunk.answers
     return gaps, columns
 
 
