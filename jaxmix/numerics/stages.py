@@ -51,9 +51,13 @@ def stage(function: Callable[..., T]) -> Callable[..., T]:
     return call
 
 
-def worth_compiling(datasets: int, batches: int = 1) -> bool:
-    """Whether batches of so many datasets run wholly on the device. A small job is done before that has compiled."""
-    return datasets >= FEWEST_COMPILED or datasets * batches >= _FEWEST_IN_ALL or (datasets > 1 and on_accelerator())
+def worth_compiling(datasets: int, scenarios: int = 0) -> bool:
+    """Whether a batch, or each of a study's `scenarios`, runs wholly on the device.
+
+    A small job is done before that has compiled. A batch gains less than a study, whose drawing is compiled too.
+    """
+    is_large = datasets >= FEWEST_COMPILED * (1 if scenarios else 2) or datasets * scenarios >= _FEWEST_IN_ALL
+    return is_large or (datasets > 1 and on_accelerator())
 
 
 def to_host(tree: T, count: int) -> T:
