@@ -41,8 +41,8 @@ def scale(state: State, x: Floats, center: Any = True, scale: Any = True) -> Flo
     """(x − center) / scale. TRUE stands for the mean, and for the root mean square about the center with n − 1."""
     if not state:
         state["center"] = x.mean() if center is True else float(center)
-        spread = np.sqrt(np.sum((x - state["center"]) ** 2) / (len(x) - 1))
-        state["scale"] = spread if scale is True else 1.0 if scale is False else float(scale)
+        root_mean_square = np.sqrt(np.sum((x - state["center"]) ** 2) / (len(x) - 1))
+        state["scale"] = root_mean_square if scale is True else 1.0 if scale is False else float(scale)
         if scale is True and np.ptp(x) == 0:
             raise ValueError("a constant cannot be scaled")
     return (x - state["center"]) / state["scale"]

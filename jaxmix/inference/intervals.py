@@ -71,9 +71,9 @@ def delta_intervals(
 def _range(estimates: Estimands, function: Function, coef_se: Floats) -> tuple[float, float]:
     """Which of −1, 0 and 1 bound a function, as a variance or a share, judged at parameters of every size."""
     random, probes = generator(0), {}
-    spread = 10 ** random.uniform(-1, 1.3, _PROBES)
+    distances = 10 ** random.uniform(-1, 1.3, _PROBES)
     for name, value in estimates.items():
-        kind, noise = estimates.kind(name), spread * random.standard_normal(_PROBES)
+        kind, noise = estimates.kind(name), distances * random.standard_normal(_PROBES)
         if name in estimates.coefficients:
             noise = np.sinh(noise) * (abs(value) + coef_se[estimates.coefficients.index(name)])
         with np.errstate(all="ignore"):

@@ -89,8 +89,8 @@ class Variates(NamedTuple):
             tries = min(1 + _FEW_VALUES // counter.size, _MOST_TRIES_AT_ONCE) if xp is np else 1
             counters = counter + size * np.arange(tries, dtype=np.uint32).reshape(-1, *[1] * counter.ndim)
             proposed, accepted = propose(*streams.uniform_pair(key, counters, replicate), *own)
-            for one, stands in zip(proposed[::-1], accepted[::-1], strict=True):
-                chosen = xp.where(stands, one, chosen)
+            for one, is_accepted in zip(proposed[::-1], accepted[::-1], strict=True):
+                chosen = xp.where(is_accepted, one, chosen)
             return (chosen, counters[-1] + size), ~accepted.any(0)
 
         rows, lanes = xp.indices(wanted.shape, np.uint32)

@@ -191,7 +191,7 @@ class BatchFit(Summarized):
         """The counts of failed and singular fits, and the spread of the estimates among those that converged."""
         coef = np.where(self.estimable, self.coef, np.nan)
         estimates = pd.DataFrame({**dict(zip(self.names, coef.T, strict=True)), **self.parameters}, dtype=float)
-        spread = estimates[self.converged].agg(["mean", "std", "min", "max"]).T.rename(columns={"std": "sd"})
+        moments = estimates[self.converged].agg(["mean", "std", "min", "max"]).T.rename(columns={"std": "sd"})
         facts = {"Failed": int((~self.converged).sum()), "Singular": int(self.singular.sum())}
-        tables, notes = {"Estimates of the converged fits": spread}, [*self.notes, *self.failure_notes]
+        tables, notes = {"Estimates of the converged fits": moments}, [*self.notes, *self.failure_notes]
         return Summary.of(f"Fits of {len(self):,} datasets", facts, tables, notes)

@@ -146,10 +146,10 @@ class Screening(Selector):
 
         def by_term(values: Any, failed: Any) -> NDArray[Any]:
             # The padding, at position −1, lands in a last column that is cut off.
-            spread = np.zeros((len(values), len(terms) + 1), values.dtype)
-            np.put_along_axis(spread, positions, values, axis=1)
-            spread[~converged] = failed
-            return spread[:, :-1]
+            by_term = np.zeros((len(values), len(terms) + 1), values.dtype)
+            np.put_along_axis(by_term, positions, values, axis=1)
+            by_term[~converged] = failed
+            return by_term[:, :-1]
 
         coef = by_term(found.coef * data.scale[:, None], np.nan)
         coef[:, 0] += data.mean

@@ -175,9 +175,9 @@ def _coefficients(chunk: Chunk) -> list[Any]:
 
 
 def _count_unequal(before: Floats, now: Floats) -> int:
-    """The replicates in which a result moved by more than a small share of its spread."""
-    spread = np.ma.masked_invalid(before).std(axis=1, keepdims=True).filled(0.0)
-    equal = np.isclose(now, before[:, : now.shape[1]], _TOLERANCE, _FIT_TOLERANCE * spread + 1e-12, equal_nan=True)
+    """The replicates in which a result moved by more than a small share of its standard deviation."""
+    sd = np.ma.masked_invalid(before).std(axis=1, keepdims=True).filled(0.0)
+    equal = np.isclose(now, before[:, : now.shape[1]], _TOLERANCE, _FIT_TOLERANCE * sd + 1e-12, equal_nan=True)
     return int((~equal).any(axis=0).sum())
 
 

@@ -95,7 +95,7 @@ def extend(data: Data, size: int, along: str | None = None, groups: Sequence[str
         raise DataError("The data have no rows to copy.")
     counts = np.bincount(codes[codes >= 0])
     _checked_rows([size, round(counts.mean())])
-    labels, copied = _labels(size), _spread(frame, codes, size)
+    labels, copied = _labels(size), _copied_levels(frame, codes, size)
     if is_measure:
         # Where no groups are stated, whole numbers may as well be the identifiers of subjects.
         may_be_labels = not names and levels.dtype.kind in "iuf" and not np.mod(levels, 1).any()
@@ -144,7 +144,7 @@ def _check_untied(frame: pd.DataFrame, codes: Ints, size: int, along: str) -> No
         )
 
 
-def _spread(frame: pd.DataFrame, codes: Ints, size: int) -> Ints:
+def _copied_levels(frame: pd.DataFrame, codes: Ints, size: int) -> Ints:
     """Choose `size` levels: each equally often, and the rest evenly spaced once like levels stand together."""
     levels = int(codes.max()) + 1
     by_level = frame[codes >= 0].groupby(codes[codes >= 0])
