@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike
 
 from jaxmix.data.columns import factor, numeric
 from jaxmix.data.frames import Data, as_frame, select
+from jaxmix.data.totals import may_end_in_total
 from jaxmix.errors import DataError, listed
 from jaxmix.numerics.arrays import Floats, Ints
 from jaxmix.results.summary import format_value
@@ -28,13 +29,17 @@ _ROUNDING = 1e-6
 
 @dataclass(frozen=True)
 class Coding:
-    """One factor: the settings that stand for −1 and +1. They are labels where it is `categorical`."""
+    """One factor: the settings that stand for −1 and +1. They are labels where it is `categorical`.
+
+    Dates and durations count in days from their `origin`.
+    """
 
     name: str
     low: Any
     high: Any
     two_level: bool = False
     categorical: bool = False
+    origin: pd.Timestamp | pd.Timedelta | None = None
 
     @property
     def middle(self) -> float:
@@ -60,10 +65,10 @@ class Coding:
         return self.code(column if self.categorical else numeric(column, fitted))
 
     def setting(self, coded: float) -> Any:
-        """The setting that a coded value stands for."""
-        if abs(coded) == 1:
-            return self.high if coded > 0 else self.low
-        return self.middle + self.half_range * float(coded)
+        """The setting that a coded value stands for, as the data would hold it."""
+        end = self.high if coded > 0 else self.low
+        value = end if abs(coded) == 1 else self.middle + self.half_range * float(coded)
+        return value if self.origin is None else self.origin + pd.Timedelta(np.timedelta64(round(value * 864e5), "ms"))
 
 
 def _rounded(coded: Floats) -> Floats:
@@ -82,16 +87,18 @@ def plain_numbers(frame: pd.DataFrame, names: Sequence[str]) -> Floats | None:
     if not is_plain or not len(frame) or any(present.count(name) != 1 for name in names):
         return None
     values = frame.to_numpy(float)[:, [present.index(name) for name in names]]
-    return values if np.isfinite(values).all() else None
+    return values if np.isfinite(values).all() and not may_end_in_total(values.T) else None
 
 
 def read_factors(frame: pd.DataFrame, names: Sequence[str], values: Floats | None) -> tuple[tuple[Coding, ...], Floats]:
     """Code columns from their observed ranges or by their two labels. `values` holds them, if they are plain."""
-    labels = {}
+    labels, origins = {}, {}
     if values is None:
         values = np.empty((len(frame), len(names)))
         for position, name in enumerate(names):
-            values[:, position], labels[name] = _read_column(frame[name])
+            values[:, position], labels[name] = _read_column(column := frame[name])
+            if (kind := column.dtype.kind) in "Mm":
+                origins[name] = (pd.Timestamp(0, tz=column.dt.tz) if kind == "M" else pd.Timedelta(0)).as_unit("s")
     low, high = values.min(axis=0), values.max(axis=0)
     for name in compress(names, low == high):
         raise DataError(
@@ -100,7 +107,9 @@ def read_factors(frame: pd.DataFrame, names: Sequence[str], values: Floats | Non
         )
     two_level = ((values == low) | (values == high)).all(axis=0).tolist()
     codings = tuple(
-        Coding(name, levels[0], levels[1], flag, True) if (levels := labels.get(name)) else Coding(name, lo, hi, flag)
+        Coding(name, levels[0], levels[1], flag, True)
+        if (levels := labels.get(name))
+        else Coding(name, lo, hi, flag, origin=origins.get(name))
         for name, flag, lo, hi in zip(names, two_level, low.tolist(), high.tolist(), strict=True)
     )
     return codings, _rounded((values - (low + high) / 2) / ((high - low) / 2))

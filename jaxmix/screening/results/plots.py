@@ -110,24 +110,27 @@ def plot_profile(fit: Selection, at: Mapping[str, Any]) -> Plot:
     """One panel for each factor in the model, with a 95% confidence band for the mean response."""
     runs = fit.model.runs
     check_keys(at, "at", [], [*fit.model.factors, *([runs.block] if runs.block else [])])
-    held = {**{f.name: f.low if f.two_level else f.middle for f in runs.factors}, **at}
+    held = {**{f.name: f.setting(-1 if f.two_level else 0) for f in runs.factors}, **at}
     shown = [runs.factors[index] for index in runs.terms.factors_in(fit.positions)] or list(runs.factors)
     here = fit.predict(held).iloc[0]
     with panels(len(shown), (2.5, 2.5), _PANELS_IN_A_ROW, sharey=True) as (plot, grid):
         for axes, factor in zip(grid, shown, strict=True):
-            settings = [factor.low, factor.high] if factor.two_level else np.linspace(factor.low, factor.high, 41)
+            settings = [factor.setting(coded) for coded in np.linspace(-1, 1, 2 if factor.two_level else 41)]
             line = fit.predict(pd.DataFrame({**held, factor.name: settings}), interval="confidence")
-            position = held[factor.name]
+            position = factor.code_column(pd.Series([held[factor.name]]), runs.rows.frame[factor.name].dtype)[0]
             if factor.two_level:
                 axes.vlines([0, 1], line["lower"], line["upper"], color=COLOURS[0])
                 axes.plot([0, 1], line["estimate"], "o:", color=COLOURS[0], markersize=4)
                 label_ticks(axes.set_xticks, [format_value(setting) for setting in settings])
                 axes.set_xlim(-0.4, 1.4)
-                position = (factor.code([position])[0] + 1) / 2
+                position = (position + 1) / 2
             else:
-                axes.fill_between(settings, line["lower"], line["upper"], color=COLOURS[0], alpha=0.2, linewidth=0)
-                axes.plot(settings, line["estimate"], color=COLOURS[0])
+                along, position = np.linspace(factor.low, factor.high, 41), factor.middle + factor.half_range * position
+                axes.fill_between(along, line["lower"], line["upper"], color=COLOURS[0], alpha=0.2, linewidth=0)
+                axes.plot(along, line["estimate"], color=COLOURS[0])
                 axes.set_xticks([factor.low, factor.middle, factor.high])
+                if factor.origin is not None:
+                    axes.set_xticks([factor.low, factor.high], [str(end) for end in settings[::40]], fontsize="x-small")
             axes.axhline(here, color=GREY, linewidth=0.6)
             axes.plot(position, here, "o", color=COLOURS[1])
             axes.set_xlabel(f"{factor.name} = {format_value(held[factor.name], 4)}")

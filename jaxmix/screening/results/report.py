@@ -87,7 +87,7 @@ def summary(fit: Selection) -> Summary:
     tables["Coefficients, in coded units"] = fit.table().drop(columns="df")
     closing = [f"In coded units: {fit.equation()}"]
     if any((factor.low, factor.high) != (-1, 1) for factor in runs.factors):
-        ends = [[format_value(factor.low, 10), format_value(factor.high, 10)] for factor in runs.factors]
+        ends = [[format_value(factor.setting(end), 10) for end in (-1, 1)] for factor in runs.factors]
         tables["Coding"] = pd.DataFrame(ends, index=model.factors, columns=["-1", "+1"])
         labels = any(runs.factors[index].categorical for index in runs.terms.factors_in(fit.positions))
         closing.append(f"In natural units{', with labels as -1 and +1' if labels else ''}: {fit.equation('natural')}")

@@ -50,7 +50,14 @@ class BestSettings(Summarized):
     def to_dict(self) -> dict[str, Any]:
         """The results as plain Python values."""
         return {
-            "settings": self.settings.to_dict(),
+            "settings": {
+                name: value.isoformat()
+                if isinstance(value, pd.Timestamp)
+                else str(value)
+                if isinstance(value, pd.Timedelta)
+                else value
+                for name, value in self.settings.items()
+            },
             "predictions": self.predictions.to_dict("index"),
             "desirability": self.desirability,
             "free": list(self.free),
