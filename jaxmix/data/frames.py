@@ -12,6 +12,7 @@ from jaxmix.data.columns import FromText, compact, place, stray_cell
 from jaxmix.data.columns import finite as finite
 from jaxmix.data.conversion import foreign_frame, standard
 from jaxmix.data.spelling import NO_LABEL, folded, tidy, without_zero_decimals
+from jaxmix.data.totals import check_totals, may_end_in_total
 from jaxmix.errors import DataError, listed, suggestion
 from jaxmix.numerics.arrays import Bools, Ints, namespace
 
@@ -92,12 +93,16 @@ def _respelled(frame: pd.DataFrame, name: str) -> Any:
 
 
 def complete_rows(
-    frame: Data, names: Iterable[str], extra: Mapping[str, ArrayLike] | None = None, keep: Bools | None = None
+    frame: Data,
+    names: Iterable[str],
+    extra: Mapping[str, ArrayLike] | None = None,
+    keep: Bools | None = None,
+    to_fit: bool = False,
 ) -> Rows:
     """Keep the rows with a value in every named column, and among those only where `keep` is true.
 
     `extra` adds columns that were given as arrays. In the result numbers have NumPy types, and text is categorical
-    with only the levels that occur.
+    with only the levels that occur. Data `to_fit` must not begin or end with a row of totals.
     """
     wanted = dict.fromkeys(names)
     frame = as_frame(frame, wanted)
@@ -120,6 +125,8 @@ def complete_rows(
             raise DataError(f"No rows are left to fit: column '{name}' has no value in any row.")
         cause = f" once those with missing values in {listed(incomplete)} are dropped" if incomplete else ""
         raise DataError(f"No rows are left to fit{cause}.")
+    if to_fit and may_end_in_total(arrays.values()):
+        check_totals(pd.DataFrame(dict(enumerate(arrays.values())), index=frame.index))
     is_whole = len(kept) == len(frame)
     index = frame.index.copy() if is_whole else frame.index[kept]
     cut = {name: array.copy() if is_whole else _cut(array, kept, frame.index) for name, array in arrays.items()}

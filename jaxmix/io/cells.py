@@ -115,6 +115,10 @@ def typed_frame(table: Table, rules: Conventions) -> pd.DataFrame:
             arrays[position] = _measurements(column, mark, rules)
         else:
             arrays[position] = _words(column, rules, writes_na)
+        if (parsed := table.columns[position].numbers) is not None:
+            if column.name in (rules.labels or ()) or arrays[position].dtype != float:
+                raise DataError(f"Column '{column.name}' must be read as it is written.")
+            arrays[position] = np.where(np.isnan(parsed), arrays[position], parsed)
     return pd.DataFrame(dict(sorted(arrays.items())), index=lines, copy=False).set_axis(table.names, axis=1)
 
 

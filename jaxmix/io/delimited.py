@@ -1,8 +1,10 @@
 """Splitting delimited text into cells, which stay text until their columns are typed.
 
-pandas tells neither a row's line nor its count of cells, and is slow to give cells as they are written.
+pandas tells neither a row's line nor its count of cells, and is slow to give cells as they are written. It parses
+only the fractions in the middle of a long file, which as Python strings would take most of the time.
 """
 
+import csv
 import io
 import re
 from collections import Counter
@@ -12,12 +14,15 @@ import numpy as np
 import pandas as pd
 
 from jaxmix.data.columns import compact
-from jaxmix.data.spelling import are_numbers
+from jaxmix.data.spelling import NEVER_LABELS, are_numbers, read_numbers
 from jaxmix.errors import DataError
 from jaxmix.io.grid import Cells, Grid, check_size
-from jaxmix.numerics.arrays import Ints
+from jaxmix.numerics.arrays import Floats, Ints
 
 _SAMPLE = 100
+_END_ROWS = 500
+# Before version 3.1, pandas misses the last digits of a number unless it is asked not to.
+_EXACTLY = {"float_precision": "round_trip"} if tuple(map(int, pd.__version__.split(".")[:2])) < (3, 1) else {}
 _SEPARATORS = "\t;|,"
 _LONGEST_COMPARED = 200
 _FIRST_BYTES = np.array([256**count - 1 for count in range(9)], np.uint64)
@@ -25,12 +30,12 @@ _IN_QUOTES = r' *+"([^"]*+(?:""[^"]*+)*+)("?)'
 _QUOTED_WORD = re.compile(f"^{_IN_QUOTES}", re.MULTILINE)
 
 
-def split_text(encoded: bytes) -> tuple[Grid, str]:
-    """Return the cells of UTF-8 text without zero bytes, and their separator."""
+def split_text(encoded: bytes, missing: list[float], parse: bool) -> tuple[Grid, str]:
+    """Return the cells of UTF-8 text without zero bytes, and their separator. `missing` numbers are never parsed."""
     if b"\r" in encoded:
         encoded = encoded.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
     head = b"".join(islice((line for line in io.BytesIO(encoded) if line != b"\n"), 2 * _SAMPLE))
-    scores = {separator: _regularity(_masked(head, separator), separator) for separator in _SEPARATORS}
+    scores = {mark: _regularity(_masked(head, mark), mark) for mark in _SEPARATORS if mark.encode() in head}
     separator = max(scores, key=scores.__getitem__) if any(scores.values()) else ","
     text = _masked(encoded, separator)
     check_size(count := text.count(b"\n") - 1, 1 + text.count(separator.encode()) // count)
@@ -43,11 +48,49 @@ def split_text(encoded: bytes) -> tuple[Grid, str]:
     if b"\r" in text:
         _check_quotes(encoded, separator, int(np.bincount(widths).argmax()))
         lines += np.searchsorted(np.flatnonzero(octets == ord("\r")), bounds[first[:-1]])
-    columns, stops = [], bounds[first[:-1]]
+    spans, stops = [], bounds[first[:-1]]
     for position in range(widths.max()):
         starts, stops = stops + 1, bounds[first[:-1] + np.minimum(position + 1, widths)]
-        columns.append(_cells(text, starts, np.maximum(stops - starts, 0), separator))
+        spans.append((starts, np.maximum(stops - starts, 0)))
+    is_long = len(widths) > 4 * _END_ROWS and widths[_END_ROWS:-_END_ROWS].min() == len(spans)
+    parsed = _fractions(text, spans, separator) if parse and is_long else {}
+    columns = []
+    for position, (starts, lengths) in enumerate(spans):
+        if (numbers := parsed.get(position)) is None:
+            columns.append(_cells(text, starts, lengths, separator))
+            continue
+        numbers[np.isin(numbers, missing)] = np.nan
+        rows = np.flatnonzero(np.isnan(numbers))
+        rest = _cells(text, starts[rows], lengths[rows], separator)
+        codes = np.full(len(numbers), len(rest.words), np.int32)
+        codes[rows] = rest.codes
+        columns.append(Cells(codes, np.array([*rest.words, "0"], object), numbers))
     return Grid(columns, pd.Index(lines, name="file line"), widths), separator
+
+
+def _fractions(text: bytes, spans: list[tuple[Ints, Ints]], separator: str) -> dict[int, Floats]:
+    """Parse all but the ends of the columns whose first rows are different fractions and show their decimal mark."""
+    marks, sample = {}, slice(_END_ROWS - _SAMPLE, _END_ROWS)
+    for position, (starts, lengths) in enumerate(spans):
+        words = list(set(_cells(text, starts[sample], lengths[sample], separator).words) - NEVER_LABELS)
+        if 2 * len(words) > _SAMPLE and len(readings := read_numbers(words, ".,")) == 1:
+            marks[position] = next(iter(readings))
+    if len(set(marks.values())) != 1:
+        return {}
+    mark, middle = marks[min(marks)], text[spans[0][0][_END_ROWS] : spans[0][0][-_END_ROWS]].replace(b"\0", b" ")
+    if mark == separator or (mark == "," and b"." in middle):
+        return {}
+    as_split = {"sep": separator, "lineterminator": "\n", "quoting": csv.QUOTE_NONE, "skip_blank_lines": False}
+    as_numbers = {"decimal": mark, "na_values": NEVER_LABELS, "keep_default_na": False, "low_memory": False}
+    frame = pd.read_csv(
+        io.BytesIO(middle), names=range(len(spans)), usecols=list(marks), **as_split, **as_numbers, **_EXACTLY
+    )
+    return {
+        position: np.pad(column.to_numpy(), _END_ROWS, constant_values=np.nan)
+        for position, column in frame.items()
+        # Numbers that repeat and have no minus may name groups, where 7.1 is not 7.10.
+        if column.dtype == float and (column.min() < 0 or 2 * column.nunique() > len(column) + 2 * _END_ROWS)
+    }
 
 
 def _masked(encoded: bytes, separator: str) -> bytes:

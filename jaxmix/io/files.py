@@ -7,6 +7,7 @@ import os
 import sys
 import zlib
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -14,12 +15,13 @@ from typing import Any
 import pandas as pd
 
 from jaxmix.data.spelling import tidy
+from jaxmix.data.totals import check_totals
 from jaxmix.errors import DataError, SizeLimitError, check_choice
 from jaxmix.io.cells import RUNS_AS_FORMULA, Conventions, typed_frame, unescaped
 from jaxmix.io.delimited import split_text
 from jaxmix.io.layout import find_table
+from jaxmix.io.marked_totals import check_marked_totals
 from jaxmix.io.parquet import read_parquet
-from jaxmix.io.totals import check_totals
 from jaxmix.io.workbooks import read_sheet, workbook_bytes
 
 MOST_BYTES = 2_000_000_000
@@ -58,15 +60,25 @@ def read_table(
         elif content.startswith(b"PK\x03\x04"):
             frame = typed_frame(find_table(read_sheet(content, sheet)), rules)
         else:
-            grid, separator = split_text(_as_utf8(content, encoding))
-            table = find_table(grid)
-            table = table._replace(names=[unescaped(name) for name in table.names])
-            frame = typed_frame(table, replace(rules, separator=separator))
+            frame = _read_text(_as_utf8(content, encoding), rules)
         check_totals(frame)
+        check_marked_totals(frame)
     except DataError as error:
         name = "standard input" if source == "-" else f"'{source}'"
         raise DataError(f"Cannot read {name}. {error}") from error.__cause__
     return frame.astype(dict.fromkeys(declared & set(frame.columns), "category")) if declared else frame
+
+
+def _read_text(encoded: bytes, rules: Conventions) -> pd.DataFrame:
+    def read(parse: bool) -> pd.DataFrame:
+        grid, separator = split_text(encoded, rules.missing_numbers, parse)
+        table = find_table(grid)
+        table = table._replace(names=[unescaped(name) for name in table.names])
+        return typed_frame(table, replace(rules, separator=separator))
+
+    with suppress(DataError):  # Labels, and messages about a cell, need every cell as it is written.
+        return read(parse=True)
+    return read(parse=False)
 
 
 def _words(given: Iterable[str]) -> set[str]:

@@ -8,16 +8,20 @@ from numpy.typing import NDArray
 
 from jaxmix.data.columns import compact
 from jaxmix.errors import SizeLimitError
-from jaxmix.numerics.arrays import Bools, Ints
+from jaxmix.numerics.arrays import Bools, Floats, Ints
 
 MOST_CELLS = 200_000_000
 
 
 class Cells(NamedTuple):
-    """One column: row i holds `words[codes[i]]`. An empty cell is ''."""
+    """One column: row i holds `words[codes[i]]`. An empty cell is ''.
+
+    Cells that were parsed at once read '0', and have their value in `numbers`, which is NaN in the other rows.
+    """
 
     codes: Ints
     words: NDArray[Any]
+    numbers: Floats | None = None
 
     def at(self, row: int) -> Any:
         return self.words[self.codes[row]]
@@ -32,7 +36,7 @@ class Cells(NamedTuple):
     def take(self, rows: Ints) -> "Cells":
         """Keep some rows, given in rising order. Where they are consecutive, nothing is copied."""
         which = slice(rows[0], rows[-1] + 1) if rows[-1] - rows[0] < len(rows) else rows
-        return Cells(self.codes[which], self.words)
+        return Cells(self.codes[which], self.words, None if self.numbers is None else self.numbers[which])
 
 
 class Grid(NamedTuple):

@@ -90,7 +90,9 @@ class Mediation(Analysis):
         )
         frame = as_frame(data)
         present = [name for name in roles.responses if name in frame.columns]
-        self.rows = complete_rows(frame, [*roles.predictors, *present, *([] if group is None else [group])])
+        self.rows = complete_rows(
+            frame, [*roles.predictors, *present, *([] if group is None else [group])], to_fit=True
+        )
         self._columns = tuple(frame.columns)
         self._responses, self._notes = self._read_responses() if len(present) == len(roles.responses) else (None, [])
         self.design = Design(roles, self.rows.frame, self._categorical(categorical), self._responses, x_values)

@@ -118,7 +118,7 @@ def read_source(
     names = [name for name in parsed.response_columns if _has_column(frame, name)] + names
     for key, array in arrays.items():
         _check_order(key, array, frame.index)
-    rows = complete_rows(frame, names, arrays)  # type: ignore[arg-type]
+    rows = complete_rows(frame, names, arrays, to_fit=True)  # type: ignore[arg-type]
     zeros = 0
     if weights is not None:
         values = numeric(rows.frame[keys["weights"]])

@@ -43,7 +43,9 @@ class Runs:
         values = plain_numbers(frame, named)
         self.no_response = None if values is not None and self.response else _why_no_response(frame, self.response)
         if values is None:
-            self.rows = complete_rows(frame, [name for name in named if name != self.response or not self.no_response])
+            self.rows = complete_rows(
+                frame, [name for name in named if name != self.response or not self.no_response], to_fit=True
+            )
         else:
             private = pd.DataFrame(values, frame.index.copy(), pd.Index(named, dtype=object), copy=False)
             self.rows = Rows(private, np.arange(len(frame)), len(frame))

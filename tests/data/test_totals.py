@@ -5,8 +5,8 @@ import pandas as pd
 import pytest
 
 import jaxmix as jm
+from jaxmix.data.totals import check_totals
 from jaxmix.errors import DataError
-from jaxmix.io.totals import check_totals
 
 SLEEP = jm.dataset("sleepstudy")[["Subject", "Days", "Reaction"]].astype({"Subject": int})
 
@@ -111,3 +111,38 @@ def test_a_long_table_and_a_parquet_file(tmp_path):
     pd.DataFrame([*counts, counts.sum(axis=0)], columns=["a", "b"]).to_parquet(tmp_path / "data.parquet")
     with pytest.raises(DataError, match="file row 30001 holds the sums"):
         jm.read_table(tmp_path / "data.parquet")
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        "a,1,2\nb,2,1\nTotal,3,3",
+        "Total,3,3\na,1,2\nb,2,1",
+        "a,1,2\nb,2,1\nc,0,2\nMean,1,2",
+        "a,1,20\na,2,31\nb,1,25\nb,2,22\nTotal,,76",
+        "a,1,20\nb,2,31\nc,5,25\nd,2,22\nGrand total,8,76",
+        "a,1,1\na,2,2\na Total,3,3\nb,1,0\nb,2,1\nb Total,3,1",
+    ],
+)
+def test_a_marked_row_whose_numbers_are_few_or_out_of_date(rows, refusal):
+    refusal(rows)
+
+
+def test_a_group_may_be_called_total(tmp_path):
+    firms = pd.DataFrame({"firm": ["BP", "Eni", "Shell", "Exxon", "Total"], "sales": [210, 101, 316, 344, 130]})
+    for frame in [firms, *(SLEEP.astype({"Subject": str}).replace("372", word) for word in ["Total", "All", "Mean"])]:
+        frame.to_csv(tmp_path / "data.csv", index=False)
+        assert len(jm.read_table(tmp_path / "data.csv")) == len(frame)
+
+
+@pytest.mark.parametrize("statistic", ["sum", "mean"])
+def test_a_frame_with_a_margin_is_not_fitted_but_may_be_predicted(statistic):
+    margin = SLEEP[["Days", "Reaction"]].agg([statistic]).assign(Subject="All")
+    frame, formula = pd.concat([SLEEP.astype({"Subject": str}), margin]), "Reaction ~ Days + (1 | Subject)"
+    for data in (frame, frame[::-1]):
+        with pytest.raises(DataError, match=f"row {statistic} holds the sums"):
+            jm.lmer(formula, data)
+    with pytest.raises(DataError, match="holds the sums"):
+        jm.mediate(frame.assign(m=frame.Days + frame.Reaction), x="Days", m="m", y="Reaction")
+    days = pd.DataFrame({"Days": [*SLEEP.Reaction, SLEEP.Reaction.sum()], "Subject": 308})
+    assert len(jm.lmer(formula, SLEEP).predict(days)) == 181

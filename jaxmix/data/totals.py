@@ -6,7 +6,8 @@ that close one group after another. A label unlike the others adds to them, but 
 """
 
 import re
-from typing import NamedTuple
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -54,6 +55,23 @@ def check_totals(frame: pd.DataFrame) -> None:
                     f"The row in {place(frame.index, table.rows[row])} holds the sums or averages of other rows. "
                     "Delete such rows, which would be fitted as observations. If it is one, move it among the others."
                 )
+
+
+def may_end_in_total(columns: Iterable[Any]) -> bool:
+    """A test cheap enough for every fit: whether an end row is the sum of some column, or the mean of all."""
+    is_mean = []
+    for values in columns:
+        if values.dtype.kind in "iuf" and len(values) > 3:
+            numbers = values if isinstance(values, np.ndarray) else values.to_numpy(float, na_value=np.nan)
+            with np.errstate(all="ignore"):
+                total, count = float(numbers.sum(dtype=float)), len(numbers)
+                if total != total:
+                    total, count = float(np.nansum(numbers)), int(np.isfinite(numbers).sum())
+            ends = float(numbers[0]), float(numbers[-1])
+            if any(abs(total - 2 * end) < 1e-3 * abs(end) for end in ends):
+                return True
+            is_mean.append([abs(total - count * end) <= 1e-6 * abs(total) for end in ends])
+    return any(map(all, zip(*is_mean, strict=True)))
 
 
 def _counts_rows(values: Floats) -> bool:
