@@ -39,6 +39,8 @@ Predictors = Mapping[str, Array]
 
 # The open end of a category's interval: beyond every effect, yet finite so that derivatives stay so.
 _FAR = 1e4
+# Beyond these logits, exponentials overflow, and Δ's equations are singular for want of a baseline category.
+_MOST_LOGIT, _MOST_OVER_BASELINE = 150.0, 20.0
 _YES: Any = np.array(True)
 
 
@@ -52,6 +54,7 @@ def visit_logliks(structure: Structure, predictors: Predictors, visits: Visits, 
     """Return log P(y_t | the subject's earlier responses) and the largest sd of b_t, each of shape (visits, lanes)."""
     rule = jax.tree.map(jnp.asarray, rule)
     observed = visits.response >= 0
+    predictors, beyond = _clip_logits(structure, predictors, visits.response)
     if structure.family == "nominal":
         emission, sd = _nominal_emission(structure, predictors, visits.response, rule)
         sd = sd.max(axis=-1)
@@ -63,7 +66,7 @@ def visit_logliks(structure: Structure, predictors: Predictors, visits: Visits, 
             lower, upper = _interval(structure, predictors, visits.response, sd, rule)
             innovation = jnp.exp(predictors["log_innovation_variance"][..., 0])
             chain = (predictors["garp"], innovation, visits.draw)
-            return jnp.log(filters.sampling_filter(lower, upper, visits.first, *chain, rule)), sd
+            return jnp.log(filters.sampling_filter(lower, upper, visits.first, *chain, rule)) - beyond, sd
         emission = _cumulative_emission(structure, predictors, visits.response, sd, rule)
     emission = jnp.where(observed[..., None], emission, 1.0)
 
@@ -77,7 +80,7 @@ def visit_logliks(structure: Structure, predictors: Predictors, visits: Visits, 
         probability = filters.pair_filter(emission, visits.first, steps[0], steps[1], rule)
     else:
         probability = filters.shared_filter(emission, visits.first, rule)
-    return jnp.log(probability), sd
+    return jnp.log(probability) - beyond, sd
 
 
 @pure
@@ -91,6 +94,25 @@ def delta_and_sd(structure: Structure, predictors: Predictors, visits: Visits, r
         return delta[..., None], sd[..., None]
     sd = _scalar_effect(structure, predictors, visits.first)[0][..., None]
     return logistic_delta(_cumulative_logits(predictors), sd, rule.nodes[0], rule.weights), sd
+
+
+def _clip_logits(structure: Structure, predictors: Predictors, response: Array) -> tuple[Predictors, Array]:
+    """Pull in extreme logits, and return how much that raises the log probability of each response.
+
+    So far out, a rare category's probability given b is proportional to exp(−|logit|), and a common one's is 1.
+    """
+    mean = predictors["mean"]
+    if structure.family == "nominal":
+        top = jnp.maximum(mean.max(axis=-1, keepdims=True), 0.0)
+        raised, baseline = jnp.maximum(top - _MOST_LOGIT - mean, 0.0), jnp.maximum(top - _MOST_OVER_BASELINE, 0.0)
+        chosen = response[..., None] == np.arange(structure.categories)
+        beyond = jnp.sum(chosen * jnp.concatenate([raised, baseline], axis=-1), axis=-1)
+        return {**predictors, "mean": mean + raised - baseline}, beyond
+    clipped = jnp.clip(mean, -_MOST_LOGIT, _MOST_LOGIT)
+    excess = (mean - clipped)[..., 0]
+    rising, falling = (1, 0) if structure.family == "binary" else (0, structure.categories - 1)
+    is_rare = (response >= 0) & (response != jnp.where(excess > 0, rising, falling))
+    return {**predictors, "mean": clipped}, jnp.where(is_rare, jnp.abs(excess), 0.0)
 
 
 def _scalar_effect(structure: Structure, predictors: Predictors, first: Array) -> tuple[Array, ...]:

@@ -71,7 +71,7 @@ class MREM(PanelModel):
         whole, formulas = as_frame(data), self.dependence.formulas
         absent = [name for name in self.formula.response_columns if name not in whole.columns]
         needed = [*self.formula.predictor_columns, *dependence_columns(formulas), group, *([time] if time else [])]
-        self.rows = complete_rows(whole, needed if absent else [*self.formula.response_columns, *needed])
+        self.rows = complete_rows(whole, needed if absent else [*self.formula.response_columns, *needed], to_fit=True)
         self._absence = absent and f"The data have no column '{absent[0]}'. {suggestion(absent[0], whole.columns)}"
         self.categories, self._codes = self._read_response(whole, categories)
         self.panel = Panel(self.rows.frame, group, time, self.dependence)

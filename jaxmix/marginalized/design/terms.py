@@ -18,6 +18,7 @@ from jaxmix.marginalized.design.panel import Panel
 from jaxmix.numerics.arrays import Floats, Ints
 
 LAG = "lag"
+_FAR_OUT = 5
 
 
 @dataclass(frozen=True)
@@ -69,7 +70,21 @@ def _subject_columns_first(regression: Regression, matrix: Floats, panel: Panel)
     varies = panel.changes((matrix @ own)[panel.nearest_row]).any(axis=0)
     turn, triangle = np.linalg.qr(own[:, np.argsort(varies, kind="stable")])
     turn *= np.where(np.diagonal(triangle) < 0, -1.0, 1.0)
+    if np.max(matrix**2) > len(matrix) / 16:
+        turn = turn @ _without_outliers(matrix @ turn, matrix @ own)
     return replace(regression, transform=regression.transform @ turn), matrix @ turn
+
+
+def _without_outliers(matrix: Floats, covariates: Floats) -> Floats:
+    """The upper triangle that makes the columns orthogonal once the rows far out in some covariate are weighted down.
+
+    Such a row's response is all but certain and carries no information, so it must not set the scale of θ.
+    """
+    low, middle, high = np.quantile(covariates, [0.1, 0.5, 0.9], axis=0)
+    is_spread = high - low > 1e-9 * np.abs(covariates).max(axis=0)
+    distance = np.abs(covariates - middle)[:, is_spread] / (high - low)[is_spread]
+    weights = 1 / np.max(distance / _FAR_OUT, axis=1, initial=1.0) ** 2
+    return np.linalg.inv(np.linalg.cholesky((matrix.T * weights) @ matrix / weights.sum()).T)
 
 
 class Columns(NamedTuple):
