@@ -52,7 +52,7 @@ def check_totals(frame: pd.DataFrame) -> None:
         for order in (downward[::-1], downward):
             if (row := table.total(order)) is not None or (row := table.subtotal(order[::-1][:_END_ROWS])) is not None:
                 raise DataError(
-                    f"The row in {place(frame.index, table.rows[row])} holds the sums or averages of other rows. "
+                    f"It seems that {place(frame.index, table.rows[row])} holds the sums or averages of other rows. "
                     "Delete such rows, which would be fitted as observations. If it is one, move it among the others."
                 )
 

@@ -44,16 +44,13 @@ def _numbers(frame: pd.DataFrame) -> Floats:
 
 def _is_ordinary(frame: pd.DataFrame, labels: pd.Series, row: int) -> bool:
     """Whether every row has its own label, and this one's numbers lie among the others but away from their middle."""
-    if (
-        not labels.is_unique
-        or frame.iloc[row].isna().any()
-        or sum(map(bool, map(_TOTAL.fullmatch, map(str, labels)))) > 1
-    ):
+    marks = list(filter(_TOTAL.fullmatch, map(str, labels)))
+    if len(frame) < 5 or not labels.is_unique or len(marks) > 1 or frame.iloc[row].isna().any():
         return False
     values = _numbers(frame)
     own, others = values[row], pd.DataFrame(np.delete(values, row, axis=0))
     away = np.minimum(abs(own - others.mean()), abs(own - others.median())) > others.std() / 2
-    is_like_sum = (own > others.max()) | ((own < 0) & (own < others.min())) | (abs(own - others.sum()) < others.std())
+    is_like_sum = (own > others.max()) | (own < others.min()) | (abs(own - others.sum()) < others.std())
     return bool(away.any() and not is_like_sum.any())
 
 

@@ -66,3 +66,13 @@ def test_the_command_compares_the_same_values(data, tmp_path, run_cli):
     result = json.loads(done.stdout)
     assert result["exposure"] == "x = 1 against -1, its two values"
     assert result["coef"] == pytest.approx(jm.mediate(data, **OPTIONS).coef.to_dict())
+
+
+def test_two_values_that_differ_by_rounding_are_two():
+    rng = np.random.default_rng(0)
+    arm = np.arange(200) % 2
+    m = arm + rng.normal(size=200)
+    data = {"m": m, "y": m + rng.normal(size=200)}
+    dose = arm * np.repeat([0.3, 0.1 + 0.2], 100)
+    exact, rounded = (jm.mediate({"x": x, **data}, "x", "m", "y", method="sobel") for x in (arm, dose))
+    np.testing.assert_allclose(rounded.coef, exact.coef)

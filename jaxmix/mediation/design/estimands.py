@@ -16,6 +16,7 @@ from jaxmix.numerics.arrays import Floats
 MOST_EFFECTS = 5000
 
 _MARGIN = 0.1
+_ROUNDING = 1e-6
 _PERCENTILES = (16, 50, 84)
 _NATURAL_PARTS = ("indirect_control", "indirect_treated", "direct_control", "direct_treated")
 
@@ -181,10 +182,17 @@ class MultilevelEstimands(Comparison):
         return named | {"sigma_m": parameters.sigma[..., 0], "sigma_y": parameters.sigma[..., 1]}
 
 
+def _has_two_values(values: Floats) -> bool:
+    """Up to rounding, which arithmetic on a coded column leaves."""
+    low, high = values.min(), values.max()
+    rounding = _ROUNDING * (high - low)
+    return bool(low < high and not ((values > low + rounding) & (values < high - rounding)).any())
+
+
 def default_exposures(values: Floats) -> tuple[tuple[float, float], str]:
     """The control and the treated value of a numeric exposure, and the rule that gave them."""
     low, high, mean = values.min(), values.max(), values.mean()
-    if low < high and not ((values > low) & (values < high)).any():
+    if _has_two_values(values):
         return (low, high), "its two values"
     return (mean - 0.5, mean + 0.5), "one unit around its mean"
 
@@ -226,7 +234,7 @@ def _points(design: Design, w_values: Sequence[Any] | None) -> tuple[dict[str, F
     if w_values is not None:
         given = numbers(design.in_days(w, w_values), "w_values", (len(w_values),))
         named = {f"{value:.12g}": value for value in given}
-    elif low < high and ((values == low) | (values == high)).all():
+    elif _has_two_values(values):
         named = {"low": low, "high": high}
     else:
         # The (n + 1)p rule, which PROCESS uses.

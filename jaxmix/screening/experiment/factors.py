@@ -152,12 +152,12 @@ def with_text_names(data: Data) -> pd.DataFrame:
 
 def is_bookkeeping(name: str) -> bool:
     """Whether a run sheet uses the name for its run numbers, its blocks or a fake factor."""
-    return _BOOKKEEPING.fullmatch(name) is not None
+    return _BOOKKEEPING.fullmatch(name.strip()) is not None
 
 
 def find_block(frame: pd.DataFrame, taken: Collection[str | None]) -> str | None:
     """The column that a run sheet would hold its blocks in, unless it has another use."""
-    return next((name for name in frame.columns.tolist() if name in BLOCK_NAMES and name not in taken), None)
+    return next((name for name in frame.columns.tolist() if name.strip() in BLOCK_NAMES and name not in taken), None)
 
 
 def last_column(frame: pd.DataFrame, taken: Collection[str | None]) -> str:
