@@ -8,6 +8,7 @@ import csv
 import io
 import re
 from collections import Counter
+from collections.abc import Sequence
 from itertools import groupby, islice
 
 import numpy as np
@@ -68,7 +69,7 @@ def split_text(encoded: bytes, missing: list[float], parse: bool) -> tuple[Grid,
     return Grid(columns, pd.Index(lines, name="file line"), widths), separator
 
 
-def _fractions(text: bytes, spans: list[tuple[Ints, Ints]], separator: str) -> dict[int, Floats]:
+def _fractions(text: bytes, spans: Sequence[tuple[Ints, Ints]], separator: str) -> dict[int, Floats]:
     """Parse all but the ends of the columns whose first rows are different fractions and show their decimal mark."""
     marks, sample = {}, slice(_END_ROWS - _SAMPLE, _END_ROWS)
     for position, (starts, lengths) in enumerate(spans):

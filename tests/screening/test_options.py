@@ -13,6 +13,7 @@ def test_blocks_stay_when_the_factors_are_named_unless_they_are_left_out():
     for factors in [None, list("ABCDEF")]:
         assert jm.screen(sheet, "y", factors, terms=["A"]).coef["block[2]"] == pytest.approx(2, abs=0.02)
         assert list(jm.screen(sheet, "y", factors, terms=["A"], block="").coef.index) == ["Intercept", "A"]
+        assert len(jm.screen(sheet.rename(columns={"block": " Block"}), "y", factors, terms=["A"]).coef) == 3
 
 
 def test_a_labelled_factor_names_its_level_so_that_its_sign_survives_a_file(tmp_path):

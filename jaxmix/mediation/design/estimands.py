@@ -205,8 +205,8 @@ def _contrasts(design: Design, x_values: Any) -> tuple[dict[str, Floats], str]:
             raise ModelError(f"x_values must be two different values of '{x}', the control and the treated.")
         control, treated = map(float, x_values)
         digits = 4 + round(np.log10(max(abs(control), abs(treated)) / abs(treated - control)) + 0.5)
-        words = f"{x} = {treated:.{digits}g} against {control:.{digits}g}" + f", {rule}" * bool(rule)
-        return {"": np.array([[control], [treated]])}, words
+        words = f"{x} = {design.shown(x, treated, digits)} against {design.shown(x, control, digits)}"
+        return {"": np.array([[control], [treated]])}, words + f", {rule}" * bool(rule)
     levels = design.levels[x]
     first, *others = design.compared_levels(x_values)
     coding = np.eye(len(levels))[:, 1:]

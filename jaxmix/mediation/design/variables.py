@@ -127,6 +127,13 @@ class Design:
         """Values that the user names for a column of dates or durations, as the numbers that stand for them."""
         return self.encode(name, pd.Series(given, name=name)) if self._types[name].kind in "Mm" else given
 
+    def shown(self, name: str, value: float, digits: int) -> str:
+        """Write a number as what it stands for in a column, which may be a date or a duration."""
+        if (kind := self._types[name].kind) not in "Mm":
+            return f"{value:.{digits}g}"
+        seconds = round(value * 86400)
+        return str(pd.Timestamp(seconds, unit="s") if kind == "M" else pd.Timedelta(seconds=seconds))
+
     def encode(self, name: str, column: pd.Series) -> NDArray[Any]:
         """A predictor's numbers, or the codes of its levels."""
         return (
