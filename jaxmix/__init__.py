@@ -32,10 +32,10 @@ if TYPE_CHECKING:  # For editors and type checkers, which cannot follow __getatt
     from jaxmix.numerics.compilation import enable_cache as enable_cache
     from jaxmix.results.comparison import compare as compare
     from jaxmix.results.comparison import lrt as lrt
-    from jaxmix.screening import Screening as Screening
-    from jaxmix.screening import best_settings as best_settings
-    from jaxmix.screening import dsd as dsd
-    from jaxmix.screening import screen as screen
+    from jaxmix.screening.design import dsd as dsd
+    from jaxmix.screening.model import Screening as Screening
+    from jaxmix.screening.model import screen as screen
+    from jaxmix.screening.results.settings import best_settings as best_settings
     from jaxmix.studies import layouts as layouts
     from jaxmix.studies.runner import load_study as load_study
     from jaxmix.studies.runner import study as study

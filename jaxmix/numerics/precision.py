@@ -1,5 +1,9 @@
-"""Double precision, and the other settings that our code is written for, without touching the host program's."""
+"""Double precision, and the other settings that our code is written for, without touching the host program's.
 
+JAX is slow to import, and planning or analysing one screening experiment does without it. So it is not loaded here.
+"""
+
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -8,7 +12,6 @@ from operator import attrgetter
 from types import FunctionType
 from typing import Any, ParamSpec, TypeVar
 
-import jax
 import numpy as np
 
 from jaxmix.errors import JaxmixError
@@ -37,8 +40,6 @@ _HARMLESS: dict[str, tuple[Any, ...]] = {
     "transfer_guard_device_to_host": _TRANSFERS,
 }
 _NUMPY_DEFAULTS = {"divide": "warn", "over": "warn", "under": "ignore", "invalid": "warn"}
-_NAMES = [name for name in _HARMLESS if hasattr(jax, name) and hasattr(jax.config, f"jax_{name}")]
-_read_settings = attrgetter(*(f"jax_{name}" for name in _NAMES))
 
 
 class _Thread(threading.local):
@@ -49,18 +50,32 @@ _thread = _Thread()
 
 
 @cache
+def _jax() -> Any:
+    import jax
+
+    return jax
+
+
+@cache
+def _settings() -> tuple[list[str], Callable[[Any], tuple[Any, ...]]]:
+    """Those that this version of JAX has, and a reader of their values."""
+    names = [name for name in _HARMLESS if hasattr(_jax(), name) and hasattr(_jax().config, f"jax_{name}")]
+    return names, attrgetter(*(f"jax_{name}" for name in names))
+
+
+@cache
 def _changes(found: tuple[Any, ...]) -> list[tuple[Any, Any]]:
-    pairs = zip(_NAMES, found, strict=True)
-    return [(getattr(jax, name), _HARMLESS[name][0]) for name, value in pairs if value not in _HARMLESS[name]]
+    pairs = zip(_settings()[0], found, strict=True)
+    return [(getattr(_jax(), name), _HARMLESS[name][0]) for name, value in pairs if value not in _HARMLESS[name]]
 
 
 @contextmanager
 def own_settings() -> Iterator[None]:
     """Give this thread double precision, and JAX's and NumPy's defaults wherever the host program is stricter."""
-    outer, _thread.inside = _thread.inside, True
+    outer, _thread.inside = _thread.inside, "jax" in sys.modules
     try:
         with ExitStack() as stack:
-            for setting, value in _changes(_read_settings(jax.config)):
+            for setting, value in _changes(_settings()[1](_jax().config)) if _thread.inside else ():
                 stack.enter_context(setting(value))
             if (modes := np.geterr()) != _NUMPY_DEFAULTS:
                 strict: Any = {kind: _NUMPY_DEFAULTS[kind] for kind, mode in modes.items() if mode != "ignore"}
@@ -75,7 +90,7 @@ def in_float64(function: Callable[P, T]) -> Callable[P, T]:
 
     @wraps(function)
     def wrapped(*args: P.args, **kwargs: P.kwargs) -> T:
-        if _thread.inside and jax.enable_x64.value:
+        if _thread.inside and _jax().enable_x64.value:
             return function(*args, **kwargs)
         with own_settings():
             return function(*args, **kwargs)
@@ -104,7 +119,7 @@ def broadcasting(function: Callable[P, T]) -> Callable[P, T]:
 
     @wraps(function)
     def wrapped(*args: P.args, **kwargs: P.kwargs) -> T:
-        with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+        with _jax().numpy_rank_promotion("allow"), _jax().numpy_dtype_promotion("standard"):
             return function(*args, **kwargs)
 
     return wrapped
@@ -119,7 +134,7 @@ def pure(function: Callable[P, T]) -> Callable[P, T]:
 
     @wraps(function)
     def wrapped(*args: P.args, **kwargs: P.kwargs) -> T:
-        if not jax.enable_x64.value:
+        if not _jax().enable_x64.value:
             raise JaxmixError("This function needs double precision. Call it inside `with jax.enable_x64(True):`.")
         return traced(*args, **kwargs)
 

@@ -1,9 +1,23 @@
-"""Definitive screening designs: planning the runs, choosing a model, and finding the best settings."""
+"""Definitive screening designs: planning the runs, choosing a model, and finding the best settings.
 
-from jaxmix.screening.batch import ScreeningBatch
-from jaxmix.screening.design import Design, dsd
-from jaxmix.screening.fit import ScreeningFit
-from jaxmix.screening.model import Screening, screen
-from jaxmix.screening.results.settings import BestSettings, best_settings
+Planning needs no JAX, so each name is imported on first use.
+"""
 
-__all__ = ["BestSettings", "Design", "Screening", "ScreeningBatch", "ScreeningFit", "best_settings", "dsd", "screen"]
+from importlib import import_module
+from typing import Any
+
+_MODULE_BY_NAME = {
+    **dict.fromkeys(["Design", "dsd"], "design"),
+    **dict.fromkeys(["Screening", "screen"], "model"),
+    **dict.fromkeys(["BestSettings", "best_settings"], "results.settings"),
+    "ScreeningBatch": "batch",
+    "ScreeningFit": "fit",
+}
+
+__all__ = list(_MODULE_BY_NAME)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULE_BY_NAME:
+        raise AttributeError(f"module '{__name__}' has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_MODULE_BY_NAME[name]}"), name)

@@ -11,13 +11,13 @@ import pandas as pd
 from jaxmix.arguments import whole_number
 from jaxmix.errors import ModelError, SizeLimitError, listed, suggestion
 from jaxmix.numerics.arrays import Ints
+from jaxmix.numerics.precision import InFloat64
 from jaxmix.numerics.random import Seed, generator
 from jaxmix.results.summary import Summary
 from jaxmix.screening.experiment import planning
 from jaxmix.screening.experiment.conference import conference_matrix
 from jaxmix.screening.experiment.factors import BLOCK, FAKE, RUN, Coding, is_bookkeeping
-from jaxmix.screening.experiment.runs import MOST_RUNS
-from jaxmix.screening.model import Screening
+from jaxmix.screening.experiment.runs import MOST_RUNS, Runs
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -27,14 +27,14 @@ LEAST_FACTORS, MOST_FACTORS, MOST_COLUMNS = 4, 48, 64
 _LETTERS = string.ascii_uppercase[:24]
 
 
-class Design(pd.DataFrame):
+class Design(pd.DataFrame, InFloat64):
     """A DataFrame of runs, in the order in which to carry them out. What is derived from it is a plain DataFrame."""
 
     _metadata: ClassVar[list[str]] = ["_factors"]
     _factors: list[str] | None = None
 
-    def _model(self) -> Screening:
-        return Screening(self, factors=self._factors)
+    def _runs(self) -> Runs:
+        return Runs(self, None, self._factors, None)
 
     def run_sheet(self, response: str | Sequence[str] = "Y") -> pd.DataFrame:
         """The runs with their numbers, and an empty column for each response."""
@@ -49,19 +49,21 @@ class Design(pd.DataFrame):
 
     def power(self, effect: float = 1.0, sigma: float = 1.0, alpha: float = 0.05) -> pd.DataFrame:
         """The power to detect each term whose coded coefficient is `effect`, where the noise has the sd `sigma`."""
-        return self._model().power(effect, sigma, alpha)
+        return planning.power(self._runs(), effect, sigma, alpha)
 
     def summary(self, effect: float = 1.0, sigma: float = 1.0, alpha: float = 0.05) -> Summary:
         """The size of the design, and the range of its power and correlations by kind of term."""
-        return planning.summary(self._model().runs, effect, sigma, alpha)
+        return planning.summary(self._runs(), effect, sigma, alpha)
 
     def correlations(self) -> pd.DataFrame:
         """The correlations between the columns of the terms."""
-        return self._model().correlations()
+        return planning.correlations(self._runs())
 
     def plot_correlations(self) -> "Figure":
         """Draw the absolute correlations between the terms."""
-        return self._model().plot_correlations()
+        from jaxmix.screening.results.plots import plot_correlations
+
+        return plot_correlations(self.correlations(), self._runs().terms.kinds)
 
 
 def dsd(

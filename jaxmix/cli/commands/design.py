@@ -39,7 +39,7 @@ def command(
     Example: jaxmix design temperature=150:190 time=10:30 ph=5:7 speed=200:400 catalyst=old:new --fake 2 --out runs.csv
     """
     from jaxmix.io.files import write_table
-    from jaxmix.screening import dsd
+    from jaxmix.screening.design import dsd
 
     check_new(out)
     check_new_image(plot)

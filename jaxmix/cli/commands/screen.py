@@ -67,8 +67,9 @@ def command(
 
     Example: jaxmix screen runs.csv --response yield --goal maximum
     """
-    from jaxmix.screening import best_settings, screen
     from jaxmix.screening.experiment.factors import BLOCK_NAMES, find_block, find_factors, last_column
+    from jaxmix.screening.model import screen
+    from jaxmix.screening.results.settings import best_settings
 
     labels = [block] if block else BLOCK_NAMES
     frame = read_data(data, labels, encoding, decimal, sheet, missing, distinct)
