@@ -57,7 +57,7 @@ def _conditioned_on(design: MixedDesign, columns: Mapping[str, Floats], weights:
     """The design with other values in some columns, if it then has the same terms. Splines and scaling stay."""
     frame = design.source.rows.frame.assign(**columns)
     source, residual = design.source._replace(rows=complete_rows(frame, list(frame))), design.residual
-    if weights in columns:
+    if weights is not None and weights in columns:
         source, residual = source._replace(weights=columns[weights]), Independent.of(columns[weights])
     try:
         with silenced():

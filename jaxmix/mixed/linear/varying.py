@@ -160,6 +160,7 @@ def _reduce(sums: Any, constants: Array, rows: RowValues, responses: Array, obse
     unit, df = jnp.sqrt(squares / nobs), nobs - constants[0]
     statistics, guess = sums.statistics(values, unfused(jnp.concatenate([x, (residuals / unit)[None]])), nobs)
 
+    # The product with zero carries a predictor that is not finite into the total.
     failure = failure_of(squares, jnp.sum(diagonal(products), axis=0) * 0 + products[-1, -1])
     failure = jnp.where(aliased & (failure != Failure.NOT_FINITE.value), Failure.ALIASED.value, failure)
     failure = jnp.where(nobs <= len(x) + 1, Failure.TOO_FEW_ROWS.value, failure)
