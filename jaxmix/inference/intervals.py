@@ -1,6 +1,6 @@
 """Confidence intervals for parameters and functions of them: their table, and those by the delta method."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import numpy as np
 import pandas as pd
@@ -11,7 +11,7 @@ from jaxmix.inference.estimands import Estimands, Function, Targets
 from jaxmix.numerics.arrays import Floats
 from jaxmix.numerics.random import generator
 
-NO_ERROR = "A blank belongs to an estimate on its boundary, where a standard error means nothing. Use the profile."
+NO_ERROR = "A blank belongs to an estimate that is on its boundary or arbitrary, and so has no error. Use the profile."
 
 _PROBES = 4000
 
@@ -42,19 +42,28 @@ def delta_error(values: Floats, step: float) -> Floats:
 
 
 def delta_intervals(
-    estimates: Estimands, targets: Targets, tests: pd.DataFrame, moved: Estimands, step: float, level: float
+    estimates: Estimands,
+    targets: Targets,
+    tests: pd.DataFrame,
+    moved: Estimands,
+    step: float,
+    level: float,
+    arbitrary: Collection[str],
 ) -> pd.DataFrame:
     """Coefficients keep the intervals of `tests`. The others are normal, and stay inside their range.
 
-    `moved` has the parameters at the points of `delta_error`.
+    `moved` has the parameters at the points of `delta_error`. The design does not determine the `arbitrary` ones.
     """
     reach, rows = special.ndtri((1 + level) / 2) * np.array([-1, 1]), []
-    on_boundary, of_coefficients = estimates.on_boundary(), tests[["se", "lower", "upper"]].to_numpy()
+    without_error, of_coefficients = (
+        estimates.on_boundary().union(arbitrary),
+        tests[["se", "lower", "upper"]].to_numpy(),
+    )
     for target in targets.values():
         value, se = estimates.compute(target), delta_error(moved.compute(target), step)
         if target in estimates.coefficients:
             rows.append(of_coefficients[estimates.coefficients.index(target)])
-        elif not 0 < se < np.inf or on_boundary.intersection(estimates.inputs(target)):
+        elif not 0 < se < np.inf or without_error.intersection(estimates.inputs(target)):
             rows.append([np.nan] * 3)
         elif isinstance(target, str):
             kind = estimates.kind(target)

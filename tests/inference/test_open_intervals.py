@@ -118,3 +118,22 @@ def test_an_interval_of_no_width_is_blank(singular):
     # The estimate is zero whenever F(5, 24) < 1, which has the chance 0.56.
     table = singular.confint("bootstrap", "sd[Batch]", level=0.01, n=2000)
     assert table.iloc[0].isna().tolist() == [False, True, True]
+
+
+def test_a_slope_on_an_arm_leaves_only_each_arms_variance_to_estimate(plots):
+    data = plots.assign(treated=plots.g % 2, control=1 - plots.g % 2)
+    by_arm = "treated + (0 + control | g) + (0 + treated | g)"
+    with pytest.warns(jm.DataWarning, match="'Intercept', 'treated' do not vary enough within the levels of 'g'"):
+        linear = jm.lmer("y ~ treated + (treated | g)", data)
+        counts = jm.glmer("count ~ treated + (treated | g)", data, "poisson", nagq=1)
+    errors = linear.variance_components()["se"]
+    assert errors.isna().tolist() == [False, True, True, False]
+    assert errors.iloc[0] == pytest.approx(jm.lmer(f"y ~ {by_arm}", data).variance_components()["se"].iloc[0], rel=1e-3)
+    assert linear.confint("wald")["lower"].isna().tolist() == [False, False, False, True, True, False]
+
+    identified, arms = jm.glmer(f"count ~ {by_arm}", data, "poisson", nagq=1), data.drop_duplicates("treated")
+    means = [fit.predict(arms, average=True, interval="confidence") for fit in (counts, identified)]
+    np.testing.assert_allclose(*means, rtol=2e-3)
+    deviations = np.sqrt(np.diagonal(identified.varcorr["g"]))
+    lower, upper = counts.confint("profile", "sd[treated|g]").iloc[0, 1:]
+    assert lower <= abs(deviations[0] - deviations[1]) < deviations.sum() < upper

@@ -5,13 +5,14 @@ from typing import Literal
 import numpy as np
 
 from jaxmix.errors import DataError, DataWarning, listed, warn
-from jaxmix.mixed.design.matrices import MixedDesign, effects_matrix
+from jaxmix.mixed.design.matrices import Grouping, MixedDesign, effects_matrix
 from jaxmix.mixed.design.nesting import Nesting
 from jaxmix.numerics.arrays import Bools
 from jaxmix.numerics.random import generator
 
 _EQUAL = 1e-12
 _PROBES = 4
+_MOVES = 1e-6
 
 Rows = Literal["normal", "binary", "counts"]
 
@@ -52,6 +53,12 @@ def check_identified(nesting: Nesting, rows: Rows = "normal") -> tuple[Bools, li
                 f"The fixed effects already give each level of '{grouping.name}' its own {listed(absorbed)}, so that "
                 "variance and the standard errors of those coefficients are arbitrary. Leave it out of the random term."
             )
+        if not held[span].any() and (arbitrary := arbitrary_entries(grouping)).any():
+            effects = listed([name for name, own in zip(grouping.effects, arbitrary, strict=True) if own.any()])
+            notes.append(
+                f"The effects {effects} do not vary enough within the levels of '{grouping.name}' to be told apart, so "
+                "some of their variances or correlations are arbitrary. Leave out a slope that is constant in each."
+            )
     if rows != "counts" and _mimics_residual(design, held):
         notes.append(
             "The random effects can stand in for the residual, so the split of the variance between them is "
@@ -60,6 +67,22 @@ def check_identified(nesting: Nesting, rows: Rows = "normal") -> tuple[Bools, li
     for note in notes:
         warn(note, DataWarning)
     return held, notes
+
+
+def arbitrary_entries(grouping: Grouping) -> Bools:
+    """The entries of a grouping's covariance that can change, (effects, effects), while ZΣZ' stays the same."""
+    values, width = grouping.values, grouping.width
+    if width == 1 or np.linalg.matrix_rank(values[:, grouping.codes == grouping.codes[0]]) == width:
+        return np.zeros((width, width), bool)
+    grams = np.array([np.bincount(grouping.codes, one * other) for one in values for other in values])
+    grams = grams / np.maximum(grams[:: width + 1].sum(0), _EQUAL)
+    products, (i, j) = (grams @ grams.T).reshape([width] * 4), np.transpose(grouping.covariance.entries)
+    a, b = i[:, None], j[:, None]
+    sizes, axes = np.linalg.eigh(products[a, i, b, j] + products[a, j, b, i])
+    changes = np.zeros(((flat := sizes < _EQUAL * sizes[-1]).sum(), width, width))
+    changes[:, i, j] = axes.T[flat]
+    to_user = grouping.to_user / np.linalg.norm(grouping.to_user, axis=1)[:, None]
+    return (abs(to_user @ (changes + changes.mT) @ to_user.T) > _MOVES).any(0)
 
 
 def _check_residual(design: MixedDesign, is_binary: bool) -> None:

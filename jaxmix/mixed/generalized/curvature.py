@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxmix.inference.uncertainty import quadratic
 from jaxmix.mixed.fitting.optimum import Optimum, Search
 from jaxmix.mixed.generalized.search import Point, Prepared, Restart
-from jaxmix.numerics.arrays import AnyArray, namespace
+from jaxmix.numerics.arrays import AnyArray, Bools, Floats, namespace
 from jaxmix.numerics.control import if_any
 from jaxmix.numerics.eigen import principal_axes
 from jaxmix.numerics.lanes import along_diagonal, diagonal, identity, matmul, transpose
@@ -27,6 +28,7 @@ _FLAT = 1e-7
 _SADDLE = -1e-2
 _NEAR_MINIMUM = 1e-3
 _INVOLVED = 0.05
+_VAST = 0.01 / _FLAT
 
 
 class Local(NamedTuple):
@@ -51,6 +53,18 @@ class Local(NamedTuple):
         vcov = xp.full((parameters, parameters, lanes), np.nan, float)
         x = vcov[0]
         return cls(restart.covariance, x, vcov, x, x[0], no, no, restart._replace(wanted=no))
+
+    def errors(self) -> tuple[Floats, Floats, Bools]:
+        """A single fit's principal variances in units of `scale`, their axes, and along which of those it is flat."""
+        variances, axes = np.linalg.eigh(np.nan_to_num(self.vcov) / np.outer(self.scale, self.scale))
+        return variances, axes, variances > _VAST
+
+    def variance_of(self, gradients: Floats) -> Floats:
+        """A function that all but keeps its value along a flat direction takes no error from it."""
+        variances, axes, flat = self.errors()
+        squares = (gradients * self.scale @ axes) ** 2
+        keeps = squares @ flat < 4 * _INVOLVED**2 * squares.sum(1)
+        return np.where(keeps & flat.any(), squares @ (variances * ~flat), quadratic(gradients, self.vcov))
 
 
 @stage

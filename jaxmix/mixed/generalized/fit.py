@@ -167,8 +167,7 @@ class GLMMFit(MixedFit):
             offset_column=self._offset_column,
             linear=self.linear_prediction,
             conditional=lambda: (self.equations, self.working[1]),
-            x=local.x,
-            vcov=local.vcov,
+            local=local,
             coef_span=estimator.coef_span,
             to_coef=estimator.to_coef,
             factors=lambda x: estimator.parameters(local.basis, x)[1],
@@ -204,7 +203,7 @@ class GLMMFit(MixedFit):
 
         local = self.local
         deviance = self.model.estimator.objective(self.response, self.predictor, local.basis, self.nagq)
-        region = GeneralizedRegion(local.x, local.vcov, local.scale, deviance, self.estimands_at)
+        region = GeneralizedRegion(local, deviance, self.estimands_at)
         return profile_intervals(self.estimands, targets, region, level)
 
     def simulated_residuals(self, n: int = 250, seed: Seed = 0) -> pd.Series:

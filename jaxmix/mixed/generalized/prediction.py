@@ -11,10 +11,10 @@ from scipy import special
 from jaxmix.data.frames import Data
 from jaxmix.errors import DataError, ModelError, check_choice
 from jaxmix.inference.prediction import COLUMNS, through_link
-from jaxmix.inference.uncertainty import quadratic
 from jaxmix.inference.wald import check_level
 from jaxmix.mixed.base.new_rows import NewRows, Random, chosen_groupings, read_rows
 from jaxmix.mixed.design.matrices import MixedDesign
+from jaxmix.mixed.generalized.curvature import Local
 from jaxmix.mixed.generalized.links import Link
 from jaxmix.mixed.solvers.equations import Equations
 from jaxmix.numerics.arrays import Floats
@@ -27,7 +27,7 @@ _REACH = 8.0
 class Predictor(NamedTuple):
     """A fit as predictions need it. `linear` gives η, and `conditional` the effects' equations and their weights W.
 
-    The parameters `x` have the covariance `vcov`. Those in `coef_span` are the coefficients before `to_coef`, and
+    Of the parameters in `local`, those in `coef_span` are the coefficients before `to_coef`, and
     `factors` maps rows of parameters to square roots of the effects' covariances.
     """
 
@@ -36,8 +36,7 @@ class Predictor(NamedTuple):
     offset_column: str | None
     linear: Callable[[NewRows], Floats]
     conditional: Callable[[], tuple[Equations, Floats]]
-    x: Floats
-    vcov: Floats
+    local: Local
     coef_span: slice
     to_coef: Floats
     factors: Callable[[Floats], Floats]
@@ -57,7 +56,7 @@ def predict(
     check_choice("scale", scale, ["response", "link"])
     check_choice("interval", interval, [None, "confidence"])
     check_level(level)
-    design, link, factor = fit.design, fit.link, fit.factors(fit.x[None])[0]
+    design, link, factor = fit.design, fit.link, fit.factors(fit.local.x[None])[0]
     used = chosen_groupings(design, random)
     varying = chosen_groupings(design, True) if average else used
     rows = read_rows(design, newdata, used, varying)
@@ -75,16 +74,16 @@ def predict(
 
     slope = (on_link_scale(_STEP, factor) - linear) / _STEP
     fixed, variance = _error_parts(fit, rows)
-    gradient = np.zeros((len(linear), len(fit.x)))
+    gradient = np.zeros((len(linear), len(fit.local.x)))
     gradient[:, fit.coef_span] = slope[:, None] * fixed
     if average:
-        moved = fit.x + _STEP * np.eye(len(fit.x))[: design.covariance_parameters]
+        moved = fit.local.x + _STEP * np.eye(len(fit.local.x))[: design.covariance_parameters]
         for index, other in enumerate(fit.factors(moved)):
             gradient[:, index] = (on_link_scale(0.0, other) - linear) / _STEP
     else:
         # The mean of a new group is uncertain by the whole variance of its effects.
         variance = variance + rows.unseen_variance(design, factor, used)
-    se = np.sqrt(quadratic(gradient, fit.vcov) + slope**2 * variance)
+    se = np.sqrt(fit.local.variance_of(gradient) + slope**2 * variance)
     inverse = (
         (lambda eta: (eta, np.ones_like(eta))) if scale == "link" else lambda eta: (link.mean(eta), link.slope(eta))
     )

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from jaxmix.inference.estimands import Estimands
+from jaxmix.mixed.generalized.curvature import Local
 from jaxmix.numerics.arrays import Floats
 
 _BESIDE_BOUNDARY = 0.2
@@ -13,26 +14,21 @@ _NO_VARIANCE = 1e-13
 
 
 class GeneralizedRegion:
-    """The parameters x = centre + root z around estimates with the covariance `vcov` and the rough errors `scale`.
+    """The parameters x = centre + root z around the estimates in `local`.
 
     `deviance` gives its value and gradient at one x, and `estimands` names the parameters at several.
     """
 
     def __init__(
-        self,
-        x: Floats,
-        vcov: Floats,
-        scale: Floats,
-        deviance: Callable[[Floats], tuple[float, Floats]],
-        estimands: Callable[[Floats], Estimands],
+        self, local: Local, deviance: Callable[[Floats], tuple[float, Floats]], estimands: Callable[[Floats], Estimands]
     ) -> None:
+        x, scale, (variances, axes, flat) = local.x, local.scale, local.errors()
         self._deviance, self._estimands, self._minimum = deviance, estimands, deviance(x)[0]
         # A direction without a variance is on a boundary or flat, and is no less open to the search for that.
-        variances, axes = np.linalg.eigh(np.nan_to_num(vcov) / np.outer(scale, scale))
-        known = variances > _NO_VARIANCE * variances.max()
+        known = (variances > _NO_VARIANCE * variances.max()) & ~flat
         self._root = scale[:, None] * (axes * np.sqrt(np.where(known, variances, 1.0))) @ axes.T
         # A boundary is a stationary point, so the searches start just beside it.
-        self._centre = x + _BESIDE_BOUNDARY * scale * (~(np.diagonal(vcov) > 0) & (x == 0))
+        self._centre = x + _BESIDE_BOUNDARY * scale * (~(np.diagonal(local.vcov) > 0) & (x == 0))
 
     def limits(self, coefficients: Sequence[int]) -> Floats:
         return np.full(len(self._centre), _FARTHEST)

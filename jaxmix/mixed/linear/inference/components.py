@@ -5,6 +5,7 @@ import pandas as pd
 
 from jaxmix.inference.estimands import Estimands, Targets
 from jaxmix.inference.intervals import NO_ERROR, delta_error, delta_intervals
+from jaxmix.mixed.design.identification import arbitrary_entries
 from jaxmix.mixed.design.matrices import MixedDesign
 from jaxmix.mixed.design.parameters import user_covariances
 from jaxmix.mixed.linear.curvature import Curvature
@@ -38,8 +39,12 @@ def wald_intervals(
     tests: pd.DataFrame,
     level: float,
 ) -> pd.DataFrame:
-    moved = linear_estimands(fit.design, *_moved(fit, curvature))
-    return delta_intervals(estimands, targets, tests, moved, _step(curvature), level)
+    moved, arbitrary = linear_estimands(fit.design, *_moved(fit, curvature)), []
+    for grouping in fit.design.groupings:
+        free = arbitrary_entries(grouping)
+        entries = [(i, j) for i, j in grouping.covariance.entries if free[i, j] or free[i, i] or free[j, j]]
+        arbitrary += [f"{'sd' if i == j else 'cor'}[{grouping.label(i, j)}]" for i, j in entries]
+    return delta_intervals(estimands, targets, tests, moved, _step(curvature), level, arbitrary)
 
 
 def variance_components(fit: LinearEstimates, curvature: Curvature, strata: Strata | None) -> NotedTable:
@@ -48,7 +53,7 @@ def variance_components(fit: LinearEstimates, curvature: Curvature, strata: Stra
     rows = {}
     covariances = (user_covariances(design, root) for root in (fit.sigma * fit.factor, factor * sigma[:, None, None]))
     for grouping, cov, moved in zip(design.groupings, *covariances, strict=True):
-        se = delta_error(moved, _step(curvature))
+        se = delta_error(moved, _step(curvature)) * ~arbitrary_entries(grouping)
         for i, j in grouping.covariance.entries:
             is_perfect = i != j and cov[i, j] ** 2 >= (1 - _AT_THE_EDGE) * cov[i, i] * cov[j, j]
             rows[f"{'var' if i == j else 'cov'}[{grouping.label(i, j)}]"] = cov[i, j], 0.0 if is_perfect else se[i, j]
