@@ -26,6 +26,8 @@ _UNEVEN = 3.0
 _FEW_GROUPS = 8
 _THIN_GROUPS_PER_EFFECT = 4
 _SCATTERED_STARTS = 12
+# Where rows are scarce or get lost, a few groups can be far less even than the plan knows.
+_THOROUGHNESS_ON_THIN_DATA = 4
 _INFLATED = 5.0
 _CLEARLY_SEEN = 30.0
 _MANY_GROUPS = 30
@@ -76,10 +78,15 @@ class Attempt(NamedTuple):
     by_largest: Any
 
 
-def reach(information: Information) -> Floats:
+def reach(information: Information, may_saturate: bool) -> Floats:
     """How far from zero, in deviance, a variance must be not to count as weak."""
     unevenness = np.log(np.maximum(information.imbalance / EVEN, 1.0))
-    return _REACH_OF_FEW_GROUPS * information.imbalance / information.groups**2 + _REACH_OF_IMBALANCE * unevenness**2
+    of_few_groups = _REACH_OF_FEW_GROUPS * _thoroughness(may_saturate) * information.imbalance / information.groups**2
+    return of_few_groups + _REACH_OF_IMBALANCE * unevenness**2
+
+
+def _thoroughness(may_saturate: bool) -> int:
+    return _THOROUGHNESS_ON_THIN_DATA if may_saturate else 1
 
 
 def plan_attempts(information: Information, held: Bools, multimodal: bool, may_saturate: bool) -> Attempt:
@@ -92,7 +99,8 @@ def plan_attempts(information: Information, held: Bools, multimodal: bool, may_s
     attempts = [first]
     if multimodal:
         restart = first._replace(goal=Goal.RESTART)
-        attempts += [*_slope_starts(information, restart), *_weak_starts(information, restart)]
+        attempts += _slope_starts(information, restart)
+        attempts += _weak_starts(information, restart, _SCATTERED_STARTS * _thoroughness(may_saturate))
         # Independent effects on nearly equal columns share their variance along a ridge too flat to follow.
         leak = information.leak[..., 0]
         for effect in np.flatnonzero((leak * leak.T).any(1)):
@@ -135,7 +143,7 @@ def _slope_starts(information: Information, restart: Attempt) -> Iterator[Attemp
         yield from _from_covariances(information, restart, roots @ roots.mT)
 
 
-def _weak_starts(information: Information, restart: Attempt) -> Iterator[Attempt]:
+def _weak_starts(information: Information, restart: Attempt, scattered: int) -> Iterator[Attempt]:
     """The weak variances are made large, and then small on the scale of the largest groups. A correlated block with
     few groups can point in quite another direction, so it also starts from scattered covariances.
     """
@@ -144,7 +152,7 @@ def _weak_starts(information: Information, restart: Attempt) -> Iterator[Attempt
     yield restart._replace(reset=every, growth=4.0)
     if any(groups[s.start] <= _THIN_GROUPS_PER_EFFECT * (s.stop - s.start) for s in information.covariance.correlated):
         rng = generator(0)
-        scatter = rng.normal(size=(_SCATTERED_STARTS, size, size)) * rng.lognormal(0, 1.5, (_SCATTERED_STARTS, 1, size))
+        scatter = rng.normal(size=(scattered, size, size)) * rng.lognormal(0, 1.5, (scattered, 1, size))
         roots = np.sqrt(information.noise) * scatter
         yield from _from_covariances(information, restart._replace(replaced=every), roots @ roots.mT)
     small = restart._replace(when=When.WEAK if groups.min() <= _FEW_GROUPS else When.SEEN_BY_LARGEST, by_largest=True)

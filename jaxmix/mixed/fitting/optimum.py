@@ -109,7 +109,7 @@ class Search(NamedTuple):
     ) -> Self:
         """`held` and the facts about the `design` are those of `plan_attempts`."""
         attempts = plan_attempts(information, held, **design)
-        later, within_reach = set(attempts.when[1:].tolist()), reach(information)
+        later, within_reach = set(attempts.when[1:].tolist()), reach(information, design["may_saturate"])
         # This bounds the ratio at which `distance_from_zero` has come out of reach.
         rise = np.maximum(within_reach * (When.WEAK in later), _CLEARLY_NOT_ZERO) / information.groups
         clear = rise + np.sqrt(rise * (rise + 2)) + (np.inf if When.ALWAYS in later else 0.0)
