@@ -1,5 +1,6 @@
 """Compiling kernels, and keeping compiled code between runs."""
 
+import gc
 import os
 import sys
 import threading
@@ -23,6 +24,30 @@ _device_locks: dict[Any, threading.RLock] = {}
 _tracing = ContextVar("tracing", default=False)
 
 
+class MappedRegions:
+    """Linux lets a process map 65,530 regions, and XLA crashes when it gets no more. A kernel takes some hundreds."""
+
+    def __init__(self, most: int = 40_000) -> None:
+        self.most, self.grew = most, False
+
+    @staticmethod
+    def count() -> int:
+        with suppress(OSError):  # Other systems have no such file, and no such limit.
+            return Path("/proc/self/maps").read_bytes().count(b"\n")
+        return 0
+
+    def make_room(self) -> None:
+        self.grew = False
+        if self.count() > self.most:
+            jax.clear_caches()
+            gc.collect()
+            # Regions that are not ours stay, and must not have every kernel compiled again for each call.
+            self.most = max(self.most, self.count() + self.most // 4)
+
+
+_regions = MappedRegions()
+
+
 def compiled(
     function: Callable[..., Any], static: Sequence[str] = (), many_small: bool = False, one_thread: bool = False
 ) -> Callable[..., Any]:
@@ -38,6 +63,7 @@ def compiled(
     def counted(*args: Any, **kwargs: Any) -> Any:
         nonlocal shapes
         shapes += 1
+        _regions.grew = True
         token = _tracing.set(True)
         try:
             return function(*args, **kwargs)
@@ -55,6 +81,8 @@ def compiled(
         if shapes > _MOST_SHAPES:
             shapes = 0
             jitted.clear_cache()
+        if _regions.grew:
+            _regions.make_room()
         if not on_accelerator():
             return jitted(*args, **kwargs)
         # Calls of one GPU kernel from several threads at once were seen to spoil each other's results
