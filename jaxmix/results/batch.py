@@ -1,6 +1,6 @@
 """The result of fitting many datasets."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from enum import IntEnum
 from typing import Any, ClassVar, Self
 
@@ -79,7 +79,7 @@ class BatchFit(Summarized):
         converged: Bools,
         singular: Bools,
         parameters: Mapping[str, NDArray[Any]] | None = None,
-        df: Floats | Callable[[], Floats] | None = None,
+        df: Floats | None = None,
         sample_size: ArrayLike | None = None,
         failure: Ints | None = None,
         on_device: bool = False,
@@ -152,8 +152,6 @@ class BatchFit(Summarized):
 
     @property
     def df(self) -> Floats | None:
-        if callable(self._df):
-            self._df = self._df()
         return self._df
 
     def criterion(self, name: str) -> Floats:

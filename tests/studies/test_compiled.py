@@ -1,5 +1,8 @@
 """A large study is drawn, fitted and tested in compiled code, and gives what a small one does."""
 
+import gc
+import weakref
+
 import jax
 import numpy as np
 import pandas as pd
@@ -93,3 +96,21 @@ def test_a_covariate_follows_its_distribution(options, law):
     values = np.sort(Covariate("x", options, PLAIN["design"]).draw(1000, 3, 0).ravel())
     below = np.searchsorted(values, values, side="right") / len(values)
     assert np.abs(below - law.cdf(values)).max() < 1.7 / np.sqrt(len(values))
+
+
+@pytest.mark.parametrize("family", [None, "poisson"])
+def test_a_batch_is_freed_without_the_garbage_collector(family):
+    """The collector does not see how large a device's arrays are, so a long study would pile them up."""
+    design = jm.layouts.longitudinal(8, 4)
+    formula = "y ~ time + (1 | subject)"
+    model = jm.GLMM(formula, design, family=family) if family else jm.LMM(formula, design)
+    responses = np.random.default_rng(0).poisson(3.0, (4, len(design))).astype(float)
+    gc.disable()
+    try:
+        batch = model.fit_many(responses)
+        batch.tests()
+        alive = weakref.ref(batch)
+        del batch
+        assert alive() is None
+    finally:
+        gc.enable()

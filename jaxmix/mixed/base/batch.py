@@ -59,10 +59,9 @@ class MixedBatch(BatchFit):
         found: Any,
         nobs: ArrayLike,
         parameters: Mapping[str, Floats],
-        df: Callable[[], Floats] | None = None,
         on_device: bool = False,
     ) -> None:
-        self.model, self._first_df = model, df
+        self.model = model
         self._refits: list[tuple[Ints, Self]] = []
         super().__init__(
             model.names,
@@ -74,7 +73,6 @@ class MixedBatch(BatchFit):
             converged=found.converged,
             singular=found.singular,
             parameters=parameters,
-            df=df and self._all_df,
             failure=found.failure,
             on_device=on_device,
         )
@@ -82,9 +80,3 @@ class MixedBatch(BatchFit):
     def put(self, which: Ints, refit: Self, estimable: Bools | None = None) -> None:
         super().put(which, refit, estimable)
         self._refits.append((which, refit))
-
-    def _all_df(self) -> Floats:
-        df = self._first_df()  # type: ignore[misc]
-        for which, refit in self._refits:
-            df[which] = self._by_name(refit, refit.df)  # type: ignore[arg-type]
-        return np.where(self.converged[:, None], df, np.nan)

@@ -26,7 +26,7 @@ class GLMMBatch(MixedBatch):
         self.nagq = np.take(estimator.ladder, found.rung)
         parameters = name_components(model.design, found.deviations, found.correlations)
         nobs = found.nobs if source.lacks_rows or estimator.preparation.outcome.terms else model.nobs
-        super().__init__(model, found, nobs, parameters | model.named_shape(found.dispersion), None, on_device)
+        super().__init__(model, found, nobs, parameters | model.named_shape(found.dispersion), on_device)
 
     @property
     def separated(self) -> Bools:

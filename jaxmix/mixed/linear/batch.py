@@ -43,7 +43,7 @@ class LMMBatch(MixedBatch):
             "sigma": np.where(found.sigma_at_zero, 0.0 * found.sigma, found.sigma),
         }
         nobs = found.nobs.astype(int) if estimator.varies else model.nobs
-        super().__init__(model, found, nobs, parameters, self._satterthwaite, on_device)
+        super().__init__(model, found, nobs, parameters, on_device)
 
     @property
     def sigma(self) -> Floats:
@@ -56,12 +56,19 @@ class LMMBatch(MixedBatch):
             raise DataError("Y was changed after it was fitted. Call fit_many again.")
         return prepared
 
-    def _satterthwaite(self) -> Floats:
+    @cached_property
+    @in_float64
+    def df(self) -> Floats:
+        """Satterthwaite's degrees of freedom of each coefficient."""
+
         def compute(own: slice) -> Floats:
             prepared = self._kept.get(own.start) or self._prepare_again(own, self._chunks.device_size)
             return self._estimator.satterthwaite(prepared, take_lanes(self.estimates, own))
 
-        return self._chunks.map(compute).T
+        df = self._chunks.map(compute).T
+        for which, refit in self._refits:
+            df[which] = self._by_name(refit, refit.df)
+        return np.where(self.converged[:, None], df, np.nan)
 
     @cached_property
     @in_float64
