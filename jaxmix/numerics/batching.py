@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import numpy as np
@@ -14,8 +14,6 @@ from numpy.typing import NDArray
 
 from jaxmix.numerics.blas import single_threaded_blas
 from jaxmix.numerics.precision import in_float64, own_settings
-
-T = TypeVar("T")
 
 _CPU_CHUNK_BYTES = 1 << 23
 _CPU_CHUNK_MOST = 1024
@@ -100,7 +98,7 @@ def take_chunk(array: NDArray[Any], rows: slice, size: int) -> NDArray[Any]:
     return chunk if len(chunk) == size else chunk[np.minimum(np.arange(size), len(chunk) - 1)]
 
 
-def map_lanes(function: Callable[[Any], T], batch: Any, lanes: int) -> T:
+def map_lanes[T](function: Callable[[Any], T], batch: Any, lanes: int) -> T:
     """Apply a pure function over the first axis of `batch`, `lanes` at a time on a CPU.
 
     A few dozen lanes stay in cache and wait less for their slowest fit than one large `vmap`. With one lane
@@ -131,7 +129,7 @@ def as_worker(index: int = 0, device: Any = None) -> Iterator[None]:
 
 
 @in_float64
-def map_chunks(work: Callable[[slice], T], total: int, size: int) -> T:
+def map_chunks[T](work: Callable[[slice], T], total: int, size: int) -> T:
     """Call `work` on slices of `range(total)`, in double precision, and join its results as NumPy arrays.
 
     `work` returns a tree of arrays with one row per dataset. Rows past the end of its slice are padding.

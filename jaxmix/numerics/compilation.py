@@ -105,9 +105,6 @@ def _options(many_small: bool, one_thread: bool) -> dict[str, Any]:
     if many_small:
         # XLA stops at 256 bits where a processor has more, which makes loops over the lanes up to twice as slow.
         options["xla_cpu_prefer_vector_width"] = 512
-    if many_small and jax.__version_info__ < (0, 11):
-        # The older code generator compiles in half the time.
-        options["xla_cpu_use_fusion_emitters"] = False
     return options
 
 

@@ -4,7 +4,6 @@ A small job runs in NumPy, which compiles nothing. A large one runs the same cod
 """
 
 from collections.abc import Callable
-from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -13,19 +12,17 @@ import numpy as np
 from jaxmix.numerics.arrays import AnyArray, namespace
 from jaxmix.numerics.batching import on_accelerator
 
-T = TypeVar("T")
-
 _MOST_UNROLLED = 4
 
 
-def if_any(mask: AnyArray, compute: Callable[[], T], otherwise: T) -> T:
+def if_any[T](mask: AnyArray, compute: Callable[[], T], otherwise: T) -> T:
     """Skip work that no lane needs. `compute` must leave the other lanes as `otherwise` has them."""
     if namespace(mask) is np:
         return compute() if np.count_nonzero(mask) else otherwise
     return jax.lax.cond(jnp.any(mask), compute, lambda: otherwise)
 
 
-def select(mask: AnyArray, chosen: T, otherwise: T) -> T:
+def select[T](mask: AnyArray, chosen: T, otherwise: T) -> T:
     """`where` on trees of arrays whose last axis runs over the lanes of `mask`."""
     xp = namespace(mask)
     if xp is np and (count := np.count_nonzero(mask)) in (0, mask.size):
@@ -33,14 +30,14 @@ def select(mask: AnyArray, chosen: T, otherwise: T) -> T:
     return jax.tree.map(lambda one, other: xp.where(mask, one, other), chosen, otherwise)
 
 
-def map_first_axis(function: Callable[[AnyArray], T], values: AnyArray) -> T:
+def map_first_axis[T](function: Callable[[AnyArray], T], values: AnyArray) -> T:
     """Stack the results of a function of each of `values`. Under `jit` it is compiled once."""
     if namespace(values) is np:
         return jax.tree.map(lambda *leaves: np.stack(leaves), *map(function, values))
     return jax.lax.map(function, values)
 
 
-def repeat(count: int, step: Callable[[AnyArray, T], T], state: T) -> T:
+def repeat[T](count: int, step: Callable[[AnyArray, T], T], state: T) -> T:
     """Apply `step(index, state)` for each index below `count`. Under `jit`, only a few steps are written out."""
     if count > _MOST_UNROLLED and namespace(*jax.tree.leaves(state)) is not np:
         return jax.lax.fori_loop(0, count, step, state)
@@ -49,7 +46,7 @@ def repeat(count: int, step: Callable[[AnyArray, T], T], state: T) -> T:
     return state
 
 
-def unfused(arrays: T) -> T:
+def unfused[T](arrays: T) -> T:
     """Have XLA store the arrays, where on a CPU it would compute them again inside every loop that reads them.
 
     It ignores `optimization_barrier` there, but cannot fuse across a branch, here one that adds a zero.

@@ -1,6 +1,6 @@
 """Linear maps, stored in the form that applies them fastest: on the host, and through `to_device` in compiled code."""
 
-from typing import Any, TypeAlias, TypeVar
+from typing import Any
 
 import jax
 import numpy as np
@@ -9,9 +9,8 @@ from scipy import sparse
 from jaxmix.numerics.arrays import AnyArray, Floats, Ints, namespace
 from jaxmix.numerics.packing import static, tree_of_arrays
 
-LinearMap: TypeAlias = Floats | sparse.sparray
+type LinearMap = Floats | sparse.sparray
 
-T = TypeVar("T")
 
 _LARGEST_DENSE = 8192
 _MOST_PADDING = 4
@@ -62,7 +61,7 @@ class _Entries:
         return jax.ops.segment_sum(terms, self.rows, self.height, indices_are_sorted=True)
 
 
-def to_device(tree: T) -> T:
+def to_device[T](tree: T) -> T:
     """Place a tree of arrays on the device. Its sparse matrices become ones that compiled code can multiply by."""
     return jax.device_put(jax.tree.map(lambda leaf: _for_jax(leaf.tocsr()) if sparse.issparse(leaf) else leaf, tree))
 

@@ -3,14 +3,12 @@
 import math
 from dataclasses import dataclass, field
 from functools import lru_cache
-from typing import Any, TypeVar, dataclass_transform
+from typing import Any, dataclass_transform
 
 import jax
 import numpy as np
 
 from jaxmix.numerics.arrays import Ints, namespace
-
-T = TypeVar("T")
 
 
 def static(**options: Any) -> Any:
@@ -19,7 +17,7 @@ def static(**options: Any) -> Any:
 
 
 @dataclass_transform(frozen_default=True, field_specifiers=(static,))
-def tree_of_arrays(cls: type[T]) -> type[T]:
+def tree_of_arrays[T](cls: type[T]) -> type[T]:
     """Make a frozen dataclass that compiled code can take as an argument."""
     return jax.tree_util.register_dataclass(dataclass(frozen=True)(cls))
 

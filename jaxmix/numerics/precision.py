@@ -10,14 +10,11 @@ from contextlib import ExitStack, contextmanager
 from functools import cache, cached_property, wraps
 from operator import attrgetter
 from types import FunctionType
-from typing import Any, ParamSpec, TypeVar
+from typing import Any
 
 import numpy as np
 
 from jaxmix.errors import JaxmixError
-
-P = ParamSpec("P")
-T = TypeVar("T")
 
 _TRANSFERS = ("allow", None, "log", "log_explicit")
 # For each of JAX's settings, the values that do no harm. The first replaces any other.
@@ -85,7 +82,7 @@ def own_settings() -> Iterator[None]:
         _thread.inside = outer
 
 
-def in_float64(function: Callable[P, T]) -> Callable[P, T]:
+def in_float64[**P, T](function: Callable[P, T]) -> Callable[P, T]:
     """Run the function under `own_settings`, which only the outermost of such calls pays for."""
 
     @wraps(function)
@@ -114,7 +111,7 @@ class InFloat64:
                 setattr(cls, name, member.getter(in_float64(member.fget)))
 
 
-def broadcasting(function: Callable[P, T]) -> Callable[P, T]:
+def broadcasting[**P, T](function: Callable[P, T]) -> Callable[P, T]:
     """Trace the function with NumPy's rules for shapes and types, as a derivative rule needs: JAX calls it later."""
 
     @wraps(function)
@@ -125,7 +122,7 @@ def broadcasting(function: Callable[P, T]) -> Callable[P, T]:
     return wrapped
 
 
-def pure(function: Callable[P, T]) -> Callable[P, T]:
+def pure[**P, T](function: Callable[P, T]) -> Callable[P, T]:
     """Mark a function for the host's own `jit`, `grad` and `vmap`, inside which the precision cannot change.
 
     It refuses single precision, where differences of log-likelihoods are noise.

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import wraps
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import jax
 import numpy as np
@@ -11,15 +11,13 @@ from jaxmix.numerics.batching import current_device, on_accelerator
 from jaxmix.numerics.compilation import compiled
 from jaxmix.numerics.linear_maps import to_device
 
-T = TypeVar("T")
-
 FEWEST_COMPILED = 8192
 
 _FEWEST_IN_ALL = 1 << 18
 _SMALL_BYTES = 1 << 19
 
 
-class Placed(Generic[T]):
+class Placed[T]:
     """A tree of arrays on the `host`, with a copy for each `device` that asks for one."""
 
     def __init__(self, host: T) -> None:
@@ -33,13 +31,13 @@ class Placed(Generic[T]):
         return self._copies[device]
 
 
-def place_unless_small(tree: T, batch: bool) -> T:
+def place_unless_small[T](tree: T, batch: bool) -> T:
     """Placing arrays on the device takes longer than a small single fit, which therefore passes them in each call."""
     is_small = sum(getattr(leaf, "nbytes", 0) for leaf in jax.tree.leaves(tree)) <= _SMALL_BYTES
     return tree if is_small and not batch else jax.device_put(tree)
 
 
-def stage(function: Callable[..., T]) -> Callable[..., T]:
+def stage[T](function: Callable[..., T]) -> Callable[..., T]:
     """Run a function in NumPy or, where the datasets in its second argument are on the device, compiled."""
     kernel = compiled(function, many_small=True, one_thread=True)
 
@@ -60,6 +58,6 @@ def worth_compiling(datasets: int, scenarios: int = 0) -> bool:
     return is_large or (datasets > 1 and on_accelerator())
 
 
-def to_host(tree: T, count: int) -> T:
+def to_host[T](tree: T, count: int) -> T:
     """The first `count` lanes of a stage's result, as NumPy arrays."""
     return jax.tree.map(lambda leaf: np.asarray(leaf)[..., :count], tree)

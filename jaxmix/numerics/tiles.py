@@ -4,7 +4,7 @@ Arrays have their lanes last. Only the first `count` are computed. That is data,
 """
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,19 +15,17 @@ from jaxmix.numerics.arrays import AnyArray, namespace
 from jaxmix.numerics.control import unfused
 from jaxmix.numerics.packing import Packed, pack
 
-T = TypeVar("T")
 
-
-def take_lanes(tree: T, lanes: Any) -> T:
+def take_lanes[T](tree: T, lanes: Any) -> T:
     """Select lanes of every array in a tree."""
     return jax.tree.map(lambda leaf: leaf[..., lanes], tree)
 
 
-def tile_of(tree: T, first: Array, lanes: int) -> T:
+def tile_of[T](tree: T, first: Array, lanes: int) -> T:
     return jax.tree.map(lambda leaf: jax.lax.dynamic_slice_in_dim(leaf, first, lanes, -1), tree)
 
 
-def map_tiles(compute: Callable[[Any, int], T], count: AnyArray, size: int, lanes: int) -> T:
+def map_tiles[T](compute: Callable[[Any, int], T], count: AnyArray, size: int, lanes: int) -> T:
     """Join `compute(first lane, lanes)` over the tiles. In compiled code the result is padded to `size` lanes."""
     if namespace(count) is np:
         if count <= lanes:
@@ -43,14 +41,14 @@ def map_tiles(compute: Callable[[Any, int], T], count: AnyArray, size: int, lane
     return jax.lax.fori_loop(jnp.zeros_like(count), -(-count // lanes), fill, blank)
 
 
-Step = Callable[[T, Any, Any], tuple[T, AnyArray]]
+type Step[T] = Callable[[T, Any, Any], tuple[T, AnyArray]]
 """Maps (state, constants, stragglers) to the next state and the lanes that are not finished.
 
 A step that iterates may stop when only `stragglers` of its lanes need more, since those get another turn.
 """
 
 
-def drain(step: Step[T], state: T, constants: Any, count: AnyArray, lanes: int) -> T:
+def drain[T](step: Step[T], state: T, constants: Any, count: AnyArray, lanes: int) -> T:
     """Apply `step` to the lanes until all are finished. Those that need more are gathered, so none waits for another.
 
     In compiled code the lanes wait in a queue, from which `lanes` are taken at a time. NumPy takes them all at once.
@@ -90,7 +88,7 @@ def _take_columns(packed: Packed, columns: Array) -> Packed:
     return Packed(unfused(packed.matrix.ravel().at[places].get(mode="promise_in_bounds")), packed.layout)
 
 
-def _drain_on_host(step: Step[T], state: T, constants: Any, unfinished: AnyArray = None) -> T:
+def _drain_on_host[T](step: Step[T], state: T, constants: Any, unfinished: AnyArray = None) -> T:
     if unfinished is None:
         state, unfinished = step(state, constants, 0)
     (lanes,) = unfinished.nonzero()
@@ -101,7 +99,7 @@ def _drain_on_host(step: Step[T], state: T, constants: Any, unfinished: AnyArray
     return put_lanes(state, lanes, _drain_on_host(step, *take_lanes((state, constants), lanes)))
 
 
-def put_lanes(tree: T, lanes: Any, values: T) -> T:
+def put_lanes[T](tree: T, lanes: Any, values: T) -> T:
     """A copy of a tree of NumPy arrays, with some lanes replaced."""
 
     def put(leaf: AnyArray, part: AnyArray) -> AnyArray:

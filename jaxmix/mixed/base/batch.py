@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Mapping
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 import jax
 import numpy as np
@@ -13,8 +13,6 @@ from jaxmix.numerics.arrays import Bools, Floats, Ints
 from jaxmix.numerics.batching import map_chunks, most_per_chunk, power_of_four, threads_at_hand
 from jaxmix.results.batch import BatchFit
 from jaxmix.results.datasets import Source
-
-T = TypeVar("T")
 
 _BYTES_PER_CHUNK = 1e9
 _TILES_PER_CHUNK = 32
@@ -39,11 +37,11 @@ class Chunks:
     def __len__(self) -> int:
         return -(-self._count // self._size)
 
-    def map(self, work: Callable[[slice], T]) -> T:
+    def map[T](self, work: Callable[[slice], T]) -> T:
         """Join what `work` gives for each chunk, a tree of arrays with the datasets last. Large fits take turns."""
         room = threading.Semaphore(self._room)
 
-        def work_in_turn(own: slice) -> T:
+        def work_in_turn[T](own: slice) -> T:
             with room:
                 return jax.tree.map(np.transpose, work(own))
 
