@@ -41,7 +41,7 @@ class Chunks:
         """Join what `work` gives for each chunk, a tree of arrays with the datasets last. Large fits take turns."""
         room = threading.Semaphore(self._room)
 
-        def work_in_turn[T](own: slice) -> T:
+        def work_in_turn(own: slice) -> T:
             with room:
                 return jax.tree.map(np.transpose, work(own))
 
