@@ -15,8 +15,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxmix.distributions.families import Family
 from jaxmix.mixed.elimination.effects import identities
-from jaxmix.mixed.generalized.families import Family
 from jaxmix.mixed.generalized.modes import Groups, Response, conditional_modes, load, sum_lanes
 from jaxmix.mixed.generalized.quadrature import Rule, correction, lower_triangular
 from jaxmix.numerics.precision import pure

@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 from jaxmix.data.frames import Data
 from jaxmix.data.params import Params, numbers
 from jaxmix.data.separation import refuse_separation
+from jaxmix.distributions.families import LARGEST_COUNT, find_family
 from jaxmix.errors import ConvergenceWarning, DataError, ModelError, warn
 from jaxmix.inference.likelihood_ratio import NullDistribution, chi_square_mixture
 from jaxmix.mixed.base import containment
@@ -21,7 +22,6 @@ from jaxmix.mixed.design.matrices import MixedDesign
 from jaxmix.mixed.generalized.batch import GLMMBatch
 from jaxmix.mixed.generalized.divergence import unmixed_groupings
 from jaxmix.mixed.generalized.estimator import Estimator
-from jaxmix.mixed.generalized.families import LARGEST_COUNT, find_family
 from jaxmix.mixed.generalized.fit import GLMMFit
 from jaxmix.mixed.generalized.preparation import signed
 from jaxmix.mixed.generalized.quadrature import LADDERS

@@ -9,13 +9,13 @@ from numpy.typing import ArrayLike
 from scipy import special
 
 from jaxmix.data.frames import Data
+from jaxmix.distributions.links import Link
 from jaxmix.errors import DataError, ModelError, check_choice
 from jaxmix.inference.prediction import COLUMNS, through_link
 from jaxmix.inference.wald import check_level
 from jaxmix.mixed.base.new_rows import NewRows, Random, chosen_groupings, read_rows
 from jaxmix.mixed.design.matrices import MixedDesign
 from jaxmix.mixed.generalized.curvature import Local
-from jaxmix.mixed.generalized.links import Link
 from jaxmix.mixed.solvers.equations import Equations
 from jaxmix.numerics.arrays import Floats
 

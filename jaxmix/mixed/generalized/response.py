@@ -12,13 +12,13 @@ from numpy.typing import ArrayLike
 
 from jaxmix.data.columns import factor, is_numeric
 from jaxmix.data.frames import Data, as_frame
+from jaxmix.distributions.families import Family
 from jaxmix.errors import DataError, FormulaError, listed, suggestion
 from jaxmix.formula.design import evaluate
 from jaxmix.formula.parser import Expression
 from jaxmix.formula.tokens import quote
 from jaxmix.formula.varying import VaryingMatrix, varying_matrices
 from jaxmix.mixed.design.matrices import Source, read_source
-from jaxmix.mixed.generalized.families import Family
 from jaxmix.mixed.generalized.modes import Response
 from jaxmix.numerics.arrays import AnyArray, Bools, Floats, namespace
 from jaxmix.numerics.packing import static, tree_of_arrays

@@ -9,10 +9,10 @@ from jax.scipy import stats as jax_stats
 from scipy import special
 
 import jaxmix as jm
+from jaxmix.distributions.families import find_family
 from jaxmix.errors import ConvergenceWarning, DataWarning
 from jaxmix.mixed.fitting import optimum
 from jaxmix.mixed.fitting.criterion import Criterion
-from jaxmix.mixed.generalized.families import find_family
 
 FORMULA = "y ~ x + arm + (1 | g)"
 

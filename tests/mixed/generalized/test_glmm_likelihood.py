@@ -8,8 +8,8 @@ import pytest
 from scipy import special, stats
 
 import jaxmix as jm
+from jaxmix.distributions.families import FAMILIES, find_family
 from jaxmix.mixed.elimination import pairs
-from jaxmix.mixed.generalized.families import FAMILIES, find_family
 from jaxmix.mixed.generalized.likelihood import deviance
 from jaxmix.mixed.generalized.modes import Response
 from jaxmix.mixed.generalized.quadrature import gauss_hermite_rules

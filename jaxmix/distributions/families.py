@@ -14,9 +14,9 @@ from typing import Any
 import jax
 from jax import Array
 
+from jaxmix.distributions import densities
+from jaxmix.distributions.links import CLOGLOG, LOG, LOGIT, PROBIT, Link
 from jaxmix.errors import ModelError, check_choice, listed
-from jaxmix.mixed.generalized import densities
-from jaxmix.mixed.generalized.links import CLOGLOG, LOG, LOGIT, PROBIT, Link
 from jaxmix.numerics.arrays import AnyArray, Bools, Floats, namespace
 from jaxmix.numerics.variates import Variates
 
