@@ -23,6 +23,7 @@ from jaxmix.studies.analysis import Chunk
 from jaxmix.studies.scenario import Scenario, Setup
 from jaxmix.studies.specification import Specification
 from jaxmix.studies.storage import Span
+from jaxmix.studies.tally import Tally, tally
 from jaxmix.studies.workers import Workers, device_number
 
 _SETUPS_KEPT = 64
@@ -74,6 +75,18 @@ def run_task(run: str, scenario: Scenario, task: Task) -> Chunk:
     return chunk._replace(values=chunk.values[:, : task.span.stop - task.span.start])
 
 
+class Finished(NamedTuple):
+    span: Span
+    chunk: Chunk
+    tally: Tally
+
+
+def _run_and_tally(run: str, scenario: Scenario, task: Task) -> Finished:
+    """The worker tallies its own chunk, since one thread cannot keep up with many."""
+    chunk = run_task(run, scenario, task)
+    return Finished(task.span, chunk, tally(chunk, scenario.analysis.alpha))
+
+
 def chunk_length(replicates: int, scenarios: int, bytes_each: int, workers: int) -> int:
     """Replicates per chunk: as many as suit the device's memory, yet few enough to keep every worker busy."""
     fitting = chunk_size(replicates, bytes_each)
@@ -123,28 +136,29 @@ def _tasks(
 
 def compute(
     workers: Workers, run: str, study: Specification, rows: Sequence[int], gaps: list[Span], chunk: int | None = None
-) -> Generator[tuple[Span, Chunk], None, None]:
+) -> Generator[Finished]:
     """Yield the gaps' chunks as they finish. Only a few per worker are under way at once, so memory stays flat."""
     waiting, scenarios = _tasks(run, study, rows, gaps, workers.size(), chunk), study.scenarios
     if isinstance(workers.executor, ThreadPoolExecutor):  # Threads do not inherit `with jax.default_device(...)`.
         waiting = (task._replace(device=chosen_device()) for task in waiting)
-    running: dict[Future[Chunk], Span] = {}
+    running: set[Future[Finished]] = set()
     try:
         while True:
             for task in islice(waiting, max(_CHUNKS_PER_WORKER * workers.size() - len(running), 0)):
-                running[workers.submit(run_task, run, scenarios[task.span.scenario], task)] = task.span
+                running.add(workers.submit(_run_and_tally, run, scenarios[task.span.scenario], task))
             if not running:
                 return
             done = wait(running, workers.seconds_between_counts, return_when=FIRST_COMPLETED).done
             # Chunks that succeeded come first, so that they are kept when another has raised.
             for future in sorted(done, key=lambda future: future.cancelled() or future.exception() is not None):
-                yield running.pop(future), _result(future, workers)
+                running.remove(future)
+                yield _result(future, workers)
     finally:
         for future in running:
             future.cancel()
 
 
-def _result(future: Future[Chunk], workers: Workers) -> Chunk:
+def _result(future: Future[Finished], workers: Workers) -> Finished:
     try:
         return future.result()
     except Exception as error:

@@ -184,9 +184,9 @@ class StudyResult(Summarized):
             run = uuid.uuid4().hex
             try:
                 with workers_for(None, None) as workers:
-                    yield from execution.compute(
-                        workers, run, self._specified(), self.scenarios["n_obs"].tolist(), gaps
-                    )
+                    rows = self.scenarios["n_obs"].tolist()
+                    for span, chunk, _ in execution.compute(workers, run, self._specified(), rows, gaps):
+                        yield span, chunk
             finally:
                 execution.forget(run)
 

@@ -25,7 +25,7 @@ from jaxmix.studies.result import StudyResult
 from jaxmix.studies.sources import noting_misplaced, read_source
 from jaxmix.studies.specification import Specification, specify
 from jaxmix.studies.storage import Folder, Memory, Span
-from jaxmix.studies.tally import Tallies
+from jaxmix.studies.tally import Tallies, tally
 from jaxmix.studies.workers import workers_for
 
 PathLike = str | os.PathLike[str]
@@ -62,14 +62,14 @@ def study(
             specification = specify({**from_source, **{k: v for k, v in stated.items() if v is not None}}, folder)
             manifest = _manifest(specification, run)
         store = _open_store(out, source, manifest, extend, Identity(specification, run))
-        tallies = Tallies(manifest["alpha"])
+        tallies = Tallies()
         gaps, stored_columns = _tally_stored(store, manifest, tallies)
         if gaps:
             _try_doubtful_terms(specification, manifest["report"], run)
             with workers_for(executor, scheduler) as workers, _bar(manifest, gaps, progress) as bar:
                 rows = [scenario["n_obs"] for scenario in manifest["scenarios"]]
                 with closing(execution.compute(workers, run, specification, rows, gaps, chunk)) as finished:
-                    for span, results in finished:
+                    for span, results, tallied in finished:
                         if specification.scenarios[span.scenario].setup_key == specification.scenarios[0].setup_key:
                             _check_terms(manifest["report"], results)
                         if stored_columns.get(span.scenario, results.answers) != results.answers:
@@ -78,7 +78,7 @@ def study(
                                 "added. jaxmix.load_study reads it as it is. To go on, choose another folder."
                             )
                         store.write(span, results)
-                        tallies.add(span.scenario, span.start, results)
+                        tallies.add(span.scenario, span.start, tallied)
                         bar.update(span.stop - span.start)
     finally:
         execution.forget(run)
@@ -91,7 +91,7 @@ def study(
 def load_study(folder: PathLike) -> StudyResult:
     """Summarize the chunks in a study's folder, finished or not. Nothing is fitted and nothing is written."""
     manifest = storage.read_manifest(Path(folder).expanduser())
-    store, tallies = Folder(folder, manifest), Tallies(manifest["alpha"])
+    store, tallies = Folder(folder, manifest), Tallies()
     _tally_stored(store, manifest, tallies)
     if not tallies.finish():
         raise DataError(f"'{folder}' holds no finished chunk yet. Run the study again to go on.")
@@ -161,7 +161,7 @@ def _tally_stored(
         if chunk is None:
             gaps.append(span)
         else:
-            tallies.add(span.scenario, span.start, chunk)
+            tallies.add(span.scenario, span.start, tally(chunk, manifest["alpha"]))
             columns[span.scenario] = chunk.answers
     return gaps, columns
 

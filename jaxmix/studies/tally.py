@@ -122,13 +122,12 @@ class Tallies:
     """One tally for each scenario. Chunks are joined in the order of their replicates, in whatever order they come,
     so that rounding is the same in every run."""
 
-    def __init__(self, alpha: float) -> None:
-        self._alpha = alpha
+    def __init__(self) -> None:
         self._joined: dict[int, Tally] = {}
         self._early: dict[tuple[int, int], Tally] = {}
 
-    def add(self, scenario: int, start: int, chunk: Chunk) -> None:
-        self._early[scenario, start] = tally(chunk, self._alpha)
+    def add(self, scenario: int, start: int, part: Tally) -> None:
+        self._early[scenario, start] = part
         while (
             next_up := (scenario, self._joined[scenario].datasets if scenario in self._joined else 0)
         ) in self._early:
