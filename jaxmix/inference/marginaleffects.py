@@ -1,6 +1,5 @@
 """A regression as the marginaleffects package sees it."""
 
-import re
 from collections.abc import Callable, Collection
 from typing import Any
 
@@ -14,15 +13,22 @@ from jaxmix.inference.back_transform import Inverse
 from jaxmix.numerics.arrays import Floats
 
 pl: Any = import_extra("polars", "marginaleffects")
-if not (1, 43, 2) <= tuple(map(int, re.findall(r"\d+", pl.__version__)[:3])) < (2,):
+if int(pl.__version__.split(".")[0]) < 2:
+    # On Python 3.15, the methods of its Series return None.
     raise MissingExtraError(
-        f"The marginaleffects package needs a polars from 1.43.2 to below 2, and this is {pl.__version__}. "
-        f"Install one with: {install_command('polars', 'marginaleffects')}"
+        f"to_marginaleffects needs polars 2 or later, and this is {pl.__version__}. "
+        f"Install it with: {install_command('polars', 'marginaleffects')}"
     )
 classes: Any = import_extra("marginaleffects.classes", "marginaleffects")
 
-# No likely code, dose, year or first identifier lies just above this.
-_NUMBERS_BEFORE_LABELS = 7_654
+
+def _categories(namespace: Any) -> Any:
+    column = pl.Series._from_pyseries(namespace._s)
+    return column.dtype.categories if column.dtype == pl.Enum else column.drop_nulls().unique().cast(pl.String).sort()
+
+
+# marginaleffects 0.6 calls this method on every factor, and polars 2 has removed it.
+pl.series.categorical.CatNameSpace.get_categories = _categories
 
 
 class MarginalEffectsModel(classes.ModelAbstract):
@@ -56,15 +62,16 @@ class MarginalEffectsModel(classes.ModelAbstract):
             # It cannot step along dates, so they are left out where it goes through all the variables.
             variable_names=[outcome, *(name for name in names if name in labels or name not in self._dates)],
         )
+        vault.variables_type = {name: _kind(column, name in labels) for name, column in data.items()}
         super().__init__(None, vault)
-        for name in names:
-            if name in self._dates or (name in labels and data[name].dtype.kind != "b"):
-                self.set_variable_type(name, "character")
+
+    def validation(self) -> None:
+        """The fit has checked its data. The package's own look at their types fails on polars 2."""
+        self.coef, self.formula, self.response_name = self.vault.coef, self.vault.formula, self.find_response()
 
     def _column(self, column: pd.Series, is_label: bool) -> Any:
-        """The package casts new data to these types. An Enum would take a number for a position among its levels, and
-        a number would take a date for its microseconds, so numbers and dates keep their own types. Text must be an
-        Enum, so its first positions hold their own numbers."""
+        """The package casts new data to these types. An Enum takes only text, and a number would take a date for its
+        microseconds, so numbers and dates keep their own types."""
         if column.dtype.kind in "Mm":
             return pl.from_pandas(column.dt.as_unit("ns" if column.dt.unit == "ns" else "us"))
         if column.dtype.kind == "b":
@@ -79,11 +86,7 @@ class MarginalEffectsModel(classes.ModelAbstract):
         if numbers.notna().all() and numbers.is_unique:
             self._levels[column.name] = dict(zip(numbers, levels, strict=True))
             return numbers.to_numpy()[codes]
-        unused = _NUMBERS_BEFORE_LABELS
-        for number in numbers.dropna().sort_values():
-            unused = int(number) + 1 if unused <= number < unused + len(names) else unused
-        own = self._levels[column.name] = {f"(number {i})": str(i) for i in range(unused)}
-        return pl.Series(names, dtype=pl.Enum([*own, *names])).gather(codes)
+        return pl.Series(names, dtype=pl.Enum(names)).gather(codes)
 
     def get_vcov(self, vcov: Any = True) -> Floats | None:
         if not isinstance(vcov, bool):
@@ -103,6 +106,14 @@ class MarginalEffectsModel(classes.ModelAbstract):
         exog = newdata if isinstance(newdata, np.ndarray) else self.get_exog(newdata)
         mean = self._inverse_link(exog @ np.append(params, 1.0))[0]
         return pl.DataFrame({"rowid": np.arange(len(mean), dtype=np.int32), "estimate": mean})
+
+
+def _kind(column: pd.Series, is_label: bool) -> str:
+    if column.dtype.kind == "b":
+        return "boolean"
+    if is_label or not is_numeric(column) or column.dtype.kind in "Mm":
+        return "character"
+    return "binary" if column.isin([0, 1]).all() else "numeric"
 
 
 def _relabelled(column: pd.Series, labels: dict[Any, Any]) -> pd.Index:

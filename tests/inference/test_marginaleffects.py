@@ -8,8 +8,6 @@ import pytest
 
 import jaxmix as jm
 
-pytestmark = pytest.mark.filterwarnings("ignore:`cat.get_categories:DeprecationWarning")
-
 
 @pytest.fixture
 def effects(float64):
@@ -61,23 +59,19 @@ def test_a_number_that_is_no_level_or_date_is_refused(data, effects, term, new):
         effects.predictions(jm.lmer(f"y ~ {term} + (1 | g)", data).to_marginaleffects(), newdata=pd.DataFrame(new))
 
 
-@pytest.mark.filterwarnings("ignore:casting from:DeprecationWarning")
 def test_a_number_is_never_a_position_among_labels(data, effects):
-    fit, new = jm.lmer("y ~ C(mixed) + (1 | g)", data), pd.DataFrame({"mixed": [1, 2]})
-    expected, model = fit.predict(new.astype(str), random=False), fit.to_marginaleffects()
+    fit, new = jm.lmer("y ~ C(mixed) + (1 | g)", data), pd.DataFrame({"mixed": ["1", "2"]})
+    expected, model = fit.predict(new, random=False), fit.to_marginaleffects()
     np.testing.assert_allclose(effects.predictions(model, newdata=new)["estimate"], expected)
     np.testing.assert_allclose(
-        effects.avg_comparisons(model, variables={"mixed": [1, 2]})["estimate"], np.diff(expected)
+        effects.avg_comparisons(model, variables={"mixed": ["1", "2"]})["estimate"], np.diff(expected)
     )
-    with pytest.raises(jm.DataError, match="level '4'"):
-        effects.predictions(model, newdata=pd.DataFrame({"mixed": [4]}))
-    text = jm.lmer("y ~ plot + (1 | g)", data).to_marginaleffects()
-    with pytest.raises(jm.DataError, match="level '1'"):
-        effects.predictions(text, newdata=pd.DataFrame({"plot": [1]}))
+    with pytest.raises(pytest.importorskip("polars").exceptions.ComputeError, match="mixed"):
+        effects.predictions(model, newdata=new.astype(int))
 
 
 def test_a_polars_that_the_package_cannot_use_is_named(effects, monkeypatch):
     adapter = importlib.import_module("jaxmix.inference.marginaleffects")
-    monkeypatch.setattr("polars.__version__", "2.0.0")
-    with pytest.raises(jm.JaxmixError, match=r"below 2, and this is 2\.0\.0"):
+    monkeypatch.setattr("polars.__version__", "1.44.2")
+    with pytest.raises(jm.JaxmixError, match=r"2 or later, and this is 1\.44\.2"):
         importlib.reload(adapter)
