@@ -20,7 +20,8 @@ _CPU_CHUNK_MOST = 1024
 _ACCELERATOR_CHUNK_MOST = 1 << 14
 _PIPELINE_MOST = 1 << 14
 _PIPELINE_BYTES = 1 << 24
-_ACCELERATOR_WIDENING = 16
+_CHUNK_WIDENING = 16
+_LANE_WIDENING = 64
 _worker = threading.local()
 
 
@@ -83,8 +84,13 @@ def most_per_chunk(bytes_held: int) -> int:
 
     So many make the cost of calling it from Python negligible.
     """
-    widening = _ACCELERATOR_WIDENING if on_accelerator() else 1
+    widening = _CHUNK_WIDENING if on_accelerator() else 1
     return widening * min(_PIPELINE_MOST, _PIPELINE_BYTES // max(bytes_held, 1))
+
+
+def widened(lanes: int) -> int:
+    """The lanes that fill this thread's device, given those that suit a CPU's cache."""
+    return lanes * _LANE_WIDENING if on_accelerator() else lanes
 
 
 def threads_at_hand() -> int:

@@ -14,6 +14,7 @@ from jax import Array
 from scipy import special
 
 from jaxmix.numerics.arrays import Floats, bucket
+from jaxmix.numerics.batching import on_accelerator
 from jaxmix.numerics.compilation import compiled
 from jaxmix.numerics.control import unfused
 from jaxmix.numerics.stages import to_host
@@ -91,7 +92,8 @@ def _both(values: Array, series: Array) -> Array:
 
 def _in_tiles(values: Array, series: Array, count: Array) -> Array:
     size = values.shape[1]
-    return map_tiles(lambda first, lanes: _both(tile_of(values, first, lanes), series), count, size, _VALUES_PER_TILE)
+    lanes = size if on_accelerator() else _VALUES_PER_TILE
+    return map_tiles(lambda first, lanes: _both(tile_of(values, first, lanes), series), count, size, lanes)
 
 
 _kernel = compiled(_in_tiles, many_small=True, one_thread=True)

@@ -6,12 +6,13 @@ standard error is the score's standard deviation over the root of their number.
 
 import math
 from collections import Counter
-from functools import lru_cache
-from typing import NamedTuple
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
-from jaxmix.numerics.arrays import Floats
+from jaxmix.numerics.arrays import Bools, Floats
 from jaxmix.studies.analysis import Chunk, Column
 
 TIE = 1e-6
@@ -42,80 +43,53 @@ class Tally(NamedTuple):
 
 
 def tally(chunk: Chunk, alpha: float) -> Tally:
-    rows = _rows_of(tuple(chunk.columns))
+    """One score at a time, which stays in the processor's cache. A score that is not finite counts as absent."""
+    scores, moments = [], []
     with np.errstate(over="ignore", invalid="ignore"):
-        values = _scores(chunk, rows, alpha)
-        absent = ~np.isfinite(values)
-        values[absent] = 0
-        fits, total = values.shape[1] - np.count_nonzero(absent, axis=1), values.sum(axis=1)
-        values -= (total / np.maximum(fits, 1))[:, None]
-        values[absent] = 0
-        squares = np.einsum("ij,ij->i", values, values)
+        for name, score, exists in _scores(chunk, alpha):
+            exists = exists & np.isfinite(score)
+            own = score if exists.all() else score[exists]
+            total = own.sum()
+            deviations = own - total / max(len(own), 1)
+            scores.append(name)
+            moments.append((len(own), total, np.einsum("i,i", deviations, deviations)))
+    fits, totals, squares = np.array(moments, float).T
     true = {(c.model, c.term): v for c, v in zip(chunk.columns, chunk.true.tolist(), strict=True) if not math.isnan(v)}
     codes = ((c.model, own) for c, own in zip(chunk.columns, chunk.values, strict=True) if c.quantity == "failure")
     failures = Counter((model, int(code)) for model, own in codes for code in own[own > 0])
-    return Tally(rows.scores, values.shape[1], fits, total, squares, true, failures)
+    return Tally(scores, chunk.values.shape[1], fits.astype(int), totals, squares, true, failures)
 
 
-class _Rows(NamedTuple):
-    """Where a chunk has what each score needs."""
-
-    scores: list[Column]
-    converged: list[int]  # for every row, that of its model's status
-    plain: list[int]
-    estimates: list[int]
-    intervals: tuple[list[int], list[int], list[int]]  # estimate, lower and upper
-    tests: list[int]
-    criteria: list[list[int]]
-
-
-@lru_cache(maxsize=64)
-def _rows_of(columns: tuple[Column, ...]) -> _Rows:
-    at = {column: row for row, column in enumerate(columns)}
-
-    def having(*quantities: str) -> list[int]:
-        return [row for column, row in at.items() if column.quantity in quantities]
-
-    def renamed(rows: list[int], quantity: str) -> list[Column]:
-        return [columns[row]._replace(quantity=quantity) for row in rows]
-
-    plain, estimates, lower, tests = (
-        having("singular", "estimate", "se"),
-        having("estimate"),
-        having("lower"),
-        having("p"),
+def _scores(chunk: Chunk, alpha: float) -> Iterator[tuple[Column, NDArray[Any], Bools]]:
+    """Each score of every replicate, with the replicates in which it exists. A failed fit has none."""
+    values, true = (
+        dict(zip(chunk.columns, chunk.values, strict=True)),
+        dict(zip(chunk.columns, chunk.true, strict=True)),
     )
-    centres, upper = ([at[column] for column in renamed(lower, quantity)] for quantity in ("estimate", "upper"))
-    criteria: dict[str, list[int]] = {}
-    for row in having("criterion"):
-        criteria.setdefault(columns[row].term, []).append(row)
-    scores = [
-        *(columns[row] for row in plain),
-        *renamed(estimates, "squared_error"),
-        *renamed(lower, "covered"),
-        *renamed(tests, "rejected"),
-        *(score for rivals in criteria.values() for score in renamed(rivals, "selected")),
-    ]
-    converged = [at[Column(column.model, "converged")] for column in columns]
-    return _Rows(scores, converged, plain, estimates, (centres, lower, upper), tests, list(criteria.values()))
+    converged = {column.model: own == 1 for column, own in values.items() if column.quantity == "converged"}
 
+    def having(*quantities: str) -> list[Column]:
+        return [column for column in values if column.quantity in quantities]
 
-def _scores(chunk: Chunk, rows: _Rows, alpha: float) -> Floats:
-    """Each score of each replicate, in the order of `rows.scores`, with NaN where it has none, as a failed fit does."""
-    values, true = np.where((chunk.values == 1)[rows.converged], chunk.values, np.nan), chunk.true[:, None]
-    target, lower, upper = true[rows.intervals[0]], values[rows.intervals[1]], values[rows.intervals[2]]
-    p = values[rows.tests]
-    scores = [
-        values[rows.plain],
-        (values[rows.estimates] - true[rows.estimates]) ** 2,
-        np.where(np.isnan(upper - lower + target), np.nan, (lower <= target) & (target <= upper)),
-        np.where(np.isnan(p), np.nan, p < alpha),
-    ]
-    for rivals in (values[criterion] for criterion in rows.criteria):
-        least = rivals.min(axis=0)
-        best = rivals <= least + TIE
-        scores.append(np.where(np.isfinite(least), best / np.maximum(best.sum(axis=0), 1), np.nan))
-    return np.concatenate(scores)
+    for column in having("singular", "estimate", "se"):
+        yield column, values[column], converged[column.model]
+    for column in having("estimate"):
+        yield column._replace(quantity="squared_error"), (values[column] - true[column]) ** 2, converged[column.model]
+    for column in having("lower"):
+        lower, upper = values[column], values[column._replace(quantity="upper")]
+        target = true[column._replace(quantity="estimate")]
+        exists = converged[column.model] & ~np.isnan(upper - lower + target)
+        yield column._replace(quantity="covered"), (lower <= target) & (target <= upper), exists
+    for column in having("p"):
+        p = values[column]
+        yield column._replace(quantity="rejected"), p < alpha, converged[column.model] & ~np.isnan(p)
+    for criterion in dict.fromkeys(column.term for column in having("criterion")):
+        rivals = [column for column in having("criterion") if column.term == criterion]
+        criteria = np.array([np.where(converged[column.model], values[column], np.nan) for column in rivals])
+        least = criteria.min(axis=0)
+        best = criteria <= least + TIE
+        for column, share in zip(rivals, best / np.maximum(best.sum(axis=0), 1), strict=True):
+            yield column._replace(quantity="selected"), share, np.isfinite(least)
 
 
 class Tallies:

@@ -36,7 +36,7 @@ from jaxmix.mixed.generalized.search import (
 )
 from jaxmix.mixed.generalized.tiling import Tiling
 from jaxmix.numerics.arrays import AnyArray, Bools, Floats, Ints, namespace
-from jaxmix.numerics.batching import on_accelerator
+from jaxmix.numerics.batching import on_accelerator, widened
 from jaxmix.numerics.compilation import compiled
 from jaxmix.numerics.lanes import matmul
 from jaxmix.numerics.packing import Packed, pack
@@ -52,7 +52,6 @@ _MANY_GROUPS = 30
 _FEW_ROWS = 4
 _VALUES_PER_CALL = 1 << 14
 _MOST_LANES = 32
-_ACCELERATOR_WIDENING = 64
 
 
 class Estimates(NamedTuple):
@@ -153,7 +152,7 @@ class Estimator:
         self.tiling, self._has_dispersion = Tiling(nesting, roomy=not batch), bool(outcome.family.dispersion)
         lanes = 1 << min(7, max(0, (_VALUES_PER_CALL // self.tiling.values).bit_length() - 1))
         # Fewer lanes than a vector unit holds would keep it from running along the tiles. Many wait for each other.
-        lanes = lanes * _ACCELERATOR_WIDENING if on_accelerator() else min(lanes, _MOST_LANES) if lanes > 4 else 1
+        lanes = widened(lanes) if on_accelerator() else min(lanes, _MOST_LANES) if lanes > 4 else 1
         self.lanes, self.to_coef = lanes if batch else 1, design.to_coef * np.sqrt(len(design.source.rows))
         self.coef_span = slice(design.covariance_parameters, design.covariance_parameters + len(design.names))
         self.preparation = Preparation.of(design, outcome, columns, self.tiling)

@@ -22,7 +22,7 @@ from jaxmix.mixed.linear.curvature import coefficient_df
 from jaxmix.mixed.linear.reduction import Prepared
 from jaxmix.mixed.solvers.route import Readout, Route
 from jaxmix.numerics.arrays import AnyArray, Bools, Floats, namespace, pad
-from jaxmix.numerics.batching import on_accelerator
+from jaxmix.numerics.batching import widened
 from jaxmix.numerics.blas import blas_for
 from jaxmix.numerics.compilation import compiled
 from jaxmix.numerics.control import if_any
@@ -40,7 +40,6 @@ _TOLERANCE_PER_ROW = 1e-11
 _LOOSEST_TOLERANCE = 1e-6
 _LEAST_RESIDUAL_SHARE = 1e-13
 _VALUES_PER_TILE = 1 << 15
-_ACCELERATOR_WIDENING = 64
 
 
 class Estimates(NamedTuple):
@@ -147,7 +146,7 @@ class Estimator:
     def __init__(self, nesting: Nesting, route: Route, reml: bool, held: Bools, batch: bool) -> None:
         self.design, self.route, self.readout = nesting.design, route, route.readout
         self.rows, structure, information = len(self.design.source.rows), route.structure(reml), Information.of(nesting)
-        self._widening = _ACCELERATOR_WIDENING if on_accelerator() else 1
+        self._widening = widened(1)
         self.lanes = route.lanes * self._widening if batch and route.lanes > 1 else 1
         on_strata = isinstance(structure, Strata)
         tolerance = _TOLERANCE_PER_GROUP * information.groups.min() * (0.01 if on_strata else 1)
