@@ -40,3 +40,9 @@ def named_values(table: Any, names: Sequence[str], where: str) -> Floats:
     table = table.to_dict() if hasattr(table, "to_dict") else table
     check_keys(table, where, names)
     return np.array([numbers(table[name], f"{where}['{name}']") for name in names], float)
+
+
+def coefficients(table: Any, names: Sequence[str], where: str) -> Floats:
+    """The same for the coefficients of a regression, which are zero where they are not named."""
+    table = table.to_dict() if hasattr(table, "to_dict") else table
+    return named_values({**dict.fromkeys(names, 0.0), **table} if isinstance(table, Mapping) else table, names, where)

@@ -5,14 +5,14 @@ hypothesis is free of the terms that do not contain it, and orthogonal to the hy
 space of the data for type II, and in that of the cell parameters for type III.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from itertools import permutations
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from jaxmix.errors import check_choice, listed
+from jaxmix.errors import listed
 from jaxmix.formula.bases import Basis
 from jaxmix.formula.coding import Coded
 from jaxmix.formula.evaluation import Evaluator
@@ -39,22 +39,36 @@ class _Term(NamedTuple):
     lost: int
 
 
-def anova(fixed: FixedEffects, test: Callable[[Floats], JointTest], kind: int | str) -> pd.DataFrame:
-    """Apply `test` to each term's contrasts of the coefficients. A term that the others explain has `num_df` 0."""
-    check_choice("type", kind, [2, 3, "II", "III"])
-    terms, third = _terms(fixed), kind in (3, "III")
-    tests = {term.name: JointTest(0, np.nan, np.nan, np.nan) for term in terms if term.factors}
+class TermHypotheses(NamedTuple):
+    """Each term's rows of weights on the coefficients, of which a term that the others explain has none."""
+
+    rows: dict[str, Floats]
+    notes: list[str]
+
+
+def term_hypotheses(fixed: FixedEffects, third: bool) -> TermHypotheses:
+    """Those of type III, or else of type II."""
+    terms = _terms(fixed)
+    rows = {term.name: np.zeros((0, len(fixed.names))) for term in terms if term.factors}
     # A term that lost all its columns is not in the fitted model, so it takes nothing from the others' tests.
     terms = [term for term in terms if term.kept]
-    tests |= {name: test(rows @ fixed.basis.r) for name, rows in _hypotheses(terms, third) if len(rows)}
-    table = pd.DataFrame(
-        list(tests.values()), index=pd.Index(list(tests), name="term"), columns=list(JointTest._fields)
-    )
-    table.attrs["notes"] = _notes(tests, terms if third else [])
+    rows |= {name: own @ fixed.basis.r for name, own in _hypotheses(terms, third)}
+    return TermHypotheses(rows, _notes(rows, terms if third else []))
+
+
+def anova(hypotheses: Mapping[Any, Floats], notes: list[str], test: Callable[[Floats], JointTest]) -> pd.DataFrame:
+    """Apply `test` to each hypothesis, by its label. One without rows has `num_df` 0."""
+    tests = {
+        name: test(rows) if len(rows) else JointTest(0, np.nan, np.nan, np.nan) for name, rows in hypotheses.items()
+    }
+    table = pd.DataFrame(list(tests.values()), index=pd.Index(list(tests)), columns=list(JointTest._fields))
+    blank = [name for name, test in tests.items() if test.num_df and np.isnan(test.p)]
+    table.attrs["notes"] = notes + [f"There are too few groups for this method to test {listed(blank)}."] * bool(blank)
+    table.index.names = [*table.index.names[:-1], "term"]
     return table
 
 
-def _notes(tests: dict[str, JointTest], third: list[_Term]) -> list[str]:
+def _notes(rows: dict[str, Floats], third: list[_Term]) -> list[str]:
     """Explain the blanks, and what a reader of a type III table of the terms `third` could mistake."""
     at_zero = {
         covariate
@@ -64,10 +78,7 @@ def _notes(tests: dict[str, JointTest], third: list[_Term]) -> list[str]:
         if not covariate.startswith(_CENTRED)
     }
     sentences = {
-        "The data cannot tell {} from the other terms.": [name for name, test in tests.items() if not test.num_df],
-        "There are too few groups for this method to test {}.": [
-            name for name, test in tests.items() if test.num_df and np.isnan(test.p)
-        ],
+        "The data cannot tell {} from the other terms.": [name for name, own in rows.items() if not len(own)],
         "Terms that interact with {} are tested where that is zero. If zero means nothing, centre it.": sorted(at_zero),
         "{} lost aliased columns, as from empty cells, so type III tests cover only what the data estimate.": [
             term.name for term in third if term.lost

@@ -1,6 +1,6 @@
 """Linear contrasts of the coefficients, as users write them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,38 +16,41 @@ def each_contrast(
     uncertainty: Uncertainty, fixed: FixedEffects, weights: Any, value: Any, level: float
 ) -> pd.DataFrame:
     """Estimate each contrast minus its `value`, and test that against zero."""
-    labels, rows = _read(fixed, weights)
+    labels, rows = read_contrasts(fixed.names, weights, fixed.aliased)
     return uncertainty.table(labels, rows, level, -_values(value, len(rows)))
 
 
 def all_contrasts(uncertainty: Uncertainty, fixed: FixedEffects, weights: Any, value: Any) -> pd.Series:
     """Test that every contrast equals its `value`. Contrasts that follow from the others add nothing."""
-    rows = _read(fixed, weights)[1]
-    length = np.linalg.norm(rows, axis=1)
-    rows, values = rows / length[:, None], _values(value, len(rows)) / length
-    axes, sizes, _ = np.linalg.svd(rows, full_matrices=False)
-    axes = axes[:, sizes > 1e-10 * sizes[0]]
-    if np.abs(values - axes @ (axes.T @ values)).max() > 1e-8 * np.abs(values).max():
-        raise ModelError("The hypothesis contradicts itself: some contrasts follow from others, but not their values.")
-    if axes.shape[1] < len(rows):
-        rows, values = axes.T @ rows, axes.T @ values
-    else:
-        rows, values = rows * length[:, None], values * length
+    rows, values = independent_rows(read_contrasts(fixed.names, weights, fixed.aliased)[1], value)
     return pd.Series(uncertainty.joint(rows, -values)._asdict())
 
 
-def _read(fixed: FixedEffects, weights: Any) -> tuple[list[Any], Floats]:
-    """Return labels and rows of weights from a coefficient's name, a dict from names to weights or a row of numbers,
-    or from several of them in a list, a dict by label or a DataFrame."""
+def independent_rows(rows: Floats, value: Any = 0.0) -> tuple[Floats, Floats]:
+    """The hypothesis that the contrasts equal `value`, without those that follow from the others."""
+    length, values = np.linalg.norm(rows, axis=1), _values(value, len(rows))
+    unit, scaled = rows / length[:, None], values / length
+    axes, sizes, _ = np.linalg.svd(unit, full_matrices=False)
+    axes = axes[:, sizes > 1e-10 * sizes[0]]
+    if np.abs(scaled - axes @ (axes.T @ scaled)).max() > 1e-8 * np.abs(scaled).max():
+        raise ModelError("The hypothesis contradicts itself: some contrasts follow from others, but not their values.")
+    return (axes.T @ unit, axes.T @ scaled) if axes.shape[1] < len(rows) else (rows, values)
+
+
+def read_contrasts(
+    names: Sequence[str], weights: Any, aliased: Collection[str] = (), noun: str = "coefficient"
+) -> tuple[list[Any], Floats]:
+    """Return labels and rows of weights from a name, a dict from `names` to weights or a row of numbers, or from
+    several of them in a list, a dict by label or a DataFrame."""
     if isinstance(weights, pd.DataFrame):
         labelled: list[tuple[Any, Any]] = list(weights.iterrows())
     elif _is_single(weights):
         labelled = [(None, weights)]
     else:
         labelled = list(weights.items()) if isinstance(weights, Mapping) else [(None, row) for row in weights]
-    rows = [_row(fixed, row) for _, row in labelled]
+    rows = [_row(names, aliased, noun, row) for _, row in labelled]
     pairs = zip(labelled, rows, strict=True)
-    return [_label(fixed.names, row) if label is None else label for (label, _), row in pairs], np.array(rows)
+    return [_label(names, row) if label is None else label for (label, _), row in pairs], np.array(rows)
 
 
 def _is_single(weights: Any) -> bool:
@@ -57,8 +60,7 @@ def _is_single(weights: Any) -> bool:
     return not any(np.iterable(entry) for entry in entries)
 
 
-def _row(fixed: FixedEffects, weights: Any) -> Floats:
-    names, aliased = fixed.names, fixed.aliased
+def _row(names: Sequence[str], aliased: Collection[str], noun: str, weights: Any) -> Floats:
     if isinstance(weights, str):
         weights = {weights: 1.0}
     if isinstance(weights, Mapping | pd.Series):
@@ -67,11 +69,11 @@ def _row(fixed: FixedEffects, weights: Any) -> Floats:
             if name in aliased:
                 raise ModelError(f"'{name}' was dropped as aliased with earlier columns, so it has no estimate.")
             if name not in names:
-                raise ModelError(f"The model has no coefficient '{name}'. {suggestion(name, names)}")
+                raise ModelError(f"The model has no {noun} '{name}'. {suggestion(name, names)}")
         weights = [weights.get(name, 0.0) for name in names]
     row = _finite(weights, "The weights of a contrast")
     if row.shape != (len(names),):
-        raise ModelError(f"A contrast needs a weight for each of the {len(names)} coefficients, or a dict by name.")
+        raise ModelError(f"A contrast needs a weight for each of the {len(names)} {noun}s, or a dict by name.")
     if not row.any():
         raise ModelError("A contrast needs at least one weight that is not zero.")
     return row

@@ -8,6 +8,7 @@ import pandas as pd
 
 from jaxmix.errors import ModelError, SizeLimitError
 from jaxmix.inference import studentized_range
+from jaxmix.inference.adjustments import adjusted
 from jaxmix.inference.back_transform import Inverse
 from jaxmix.inference.fixed_effects import FixedEffects
 from jaxmix.inference.prediction import COLUMNS, through_link
@@ -80,10 +81,10 @@ class Means(NamedTuple):
         compared = np.bincount(family[np.union1d(first[exists], second[exists])], minlength=len(sizes))
         p, reach = _tukey(table, np.where(exists, compared[family[first]], 0), self.level)
         holm = np.concatenate(
-            [_holm(own) for own in np.split(table["p"].to_numpy(), np.cumsum(sizes * (sizes - 1) // 2))]
+            [adjusted(own, "holm") for own in np.split(table["p"].to_numpy(), np.cumsum(sizes * (sizes - 1) // 2))]
         )
         estimate = table["estimate"].to_numpy()
-        adjusted = {"p_tukey": p, "p_holm": holm, "lower_tukey": estimate - reach, "upper_tukey": estimate + reach}
+        allowing = {"p_tukey": p, "p_holm": holm, "lower_tukey": estimate - reach, "upper_tukey": estimate + reach}
         names = cells.droplevel(list(range(self.by)))
         labels = (
             pd.Index([":".join(map(str, own)) for own in names]) if names.nlevels > 1 else names.get_level_values(0)
@@ -96,7 +97,7 @@ class Means(NamedTuple):
                 "a": labels[first],
                 "b": labels[second],
                 **dict(zip(table, table.to_numpy().T, strict=True)),
-                **adjusted,
+                **allowing,
             }
         )
 
@@ -130,10 +131,3 @@ def _tukey(table: pd.DataFrame, means: Ints, level: float) -> tuple[Floats, Floa
             p[own] = studentized_range.tail(q[own], k, df[own])
             critical[own] = studentized_range.quantile(level, k, distinct)[position]
     return p, critical / np.sqrt(2) * table["se"].to_numpy()
-
-
-def _holm(p: Floats) -> Floats:
-    """Holm's step-down adjustment, among the p-values that exist."""
-    order = np.argsort(p)
-    adjusted = np.maximum.accumulate(p[order] * (np.isfinite(p).sum() - np.arange(len(p))))
-    return np.minimum(adjusted[np.argsort(order)], 1.0)

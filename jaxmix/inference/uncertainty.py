@@ -53,8 +53,7 @@ class Uncertainty:
         if not (den_df > 0 and _is_positive_definite(vcov)):
             return JointTest(count, np.nan, np.nan, np.nan)
         f = scale * estimates @ np.linalg.solve(vcov, estimates) / count
-        p = special.chdtrc(count, count * f) if np.isinf(den_df) else special.fdtrc(count, den_df, f)
-        return JointTest(count, float(den_df), float(f), float(p))
+        return JointTest(count, float(den_df), float(f), float(f_tail(count, den_df, f)))
 
     def _df(self, rows: Floats) -> Floats | None:
         return None
@@ -62,6 +61,20 @@ class Uncertainty:
     def _denominator(self, rows: Floats) -> tuple[float, float]:
         """The denominator degrees of freedom of a joint test of rows on γ, and the factor on its F statistic."""
         return np.inf, 1.0
+
+
+def f_tail(num_df: Any, den_df: Any, f: Any) -> Floats:
+    """The p-values of F statistics, for denominator degrees of freedom that are all finite or all infinite."""
+    return special.chdtrc(num_df, num_df * f) if np.isinf(den_df).any() else special.fdtrc(num_df, den_df, f)
+
+
+def combined_df(each: Floats) -> Floats:
+    """The denominator df from those of uncorrelated contrasts, on the first axis (Fai and Cornelius).
+
+    The mean of F is matched to that of their squared t statistics, where those have one.
+    """
+    with np.errstate(divide="ignore"):
+        return np.where(each.min(0) <= 2, np.minimum(each.max(0), 2.0), 2 + 1 / np.mean(1 / (each - 2), axis=0))
 
 
 def _is_positive_definite(vcov: Floats) -> bool:

@@ -1,19 +1,24 @@
 """What a fit needs to know of its marginalized model."""
 
 from abc import abstractmethod
+from functools import cached_property
 
+import numpy as np
+
+from jaxmix.data.conditioning import orthonormalize
 from jaxmix.data.params import Params
 from jaxmix.formula.parser import Formula
+from jaxmix.inference.fixed_effects import FixedEffects
 from jaxmix.marginalized.design.dependence import Dependence
 from jaxmix.marginalized.design.panel import Panel
 from jaxmix.marginalized.design.parameters import Parameters
 from jaxmix.marginalized.design.terms import Terms
 from jaxmix.marginalized.fitting.integrator import Integrator
 from jaxmix.numerics.arrays import Floats
-from jaxmix.results.model import Model
+from jaxmix.results.regression_model import RegressionModel
 
 
-class PanelModel(Model):
+class PanelModel(RegressionModel):
     formula: Formula
     family: str
     group: str
@@ -33,6 +38,16 @@ class PanelModel(Model):
     def response_name(self) -> str:
         (expression,) = self.formula.response
         return expression.variables[0] if expression.is_column else str(expression)
+
+    @cached_property
+    def fixed_effects(self) -> FixedEffects:
+        mean, frame = self.terms.regressions["mean"], self.rows.frame
+        basis = orthonormalize(mean.raw(frame))._replace(kept=mean.kept)
+        return FixedEffects(mean.design, frame, basis, adds_intercept=mean.adds_constant)
+
+    def on_coefficients(self, rows: Floats) -> Floats:
+        # No term's hypothesis involves the intercept, which an ordinal model has among its cut-points.
+        return rows[:, 1:] if self.family == "ordinal" else np.kron(np.eye(self.parameters.structure.axes), rows)
 
     @abstractmethod
     def delta(self, params: Params) -> Floats:

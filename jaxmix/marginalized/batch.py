@@ -1,6 +1,6 @@
 """Fitting many datasets on one panel."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -12,15 +12,15 @@ from jaxmix.marginalized.design.parameters import Parameters
 from jaxmix.marginalized.design.separation import separates
 from jaxmix.marginalized.design.terms import Columns
 from jaxmix.marginalized.fitting.covariance import covariances
-from jaxmix.marginalized.fitting.integrator import Integrator
 from jaxmix.marginalized.fitting.refine import Boundary, fit_datasets
 from jaxmix.numerics.arrays import Bools, Floats, Ints
 from jaxmix.results.batch import BatchFit, Failure
+from jaxmix.results.regression_batch import RegressionBatch
 
 _VALUES_AT_ONCE = 1 << 23
 
 
-class MREMBatch(BatchFit):
+class MREMBatch(RegressionBatch):
     """A batch fit that also has `robust_se`, each dataset's `integration_error`, and the standard errors of
     `parameters` in `parameter_se` and `parameter_robust_se`."""
 
@@ -28,8 +28,10 @@ class MREMBatch(BatchFit):
     per_term = (*BatchFit.per_term, "robust_se")
     per_parameter = (*BatchFit.per_parameter, "parameter_se", "parameter_robust_se")
 
-    def __init__(self, parameters: Parameters, estimates: Floats, totals: Floats, nobs: Ints, failure: Ints) -> None:
+    def __init__(self, model: Any, estimates: Floats, vcov: Floats, totals: Floats, nobs: Ints, failure: Ints) -> None:
+        self.model, parameters = model, model.parameters
         count, names = len(parameters.labels["coef"]), parameters.names
+        self._vcov, self._to_coef = vcov.T, np.eye(count)
         values, se, robust_se = (dict(zip(names[count:], each.T[count:], strict=True)) for each in estimates)
         loglik, self.integration_error, converged, boundary = totals
         super().__init__(
@@ -48,14 +50,13 @@ class MREMBatch(BatchFit):
 
 
 def fit_batch(
-    integrator: Integrator,
-    columns_for: Callable[..., Columns],
-    values: NDArray[Any],
-    covariates: Mapping[str, NDArray[Any]],
-    observed: Bools | None,
+    model: Any, values: NDArray[Any], covariates: Mapping[str, NDArray[Any]], observed: Bools | None
 ) -> MREMBatch:
     """Fit each row of `values` with all the model's terms. One that cannot be fitted so gets NaN and a `Failure`."""
+    integrator, columns_for = model.integrator, model.columns_for
     parameters, panel, total = integrator.parameters, integrator.panel, len(values)
+    count = len(parameters.labels["coef"])
+    vcov = np.full((total, count, count), np.nan)
     estimates, totals = np.full((3, total, parameters.count), np.nan), np.full((4, total), np.nan)
     varies, failure = bool(covariates) or observed is not None, np.zeros(total, int)
     observed = np.broadcast_to(True, values.shape) if observed is None else observed
@@ -85,7 +86,8 @@ def fit_batch(
             columns = columns_for(covariates, now)
         fitted = fit_datasets(integrator, columns, codes[now - first])
         with np.errstate(all="ignore"):
-            errors = np.sqrt(np.diagonal(covariances(parameters, fitted), axis1=-2, axis2=-1))
+            both = covariances(parameters, fitted)
+            errors, vcov[now] = np.sqrt(np.diagonal(both, axis1=-2, axis2=-1)), both[0, :, :count, :count]
             estimates[:, now] = np.where(
                 np.isnan(fitted.loglik)[:, None], np.nan, [parameters.natural(fitted.theta), *errors]
             )
@@ -94,7 +96,9 @@ def fit_batch(
             x = columns.by_slot["mean"][own % len(columns.by_slot["mean"])]
             is_separated = separates(parameters, x, codes[now[own] - first])
             failure[now[own]] = Failure.SEPARATED if is_separated else Failure.NOT_CONVERGED
-    return MREMBatch(parameters, estimates, totals, observed.sum(axis=1), failure)
+    batch = MREMBatch(model, estimates, vcov, totals, observed.sum(axis=1), failure)
+    batch.shares_design = not varies
+    return batch
 
 
 def unseen_directions(parameters: Parameters, columns: Columns, used: Bools) -> Floats:

@@ -8,11 +8,9 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from jaxmix.data.conditioning import orthonormalize
 from jaxmix.data.frames import Data
 from jaxmix.data.params import numbers
 from jaxmix.errors import ConvergenceWarning, ModelError, check_choice, warn
-from jaxmix.inference.fixed_effects import FixedEffects
 from jaxmix.inference.uncertainty import JointTest, Uncertainty
 from jaxmix.inference.wald import wald_table
 from jaxmix.marginalized import simulation
@@ -209,20 +207,7 @@ class MREMFit(Fit):
         """A type II or III Wald chi-square test of each term, whatever the coding of its factors."""
         from jaxmix.inference.anova import anova
 
-        mean, frame, structure = (
-            self.model.terms.regressions["mean"],
-            self.model.rows.frame,
-            self.model.parameters.structure,
-        )
-        basis = orthonormalize(mean.raw(frame))._replace(kept=mean.kept)
-
-        def test(rows: Floats) -> JointTest:
-            # No term's hypothesis involves the intercept, which an ordinal model has among its cut-points.
-            return self._joint(
-                rows[:, 1:] if structure.family == "ordinal" else np.kron(np.eye(structure.axes), rows), robust
-            )
-
-        tests = anova(FixedEffects(mean.design, frame, basis, adds_intercept=mean.adds_constant), test, type)
+        tests = anova(*self.model.hypotheses(type), lambda rows: self._joint(rows, robust))
         table = NotedTable(_chi_square(*(tests[name] for name in JointTest._fields)))
         table.attrs = tests.attrs
         return table

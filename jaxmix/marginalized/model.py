@@ -166,7 +166,7 @@ class MREM(PanelModel):
         seen = without_missing(seen, values, *varied.values())
         known = values if seen is None else values[seen]
         model = self._with_categories(values=known[np.isfinite(known)] if known.dtype.kind == "f" else known)
-        batch = fit_batch(model.integrator, model.columns_for, values, varied, seen)
+        batch = fit_batch(model, values, varied, seen)
         for index in np.flatnonzero(np.isin(batch.failure, [Failure.ALIASED, Failure.NOT_FINITE])).tolist():
             present = np.ones(self.nobs, bool) if seen is None else seen[index]
             with silenced(), suppress(DataError, FormulaError):
@@ -186,7 +186,7 @@ class MREM(PanelModel):
         frame = frame.assign(**{name: _like(frame[name], own) for name, own in filled.items()})
         settings = self.group, self.time, self.family, self.dependence, parameters.categories.labels
         alone = MREM(self.formula.text, frame[present], *settings)
-        refit = fit_batch(alone.integrator, alone.columns_for, values[None, present], {}, None)
+        refit = fit_batch(alone, values[None, present], {}, None)
         unseen = unseen_directions(parameters, columns, self.panel.by_step(np.where(present, 0, -1)[None]) >= 0)[0]
         estimable = is_estimable(parameters.jacobian(np.full(parameters.count, 0.5)), unseen)
         for name in np.array(parameters.names)[~estimable]:

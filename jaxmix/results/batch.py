@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from enum import IntEnum
+from functools import cached_property
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -97,6 +98,11 @@ class BatchFit(Summarized):
     def __len__(self) -> int:
         return len(self.converged)
 
+    @cached_property
+    def labels(self) -> pd.Index:
+        """The datasets' names, which are their numbers unless they came as the columns of a frame."""
+        return pd.RangeIndex(len(self), name="dataset")
+
     def put(self, which: Ints, refit: Self, estimable: Bools | None = None) -> None:
         """Replace some fits by those of `refit`, whose model may lack terms, so that only some are `estimable`."""
         for name in [*self.per_dataset, *(["npar"] if np.ndim(self.npar) or np.any(refit.npar != self.npar) else [])]:
@@ -179,11 +185,12 @@ class BatchFit(Summarized):
         return self.tests().p
 
     def to_frame(self, tests: bool = False, level: float = 0.95) -> pd.DataFrame:
-        """One row per dataset. With `tests`, also each coefficient's p-value and interval."""
-        by_term = {"coef": self.coef, "se": self.se, **(self.tests(level)._asdict() if tests else {})}
+        """One row per dataset. With `tests`, also each coefficient's statistic and interval."""
+        found = self.tests(level)
+        by_term = {"coef": self.coef, "se": self.se, **(found._asdict() if tests else {"p": found.p})}
         columns = {f"{kind}[{name}]": v[:, i] for kind, v in by_term.items() for i, name in enumerate(self.names)}
         totals = {name: getattr(self, name) for name in ["loglik", "aic", "bic", "converged", "singular"]}
-        return pd.DataFrame({**columns, **self.parameters, **totals, "reason": self.reason}).rename_axis("dataset")
+        return pd.DataFrame({**columns, **self.parameters, **totals, "reason": self.reason}, self.labels)
 
     def summary(self) -> Summary:
         """The counts of failed and singular fits, and the spread of the estimates among those that converged."""

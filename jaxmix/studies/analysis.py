@@ -1,6 +1,6 @@
 """What is computed from each replicate, and the chunk of results that it gives."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,7 +9,7 @@ from jaxmix.errors import ModelError
 from jaxmix.numerics.arrays import Floats
 from jaxmix.results.batch import BatchFit
 from jaxmix.results.criteria import PENALTIES
-from jaxmix.studies import keys
+from jaxmix.studies import keys, questions
 from jaxmix.studies.nested import Nested
 
 
@@ -35,17 +35,20 @@ class Chunk(NamedTuple):
 
 
 class Analysis(NamedTuple):
-    """`tests` is true for every coefficient, or lists some."""
+    """`tests` is true for every coefficient, or lists some, and terms and contrasts."""
 
     criteria: tuple[str, ...]
-    tests: bool | tuple[str, ...]
+    tests: bool | tuple[questions.Test, ...]
     alpha: float
     lrt: tuple[Nested, ...]
 
-    def check_tests(self, terms: Iterable[str]) -> None:
-        known = dict.fromkeys(terms)
-        for term in self.tests if isinstance(self.tests, tuple) else ():
-            keys.choice(term, "tests", known)
+    @property
+    def listed(self) -> tuple[questions.Test, ...]:
+        return () if isinstance(self.tests, bool) else self.tests
+
+    @property
+    def test_names(self) -> list[str]:
+        return [*map(questions.name_of, self.listed), *(pair.term for pair in self.lrt)]
 
 
 def read_analysis(stated: Mapping[str, Any], candidates: Sequence[str]) -> Analysis:
@@ -60,8 +63,7 @@ def read_analysis(stated: Mapping[str, Any], candidates: Sequence[str]) -> Analy
         keys.choice(pair.larger, "lrt.larger", candidates)
         keys.flag(False if pair.boundary is None else pair.boundary, "lrt.boundary")
         pairs.append(pair)
-    tests = stated.get("tests", True)
-    tests = tests if isinstance(tests, bool) else tuple(keys.texts(tests, "tests"))
+    tests = questions.read_tests(stated.get("tests", True))
     alpha = keys.probability(stated.get("alpha", 0.05), "alpha")
     return Analysis(tuple(criteria), tests, alpha, tuple(dict.fromkeys(pairs)))
 
@@ -74,10 +76,14 @@ def analyse(
     true_values: Callable[[str, BatchFit], Mapping[str, float]],
 ) -> Chunk:
     """Gather a chunk from each candidate's fits. Criteria come from the `comparable` ones."""
-    analysis.check_tests(name for batch in batches.values() for name in batch.names)
+    questions.check_tests(analysis.listed, [(getattr(batch, "model", None), batch.names) for batch in batches.values()])
+    truth = {name: dict(true_values(name, batch)) for name, batch in batches.items()}
     found: dict[Column, Any] = {}
     for name, batch in batches.items():
         found |= {Column(name, quantity, term): v for quantity, term, v in _estimates(batch, analysis)}
+        for term, results, value in questions.answers(analysis.listed, batch, analysis.alpha, truth[name]):
+            found |= {Column(name, quantity, term): values for quantity, values in results.items()}
+            truth[name][term] = value
         for criterion in analysis.criteria:
             with keys.at_key("criteria"):
                 values = comparable[name].criterion(criterion)
@@ -87,7 +93,6 @@ def analyse(
     values = np.empty((len(found), len(next(iter(batches.values())))))
     for row, column in zip(values, found.values(), strict=True):
         row[:] = column
-    truth = {name: true_values(name, batch) for name, batch in batches.items()}
     true = [truth[c.model].get(c.term, np.nan) if c.quantity in ("estimate", "p") else np.nan for c in found]
     return Chunk(list(found), values, np.array(true, float))
 
@@ -95,7 +100,7 @@ def analyse(
 def _estimates(batch: BatchFit, analysis: Analysis) -> Iterator[tuple[str, str, Any]]:
     for quantity in ["converged", "singular", "loglik", "nobs", "failure"]:
         yield quantity, "", getattr(batch, quantity)
-    tested = [name for name in batch.names if analysis.tests is True or name in (analysis.tests or ())]
+    tested = [name for name in batch.names if analysis.tests is True or name in analysis.listed]
     tests = batch.tests(1 - analysis.alpha) if tested else None
     for index, name in enumerate(batch.names):
         by_quantity = {"estimate": batch.coef, "se": batch.se}

@@ -48,7 +48,7 @@ class StudyResult(Summarized):
         self.folder: Path | None = store.path if isinstance(store, Folder) else None
         self.scenarios = pd.DataFrame(manifest["scenarios"]).rename_axis("scenario")
         self.complete = sum(t.datasets for t in tallies.values()) == manifest["replicates"] * len(self.scenarios)
-        self._tables = build_tables(tallies)
+        self._tables = build_tables(tallies, manifest.get("tests", ()))
         self._failures = sum((tally.failures for tally in tallies.values()), Counter[tuple[str, int]]())
 
     @property

@@ -127,6 +127,7 @@ def _manifest(specification: Specification, run: str) -> dict[str, Any]:
         "most_replicates": specification.replicates,
         "finished_replicates": 0,
         "alpha": specification.analysis.alpha,
+        "tests": describe(specification.analysis.listed),
         "specification": describe(specification.stated),
         "files_from": str(specification.folder) if specification.files else None,
         "report": read_report(specification, scenarios),

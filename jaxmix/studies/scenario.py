@@ -21,7 +21,7 @@ from jaxmix.results.batch import BatchFit
 from jaxmix.results.comparison import null_statistics
 from jaxmix.results.datasets import Datasets
 from jaxmix.results.model import Model
-from jaxmix.studies import keys, recipes
+from jaxmix.studies import keys, questions, recipes
 from jaxmix.studies.analysis import Analysis, Chunk, analyse
 from jaxmix.studies.covariates import Covariate
 from jaxmix.studies.description import digest
@@ -145,12 +145,12 @@ class Setup:
             scenario.stated_truth(name)
         terms = [getattr(model, "names", values if model is self.model else ()) for model in self.candidates.values()]
         if all(terms):
-            scenario.analysis.check_tests(chain(*terms))
+            questions.check_tests(scenario.analysis.listed, list(zip(self.candidates.values(), terms, strict=True)))
 
     def sure_terms(self, scenario: Scenario) -> set[str]:
         """The terms that the fits are known to have. Only a fit tells whether there are others."""
         names = chain.from_iterable(getattr(model, "names", ()) for model in self.candidates.values())
-        return {*names, *self.model_values(scenario), *(pair.term for pair in scenario.analysis.lrt)}
+        return {*names, *self.model_values(scenario), *scenario.analysis.test_names}
 
     def model_values(self, scenario: Scenario) -> dict[str, float]:
         if self.model is None or scenario.params is None:
@@ -242,7 +242,7 @@ class Setup:
         def true_values(name: str, batch: BatchFit) -> dict[str, float]:
             stated = scenario.stated_truth(name)
             for term in stated:
-                keys.choice(term, "A key of truth", [*terms, *(pair.term for pair in scenario.analysis.lrt)])
+                keys.choice(term, "A key of truth", [*terms, *scenario.analysis.test_names])
             if not from_model or not self.on_true_scale[name]:
                 return stated
             # A candidate with all the true terms and more has zero for the rest.

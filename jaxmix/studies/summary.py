@@ -107,7 +107,7 @@ def _main_tables(result: Study) -> dict[str, pd.DataFrame]:
         order = {"criterion": list(selection["criterion"].unique())}
         view = {"where": order, "value": "share", "percent": True, "rows": ["criterion"], "columns": ["model"]}
         tables["Selected, in percent"] = cross_table(selection, view, result.labels_of("selection"))
-    if isinstance(tests := result.manifest["specification"].get("tests"), list | str) and tests:
+    if isinstance(tests := result.manifest["specification"].get("tests"), list | str | dict) and tests:
         estimates = estimates[estimates["term"].isin(power["term"])]
     columns = ["true", "mean_estimate", "bias", "bias_mcse", "rmse", "coverage", "coverage_mcse"]
     title = f"Estimates, with the coverage of {100 * (1 - alpha):.4g}% intervals" if len(power) else "Estimates"

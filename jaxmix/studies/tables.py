@@ -1,11 +1,12 @@
 """The tidy tables of a study, from its tallies."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from jaxmix.studies.questions import Test, name_of, null_holds
 from jaxmix.studies.tally import Tally
 
 COLUMNS = {
@@ -34,7 +35,7 @@ Table = dict[str, NDArray[Any]]
 """Columns of one length. In pandas, building the tables would take as long as ten thousand fits."""
 
 
-def build_tables(tallies: Mapping[int, Tally]) -> dict[str, Table]:
+def build_tables(tallies: Mapping[int, Tally], tests: Sequence[Test] = ()) -> dict[str, Table]:
     """Return the four tables, each with a `scenario` column before its own."""
     scores = _Scores(tallies)
     with np.errstate(divide="ignore", invalid="ignore"):
@@ -43,7 +44,7 @@ def build_tables(tallies: Mapping[int, Tally]) -> dict[str, Table]:
         tables = {
             "fits": _fits(scores.of("singular"), selected),
             "estimates": _estimates(scores),
-            "power": _power(scores),
+            "power": _power(scores, tests),
             "selection": selected | selection,
         }
     columns = COLUMNS | {"selection": COLUMNS["selection"] + _SHARE_LIMITS}
@@ -125,11 +126,15 @@ def _estimates(scores: _Scores) -> Table:
     }
 
 
-def _power(scores: _Scores) -> Table:
+def _power(scores: _Scores, tests: Sequence[Test]) -> Table:
     rejected = scores.of("rejected")
     failed, true = rejected["datasets"] - rejected["fits"], rejected["true"]
+    is_error = true == 0
+    for test in (test for test in tests if not isinstance(test, str)):
+        own = rejected["term"] == name_of(test)
+        is_error[own] = null_holds(test, true[own])
     return rejected | {
-        "kind": np.select([true == 0, ~np.isnan(true)], ["type I error", "power"], "rejections"),
+        "kind": np.select([is_error, ~np.isnan(true)], ["type I error", "power"], "rejections"),
         "power": rejected["mean"],
         **_limits("power", rejected),
         "power_least": rejected["total"] / rejected["datasets"],

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxmix.data.params import Params, check_keys, named_values, numbers
+from jaxmix.data.params import Params, check_keys, coefficients, named_values, numbers
 from jaxmix.errors import ModelError, SizeLimitError
 from jaxmix.marginalized.design.response import Categories, label
 from jaxmix.marginalized.design.terms import Columns, Terms
@@ -194,8 +194,8 @@ class Parameters:
             coef = {label(key): value for key, value in coef.items()} if isinstance(coef, Mapping) else coef
             levels, names = self.categories.labels[:-1], self.terms.regressions["mean"].names
             check_keys(coef, "params['coef']", levels)
-            return {"mean": np.concatenate([named_values(coef[k], names, f"params['coef']['{k}']") for k in levels])}
-        slopes = named_values(coef, self.labels["coef"], "params['coef']")
+            return {"mean": np.concatenate([coefficients(coef[k], names, f"params['coef']['{k}']") for k in levels])}
+        slopes = coefficients(coef, self.labels["coef"], "params['coef']")
         if self.structure.family == "binary":
             return {"mean": slopes}
         cutpoints = numbers(params["cutpoints"], "params['cutpoints']", (len(self.categories) - 1,))

@@ -8,11 +8,13 @@ import jax
 import numpy as np
 from numpy.typing import ArrayLike
 
+from jaxmix.data.conditioning import is_estimable
+from jaxmix.mixed.design.lost_rows import RecodedDesign
 from jaxmix.mixed.solvers.planning import MOST_BYTES
-from jaxmix.numerics.arrays import Bools, Floats, Ints
+from jaxmix.numerics.arrays import Floats, Ints
 from jaxmix.numerics.batching import map_chunks, most_per_chunk, power_of_four, threads_at_hand
-from jaxmix.results.batch import BatchFit
 from jaxmix.results.datasets import Source
+from jaxmix.results.regression_batch import RegressionBatch
 
 _BYTES_PER_CHUNK = 1e9
 _TILES_PER_CHUNK = 32
@@ -48,7 +50,7 @@ class Chunks:
         return jax.tree.map(np.transpose, map_chunks(work_in_turn, self._count, self._size))
 
 
-class MixedBatch(BatchFit):
+class MixedBatch(RegressionBatch):
     """`found` is the estimator's result for all the datasets, which it has on the last axis."""
 
     def __init__(
@@ -59,8 +61,7 @@ class MixedBatch(BatchFit):
         parameters: Mapping[str, Floats],
         on_device: bool = False,
     ) -> None:
-        self.model = model
-        self._refits: list[tuple[Ints, Self]] = []
+        self.model, self._to_coef = model, model.design.to_coef
         super().__init__(
             model.names,
             found.coef.T,
@@ -75,6 +76,10 @@ class MixedBatch(BatchFit):
             on_device=on_device,
         )
 
-    def put(self, which: Ints, refit: Self, estimable: Bools | None = None) -> None:
-        super().put(which, refit, estimable)
-        self._refits.append((which, refit))
+    def _translated(self, rows: Floats, which: Ints, refit: Self) -> Floats:
+        design = refit.model.design
+        if design is self.model.design or not isinstance(design, RecodedDesign):
+            return rows
+        conditioned, seen = rows @ self.model.design.to_coef, np.linalg.qr(design.recoding)[0]
+        estimable = is_estimable(conditioned, np.eye(len(seen)) - seen @ seen.T).all()
+        return (conditioned if estimable else conditioned[:0]) @ design.recoding

@@ -183,7 +183,7 @@ class MixedFit(Fit):
         """A type II or III F test of each fixed term, whatever the coding of its factors."""
         from jaxmix.inference.anova import anova
 
-        return NotedTable.of(anova(fixed_effects(self.design), self.uncertainty(df, cluster).joint, type))
+        return NotedTable.of(anova(*self.model.hypotheses(type), self.uncertainty(df, cluster).joint))
 
     def emmeans(
         self,

@@ -11,15 +11,17 @@ from numpy.typing import ArrayLike, NDArray
 
 from jaxmix.arguments import whole_number
 from jaxmix.data.columns import finite
-from jaxmix.data.params import Params, check_keys, named_values
+from jaxmix.data.params import Params, check_keys, coefficients
 from jaxmix.errors import DataError, ModelError, SizeLimitError, suggestion
 from jaxmix.formula.varying import coded_levels, encode_covariates
+from jaxmix.inference.fixed_effects import FixedEffects
 from jaxmix.mixed.base import containment
 from jaxmix.mixed.base.batch import MixedBatch
+from jaxmix.mixed.base.new_rows import fixed_effects
 from jaxmix.mixed.base.second_pass import fit_again
 from jaxmix.mixed.design.columns import Columns, formula_parts
 from jaxmix.mixed.design.identification import Rows
-from jaxmix.mixed.design.lost_rows import most_rows_in_doubt
+from jaxmix.mixed.design.lost_rows import RecodedDesign, most_rows_in_doubt
 from jaxmix.mixed.design.matrices import MixedDesign
 from jaxmix.mixed.design.nesting import Nesting
 from jaxmix.mixed.design.parameters import named_components, read_factor
@@ -32,12 +34,13 @@ from jaxmix.numerics.streams import MOST_REPLICATES, stream_key
 from jaxmix.results.batch import BatchFit
 from jaxmix.results.datasets import Datasets, Source
 from jaxmix.results.model import Covariates, Model
+from jaxmix.results.regression_model import RegressionModel
 from jaxmix.results.response import Pairing
 
 _VALUES_PER_DRAW = 1 << 17
 
 
-class MixedModel(Model):
+class MixedModel(RegressionModel):
     """A model whose linear predictor is offset + Xβ + Zb, with normal random effects b.
 
     The variances of the `held` effects stay at zero.
@@ -53,6 +56,10 @@ class MixedModel(Model):
     @property
     def names(self) -> tuple[str, ...]:
         return self.design.names
+
+    @property
+    def fixed_effects(self) -> FixedEffects:
+        return fixed_effects(self.design.own if isinstance(self.design, RecodedDesign) else self.design)
 
     def check_contains(self, smaller: Model, pairing: Pairing) -> None:
         if not isinstance(smaller, MixedModel):
@@ -82,7 +89,9 @@ class MixedModel(Model):
         return batch
 
     def fit_source(self, source: Source, on_device: bool) -> MixedBatch:
-        return fit_again(self.fit_as_given(source, on_device), source)
+        batch = self.fit_as_given(source, on_device)
+        batch.shares_design = not source.lacks_rows and not self._used(source.varied)
+        return fit_again(batch, source)
 
     def fit_as_given(self, source: Source, on_device: bool) -> MixedBatch:
         """Fit every dataset with all of this model's terms. One that has a NaN or cannot estimate a term fails."""
@@ -177,7 +186,7 @@ class MixedModel(Model):
     def _read_effects(self, params: Params, others: Sequence[str]) -> tuple[Floats, Floats]:
         """Return the coefficients and a square root of the conditioned covariances. `others` are further keys."""
         check_keys(params, "params", [*others, *(["coef"] if self.names else [])], ["coef", "sd", "cov"])
-        return named_values(params.get("coef", {}), self.names, "params['coef']"), read_factor(self.design, params)
+        return coefficients(params.get("coef", {}), self.names, "params['coef']"), read_factor(self.design, params)
 
     def _named_effects(self, coef: Floats, factor: Floats) -> dict[str, float]:
         values = {**dict(zip(self.names, coef, strict=True)), **named_components(self.design, factor)}

@@ -92,7 +92,7 @@ def _twin(model: Any, covariates: dict[str, Any], remains: Remains, index: int) 
         raise DataError("A level with a random effect of its own is absent.")
     if remains.null[index].any():
         recoding = np.linalg.lstsq(remains.x[index, present], own.x, rcond=1e-5)[0]
-        design = RecodedDesign(design, recoding, own.names)
+        design = RecodedDesign(design, recoding, own)
         if len(own.names) != len(model.names) - round(np.trace(remains.null[index])):
             raise DataError("The predictors are too nearly aliased for the model's conditioning.")
     return model if design is model.design and np.array_equal(held, model.held) else model.with_design(design, held)

@@ -97,19 +97,21 @@ def own_design(design: MixedDesign, covariates: Mapping[str, Floats], present: B
 
 
 class RecodedDesign(MixedDesign):
-    """A design whose fixed columns, called `names`, are another's conditioned ones times `recoding`."""
+    """A design whose fixed columns, those of `own`, are another's conditioned ones times `recoding`."""
 
     _original: MixedDesign
-    _recoding: Floats
+    recoding: Floats
+    own: MixedDesign
 
-    def __init__(self, design: MixedDesign, recoding: Floats, names: tuple[str, ...]) -> None:
+    def __init__(self, design: MixedDesign, recoding: Floats, own: MixedDesign) -> None:
         basis = orthonormalize(design.basis.q @ recoding)
-        self.__dict__.update(design.__getstate__(), basis=basis, names=names, _original=design, _recoding=recoding)
+        self.__dict__.update(design.__getstate__(), basis=basis, names=own.names)
+        self.__dict__.update(_original=design, recoding=recoding, own=own)
 
     @property
     def conditioning(self) -> Floats:
-        return (self._recoding @ self.to_coef).T @ self._original.conditioning
+        return (self.recoding @ self.to_coef).T @ self._original.conditioning
 
     @property
     def x(self) -> Floats:
-        return self._original.x @ self._original.to_coef @ self._recoding
+        return self._original.x @ self._original.to_coef @ self.recoding

@@ -27,6 +27,7 @@ class GLMMBatch(MixedBatch):
         parameters = name_components(model.design, found.deviations, found.correlations)
         nobs = found.nobs if source.lacks_rows or estimator.preparation.outcome.terms else model.nobs
         super().__init__(model, found, nobs, parameters | model.named_shape(found.dispersion), on_device)
+        self._vcov, self._to_coef = found.vcov, estimator.to_coef
 
     @property
     def separated(self) -> Bools:

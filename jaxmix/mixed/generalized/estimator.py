@@ -58,11 +58,13 @@ class Estimates(NamedTuple):
     """Arrays with the datasets last, and NaN where a dataset could not be fitted.
 
     `deviations` and `correlations` are those of the random effects in the user's units. `integration_error` is what a
-    finer rule than that of `rung` changed, and is zero where the rule is fixed.
+    finer rule than that of `rung` changed, and is zero where the rule is fixed. `vcov` is the covariance of the
+    coefficients before `to_coef`.
     """
 
     coef: AnyArray
     se: AnyArray
+    vcov: AnyArray
     deviations: AnyArray
     correlations: AnyArray
     dispersion: AnyArray
@@ -126,6 +128,7 @@ def _read(plan: _Plan, state: State) -> Packed:
     estimates = Estimates(
         (to_coef * local.x[span]).sum(1),
         xp.sqrt((matmul(to_coef, local.vcov[span, span]) * to_coef).sum(1)),
+        local.vcov[span, span],
         *deviations_and_correlations(matmul(plan.to_user, search.information.factor(local.basis, local.x))),
         local.x[-1] ** 2 * bool(search.criterion.structure.family.dispersion),
         -(local.deviance + state.change) / 2,

@@ -7,8 +7,10 @@ import jax
 import numpy as np
 
 from jaxmix.errors import DataError
+from jaxmix.inference.many_tests import Pairs
 from jaxmix.mixed.base.batch import Chunks, MixedBatch
 from jaxmix.mixed.design.parameters import name_components
+from jaxmix.mixed.linear.contrast_covariances import contrast_covariances
 from jaxmix.mixed.linear.estimator import Estimates, Estimator
 from jaxmix.mixed.linear.reduction import Prepared
 from jaxmix.numerics.arrays import Floats
@@ -16,6 +18,7 @@ from jaxmix.numerics.precision import in_float64
 from jaxmix.numerics.stages import Placed, to_host
 from jaxmix.numerics.tiles import take_lanes
 from jaxmix.results.datasets import Datasets, Source
+from jaxmix.results.regression_batch import Reduce
 
 _MOST_BYTES_KEPT = 1 << 26
 
@@ -56,14 +59,23 @@ class LMMBatch(MixedBatch):
             raise DataError("Y was changed after it was fitted. Call fit_many again.")
         return prepared
 
+    def _prepared(self, own: slice) -> Prepared:
+        return self._kept.get(own.start) or self._prepare_again(own, self._chunks.device_size)
+
+    def _covariances(self, pairs: Pairs, reduce: Reduce) -> Floats:
+        def compute(own: slice) -> Floats:
+            found = take_lanes(self.estimates, own)
+            return reduce(own, contrast_covariances(self._estimator, self._prepared(own), found, pairs))
+
+        return self._chunks.map(compute)
+
     @cached_property
     @in_float64
     def df(self) -> Floats:
         """Satterthwaite's degrees of freedom of each coefficient."""
 
         def compute(own: slice) -> Floats:
-            prepared = self._kept.get(own.start) or self._prepare_again(own, self._chunks.device_size)
-            return self._estimator.satterthwaite(prepared, take_lanes(self.estimates, own))
+            return self._estimator.satterthwaite(self._prepared(own), take_lanes(self.estimates, own))
 
         df = self._chunks.map(compute).T
         for which, refit in self._refits:

@@ -34,6 +34,7 @@ class Curvature(NamedTuple):
     Error r moves θ by `errors[:, r]`, so errors errors' = 2H⁻¹ for the Hessian H of the profiled deviance. It moves
     log σ² by `log_dispersion[r]`, and the tracked values by `tracked[r]`. Given θ, log σ² has a further error of
     variance 2 / `df`. Directions in which a variance is zero count as known. Where H shows no minimum, all is NaN.
+    `centre` has the tracked values themselves.
     """
 
     information: Information
@@ -42,6 +43,7 @@ class Curvature(NamedTuple):
     log_dispersion: AnyArray
     tracked: AnyArray
     df: AnyArray
+    centre: AnyArray = None
 
     def satterthwaite(self, log_slopes: AnyArray) -> AnyArray:
         """2 / Var(log σ²v), from the slopes of log v along each error, of shape (errors, values, lanes)."""
@@ -94,7 +96,8 @@ def measure_curvature(
     root, pivots = inverse_root(hessian, FLAT)
     errors = xp.where((pivots >= _SADDLE * chart.curvature).all(0), np.sqrt(2) * root, np.nan)
     log_dispersion, tracked = (errors * log_rss[:, None]).sum(0), matmul(transpose(errors), slopes[:, size + 1 :])
-    return Curvature(information, chart, errors, log_dispersion, tracked, prepared.df)
+    centre = (behind[0] if one_sided else (ahead[0] + behind[0]) / 2)[size + 1 :]
+    return Curvature(information, chart, errors, log_dispersion, tracked, prepared.df, centre)
 
 
 def coefficient_df(

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from jaxmix.inference.uncertainty import Uncertainty, quadratic
+from jaxmix.inference.uncertainty import Uncertainty, combined_df, quadratic
 from jaxmix.mixed.linear.curvature import Curvature
 from jaxmix.numerics.arrays import Floats
 
@@ -24,9 +24,5 @@ class Satterthwaite(Uncertainty):
         return self._curvature.satterthwaite((slopes / quadratic(rows, self._unscaled_vcov))[..., None])[:, 0]
 
     def _denominator(self, rows: Floats) -> tuple[float, float]:
-        """Match the mean of F to that of the squared t statistics of uncorrelated contrasts (Fai and Cornelius)."""
         axes = np.linalg.svd(rows @ np.linalg.cholesky(self._unscaled_vcov), full_matrices=False)[0]
-        each = self._df(axes.T @ rows)
-        if each.min() <= 2:
-            return min(each.max(), 2.0), 1.0
-        return 2 + 1 / np.mean(1 / (each - 2)), 1.0
+        return float(combined_df(self._df(axes.T @ rows))), 1.0

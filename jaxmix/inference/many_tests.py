@@ -1,0 +1,106 @@
+"""The t and F tests of `Uncertainty` for many datasets at once, which are on the last axis of every array.
+
+Only the covariances within each hypothesis are asked of a family, since those of all the coefficients, with their
+slopes, can be larger than the data.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxmix.inference.uncertainty import combined_df
+from jaxmix.numerics.arrays import AnyArray, Floats
+from jaxmix.numerics.eigen import inverse_root, principal_axes
+
+_SINGULAR = 1e-14
+
+
+class Pairs(NamedTuple):
+    """Which covariances are wanted: those of the `first` and the `second` of some `rows` of weights on γ."""
+
+    rows: AnyArray
+    first: AnyArray
+    second: AnyArray
+
+    def of(self, vcov: AnyArray) -> AnyArray:
+        """Their values, (pairs, datasets), from the covariance of γ, (columns, columns, datasets)."""
+        half = self.rows.dot(vcov.reshape(len(vcov), -1)).reshape(len(self.rows), *vcov.shape[1:])
+        return (half[self.first] * self.rows[self.second][:, :, None]).sum(1)
+
+
+class Covariances(NamedTuple):
+    """The `values` of some `Pairs`. Without `slopes`, the tests are those of large samples.
+
+    `slopes`, (errors, pairs, datasets), are their changes along independent errors of the variance parameters, each
+    of unit variance. Beyond those, they share a factor that has the degrees of freedom `df`.
+    """
+
+    values: Floats
+    slopes: Floats | None = None
+    df: Floats | None = None
+
+
+class Answer(NamedTuple):
+    """Of one hypothesis. Only a single contrast has an `estimate` and an `se`. Where there is no test, all are NaN."""
+
+    estimate: Floats
+    se: Floats
+    num_df: Floats
+    den_df: Floats
+    f: Floats
+
+
+class Hypotheses:
+    """Each of `blocks` has linearly independent rows of weights on the coefficients, which are `to_coef` @ γ."""
+
+    def __init__(self, blocks: Sequence[Floats], to_coef: Floats) -> None:
+        self._blocks = blocks
+        # As in a single fit, orthonormal rows keep the digits that nearly parallel contrasts would lose.
+        self._bases = [np.linalg.qr((block @ to_coef).T) for block in blocks]
+        starts = np.cumsum([0, *map(len, blocks)])
+        pairs = [np.add(np.tril_indices(len(block)), start) for block, start in zip(blocks, starts, strict=False)]
+        self._ends = np.cumsum([0, *(own.shape[1] for own in pairs)])
+        self.pairs = Pairs(np.vstack([q.T for q, _ in self._bases]), *np.hstack(pairs))
+
+    def answers(self, coef: Floats, covariances: Covariances) -> Floats:
+        """The fields of `Answer`, (hypotheses, fields, datasets), from coefficients of shape (columns, datasets)."""
+        answers = np.full((len(self._blocks), len(Answer._fields), coef.shape[1]), np.nan)
+        values, slopes, df = covariances
+        for index, (block, (_, r)) in enumerate(zip(self._blocks, self._bases, strict=True)):
+            if len(block):
+                place = self._ends[index] + symmetric_places(len(block))
+                with np.errstate(all="ignore"):
+                    own = Covariances(values[place], None if slopes is None else slopes[:, place], df)
+                    answers[index] = _answer(block @ coef, r, own)
+        return answers
+
+
+def symmetric_places(size: int) -> AnyArray:
+    """Where each entry of a symmetric matrix stands in its lower triangle, row by row."""
+    places = np.zeros((size, size), int)
+    places[np.tril_indices(size)] = np.arange(size * (size + 1) // 2)
+    return np.maximum(places, places.T)
+
+
+def _answer(estimates: Floats, r: Floats, covariances: Covariances) -> Floats:
+    """The contrasts are r' times the orthonormal rows whose `covariances` are given as matrices."""
+    vcov, count, blank = covariances.values, len(r), np.full(estimates.shape[1], np.nan)
+    root, pivots = inverse_root(vcov, _SINGULAR)
+    whitened = np.einsum("ijl,il->jl", root, np.linalg.inv(r.T) @ estimates)
+    is_definite = (pivots > _SINGULAR * np.abs(np.diagonal(vcov).T)).all(0)
+    f = np.where(is_definite, (whitened**2).sum(0) / count, np.nan)
+    single = (estimates[0], abs(r[0, 0]) * np.sqrt(vcov[0, 0])) if count == 1 else (blank, blank)
+    return np.array([*single, np.full_like(f, count), _denominator(r, covariances), f])
+
+
+def _denominator(r: Floats, covariances: Covariances) -> Floats:
+    """Satterthwaite's degrees of freedom of the contrasts' principal components, combined."""
+    vcov, slopes, df = covariances
+    if slopes is None or df is None:
+        return np.full(vcov.shape[-1], np.inf)
+    both = np.concatenate([vcov[None], slopes])
+    if len(r) > 1:
+        axes = np.tensordot(r, principal_axes(np.einsum("ia,ijl,jb->abl", r, vcov, r, optimize=True))[1], 1)
+        both = np.einsum("eajl,jal->eal", np.einsum("eijl,ial->eajl", both, axes), axes)[:, None]
+    return combined_df(1 / (((both[1:, 0] / both[0, 0]) ** 2).sum(0) / 2 + 1 / df))

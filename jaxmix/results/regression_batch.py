@@ -1,0 +1,168 @@
+"""Contrasts and F tests for a batch of fits of a regression."""
+
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+
+from jaxmix.errors import ModelError
+from jaxmix.inference.adjustments import NAMES, adjusted, read_adjustment
+from jaxmix.inference.alternatives import Alternative
+from jaxmix.inference.contrasts import independent_rows, read_contrasts
+from jaxmix.inference.many_tests import Answer, Covariances, Hypotheses, Pairs, symmetric_places
+from jaxmix.inference.uncertainty import f_tail
+from jaxmix.inference.wald import Wald
+from jaxmix.numerics.arrays import Bools, Floats, Ints
+from jaxmix.results.batch import BatchFit
+from jaxmix.results.noted import NotedTable
+
+_VALUES_AT_ONCE = 1 << 22
+
+Question = str | Floats
+"""A term's name, or rows of weights on the coefficients that are tested together."""
+
+Reduce = Callable[[slice, Covariances], Floats]
+"""Maps some datasets and their covariances to an array that has them on its last axis."""
+
+
+class RegressionBatch(BatchFit):
+    """Fits of a `RegressionModel`. The coefficients are `_to_coef` @ γ.
+
+    A family keeps the covariance of γ in `_vcov`, with the datasets last, or else overrides `_covariances`.
+    A dataset that was fitted again, perhaps without some columns, is answered by the batch of that refit.
+    """
+
+    model: Any
+    _to_coef: Floats
+    _vcov: Floats
+    _refits: tuple[tuple[Ints, Self], ...] = ()
+    shares_design = True
+    """Whether every dataset has the model's own rows and predictors."""
+
+    def _covariances(self, pairs: Pairs, reduce: Reduce) -> Floats:
+        """Join what `reduce` makes of the covariances, a chunk of datasets at a time."""
+        step = max(1, _VALUES_AT_ONCE // (len(pairs.first) * len(self.names)))
+        chunks = (slice(first, first + step) for first in range(0, len(self), step))
+        return np.concatenate([reduce(own, Covariances(pairs.of(self._vcov[..., own]))) for own in chunks], axis=-1)
+
+    def put(self, which: Ints, refit: Self, estimable: Bools | None = None) -> None:
+        super().put(which, refit, estimable)
+        self._refits += ((which, refit),)
+
+    def _translated(self, rows: Floats, which: Ints, refit: Self) -> Floats:
+        """The same contrasts on a refit's coefficients, or none of them if it cannot estimate all."""
+        if refit.names == self.names:
+            return rows
+        kept = [name in refit.names and self.estimable[which[0], i] for i, name in enumerate(self.names)]
+        translated = rows @ np.equal.outer(self.names, refit.names)
+        return translated[:0] if rows[:, np.logical_not(kept)].any() else translated
+
+    def _gathered(self, shape: tuple[int, ...], own: Callable[[], Floats], again: Callable[..., Floats]) -> Floats:
+        """Join this batch's `own` values and those `again` of each refit, with NaN for the fits that failed."""
+        is_own = self.converged.copy()
+        for which, _ in self._refits:
+            is_own[which] = False
+        values = own() if is_own.any() else np.empty((*shape, len(self)))
+        for which, refit in self._refits:
+            values[..., which] = again(which, refit)
+        return values if self.converged.all() else np.where(self.converged, values, np.nan)
+
+    def answer(self, questions: Sequence[Question], type: int | str = 3) -> list[Answer]:
+        """Test all the questions in one pass over the datasets."""
+        return [Answer(*fields) for fields in self._answers(questions, type)]
+
+    def _answers(self, questions: Sequence[Question], kind: int | str) -> Floats:
+        def own() -> Floats:
+            blocks = [self._hypothesis(one, kind) if isinstance(one, str) else one for one in questions]
+            if not any(map(len, blocks)):
+                return np.full((len(blocks), len(Answer._fields), len(self)), np.nan)
+            tests = Hypotheses(blocks, self._to_coef)
+            return self._covariances(tests.pairs, lambda some, found: tests.answers(self.coef[some].T, found))
+
+        def again(which: Ints, refit: Self) -> Floats:
+            asked = [one if isinstance(one, str) else self._translated(one, which, refit) for one in questions]
+            return refit._answers(asked, kind)
+
+        return self._gathered((len(questions), len(Answer._fields)), own, again)
+
+    def _hypothesis(self, term: str, kind: int | str) -> Floats:
+        if kind in (2, "II") and not self.shares_design and self.model.has_interactions:
+            raise ModelError(
+                "With interactions, a type II hypothesis depends on a dataset's own rows and predictors, which differ "
+                "in this batch. Use type=3, or fit the model without its interactions for the main effects."
+            )
+        return self.model.hypotheses(kind).rows[term]
+
+    def t_tests(self, answer: Answer, level: float, alternative: Alternative | None = None) -> Wald:
+        """The test and the interval of one contrast."""
+        df = None if np.isinf(answer.den_df).any() else answer.den_df
+        return (alternative or Alternative()).test(answer.estimate, answer.se, df, level, self._on_device)
+
+    def contrast(
+        self,
+        weights: Any,
+        *,
+        alternative: str | None = None,
+        null: float | None = None,
+        margin: Any = None,
+        adjust: str | None = "fdr",
+        level: float = 0.95,
+    ) -> pd.DataFrame:
+        """Estimate and test weighted sums of the coefficients, with a row for each dataset and contrast.
+
+        `p_adjusted` allows for the number of datasets, within each contrast. The intervals are not adjusted.
+        """
+        labels, rows = read_contrasts(self.names, weights, self.model.fixed_effects.aliased)
+        claim, method = Alternative.read(alternative, null, margin), read_adjustment(adjust)
+        tables = []
+        for answer in self.answer(list(rows[:, None])):
+            tests = self.t_tests(answer, level, claim)
+            columns = {"estimate": answer.estimate, "se": answer.se, "df": answer.den_df}
+            tables.append(columns | {name: getattr(tests, name) for name in ["lower", "upper", "statistic", "p"]})
+        return self._long("contrast", labels, tables, method, claim.sentence())
+
+    def joint_test(self, weights: Any, *, adjust: str | None = "fdr") -> pd.DataFrame:
+        """Each dataset's F test that several contrasts, or coefficients by name, are all zero."""
+        rows = independent_rows(read_contrasts(self.names, weights, self.model.fixed_effects.aliased)[1])[0]
+        return self._long(None, [""], map(_f_test, self.answer([rows])), read_adjustment(adjust), [])
+
+    def anova(self, type: int | str = 3, *, adjust: str | None = "fdr") -> pd.DataFrame:
+        """The F test of each fixed term, with a row for each dataset and term.
+
+        `p_adjusted` allows for the number of datasets, within each term.
+        """
+        (rows, notes), method = self.model.hypotheses(type), read_adjustment(adjust)
+        if not rows:
+            raise ModelError("The fixed part has only an intercept, so there is no term to test.")
+        return self._long("term", list(rows), map(_f_test, self.answer(list(rows), type)), method, notes)
+
+    def _long(self, name: str | None, labels: list[Any], tables: Any, method: str, notes: list[str]) -> pd.DataFrame:
+        """Interleave the columns of each label, so that a dataset's rows stand together."""
+        tables = [table | {"p_adjusted": adjusted(table["p"], method)} for table in tables]
+        front = {"dataset": self.labels.repeat(len(labels))}
+        front |= {name: pd.Index(labels).take(np.tile(np.arange(len(labels)), len(self)))} if name else {}
+        table = NotedTable(front | {key: np.column_stack([own[key] for own in tables]).ravel() for key in tables[0]})
+        within = f" of each {name}" * bool(name)
+        said = [f"p_adjusted is by {NAMES[method]}, among the datasets' tests{within}."] * (method != "none")
+        table.attrs["notes"] = [*notes, *said, *self.failure_notes]
+        return table
+
+    @cached_property
+    def vcov(self) -> Floats:
+        """The covariance of each dataset's coefficients, (datasets, terms, terms)."""
+        size = len(self.names)
+
+        def own() -> Floats:
+            pairs = Pairs(self._to_coef, *np.tril_indices(size))
+            return self._covariances(pairs, lambda _, found: found.values)[symmetric_places(size)]
+
+        def again(_: Ints, refit: Self) -> Floats:
+            return self._by_name(refit, self._by_name(refit, refit.vcov).mT).T
+
+        return self._gathered((size, size), own, again).T
+
+
+def _f_test(answer: Answer) -> dict[str, Floats]:
+    return {"num_df": answer.num_df, "den_df": answer.den_df, "f": answer.f, "p": f_tail(*answer[2:])}
