@@ -7,23 +7,32 @@ import numpy as np
 import pandas as pd
 
 from jaxmix.errors import ModelError, suggestion
-from jaxmix.inference.fixed_effects import FixedEffects
+from jaxmix.inference import simultaneous
+from jaxmix.inference.alternatives import Alternative
+from jaxmix.inference.means import Linearized
 from jaxmix.inference.uncertainty import Uncertainty
-from jaxmix.numerics.arrays import Floats
+from jaxmix.numerics.arrays import Floats, Ints
 
 
 def each_contrast(
-    uncertainty: Uncertainty, fixed: FixedEffects, weights: Any, value: Any, level: float
+    uncertainty: Uncertainty,
+    labels: list[Any],
+    rows: Floats,
+    value: Any,
+    claim: Alternative,
+    adjust: str | None,
+    level: float,
 ) -> pd.DataFrame:
-    """Estimate each contrast minus its `value`, and test that against zero."""
-    labels, rows = read_contrasts(fixed.names, weights, fixed.aliased)
-    return uncertainty.table(labels, rows, level, -_values(value, len(rows)))
+    """Estimate and test each contrast minus its `value`."""
+    method = simultaneous.read_method(adjust, claim)
+    found = Linearized(rows @ uncertainty.coef - _values(value, len(rows)), rows, rows[:, :0])
 
+    def vcov(own: Ints) -> Floats:
+        return Linearized(*(part[own] for part in found)).vcov(uncertainty)
 
-def all_contrasts(uncertainty: Uncertainty, fixed: FixedEffects, weights: Any, value: Any) -> pd.Series:
-    """Test that every contrast equals its `value`. Contrasts that follow from the others add nothing."""
-    rows, values = independent_rows(read_contrasts(fixed.names, weights, fixed.aliased)[1], value)
-    return pd.Series(uncertainty.joint(rows, -values)._asdict())
+    table = pd.DataFrame(simultaneous.family_tests(*found.errors(uncertainty), vcov, claim, method, level), labels)
+    df, adjusted = ["df"] * (not uncertainty.is_asymptotic), ["p_adjusted"] * (adjust is not None)
+    return table[["estimate", "se", *df, "statistic", "p", "lower", "upper", *adjusted]]
 
 
 def independent_rows(rows: Floats, value: Any = 0.0) -> tuple[Floats, Floats]:

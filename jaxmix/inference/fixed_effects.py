@@ -8,6 +8,7 @@ import pandas as pd
 
 from jaxmix.data.conditioning import Basis
 from jaxmix.formula.design import Design
+from jaxmix.formula.terms import parse_terms
 from jaxmix.numerics.arrays import Bools, Floats
 
 _ESTIMABLE = 1e-6
@@ -40,9 +41,23 @@ class FixedEffects(NamedTuple):
 
         The mean of any other row, such as an empty cell of an interaction, depends on which columns were dropped.
         """
+        kept, gap = self.split(matrix)
+        return kept, (np.abs(gap) <= 1).all(1)
+
+    def split(self, matrix: Floats) -> tuple[Floats, Floats]:
+        """The columns that have a coefficient, and the others' gap from their relation to those, over its limit."""
         basis, kept = self.basis, matrix[:, self.basis.kept]
         if kept.shape == matrix.shape:
-            return kept, np.ones(len(matrix), bool)
+            return kept, matrix[:, :0]
         fitted = np.delete(self.design.matrix(self.frame), basis.kept[self.adds_intercept :] - self.adds_intercept, 1)
-        gap = np.delete(matrix, basis.kept, axis=1) - (kept @ basis.r_inverse) @ (basis.q.T @ self.whiten(fitted))
-        return kept, (np.abs(gap) <= _ESTIMABLE * np.abs(fitted).max(0)).all(1)
+        lost, size = np.delete(matrix, basis.kept, axis=1), np.abs(fitted).max(0)
+        gap = lost - (kept @ basis.r_inverse) @ (basis.q.T @ self.whiten(fitted))
+        size = np.where(size > 0, size, np.fmax.reduce(np.abs(lost), initial=1e-200))
+        return kept, gap / (_ESTIMABLE * size)
+
+    @property
+    def term_variables(self) -> list[list[str]]:
+        """The columns of the data that each term uses."""
+        known = self.design.variables
+        parts = ([part for node in nodes for part in node.walk()] for nodes in parse_terms(self.design.expression.text))
+        return [list(dict.fromkeys(p.text for p in own if p.kind == "column" and p.text in known)) for own in parts]

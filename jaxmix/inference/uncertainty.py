@@ -32,6 +32,10 @@ class Uncertainty:
     def __init__(self, coef: Floats, vcov: Floats, to_coef: Floats) -> None:
         self.coef, self.vcov, self.to_coef = coef, vcov, to_coef
 
+    @property
+    def is_asymptotic(self) -> bool:
+        return type(self)._df is Uncertainty._df
+
     def se(self, contrasts: Floats) -> Floats:
         return np.sqrt(quadratic(contrasts @ self.to_coef, self.vcov))
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxmix.data.conditioning import orthonormalize
 from jaxmix.data.params import Params
-from jaxmix.formula.parser import Formula
+from jaxmix.formula.parser import Expression, Formula
 from jaxmix.inference.fixed_effects import FixedEffects
 from jaxmix.marginalized.design.dependence import Dependence
 from jaxmix.marginalized.design.panel import Panel
@@ -44,6 +44,10 @@ class PanelModel(RegressionModel):
         mean, frame = self.terms.regressions["mean"], self.rows.frame
         basis = orthonormalize(mean.raw(frame))._replace(kept=mean.kept)
         return FixedEffects(mean.design, frame, basis, adds_intercept=mean.adds_constant)
+
+    @property
+    def offsets(self) -> tuple[Expression, ...]:
+        return self.formula.offsets
 
     def on_coefficients(self, rows: Floats) -> Floats:
         # No term's hypothesis involves the intercept, which an ordinal model has among its cut-points.

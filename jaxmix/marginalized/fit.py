@@ -11,6 +11,8 @@ from numpy.typing import NDArray
 from jaxmix.data.frames import Data
 from jaxmix.data.params import numbers
 from jaxmix.errors import ConvergenceWarning, ModelError, check_choice, warn
+from jaxmix.inference.back_transform import Inverse
+from jaxmix.inference.means import Cells, Means, expit
 from jaxmix.inference.uncertainty import JointTest, Uncertainty
 from jaxmix.inference.wald import wald_table
 from jaxmix.marginalized import simulation
@@ -19,17 +21,18 @@ from jaxmix.marginalized.fitting.covariance import covariances
 from jaxmix.marginalized.fitting.refine import Boundary, Fitted
 from jaxmix.marginalized.integration import rules
 from jaxmix.marginalized.results import notes, prediction
+from jaxmix.marginalized.results.means import NOTES, marginal_means
 from jaxmix.numerics.arrays import Floats, Ints
 from jaxmix.numerics.random import Seed
-from jaxmix.results.fit import Fit
 from jaxmix.results.noted import NotedTable
+from jaxmix.results.regression_fit import Names, RegressionFit
 from jaxmix.results.summary import Summary
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 
-class MREMFit(Fit):
+class MREMFit(RegressionFit):
     """Population-averaged coefficients, with the cut-points and the dependence beside them.
 
     Standard errors come from the observed information. Those named `robust` come from the sandwich over subjects,
@@ -196,18 +199,39 @@ class MREMFit(Fit):
     def _joint(self, weights: Floats, robust: bool) -> JointTest:
         """Test rows of weights on the first parameters. Those without weight may lack a variance."""
         used = np.flatnonzero(weights.any(0))
-        vcov = self._vcov_of(robust)[np.ix_(used, used)]
-        # On the scale of the standard errors, the test does not depend on the units of the covariates.
-        se = np.sqrt(np.diagonal(vcov))
-        if not (se > 0).all():
+        if not (self._errors(robust)[used] > 0).all():
             return JointTest(len(weights), np.nan, np.nan, np.nan)
-        return Uncertainty(self._estimates[used], vcov / np.outer(se, se), np.diag(se)).joint(weights[:, used])
+        return self._uncertainty_of(used, robust).joint(weights[:, used])
 
-    def anova(self, type: int | str = 3, *, robust: bool = False) -> pd.DataFrame:
-        """A type II or III Wald chi-square test of each term, whatever the coding of its factors."""
-        from jaxmix.inference.anova import anova
+    def _uncertainty_of(self, used: Ints, robust: bool) -> Uncertainty:
+        # On the scale of the standard errors, a test does not depend on the units of the covariates.
+        vcov, se = self._vcov_of(robust)[np.ix_(used, used)], self._errors(robust)[used]
+        return Uncertainty(self._estimates[used], vcov / np.outer(se, se), np.diag(se))
 
-        tests = anova(*self.model.hypotheses(type), lambda rows: self._joint(rows, robust))
+    def uncertainty(self, robust: bool = False) -> Uncertainty:
+        """What the tests of contrasts and means rest on: the observed information, or the sandwich."""
+        return self._uncertainty_of(np.arange(len(self._coef)), robust)
+
+    def _means(self, cells: Cells, options: Mapping[str, Any]) -> Means:
+        def marginal(robust: bool = False) -> Uncertainty:
+            return self._uncertainty_of(
+                np.arange(len(self._coef) + len(parameters.labels.get("cutpoints", ()))), robust
+            )
+
+        parameters = self.model.parameters
+        return marginal_means(parameters, marginal(**options), cells, self.model.response_name)
+
+    def _scale_of_means(self, scale: str) -> tuple[Inverse, list[str]]:
+        if self.model.family == "binary":
+            return expit, super()._scale_of_means(scale)[1]
+        on_response = "The means and the differences are those of each category's probability."
+        return expit, [NOTES[self.model.family] if scale == "link" else on_response]
+
+    def anova(  # type: ignore[override]
+        self, type: int | str = 3, *, by: Names = (), at: Mapping[str, Any] | None = None, robust: bool = False
+    ) -> pd.DataFrame:
+        """A type II or III Wald chi-square test of each term, or of the others at each level of `by`."""
+        tests = self._anova(type, by, at, lambda rows: self._joint(rows, robust))
         table = NotedTable(_chi_square(*(tests[name] for name in JointTest._fields)))
         table.attrs = tests.attrs
         return table

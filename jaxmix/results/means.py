@@ -1,28 +1,51 @@
-"""Marginal means as a table that prints with its differences."""
+"""Marginal means as a table that prints with its differences, and makes their contrasts."""
 
-from typing import ClassVar, Self
+from typing import Any, ClassVar, Self
 
+import numpy as np
 import pandas as pd
 
-from jaxmix.inference.back_transform import Inverse
+from jaxmix.errors import ModelError
+from jaxmix.inference import comparisons, simultaneous
+from jaxmix.inference.alternatives import Alternative
+from jaxmix.inference.letters import compact_letters
+from jaxmix.inference.mean_contrasts import contrast_table, family_table, pair_count, pair_table
 from jaxmix.inference.means import Means
+from jaxmix.results.noted import NotedTable
 from jaxmix.results.summary import Summarized, Summary
 
 _MOST_PAIRS_SHOWN = 45
 
 
-class MarginalMeans(Summarized, pd.DataFrame):
-    """The means, one row per level. `pairs` compares them, and prints below them."""
+class Contrasts(Summarized, pd.DataFrame):
+    """A DataFrame that prints by its labels, with the sentences in `attrs["notes"]` below."""
 
-    _metadata: ClassVar[list[str]] = ["_means", "_notes"]
+    def summary(self) -> Summary:
+        return Summary.of("Contrasts", tables={"Estimates": _labelled(self)}, notes=self.attrs.get("notes", ()))
+
+
+def _labelled(contrasts: pd.DataFrame) -> pd.DataFrame:
+    table = pd.DataFrame(contrasts)
+    labels = list(table.columns[: table.columns.get_loc("estimate")]) if "estimate" in table else []
+    hidden = ["df"] * bool("df" in table and not np.isfinite(table["df"]).any())
+    return table.drop(columns=hidden).set_index(labels) if labels else table
+
+
+class MarginalMeans(Summarized, pd.DataFrame):
+    """The means or slopes, one row per level. Their differences print below them."""
+
+    _metadata: ClassVar[list[str]] = ["_means", "_on_response", "_level", "_notes"]
     _means: Means
+    _on_response: bool
+    _level: float
     _notes: list[str]
 
     @classmethod
-    def of(cls, means: Means, inverse: Inverse | None, notes: list[str]) -> Self:
-        result = cls(means.table(inverse))
+    def of(cls, means: Means, on_response: bool, level: float, notes: list[str]) -> Self:
+        result = cls(means.table(level, on_response))
         blank = ["A blank mean needs a combination of levels that the data do not have."]
-        result._means, result._notes = means, notes + blank * bool(result["estimate"].isna().any())
+        result._means, result._on_response, result._level = means, on_response, level
+        result._notes = notes + blank * bool(result["estimate"].isna().any())
         return result
 
     @property
@@ -30,17 +53,77 @@ class MarginalMeans(Summarized, pd.DataFrame):
         return pd.DataFrame(self)
 
     @property
+    def vcov(self) -> pd.DataFrame:
+        """The covariance of the means, on their own scale."""
+        own = self._means.on_scale("difference" if self._on_response else "link")[0]
+        return pd.DataFrame(own.linear.vcov(own.uncertainty), own.index, own.index)
+
+    @property
     def pairs(self) -> pd.DataFrame:
         """Each difference `a` − `b` with its own `p` and interval, and with those that allow for the other pairs."""
-        return self._means.pairs()
+        return pair_table(self._means, self._level)
+
+    def contrast(
+        self,
+        method: Any = "pairs",
+        *,
+        ref: Any = None,
+        scale: str = "link",
+        adjust: str | None = None,
+        alternative: str | None = None,
+        null: float | None = None,
+        margin: Any = None,
+        level: float | None = None,
+    ) -> pd.DataFrame:
+        """Estimate and test contrasts of the means, within each level of `by`.
+
+        `method` is "pairs", "dunnett", "consecutive", "poly", "interaction", a list of one of those for each factor,
+        or weights. A difference reads later level minus earlier, and the control `ref` counts as the first.
+        `scale` is "link", "difference" for the response scale, "ratio", "odds_ratio", "risk_ratio" or "rate_ratio".
+        `alternative` is "two-sided", "greater", "less" or "equivalence", which needs a `margin`, around `null`.
+        `adjust` applies to `p_adjusted` and to the intervals.
+        """
+        claim, level = (alternative, null, margin), self._level if level is None else level
+        found = contrast_table(self._means, method, ref, scale, adjust, claim, level)
+        table = Contrasts(found)
+        table.attrs = found.attrs
+        return table
+
+    def letters(self, alpha: float = 0.05, adjust: str = "tukey") -> pd.DataFrame:
+        """The means with compact letters. Two that share none differ at `alpha`, within a level of `by`."""
+        if not isinstance(alpha, float) or not 0 < alpha < 1:
+            raise ModelError(f"alpha must lie between 0 and 1, as in 0.05, not {alpha!r}.")
+        means, claim = self._compared, Alternative()
+        method, letters = simultaneous.read_method(adjust, claim, True), np.full(len(means.cells), "", object)
+        comparisons.check_count(pair_count(means))
+        for family in means.families:
+            cells = family[means.linear.estimable[family]]
+            cells = cells[np.argsort(means.linear.value[cells], kind="stable")]
+            pairs, differ = np.array(np.triu_indices(len(cells), 1)), np.zeros(0, bool)
+            if len(cells) > 1:
+                weights = comparisons.differences(*pairs, len(cells))
+                differ = family_table(means, cells, weights, claim, method, 1 - alpha)["p_adjusted"] < alpha
+            letters[cells] = compact_letters(len(cells), pairs.T[differ].tolist())
+        table = NotedTable(self.means.assign(letters=pd.Series(letters, means.index)))
+        adjusted = f", by {simultaneous.NAMES[method]}" * (method != "none")
+        table.attrs["notes"] = [
+            f"Means that share no letter differ at {alpha:g}{adjusted}. A shared letter does not show equality."
+        ]
+        return table
+
+    @property
+    def _compared(self) -> Means:
+        """The table's own cells, on the scale on which their pairs are printed."""
+        has_categories = self._on_response and self._means.categories is not None
+        return self._means.on_scale("difference" if has_categories else "link")[0]
 
     def summary(self) -> Summary:
-        tables, notes, count = {"Means": self.means}, list(self._notes), self._means.pair_count
+        name = "Means" if self._means.link else "Slopes"
+        tables, notes, count = {name: self.means}, list(self._notes), pair_count(self._compared)
         if count > _MOST_PAIRS_SHOWN:
-            notes.append(f"The {count:,} differences are in `.pairs`.")
+            notes.append(f"The {count:,} differences are in `.contrast('pairs')`.")
         elif count:
-            pairs = self.pairs
-            hidden = ["statistic", "lower", "upper", "lower_tukey", "upper_tukey"]
-            labels = list(pairs.columns[: pairs.columns.get_loc("estimate")])
-            tables["Differences, a − b"] = pairs.drop(columns=hidden).set_index(labels)
-        return Summary.of("Estimated marginal means", tables=tables, notes=notes)
+            pairs = contrast_table(self._compared, "pairs", None, "link", None, (None,) * 3, self._level)
+            tables["Differences"] = _labelled(pairs).drop(columns="statistic")
+            notes += pairs.attrs["notes"]
+        return Summary.of(f"Estimated marginal {name.lower()}", tables=tables, notes=notes)

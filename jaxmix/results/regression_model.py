@@ -5,6 +5,7 @@ from functools import cached_property
 from itertools import permutations
 
 from jaxmix.errors import check_choice
+from jaxmix.formula.parser import Expression
 from jaxmix.inference.anova import TermHypotheses, term_hypotheses
 from jaxmix.inference.fixed_effects import FixedEffects
 from jaxmix.numerics.arrays import Floats
@@ -17,6 +18,11 @@ class RegressionModel(Model):
     @property
     @abstractmethod
     def fixed_effects(self) -> FixedEffects: ...
+
+    @property
+    @abstractmethod
+    def offsets(self) -> tuple[Expression, ...]:
+        """Those of the formula."""
 
     def on_coefficients(self, rows: Floats) -> Floats:
         """A hypothesis on the columns of `fixed_effects`, as weights on the coefficients."""

@@ -5,6 +5,7 @@ import pandas as pd
 from scipy import special
 
 from jaxmix.data.frames import Data
+from jaxmix.inference.means import expit
 from jaxmix.inference.prediction import COLUMNS, rows_to_predict, through_link
 from jaxmix.marginalized.design.parameters import Parameters
 from jaxmix.numerics.arrays import Floats
@@ -12,23 +13,31 @@ from jaxmix.numerics.arrays import Floats
 
 def probabilities(parameters: Parameters, estimates: Floats, frame: pd.DataFrame) -> Floats:
     """P(y = k), of shape (rows, categories)."""
-    return _from_logits(parameters, _logits(parameters, estimates, frame)[0])[0]
+    return _from_logits(parameters, _logits(parameters, estimates, *_rows(parameters, frame)))[0]
 
 
 def probabilities_and_gradient(parameters: Parameters, estimates: Floats, frame: pd.DataFrame) -> tuple[Floats, Floats]:
     """P(y = k), and its gradient in the coefficients and cut-points, of shape (rows, categories, parameters)."""
-    logits, x = _logits(parameters, estimates, frame)
-    p, slopes = _from_logits(parameters, logits)
+    return probabilities_at(parameters, estimates, *_rows(parameters, frame))
+
+
+def probabilities_at(parameters: Parameters, estimates: Floats, x: Floats, offset: Floats) -> tuple[Floats, Floats]:
+    """The same for rows of X."""
+    p, slopes = _from_logits(parameters, _logits(parameters, estimates, x, offset))
     if parameters.structure.family == "ordinal":
         return p, np.concatenate([slopes.sum(axis=-1, keepdims=True) * x[:, None], slopes], axis=-1)
     return p, (slopes[..., None] * x[:, None, None]).reshape(*p.shape, -1)
 
 
-def _logits(parameters: Parameters, estimates: Floats, frame: pd.DataFrame) -> tuple[Floats, Floats]:
-    groups = parameters.groups(estimates)
+def _rows(parameters: Parameters, frame: pd.DataFrame) -> tuple[Floats, Floats]:
     x = parameters.terms.regressions["mean"].raw(frame)[:, int(parameters.structure.family == "ordinal") :]
+    return x, parameters.terms.offset(frame)
+
+
+def _logits(parameters: Parameters, estimates: Floats, x: Floats, offset: Floats) -> Floats:
+    groups = parameters.groups(estimates)
     coef = groups["coef"].reshape(parameters.structure.axes, x.shape[1])
-    return x @ coef.T + groups.get("cutpoints", 0.0) + parameters.terms.offset(frame)[:, None], x
+    return x @ coef.T + groups.get("cutpoints", 0.0) + offset[:, None]
 
 
 def _from_logits(parameters: Parameters, logits: Floats) -> tuple[Floats, Floats]:
@@ -48,13 +57,9 @@ def intervals(p: Floats, gradient: Floats, covariance: Floats, level: float) -> 
     size = gradient.shape[-1]
     se = np.sqrt(np.maximum(((gradient @ covariance[:size, :size]) * gradient).sum(axis=-1), 0.0))
     inside = np.clip(p, 1e-300, 1 - 1e-16)
-    table = through_link(special.logit(inside), se / (inside * (1 - inside)), level, _expit)
+    table = through_link(special.logit(inside), se / (inside * (1 - inside)), level, expit)
     table[..., 0], table[..., 1] = p, se
     return table
-
-
-def _expit(logit: Floats) -> tuple[Floats, Floats]:
-    return special.expit(logit), special.expit(logit) * special.expit(-logit)
 
 
 def predict(

@@ -1,7 +1,7 @@
 """What the fits of linear and generalized mixed models share: covariances, conditional modes and their report."""
 
 from abc import abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -13,30 +13,28 @@ from jaxmix.errors import ModelError, check_choice
 from jaxmix.inference.estimands import Estimands, Parameters, Targets
 from jaxmix.inference.uncertainty import Uncertainty
 from jaxmix.inference.wald import check_level
-from jaxmix.mixed.base.new_rows import NewRows, Random, chosen_groupings, fixed_effects, needed_columns, read_rows
+from jaxmix.mixed.base.new_rows import NewRows, Random, chosen_groupings, needed_columns, read_rows
 from jaxmix.mixed.design.matrices import MixedDesign
 from jaxmix.mixed.design.parameters import named_components, user_covariances, write_covariances
 from jaxmix.mixed.solvers.equations import Equations
 from jaxmix.numerics.arrays import Floats
 from jaxmix.numerics.random import Seed
-from jaxmix.results.fit import Fit
 from jaxmix.results.noted import NotedTable
+from jaxmix.results.regression_fit import RegressionFit
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-    from jaxmix.inference.back_transform import Inverse
     from jaxmix.inference.bootstrap import Refits
-    from jaxmix.results.means import MarginalMeans
 
 Cluster = str | ArrayLike | None
 
 
-class MixedFit(Fit):
+class MixedFit(RegressionFit):
     """`factor` is a square root of the conditioned covariances over `dispersion`², which is σ or one.
 
     The model has a `design`, a `formula` and a count `npar`. A family refines the tests by overriding
-    `uncertainty`, and states its link by overriding `inverse_link`.
+    `uncertainty`.
     """
 
     model: Any
@@ -115,6 +113,15 @@ class MixedFit(Fit):
         """The conditional standard deviations that go with `ranef`, given the coefficients."""
         return self._by_group(lambda combinations: self.dispersion * np.sqrt(self.equations.variances(combinations)))
 
+    @cached_property
+    def group_coef(self) -> dict[str, pd.DataFrame]:
+        """Each group's own coefficients: the fixed ones, with the conditional modes added to their namesakes."""
+        tables = {}
+        for name, modes in self.ranef.items():
+            fixed = self.coef.reindex(self.coef.index.union(modes.columns, sort=False), fill_value=0.0)
+            tables[name] = modes.reindex(columns=fixed.index, fill_value=0.0) + fixed
+        return tables
+
     def _by_group(self, compute: Any) -> dict[str, pd.DataFrame]:
         return {
             grouping.name: pd.DataFrame(
@@ -152,75 +159,9 @@ class MixedFit(Fit):
             raise ModelError("Cluster-robust standard errors exist only for linear mixed models.")
         return Uncertainty(self._coef, self._vcov, np.eye(len(self._coef)))
 
-    def inverse_link(self, linear: Floats) -> tuple[Floats, Floats]:
-        """The mean response at values of the linear predictor, and its derivative."""
-        return linear, np.ones_like(linear)
-
     def table(self, df: str | None = None, *, cluster: Cluster = None, level: float = 0.95) -> pd.DataFrame:
         """Each coefficient with its standard error, test and interval. `uncertainty` explains `df` and `cluster`."""
         return self.uncertainty(df, cluster).table(self.coef.index, np.eye(len(self._coef)), level)
-
-    def contrast(
-        self, weights: Any, value: Any = 0.0, *, df: str | None = None, cluster: Cluster = None, level: float = 0.95
-    ) -> pd.DataFrame:
-        """Estimate and test weighted sums of the coefficients, minus `value`.
-
-        A contrast is a dict from names to weights, or a row of numbers. Give several as a list or a dict by label.
-        """
-        from jaxmix.inference.contrasts import each_contrast
-
-        return each_contrast(self.uncertainty(df, cluster), fixed_effects(self.design), weights, value, level)
-
-    def joint_test(
-        self, weights: Any, value: Any = 0.0, *, df: str | None = None, cluster: Cluster = None
-    ) -> pd.Series:
-        """The F test that several contrasts, or coefficients by name, all equal `value`."""
-        from jaxmix.inference.contrasts import all_contrasts
-
-        return all_contrasts(self.uncertainty(df, cluster), fixed_effects(self.design), weights, value)
-
-    def anova(self, type: int | str = 3, *, df: str | None = None, cluster: Cluster = None) -> pd.DataFrame:
-        """A type II or III F test of each fixed term, whatever the coding of its factors."""
-        from jaxmix.inference.anova import anova
-
-        return NotedTable.of(anova(*self.model.hypotheses(type), self.uncertainty(df, cluster).joint))
-
-    def emmeans(
-        self,
-        factor: str | Sequence[str],
-        *,
-        by: str | Sequence[str] = (),
-        at: Mapping[str, Any] | None = None,
-        offset: float | None = None,
-        scale: str = "link",
-        df: str | None = None,
-        cluster: Cluster = None,
-        level: float = 0.95,
-    ) -> "MarginalMeans":
-        """The mean at each level of `factor`, with equal weights on the other factors and covariates at their means.
-
-        `.pairs` of the result compares the levels, within each level of `by`. `at` sets the values of any variable.
-        `offset` replaces the mean of the model's own. `scale="response"` carries the means back through the link, or
-        through the transformation of the response.
-        """
-        from jaxmix.inference.means import marginal_means
-        from jaxmix.inference.reference_grid import ReferenceGrid
-        from jaxmix.results.means import MarginalMeans
-
-        check_choice("scale", scale, ["link", "response"])
-        fixed, (inverse, said) = fixed_effects(self.design), self._scale_of_means(scale)
-        grid = ReferenceGrid(fixed, self.design.source.formula.offsets, self._offset_column, factor, by, at or {})
-        means, notes = marginal_means(fixed, self.uncertainty(df, cluster), grid, offset, level)
-        return MarginalMeans.of(means, inverse if scale == "response" else None, [*notes, *said])
-
-    @property
-    def _offset_column(self) -> str | None:
-        """The column of the model's rows that holds an offset given beside the formula."""
-        return None
-
-    def _scale_of_means(self, scale: str) -> tuple["Inverse", list[str]]:
-        """What carries the linear predictor to the response, and a note on the scales if they differ."""
-        return self.inverse_link, [f"The means are on the {scale} scale, and the differences are on the link scale."]
 
     @cached_property
     def estimands(self) -> Estimands:

@@ -13,6 +13,7 @@ from jaxmix.arguments import whole_number
 from jaxmix.data.columns import finite
 from jaxmix.data.params import Params, check_keys, coefficients
 from jaxmix.errors import DataError, ModelError, SizeLimitError, suggestion
+from jaxmix.formula.parser import Expression
 from jaxmix.formula.varying import coded_levels, encode_covariates
 from jaxmix.inference.fixed_effects import FixedEffects
 from jaxmix.mixed.base import containment
@@ -60,6 +61,10 @@ class MixedModel(RegressionModel):
     @property
     def fixed_effects(self) -> FixedEffects:
         return fixed_effects(self.design.own if isinstance(self.design, RecodedDesign) else self.design)
+
+    @property
+    def offsets(self) -> tuple[Expression, ...]:
+        return self.design.source.formula.offsets
 
     def check_contains(self, smaller: Model, pairing: Pairing) -> None:
         if not isinstance(smaller, MixedModel):

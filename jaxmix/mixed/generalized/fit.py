@@ -28,7 +28,10 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
     from jaxmix.inference.bootstrap import Refits
+    from jaxmix.inference.means import Link, Means
+    from jaxmix.inference.reference_grid import ReferenceGrid
     from jaxmix.mixed.base.new_rows import Random
+    from jaxmix.mixed.generalized.prediction import Predictor
 
 
 class GLMMFit(MixedFit):
@@ -158,10 +161,17 @@ class GLMMFit(MixedFit):
         without `average`, and none with it. `interval="confidence"` makes the Series a table. `offset` is needed
         where the model's was given as an array.
         """
-        from jaxmix.mixed.generalized.prediction import Predictor, predict
+        from jaxmix.mixed.generalized.prediction import predict
+
+        random = not average if random is None else random
+        return predict(self._predictor, newdata, random, average, scale, interval, level, offset)
+
+    @property
+    def _predictor(self) -> "Predictor":
+        from jaxmix.mixed.generalized.prediction import Predictor
 
         estimator, local = self.model.estimator, self.local
-        predictor = Predictor(
+        return Predictor(
             design=self.design,
             link=self.family.link,
             offset_column=self._offset_column,
@@ -172,8 +182,18 @@ class GLMMFit(MixedFit):
             to_coef=estimator.to_coef,
             factors=lambda x: estimator.parameters(local.basis, x)[1],
         )
-        random = not average if random is None else random
-        return predict(predictor, newdata, random, average, scale, interval, level, offset)
+
+    @property
+    def _link(self) -> "Link":
+        return super()._link._replace(ratio=self.family.link.ratio, is_probability=self.family.bounded)
+
+    def _averaged(self, means: "Means", grid: "ReferenceGrid", notes: list[str]) -> tuple["Means", list[str]]:
+        from jaxmix.mixed.generalized.means import population_means
+
+        return population_means(self._predictor, means, grid), [
+            *notes,
+            "The means are averaged over the random effects.",
+        ]
 
     @property
     def _offset_column(self) -> str | None:

@@ -1,0 +1,39 @@
+"""The marginal means of a marginalized model: its logits, and the probability of each category."""
+
+import numpy as np
+import pandas as pd
+
+from jaxmix.inference.means import LOGIT, Cells, Linearized, Means, logit
+from jaxmix.inference.uncertainty import Uncertainty
+from jaxmix.marginalized.design.parameters import Parameters
+from jaxmix.marginalized.results.prediction import probabilities_at
+
+NOTES = {
+    "ordinal": "The link is the log odds of a category or any lower one, averaged over the cut-points.",
+    "nominal": "The link is the log odds of each category against the baseline.",
+}
+
+
+def marginal_means(parameters: Parameters, uncertainty: Uncertainty, cells: Cells, response: str) -> Means:
+    """`uncertainty` is that of the coefficients and the cut-points. `response` names the categories."""
+    family, labels, estimates = parameters.structure.family, list(parameters.categories.labels), uncertainty.coef
+    x, index, by, copies = cells.x[:, int(family == "ordinal") :], cells.index, cells.by, 1
+    if family == "nominal":
+        copies = len(labels) - 1
+        rows, index, by = np.kron(np.eye(copies), x), _for_each(labels[:-1], response, index), by + 1
+    else:
+        cuts = len(estimates) - x.shape[1]
+        rows = np.hstack([x, np.ones((len(x), cuts)) / cuts])
+    linear = Linearized(rows @ estimates + np.tile(cells.offset, copies), rows, np.tile(cells.gap, (copies, 1)))
+    if family == "binary":
+        return Means(uncertainty, index, by, linear, LOGIT)
+    p, gradient = probabilities_at(parameters, estimates, x, cells.offset)
+    shares = Linearized(p.T.ravel(), np.vstack(gradient.swapaxes(0, 1)), np.tile(cells.gap, (len(labels), 1)))
+    each = Means(uncertainty, _for_each(labels, response, cells.index), cells.by + 1, shares.through(logit), LOGIT)
+    return Means(uncertainty, index, by, linear, LOGIT, each)
+
+
+def _for_each(categories: list[str], name: str, cells: pd.MultiIndex) -> pd.MultiIndex:
+    repeated = cells[np.tile(np.arange(len(cells)), len(categories))]
+    levels = [pd.Index(categories).repeat(len(cells)), *map(repeated.get_level_values, cells.names)]
+    return pd.MultiIndex.from_arrays(levels, names=[name, *cells.names])

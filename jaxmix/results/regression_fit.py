@@ -1,0 +1,198 @@
+"""The questions that can be put to the fit of any regression: contrasts, tests of terms, marginal means and slopes."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+
+from jaxmix.errors import ModelError, check_choice
+from jaxmix.inference.uncertainty import JointTest, Uncertainty
+from jaxmix.inference.wald import check_level
+from jaxmix.numerics.arrays import Floats
+from jaxmix.results.fit import Fit
+from jaxmix.results.noted import NotedTable
+
+if TYPE_CHECKING:
+    from jaxmix.inference.back_transform import Inverse
+    from jaxmix.inference.means import Cells, Link, Means
+    from jaxmix.inference.reference_grid import ReferenceGrid
+    from jaxmix.results.means import MarginalMeans
+
+Names = str | Sequence[str]
+
+
+class RegressionFit(Fit):
+    """The fit of a `RegressionModel`. The `options` of every method go to the family's `uncertainty`.
+
+    A family with a link overrides `inverse_link` and `_link`.
+    """
+
+    model: Any
+
+    @abstractmethod
+    def uncertainty(self) -> Uncertainty:
+        """What the tests of the coefficients rest on."""
+
+    def inverse_link(self, linear: Floats) -> tuple[Floats, Floats]:
+        """The mean response at values of the linear predictor, and its derivative."""
+        return linear, np.ones_like(linear)
+
+    def contrast(
+        self,
+        weights: Any,
+        value: Any = 0.0,
+        *,
+        alternative: str | None = None,
+        margin: Any = None,
+        adjust: str | None = None,
+        level: float = 0.95,
+        **options: Any,
+    ) -> pd.DataFrame:
+        """Estimate and test weighted sums of the coefficients, minus `value`.
+
+        A contrast is a dict from names to weights, or a row of numbers. Give several as a list or a dict by label.
+        `alternative` and `margin` make the tests one-sided or of equivalence. `adjust` adds `p_adjusted`, and makes
+        the intervals hold together.
+        """
+        from jaxmix.inference.alternatives import Alternative
+        from jaxmix.inference.contrasts import each_contrast, read_contrasts
+
+        contrasts = read_contrasts(self._names, weights, self.model.fixed_effects.aliased)
+        claim = Alternative.read(alternative, None, margin)
+        return each_contrast(self.uncertainty(**options), *contrasts, value, claim, adjust, level)
+
+    def joint_test(self, weights: Any, value: Any = 0.0, **options: Any) -> pd.Series:
+        """The F test that several contrasts, or coefficients by name, all equal `value`."""
+        from jaxmix.inference.contrasts import independent_rows, read_contrasts
+
+        rows, values = independent_rows(
+            read_contrasts(self._names, weights, self.model.fixed_effects.aliased)[1], value
+        )
+        return pd.Series(self.uncertainty(**options).joint(rows, -values)._asdict())
+
+    def anova(
+        self, type: int | str = 3, *, by: Names = (), at: Mapping[str, Any] | None = None, **options: Any
+    ) -> pd.DataFrame:
+        """A type II or III F test of each fixed term, whatever the coding of its factors.
+
+        With `by`, the other terms are tested at each of its levels. `at` then sets the values of any variable.
+        """
+        return self._anova(type, by, at, self.uncertainty(**options).joint)
+
+    def _anova(self, kind: int | str, by: Names, at: Any, test: Callable[[Floats], JointTest]) -> pd.DataFrame:
+        from jaxmix.inference.anova import anova
+        from jaxmix.inference.simple_effects import simple_effects
+
+        if not by and not at:
+            return NotedTable.of(anova(*self.model.hypotheses(kind), test))
+        if not by or kind not in (3, "III"):
+            raise ModelError("at= needs by=, and the tests at each level of by= are of type III.")
+        rows, names, notes = simple_effects(self.model.fixed_effects, by, at or {})
+        table = anova({label: self.model.on_coefficients(own) for label, own in rows.items()}, notes, test)
+        table.index.names = [*names, "term"]
+        return NotedTable.of(table)
+
+    def emmeans(
+        self,
+        factor: Names,
+        *,
+        by: Names = (),
+        at: Mapping[str, Any] | None = None,
+        weights: str = "equal",
+        offset: float | None = None,
+        scale: str = "link",
+        average: bool = False,
+        level: float = 0.95,
+        **options: Any,
+    ) -> "MarginalMeans":
+        """The mean at each level of `factor`, averaged over the other factors, with covariates at their means.
+
+        `.contrast` of the result compares the levels, within each level of `by`. `at` sets the values of any variable.
+        `weights` is "equal" or "proportional". `offset` replaces the mean of the model's own. `scale="response"`
+        carries the means back through the link, or through the transformation of the response. `average` integrates
+        a generalized model's random effects out.
+        """
+        from jaxmix.results.means import MarginalMeans
+
+        check_choice("scale", scale, ["link", "response"])
+        grid = self._grid(factor, by, at, weights)
+        means, notes = self._means_on(grid, offset, average, options)
+        return MarginalMeans.of(means, scale == "response", level, [*notes, *self._scale_of_means(scale)[1]])
+
+    def emtrends(
+        self,
+        factor: Names = (),
+        *,
+        var: str,
+        by: Names = (),
+        at: Mapping[str, Any] | None = None,
+        weights: str = "equal",
+        scale: str = "link",
+        average: bool = False,
+        level: float = 0.95,
+        **options: Any,
+    ) -> "MarginalMeans":
+        """The slope of `emmeans` in the numeric variable `var`, at its mean or at its values in `at`."""
+        from jaxmix.inference.means import slopes
+        from jaxmix.inference.reference_grid import slope_step
+        from jaxmix.results.means import MarginalMeans
+
+        check_choice("scale", scale, ["link", "response"])
+        check_level(level)
+        mean, step, length, extent = slope_step(self.model.fixed_effects, var)
+        at = {var: mean, **(at or {})} if isinstance(at, Mapping | None) else at
+        grid = self._grid(factor or var, by, at, weights)
+        links = [self._means_on(grid.moved(var, own), None, average, options)[0] for own in (step, -step)]
+        ahead, behind = (means.on_scale(scale)[0] for means in links)
+        is_linear = not average and np.array_equal(ahead.linear.gradient, links[0].linear.gradient)
+        unit = " for each day" * isinstance(step, pd.Timedelta)
+        notes = [f"Slopes in '{var}'{unit}, on the {scale} scale.", *grid.notes()]
+        return MarginalMeans.of(slopes(ahead, behind, 2 * length, extent, is_linear), False, level, notes)
+
+    def _grid(self, factor: Names, by: Names, at: Any, weights: str) -> "ReferenceGrid":
+        from jaxmix.inference.reference_grid import ReferenceGrid
+
+        check_choice("weights", weights, ["equal", "proportional"])
+        model, at, counted = self.model, {} if at is None else at, weights == "proportional"
+        return ReferenceGrid(model.fixed_effects, model.offsets, self._offset_column, factor, by, at, counted)
+
+    def _means_on(
+        self, grid: "ReferenceGrid", offset: float | None, average: bool, options: Mapping[str, Any]
+    ) -> tuple["Means", list[str]]:
+        from jaxmix.inference.means import Cells
+
+        cells, notes = Cells.of(self.model.fixed_effects, grid, offset)
+        means = self._means(cells, options)
+        return self._averaged(means, grid, notes) if average else (means, notes)
+
+    def _means(self, cells: "Cells", options: Mapping[str, Any]) -> "Means":
+        from jaxmix.inference.means import Linearized, Means
+
+        linear = Linearized(cells.x @ self._coef + cells.offset, cells.x, cells.gap)
+        return Means(self.uncertainty(**options), cells.index, cells.by, linear, self._link)
+
+    def _averaged(self, means: "Means", grid: "ReferenceGrid", notes: list[str]) -> tuple["Means", list[str]]:
+        """The means over the population of groups, which differ from those given only under a curved link."""
+        return means, notes
+
+    @property
+    def _offset_column(self) -> str | None:
+        """The column of the model's rows that holds an offset given beside the formula."""
+        return None
+
+    @property
+    def _link(self) -> "Link":
+        from jaxmix.inference.means import Link
+
+        return Link(partial(_inverse, self))
+
+    def _scale_of_means(self, scale: str) -> tuple["Inverse", list[str]]:
+        """What carries the linear predictor to the response, and a note on the scales if they differ."""
+        return self.inverse_link, [f"The means are on the {scale} scale, and the differences are on the link scale."]
+
+
+def _inverse(fit: RegressionFit) -> "Inverse":
+    return fit._scale_of_means("response")[0]
