@@ -110,48 +110,63 @@ def descend(
     """
 
     def turn(state: Descent) -> Descent:
-        best, direction, length = state
-        step = length * direction
-        value, gradient, aux = evaluate(best.x + step, best.aux)
-        slope = _dot(best.gradient, step)
-        running = best.status == Status.RUNNING.value
-        finite = jnp.isfinite(value + _dot(gradient, gradient))
-        accept = running & finite & (value <= best.value + _SUFFICIENT_DECREASE * slope + _ROUNDING * jnp.abs(value))
-
-        inverse = _bfgs_update(best.inverse_hessian, step, gradient - best.gradient, -length * best.gradient)
-        new_direction = -_dot(inverse, gradient[:, None])
-        decrement = -0.5 * _dot(gradient, new_direction)
-        moved = (best.x + step, value, gradient, aux, inverse, decrement)
-        kept = jax.tree.map(lambda new, old: jnp.where(accept, new, old), moved, tuple(best[:6]))
-
-        parabola = -0.5 * slope / (value - best.value - slope)
-        shorter = length * jnp.where(finite, jnp.clip(parabola, 0.1, 0.5), 0.1)
-        full = jnp.minimum(1.0, max_step / jnp.max(jnp.abs(new_direction), axis=0))
-        evaluations = best.evaluations + running
-        status = jnp.where(evaluations >= max_evaluations, Status.OUT_OF_EVALUATIONS.value, Status.RUNNING.value)
-        status = jnp.where(~accept & (-slope < 1e-3 * tolerance), Status.STALLED.value, status)
-        status = jnp.where(~finite & (evaluations == 1), Status.NOT_FINITE.value, status)
-        status = jnp.where(accept & (jnp.abs(decrement) < tolerance), Status.CONVERGED.value, status)
-        return Descent(
-            Minimum._make((*kept, evaluations, jnp.where(running, status, best.status).astype(jnp.int32))),
-            jnp.where(accept, new_direction, direction),
-            jnp.where(accept, full, shorter),
-        )
+        found = evaluate(state.best.x + state.length * state.direction, state.best.aux)
+        return advance(state, *found, tolerance, max_evaluations, max_step)
 
     return jax.lax.while_loop(lambda s: jnp.sum(s.best.status == Status.RUNNING.value) > stragglers, turn, descent)
 
 
+def advance(
+    descent: Descent,
+    value: AnyArray,
+    gradient: AnyArray,
+    aux: Any,
+    tolerance: AnyArray,
+    max_evaluations: AnyArray,
+    max_step: AnyArray,
+    inverse: AnyArray = None,
+) -> Descent:
+    """Accept or shorten the step whose end was just evaluated. An `inverse` Hessian from there replaces BFGS's."""
+    xp, (best, direction, length) = namespace(gradient), descent
+    step = length * direction
+    slope = _dot(best.gradient, step)
+    running = best.status == Status.RUNNING.value
+    finite = xp.isfinite(value + _dot(gradient, gradient))
+    accept = running & finite & (value <= best.value + _SUFFICIENT_DECREASE * slope + _ROUNDING * xp.abs(value))
+
+    if inverse is None:
+        inverse = _bfgs_update(best.inverse_hessian, step, gradient - best.gradient, -length * best.gradient)
+    new_direction = -_dot(inverse, gradient[:, None])
+    decrement = -0.5 * _dot(gradient, new_direction)
+    moved = (best.x + step, value, gradient, aux, inverse, decrement)
+    kept = jax.tree.map(lambda new, old: xp.where(accept, new, old), moved, tuple(best[:6]))
+
+    parabola = -0.5 * slope / (value - best.value - slope)
+    shorter = length * xp.where(finite, xp.clip(parabola, 0.1, 0.5), 0.1)
+    full = xp.minimum(1.0, max_step / xp.max(xp.abs(new_direction), axis=0))
+    evaluations = best.evaluations + running
+    status = xp.where(evaluations >= max_evaluations, Status.OUT_OF_EVALUATIONS.value, Status.RUNNING.value)
+    status = xp.where(~accept & (-slope < 1e-3 * tolerance), Status.STALLED.value, status)
+    status = xp.where(~finite & (evaluations == 1), Status.NOT_FINITE.value, status)
+    status = xp.where(accept & (xp.abs(decrement) < tolerance), Status.CONVERGED.value, status)
+    return Descent(
+        Minimum._make((*kept, evaluations, xp.where(running, status, best.status).astype(np.int32))),
+        xp.where(accept, new_direction, direction),
+        xp.where(accept, full, shorter),
+    )
+
+
 def _dot(left: Array, right: Array) -> Array:
-    return jnp.sum(left * right, axis=0)
+    return (left * right).sum(0)
 
 
 def _bfgs_update(inverse: Array, step: Array, change: Array, expected_change: Array) -> Array:
     """H ← (I − s y'/s'y) H (I − y s'/s'y) + s s'/s'y, with Powell's damping of y to keep H positive definite."""
     curvature, expected = _dot(step, change), _dot(step, expected_change)
-    flat = curvature < _LEAST_CURVATURE * expected
-    share = jnp.where(flat, (1 - _LEAST_CURVATURE) * expected / (expected - curvature), 1.0)
+    xp, flat = namespace(step), curvature < _LEAST_CURVATURE * expected
+    share = xp.where(flat, (1 - _LEAST_CURVATURE) * expected / (expected - curvature), 1.0)
     change = share * change + (1 - share) * expected_change
-    rate = jnp.where(expected > 0, 1 / jnp.maximum(curvature, _LEAST_CURVATURE * expected), 0.0)
+    rate = xp.where(expected > 0, 1 / xp.maximum(curvature, _LEAST_CURVATURE * expected), 0.0)
     image = _dot(inverse, change[:, None])
     along = rate * (0.5 * (1 + rate * _dot(change, image)) * step - image)
     return inverse + step[:, None] * along[None] + along[:, None] * step[None]

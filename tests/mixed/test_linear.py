@@ -292,24 +292,6 @@ def test_bad_input_names_its_cause(formula, changes, weights, message):
         jm.lmer(formula, UNEVEN.assign(**changes), weights=weights)
 
 
-def test_two_huge_crossed_factors_are_refused_with_the_memory_they_need():
-    rng, levels = np.random.default_rng(0), np.arange(400_000) % 200_000
-    data = {"y": rng.normal(size=len(levels)), "a": levels, "b": rng.permutation(levels)}
-    with pytest.raises(jm.SizeLimitError, match=r"\d GB of memory"):
-        jm.lmer("y ~ (1 | a) + (1 | b)", data)
-    with pytest.raises(jm.SizeLimitError, match=r"\d GB of memory"):
-        jm.LMM("y ~ (1 | a) + (1 | b)", data).fit_many(data["y"][None], observed=(levels > 0)[None])
-
-
-def test_a_vast_balanced_crossing_is_fitted_and_its_effects_are_refused():
-    site, a, b = np.indices((10_000, 3, 2)).reshape(3, -1)
-    data = {"y": np.random.default_rng(0).normal(size=len(site)), "a": 3 * site + a, "b": 2 * site + b}
-    fit = jm.lmer("y ~ (1 | a) + (1 | b)", data)
-    assert fit.sigma == pytest.approx(1, abs=0.02)
-    with pytest.raises(jm.SizeLimitError, match=r"\d GB of memory"):
-        fit.predict()
-
-
 def test_the_equations_of_a_wide_model_match_the_dense_ones():
     rng = np.random.default_rng(0)
     matrix = np.hstack([np.eye(5)[rng.integers(5, size=60)], rng.normal(size=(60, 30))])

@@ -72,6 +72,11 @@ class Groups(NamedTuple):
         """The Schur complement of the border, and log det H."""
         return eliminate_effects(factors, self.order, self.parents, products)
 
+    @jax.jit
+    def solve(self, products: Products, right: Effects) -> Effects:
+        """H⁻¹r. Forward elimination gives r'H⁻¹r, whose gradient is the back-substitution."""
+        return jax.grad(lambda r: 0.5 * jnp.sum(inverse_form(self.order, self.parents, products, r)))(right)
+
 
 class Response(NamedTuple):
     """A family with the rows' responses, trials and prior weights, and its predictors besides the mean's."""
@@ -110,12 +115,6 @@ def load(factors: Sequence[Array], values: Sequence[Array]) -> list[Array]:
     ]
 
 
-@jax.jit
-def solve(groups: Groups, products: Products, right: Effects) -> Effects:
-    """H⁻¹r. Forward elimination gives r'H⁻¹r, whose gradient is the back-substitution."""
-    return jax.grad(lambda r: 0.5 * jnp.sum(inverse_form(groups.order, groups.parents, products, r)))(right)
-
-
 def approach(predictor: Array, target: Array, patience: Any = 1.0) -> Array:
     """Move each row's η towards Newton's target, but no further than its quadratic model can be trusted."""
     reach = (1.5 + 0.25 * jnp.abs(predictor)) * patience
@@ -135,7 +134,7 @@ def conditional_modes(groups: Groups, response: Response, fixed: Array, loadings
         # Solving for the change in u, not for u, lets each step correct the rounding of the one before.
         current = fixed + groups.random_part(loadings, base := previous if can_be_confounded else zeros)
         pull = groups.collect(loadings, curvature * (predictor - current) + score)
-        changes = solve(groups, groups.products(loadings, curvature), jax.tree.map(jnp.subtract, pull, base))
+        changes = groups.solve(groups.products(loadings, curvature), jax.tree.map(jnp.subtract, pull, base))
         # A lane that has settled stays as it is, so that no dataset's result depends on its neighbours.
         effects = jax.tree.map(lambda u, change, old: jnp.where(moving, u + change, old), base, changes, previous)
         target = fixed + groups.random_part(loadings, effects)
@@ -174,5 +173,5 @@ def _conditional_modes_jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) 
     _, curvature = response.derivatives(fixed + groups.random_part(loadings, effects))
     products = groups.products(loadings, curvature)
     return effects, jax.lax.custom_linear_solve(
-        multiply, change, lambda _, r: solve(groups, products, r), symmetric=True
+        multiply, change, lambda _, r: groups.solve(products, r), symmetric=True
     )

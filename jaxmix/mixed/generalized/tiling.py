@@ -1,13 +1,16 @@
 """Arranging a design's rows in tiles, each within one innermost group, for the compiled likelihood."""
 
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from jaxmix.mixed.design.nesting import Nesting
+from jaxmix.mixed.elimination.effects import Order
 from jaxmix.mixed.elimination.products import Cells
 from jaxmix.mixed.generalized.modes import Groups
-from jaxmix.mixed.solvers.planning import plan_from_rows, roomy_width
+from jaxmix.mixed.generalized.sparse_groups import SparseGroups
+from jaxmix.mixed.solvers.planning import Plan, plan_from_rows, plan_sparse, roomy_width
 from jaxmix.numerics.arrays import Floats, Ints, bucket, pad
 
 _DEPTHS = (1, 2, 4, 8, 16)
@@ -24,16 +27,29 @@ class Tiling:
     """
 
     def __init__(self, nesting: Nesting, roomy: bool) -> None:
-        design = nesting.design
-        plan = plan_from_rows(nesting, len(design.names) + 1)
-        order, self.memory = plan.order, plan.memory
+        design, sparse = nesting.design, plan_sparse(nesting)
+        plan = sparse or plan_from_rows(nesting, len(design.names) + 1)
+        self.memory = plan.memory
+        self.width = roomy_width(nesting, len(design.names)) if roomy and not sparse else max(len(design.names), 1)
+        self.groups = self._row_by_row(nesting, plan) if sparse else self._by_group(nesting, plan)
+
+    def _row_by_row(self, nesting: Nesting, plan: Plan) -> Any:
+        design, rows = nesting.design, len(nesting.design.source.rows)
+        self.places, tiles = np.arange(rows), np.arange(bucket(rows, steps=8))[None]
+        self.real, self.source = (tiles < rows)[:, :, None], np.minimum(tiles, rows - 1)
+        self.values = rows * design.spans[-1].stop + int(plan.sparse.pattern.analysis.values)
+        codes = tuple(grouping.codes[self.source].astype(np.int32) for grouping in design.groupings)
+        # The key stays out of the order, which the kernel is compiled for.
+        return SparseGroups(Order((), plan.order.crossed, plan.order.counts), codes, plan.sparse)
+
+    def _by_group(self, nesting: Nesting, plan: Plan) -> Groups:
+        design, order = nesting.design, plan.order
         inner = design.groupings[order.nested[0]]
         sizes = np.bincount(inner.codes)
         depth = _best_depth(sizes)
         tiles_each = -(-sizes // depth)
         whole = tiles_each.max() == 1
         count, tiles = bucket(inner.count, steps=8), bucket(int(tiles_each.sum()), steps=8)
-        self.width = roomy_width(nesting, len(design.names)) if roomy else max(len(design.names), 1)
 
         by_group = np.argsort(inner.codes, kind="stable")
         tile, place = np.divmod(np.arange(len(by_group)) - np.repeat(np.cumsum(sizes) - sizes, sizes), depth)
@@ -60,12 +76,12 @@ class Tiling:
         if plan.sparse_levels:
             pairs, places = nesting.crossed_pairs(order, plan.sparse_levels)
             cells = Cells(pairs, places[:, self.source])
-        self.groups = Groups(replace(order, counts=counts), tuple(codes), tuple(parents), shares, cells)
 
         nested = sum(design.groupings[index].width for index in order.nested)
         dense = nesting.crossed_effects(order)
         coupling = count * dense if cells is None else cells.pairs.columns.size
         self.values = source.size * design.spans[-1].stop + nested * coupling + dense**2
+        return Groups(replace(order, counts=counts), tuple(codes), tuple(parents), shares, cells)
 
     def restore(self, values: Floats) -> Floats:
         """(depth, tiles, datasets) becomes (datasets, rows)."""

@@ -31,6 +31,7 @@ class LMMBatch(MixedBatch):
         self, model: Any, estimator: Estimator, reduction: Placed[Any], source: Source, on_device: bool
     ) -> None:
         self.model, self._estimator, self._reduction, self._source = model, estimator, reduction, source
+        on_device = on_device and not estimator.on_host
         self._chunks = Chunks(source, estimator.lanes, estimator.route.memory, on_device)
         self._kept: dict[int, Prepared] = {}
 

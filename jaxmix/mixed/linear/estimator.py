@@ -14,6 +14,7 @@ import numpy as np
 from jaxmix.mixed import likelihood
 from jaxmix.mixed.design.nesting import Nesting
 from jaxmix.mixed.design.parameters import deviations_and_correlations, to_user_units
+from jaxmix.mixed.fitting.average_information import AverageInformation
 from jaxmix.mixed.fitting.criterion import Criterion
 from jaxmix.mixed.fitting.information import Information
 from jaxmix.mixed.fitting.optimum import Optimum, Search, Start
@@ -21,6 +22,7 @@ from jaxmix.mixed.likelihood import Solution, Strata
 from jaxmix.mixed.linear.curvature import coefficient_df
 from jaxmix.mixed.linear.reduction import Prepared
 from jaxmix.mixed.solvers.route import Readout, Route
+from jaxmix.mixed.solvers.sparse import SparseStructure
 from jaxmix.numerics.arrays import AnyArray, Bools, Floats, namespace, pad
 from jaxmix.numerics.batching import widened
 from jaxmix.numerics.blas import blas_for
@@ -153,9 +155,13 @@ class Estimator:
         tolerance = min(max(tolerance, _TOLERANCE_PER_ROW * self.rows), _LOOSEST_TOLERANCE)
         self._bytes = sum(leaf.nbytes for leaf in jax.tree.leaves(structure))
         structure = place_unless_small(structure, batch)
-        criterion = Criterion(structure, _deviance, information.covariance, self.lanes)
+        self.on_host = isinstance(structure, SparseStructure)
+        criterion = (AverageInformation if self.on_host else Criterion)(
+            structure, _deviance, information.covariance, self.lanes
+        )
         effects = sum(grouping.size for grouping in self.design.groupings) + len(self.design.names)
         self.varies = isinstance(structure, likelihood.Varying | likelihood.VaryingGroups)
+        self.varies |= self.on_host and structure.shared is None
         may_saturate = effects >= self.rows or self.varies
         self.search = Search.plan(
             criterion, information, tolerance, held, multimodal=not on_strata, may_saturate=may_saturate

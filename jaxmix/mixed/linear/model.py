@@ -24,8 +24,9 @@ from jaxmix.mixed.linear.batch import LMMBatch
 from jaxmix.mixed.linear.estimator import Estimator, coordinates
 from jaxmix.mixed.linear.fit import LMMFit
 from jaxmix.mixed.linear.reduction import Prepared, SharedReduction
-from jaxmix.mixed.linear.varying import VaryingReduction, VaryingRoute
+from jaxmix.mixed.linear.varying import SparseVaryingRoute, VaryingReduction, VaryingRoute
 from jaxmix.mixed.solvers.blocked import BlockedRoute
+from jaxmix.mixed.solvers.sparse import SparseRoute
 from jaxmix.mixed.solvers.strata import StrataRoute
 from jaxmix.numerics import streams
 from jaxmix.numerics.arrays import AnyArray, Floats, namespace
@@ -68,7 +69,8 @@ class LMM(MixedModel):
 
     def _shared(self, batch: bool) -> tuple[Estimator, Placed[SharedReduction]]:
         with blas_for(self.design.basis.q.size):
-            route = StrataRoute.detect(self.design) or BlockedRoute(self.nesting, roomy=not batch)
+            route = StrataRoute.detect(self.design) or SparseRoute.detect(self.nesting)
+            route = route or BlockedRoute(self.nesting, roomy=not batch)
             estimator = Estimator(self.nesting, route, self.reml, self.held, batch)
         return estimator, Placed(SharedReduction.of(self.design, route.reducer, self.reml))
 
@@ -86,7 +88,7 @@ class LMM(MixedModel):
             if varied is None:
                 self._pipelines[varied] = self._shared(batch=True)
             else:
-                route = VaryingRoute(self.nesting)
+                route = SparseVaryingRoute.detect(self.nesting) or VaryingRoute(self.nesting)
                 reduction = VaryingReduction.of(self.design, route, self.columns(varied), self.reml)
                 self._pipelines[varied] = Estimator(self.nesting, route, self.reml, self.held, True), Placed(reduction)
         return self._pipelines[varied]

@@ -15,12 +15,14 @@ from jaxmix.mixed.design.columns import Columns, RowValues
 from jaxmix.mixed.design.matrices import Grouping, MixedDesign
 from jaxmix.mixed.design.nesting import Nesting
 from jaxmix.mixed.elimination.effects import Order
+from jaxmix.mixed.elimination.pattern import Pattern
 from jaxmix.mixed.elimination.products import Cells, cross_products
 from jaxmix.mixed.likelihood import Varying, VaryingGroups
 from jaxmix.mixed.linear.reduction import Prepared, failure_of, reml_constants
 from jaxmix.mixed.solvers.moments import GroupMoments
-from jaxmix.mixed.solvers.planning import plan_from_rows
+from jaxmix.mixed.solvers.planning import plan_from_rows, plan_sparse
 from jaxmix.mixed.solvers.route import Readout
+from jaxmix.mixed.solvers.sparse import SparseStructure
 from jaxmix.numerics.arrays import AnyArray, Ints, bucket, namespace, pad
 from jaxmix.numerics.compilation import compiled
 from jaxmix.numerics.control import unfused
@@ -52,7 +54,11 @@ class _AnyGroupings(NamedTuple):
     def statistics(self, values: list[Array], border: Array, nobs: Array) -> tuple[tuple[Any, ...], Array]:
         ones = jnp.ones((border.shape[1], 1))
         dense, chain, sparse = cross_products(self.order, self.codes, values, border, ones, self.cells)
-        return (dense, chain, sparse and sparse.values), identity(sum(map(len, values))) * jnp.full_like(nobs, _GUESS)
+        return (dense, chain, sparse and sparse.values), _blind_guess(values, nobs)
+
+
+def _blind_guess(values: list[Array], nobs: Array) -> Array:
+    return identity(sum(map(len, values))) * jnp.full_like(nobs, _GUESS)
 
 
 class _LoneGrouping(NamedTuple):
@@ -116,13 +122,39 @@ class VaryingRoute:
         return VaryingGroups(np.float64(reml)) if is_lone else Varying(*self._fields, np.float64(reml))
 
 
+class _WholeRows(NamedTuple):
+    """The statistics of a `SparseStructure`."""
+
+    def arrange(self, rows: RowValues, responses: Array, observed: Any) -> tuple[RowValues, Array, Any]:
+        return rows, responses, observed
+
+    def statistics(self, values: list[Array], border: Array, nobs: Array) -> tuple[tuple[Any, ...], Array]:
+        return (values, border), _blind_guess(values, nobs)
+
+
+class SparseVaryingRoute(NamedTuple):
+    pattern: Pattern
+    memory: float
+    readout: Readout
+    lanes: int = 1
+    sums: _WholeRows = _WholeRows()
+
+    @classmethod
+    def detect(cls, nesting: Nesting) -> Self | None:
+        plan, design = plan_sparse(nesting), nesting.design
+        return cls(plan.sparse.pattern, plan.memory, Readout(design.to_coef, len(design.names))) if plan else None
+
+    def structure(self, reml: bool) -> SparseStructure:
+        return SparseStructure(self.pattern, reml)
+
+
 class VaryingReduction(NamedTuple):
     columns: Columns
-    sums: _AnyGroupings | _LoneGrouping
+    sums: _AnyGroupings | _LoneGrouping | _WholeRows
     constants: AnyArray
 
     @classmethod
-    def of(cls, design: MixedDesign, route: VaryingRoute, columns: Columns, reml: bool) -> Self:
+    def of(cls, design: MixedDesign, route: VaryingRoute | SparseVaryingRoute, columns: Columns, reml: bool) -> Self:
         design.residual.require_independent("A batch whose datasets differ in their rows or predictors")
         return cls(columns, route.sums, reml_constants(design, reml))
 
@@ -132,7 +164,8 @@ class VaryingReduction(NamedTuple):
             return _reduce_rows(self.sums, self.constants, *own)
         # NumPy has no fast sums by group, so here even a small job compiles. It pads its lanes to few sizes.
         lanes = tile.responses.shape[1]
-        own = jax.tree.map(lambda a: pad(a, *a.shape[:-1], bucket(lanes, 16, 1)) if a.shape[-1] == lanes else a, own)
+        padded = bucket(lanes, 1 if isinstance(self.sums, _WholeRows) else 16, 1)
+        own = jax.tree.map(lambda a: pad(a, *a.shape[:-1], padded) if a.shape[-1] == lanes else a, own)
         return jax.tree.map(lambda leaf: np.asarray(leaf)[..., :lanes], _reduce_rows(self.sums, self.constants, *own))
 
 

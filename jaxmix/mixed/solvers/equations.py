@@ -16,7 +16,7 @@ from jaxmix.mixed.covariance.residual import Residual
 from jaxmix.mixed.design.matrices import effects_matrix
 from jaxmix.mixed.design.nesting import Nesting
 from jaxmix.mixed.elimination.factorization import Factorization
-from jaxmix.mixed.solvers.planning import MOST_BYTES, choose_factorization, is_dense_cheaper
+from jaxmix.mixed.solvers.planning import MOST_BYTES, choose_order, is_dense_cheaper
 from jaxmix.numerics.arrays import Floats, Ints
 
 _VALUES_AT_ONCE = 1 << 22
@@ -75,7 +75,8 @@ class Solver:
         """Return a'(A'WA + penalty)⁻¹a for each row a: the variance over σ² of that combination of the unknowns."""
         total = np.zeros(combinations.shape[0])
         inverse_forms = self._remainder.selected_inverse(len(total))
-        step = max(1, _VALUES_AT_ONCE // max(self._remaining, 1))
+        # The steps can fill a row.
+        step = max(1, _VALUES_AT_ONCE // max(self._remaining, 1) if self._steps else len(total))
         for first in range(0, len(total), step):
             rest, own = combinations[first : first + step], total[first : first + step]
             for inverse, reduced in self._steps:
@@ -93,7 +94,7 @@ class Equations(Solver):
     """
 
     def __init__(self, nesting: Nesting, factor: Floats, residual: Residual, fixed: Floats | None = None) -> None:
-        design, order = nesting.design, nesting.order()
+        design, order = nesting.design, choose_order(nesting)
         self._design, self._factor, self._sequence = design, factor, (*order.nested, *order.crossed)
         ends = np.cumsum([design.groupings[index].size for index in self._sequence])
         by_index = {i: slice(end - design.groupings[i].size, end) for i, end in zip(self._sequence, ends, strict=True)}
@@ -101,7 +102,7 @@ class Equations(Solver):
         values = [residual.whiten(grouping.values.T).T for grouping in design.groupings]
         matrix = self.rows([grouping.codes for grouping in design.groupings], values, fixed)
         blocks = [(design.groupings[index].width, design.groupings[index].count) for index in order.nested]
-        super().__init__(matrix, int(ends[-1]), blocks, choose_factorization(nesting, order))
+        super().__init__(matrix, int(ends[-1]), blocks, order.factorization)
 
     def rows(self, codes: list[Ints], values: list[Floats], fixed: Floats | None = None) -> sparse.csr_array:
         """Return [ZΛ, fixed] for any rows, given each grouping's codes and values of shape (effects, rows)."""

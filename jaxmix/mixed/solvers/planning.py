@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
 from scipy import sparse
@@ -9,9 +10,12 @@ from scipy import sparse
 from jaxmix.errors import SizeLimitError, listed
 from jaxmix.mixed.design.nesting import Nesting
 from jaxmix.mixed.elimination.effects import Order
-from jaxmix.mixed.elimination.factorization import Dense, Factorization
+from jaxmix.mixed.elimination.factorization import Dense
 from jaxmix.mixed.elimination.pairs import RUN
+from jaxmix.mixed.elimination.pattern import Pattern, Term
+from jaxmix.mixed.elimination.sparse import Host, Sparse
 from jaxmix.numerics.arrays import Floats, bucket
+from jaxmix.numerics.random import generator
 
 MOST_BYTES = 12e9
 
@@ -25,6 +29,9 @@ _FEW_FLOPS = 2e7
 _BYTES_PER_VALUE = 64
 _BYTES_PER_PAIR = 48
 _COPIES_FROM_ROWS = 1.5
+_FEWEST_SPARSE = 400
+_PROBES = 4
+_FILLED_SHARE = 0.4
 
 
 class Plan(NamedTuple):
@@ -34,6 +41,15 @@ class Plan(NamedTuple):
     memory: float
     order: Order
     sparse_levels: int
+
+    @property
+    def sparse(self) -> Sparse:
+        assert isinstance(self.order.factorization, Sparse)
+        return self.order.factorization
+
+
+# A sparse plan's `Host` lives as long as its design.
+_sparse_plans: WeakKeyDictionary[Nesting, tuple[Plan | None, Host | None]] = WeakKeyDictionary()
 
 
 def roomy_width(nesting: Nesting, columns: int) -> int:
@@ -49,9 +65,50 @@ def is_dense_cheaper(left: sparse.csr_array, right: sparse.csr_array) -> bool:
     return FLOPS_PER_PAIR * pairs >= left.shape[0] * left.shape[1] * right.shape[1]
 
 
-def choose_factorization(nesting: Nesting, order: Order) -> Factorization:
-    """How to factor the crossed effects of this order, in the criterion and in later inference."""
-    return Dense()
+def choose_order(nesting: Nesting) -> Order:
+    """The order of elimination with its factorization, for what is asked of a fit afterwards."""
+    plan = plan_sparse(nesting)
+    return plan.order if plan else replace(nesting.order(), factorization=Dense())
+
+
+def plan_sparse(nesting: Nesting) -> Plan | None:
+    """The plan that gives all the effects to a sparse factor, or None where a dense block is less work."""
+    if nesting not in _sparse_plans:
+        _sparse_plans[nesting] = _weigh_sparse(nesting)
+    return _sparse_plans[nesting][0]
+
+
+def _weigh_sparse(nesting: Nesting) -> tuple[Plan | None, Host | None]:
+    design, order = nesting.design, nesting.order()
+    if nesting.crossed_effects(order) < _FEWEST_SPARSE:
+        return None, None
+    plans = _chained_plans(nesting, len(design.names) + 1)
+    dense = min((plan.flops for plan in plans if _COPIES_FROM_ROWS * plan.memory <= MOST_BYTES), default=np.inf)
+    if dense < np.inf and _share_reached(nesting, order) > _FILLED_SHARE:
+        return None, None
+    pattern = Pattern([Term(group.codes, group.count, group.width) for group in design.groupings], MOST_BYTES)
+    flops, memory = pattern.analysis.flops, pattern.analysis.memory
+    if memory > MOST_BYTES and min(plan.memory for plan in plans) > MOST_BYTES:
+        memory = min(memory, *(plan.memory for plan in plans))
+        names = listed(grouping.name for grouping in design.groupings)
+        raise _refusal(f"Crossing {names} joins so many levels that a sparse factor fills in", memory, "a crossed term")
+    if memory > MOST_BYTES or flops > dense:
+        return None, None
+    host, by_rows = Host(pattern), len(design.source.rows) * (design.spans[-1].stop + len(design.names))
+    order = Order((), tuple(range(len(order.counts))), order.counts, Sparse.of(host))
+    return Plan(flops, memory + _BYTES_PER_VALUE * by_rows, order, 0), host
+
+
+def _share_reached(nesting: Nesting, order: Order) -> float:
+    """The share of the largest crossed grouping's levels that the leading groups join to a few typical ones.
+
+    Where it is large the factor is all but dense, and need not be analysed.
+    """
+    leading, crossed = (nesting.design.groupings[index] for index in (order.nested[0], order.crossed[0]))
+    is_probe, is_joined = np.zeros(crossed.count, bool), np.zeros(leading.count, bool)
+    is_probe[crossed.codes[generator(0).integers(len(crossed.codes), size=_PROBES)]] = True
+    is_joined[leading.codes[is_probe[crossed.codes]]] = True
+    return np.count_nonzero(np.bincount(crossed.codes[is_joined[leading.codes]])) / crossed.count
 
 
 def plan_elimination(nesting: Nesting, fixed: int) -> Plan:
@@ -93,16 +150,21 @@ def _cheapest(nesting: Nesting, plans: list[Plan], fixed: int) -> Plan:
         cause = f"Crossing {names} leaves a dense block of {nesting.crossed_effects(order):,} effects"
     else:
         cause = f"Each of the {leading.count:,} levels of '{leading.name}' has a block of about {fixed:,} columns"
-    raise SizeLimitError(
-        f"{cause}. The fit would need about {min(plan.memory for plan in plans) / 1e9:,.0f} GB of memory, past the "
-        f"limit of {MOST_BYTES / 1e9:.0f} GB. Fit a subset of the levels, or leave out "
-        f"{'a crossed term' if order.crossed else 'some fixed columns'}."
+    raise _refusal(
+        cause, min(plan.memory for plan in plans), "a crossed term" if order.crossed else "some fixed columns"
+    )
+
+
+def _refusal(cause: str, memory: float, dispensable: str) -> SizeLimitError:
+    return SizeLimitError(
+        f"{cause}. The fit would need about {memory / 1e9:,.0f} GB of memory, past the limit of "
+        f"{MOST_BYTES / 1e9:.0f} GB. Fit a subset of the levels, or leave out {dispensable}."
     )
 
 
 def _plan(nesting: Nesting, order: Order, fixed: int, sparse_levels: int) -> Plan:
     groupings, size = nesting.design.groupings, float(fixed + nesting.crossed_effects(order))
-    order = replace(order, factorization=choose_factorization(nesting, order))
+    order = replace(order, factorization=Dense())
     (flops, values), listed_pairs = order.factorization.cost(size), 0.0
     nested = sum(groupings[index].width for index in order.nested)
     for level, index in enumerate(order.nested):

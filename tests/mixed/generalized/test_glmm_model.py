@@ -210,9 +210,3 @@ def test_factors_with_the_same_groups_are_pointed_out(binary):
     with pytest.warns(DataWarning, match="'g' has the same groups"):
         jm.GLMM("y ~ x + (1 | g/arm)", binary)
     assert not jm.GLMM("y ~ x + (1 | arm/g)", binary).notes
-
-
-def test_a_vast_crossing_is_refused():
-    index = np.arange(60_000)
-    with pytest.raises(jm.SizeLimitError, match="Crossing"):
-        jm.glmer("y ~ 1 + (1 | a) + (1 | b)", {"y": index % 2, "a": index // 3, "b": index % 15_000})

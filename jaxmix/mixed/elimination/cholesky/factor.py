@@ -8,7 +8,6 @@ the part of A⁻¹ among its r rows, Takahashi's equations give its own columns 
 Of a symmetric matrix only the lower triangle counts. LAPACK is given the transposes, which are in its own order.
 """
 
-from contextlib import AbstractContextManager
 from functools import cache, cached_property
 
 import numpy as np
@@ -17,13 +16,10 @@ from scipy.linalg import blas, lapack
 
 from jaxmix.mixed.elimination.cholesky.layout import Front, Layout, Stack
 from jaxmix.numerics.arrays import Floats, Ints
-from jaxmix.numerics.blas import blas_for
 
 _VALUES_PER_SCATTER = 1 << 15
 _VALUES_AT_ONCE = 1 << 22
 _LONGEST_ROW = 96
-# Two threads repay a front of about 1,000 rows.
-_VALUES_PER_FRONT_ENTRY = 16
 
 
 class Cholesky:
@@ -35,16 +31,12 @@ class Cholesky:
     def __init__(self, layout: Layout, values: Floats) -> None:
         self.layout, self._values = layout, values
         updates: dict[int, Floats] = {}
-        with np.errstate(all="ignore"), self._threads():
+        with np.errstate(all="ignore"), layout.threads():
             logs = [_factor_stack(stack, values) for stage in layout.stages for stack in stage.stacks]
             pivots = [_factor_front(index, front, values, updates) for index, front in enumerate(layout.fronts)]
             self.logdet = float(np.sum(logs) + 2 * np.log(np.concatenate([np.ones(1), *pivots])).sum())
         self._stages = [(stage.columns, stage.matrix(values, layout.size)) for stage in layout.stages]
         self._fronts = [(front.columns, front.rows, front.panel(values)) for front in layout.fronts]
-
-    def _threads(self) -> AbstractContextManager[None]:
-        largest = max((len(front.rows) for front in self.layout.fronts), default=0)
-        return blas_for(_VALUES_PER_FRONT_ENTRY * largest**2)
 
     def forward(self, right: Floats) -> Floats:
         """L⁻¹ times columns, (size, n), which are overwritten."""
@@ -77,7 +69,7 @@ class Cholesky:
         """The entries of A⁻¹ at the places of the layout."""
         inverse, layout = np.empty_like(self._values), self.layout
         among: dict[int, Floats] = {}
-        with self._threads():
+        with layout.threads():
             for index in reversed(range(len(layout.fronts))):
                 _invert_front(index, layout.fronts[index], self._values, inverse, among)
         for stage in reversed(layout.stages):
@@ -106,7 +98,7 @@ class Cholesky:
         skipped = self._stages[-1][0].stop if self._stages else 0
         # Rows that begin in the same front pass through the same few.
         rows = rows[:, skipped:].sorted_indices()
-        order = np.argsort(np.append(rows.indices, 0)[rows.indptr[:-1]], kind="stable")
+        order = np.argsort(np.pad(rows.indices, (0, 1))[rows.indptr[:-1]], kind="stable")
         for own in np.array_split(order, min(1 + len(order) * rows.shape[1] // _VALUES_AT_ONCE, len(order))):
             half = self._forward_fronts(rows[own].T.toarray(order="C"), skipped)
             total[waiting[own]] += np.einsum("ij,ij->j", half, half)

@@ -6,6 +6,7 @@ the supernodes on a last axis, and the large ones after them are fronts.
 """
 
 from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -15,8 +16,10 @@ from scipy import sparse
 from jaxmix.mixed.elimination.cholesky.ordering import Round, inseparable_nodes, minimum_degree, peel
 from jaxmix.mixed.elimination.cholesky.tree import FLOPS_PER_FRONT, FLOPS_PER_UPDATE, Fronts, find_fronts
 from jaxmix.numerics.arrays import Floats, Ints
+from jaxmix.numerics.blas import single_threaded_blas
 
 _PAIRS_PER_STACK = 1 << 16
+_ROWS_FOR_THREADS = 4000
 _FLOPS_PER_PAIR = 200.0
 _BYTES_PER_PAIR = 24
 _BYTES_PER_ENTRY = 20
@@ -46,7 +49,8 @@ class Analysis:
         arithmetic = (p**3 + 3 * p * r * (p + r)) / 2
         self.flops = float((arithmetic + FLOPS_PER_UPDATE * r**2 + FLOPS_PER_FRONT).sum()) + _FLOPS_PER_PAIR * pairs
         largest = float(((p + r) ** 2).max(initial=0))
-        self.memory = _BYTES_PER_ENTRY * float(p @ (p + r)) + _BYTES_PER_FRONT_ENTRY * largest + _BYTES_PER_PAIR * pairs
+        self.values = float(p @ (p + r))
+        self.memory = _BYTES_PER_ENTRY * self.values + _BYTES_PER_FRONT_ENTRY * largest + _BYTES_PER_PAIR * pairs
 
 
 class Stack(NamedTuple):
@@ -109,6 +113,11 @@ class Layout:
         rows = [stack.rows.T for stage in self.stages for stack in stage.stacks] + [f.rows[None] for f in self.fronts]
         self._positions = _positions(rows, self.size)
         self._list_pairs()
+        self._largest = max((len(front.rows) for front in self.fronts), default=0)
+
+    def threads(self) -> AbstractContextManager[None]:
+        """Hold BLAS to one thread, unless the fronts are large enough to repay more."""
+        return single_threaded_blas() if self._largest < _ROWS_FOR_THREADS else nullcontext()
 
     def locate(self, one: Ints, other: Ints) -> Ints:
         """The places of a symmetric matrix's entries, or −1 where the factor has none."""
@@ -131,7 +140,7 @@ class Layout:
     def _stage(self, own: Round, widths: Ints) -> Stage:
         neighbours, width = own.neighbours, widths[own.nodes]
         below = _unknowns(self.first.take(neighbours.indices), widths.take(neighbours.indices))
-        ends = np.append(0, np.cumsum(neighbours @ widths))
+        ends = np.cumulative_sum(neighbours @ widths, include_initial=True)
         changes = np.flatnonzero(np.diff(width) | np.diff(ends, 2)) + 1
         stacks, start = [], self.entries
         for first, last in pairwise([0, *changes.tolist(), len(width)]):
@@ -152,8 +161,8 @@ class Layout:
         nodes, counts, pivots, _ = analysis.fronts
         graph, left, widths = analysis.graph[nodes], analysis.left, analysis.widths
         joined = _unknowns(self.first[left].take(graph.indices), widths[left].take(graph.indices))
-        ends = np.append(0, np.cumsum(graph @ widths[left])[np.cumsum(counts) - 1]).tolist()
-        starts = self.size - int(pivots.sum()) + np.append(0, np.cumsum(pivots)).astype(int)
+        ends = [0, *np.cumsum(graph @ widths[left])[np.cumsum(counts) - 1].tolist()]
+        starts = self.size - int(pivots.sum()) + np.cumulative_sum(pivots.astype(int), include_initial=True)
         waiting: list[list[tuple[int, Ints]]] = [[] for _ in counts]
         for index, (start, stop) in enumerate(pairwise(starts.tolist())):
             own = np.sort(np.concatenate([joined[ends[index] : ends[index + 1]], *(r for _, r in waiting[index])]))
@@ -181,7 +190,7 @@ class Layout:
 def _sorted(own: Round, place: Ints, widths: Ints) -> Round:
     """By shape, and within a shape by the place of a neighbour."""
     neighbours = own.neighbours
-    near = place[np.append(neighbours.indices, 0)[neighbours.indptr[:-1]]]
+    near = place[np.pad(neighbours.indices, (0, 1))[neighbours.indptr[:-1]]]
     rows = (neighbours @ widths).astype(np.int64)
     order = np.argsort((widths[own.nodes] * (rows.max() + 1) + rows) * len(place) + near)
     return Round(own.nodes[order], neighbours[order])
@@ -197,6 +206,6 @@ def _unknowns(first: Ints, widths: Ints) -> Ints:
 def _positions(rows: list[Ints], size: int) -> sparse.csr_array:
     """For each supernode and unknown, one more than its position among the rows, which are given as (count, p + r)."""
     lengths = np.repeat([own.shape[1] for own in rows], [len(own) for own in rows])
-    starts = np.append(0, np.cumsum(lengths))
+    starts = np.cumulative_sum(lengths, include_initial=True)
     positions = (np.arange(1, starts[-1] + 1) - np.repeat(starts[:-1], lengths)).astype(np.int32)
     return sparse.csr_array((positions, np.concatenate(rows, axis=None), starts), (len(lengths), size))

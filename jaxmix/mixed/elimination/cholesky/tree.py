@@ -19,7 +19,7 @@ _FLOPS_PER_ENTRY = 100.0
 
 
 class Fronts(NamedTuple):
-    """`nodes` in their order, of which front f has `counts[f]`, with `pivots[f]` columns and `below[f]` further rows."""
+    """`nodes` in their order, of which each front has `counts`, with `pivots` columns and `below` further rows."""
 
     nodes: Ints
     counts: Ints
@@ -93,7 +93,7 @@ def _column_counts(lower: sparse.csr_array, parent: Ints, widths: Ints) -> Float
     size, columns = len(parent), lower.indices
     weights = np.repeat(widths.astype(float), np.diff(lower.indptr))
     # A row ends on the diagonal, and its path leaves through that node's parent.
-    ends = np.append(columns[1:], 0)
+    ends = np.roll(columns, -1)
     ends[lower.indptr[1:] - 1] = np.arange(1, size + 1)
     meeting = _range_maxima(parent, columns, ends)
     change = np.bincount(columns, weights, size + 1) - np.bincount(meeting, weights, size + 1)
@@ -115,7 +115,7 @@ def _range_maxima(values: Ints, starts: Ints, ends: Ints) -> Ints:
 
 
 def _amalgamate(parent: Ints, widths: Ints, below: Floats) -> Ints:
-    """The last node of each node's front. A child joins its parent while the zeros cost less than a front of its own."""
+    """The last node of each node's front. A child joins its parent while the zeros cost less than another front."""
     pivots, rows, waste = widths.astype(float).tolist(), below.tolist(), [0.0] * len(parent)
     top = list(range(len(parent)))
     for node, above in enumerate(parent[:-1].tolist()):

@@ -18,6 +18,7 @@ from jaxmix.mixed.linear.estimator import Estimates, Estimator
 from jaxmix.mixed.linear.inference.operators import RowCovariance
 from jaxmix.mixed.linear.reduction import Prepared
 from jaxmix.mixed.linear.varying import weighted_rows
+from jaxmix.mixed.solvers.planning import plan_sparse
 from jaxmix.mixed.solvers.strata import StrataRoute
 from jaxmix.numerics.arrays import Floats
 from jaxmix.numerics.tiles import take_lanes
@@ -83,7 +84,7 @@ def conditional_parts(
         parts[:, good] = _trace(_Strata(route, factor[good]), roots, curvature, found.sigma, good)
     else:
         dense = len(design.names) + sum(design.groupings[index].size for index in nesting.order().crossed)
-        step = max(1, _VALUES_AT_ONCE // (len(design.source.rows) + dense**2))
+        step = 1 if plan_sparse(nesting) else max(1, _VALUES_AT_ONCE // (len(design.source.rows) + dense**2))
         for own in (good[first : first + step] for first in range(0, len(good), step)):
             covariance, residuals = _rows(nesting, columns, datasets.take(own), take_lanes(found, own))
             parts[:, own] = _trace(covariance, residuals, curvature, found.sigma, own)

@@ -8,19 +8,20 @@ from scipy import sparse
 from jaxmix.mixed.design.matrices import effects_matrix
 from jaxmix.mixed.design.nesting import Nesting
 from jaxmix.mixed.solvers.equations import Solver
-from jaxmix.mixed.solvers.planning import choose_factorization
+from jaxmix.mixed.solvers.planning import choose_order
 from jaxmix.numerics.arrays import Floats, Ints
 
 
 class RowCovariance:
-    """The datasets are interleaved into one sparse problem, in which no group belongs to two of them.
+    """The datasets are interleaved into one sparse problem, in which no group belongs to two of them. A design with a
+    sparse factor takes one at a time.
 
     `factor` has shape (datasets, K, K). Each grouping's `values` and the columns `fixed` have shape
     (columns, rows, datasets), and are whitened. Vectors have shape (rows, datasets, ...).
     """
 
     def __init__(self, nesting: Nesting, factor: Floats, values: Sequence[Floats], fixed: Floats | None = None) -> None:
-        design, order, count = nesting.design, nesting.order(), len(factor)
+        design, order, count = nesting.design, choose_order(nesting), len(factor)
         self._design, self._count = design, count
 
         def columns(codes: Ints, entries: Floats, groups: int) -> sparse.csr_array:
@@ -39,7 +40,7 @@ class RowCovariance:
         blocks = [(design.groupings[index].width, design.groupings[index].count * count) for index in order.nested]
         if count > 1 and (dense := matrix.shape[1] - sum(width * groups for width, groups in blocks)):
             blocks.append((dense // count, count))
-        self._solver = Solver(matrix, effects, blocks, choose_factorization(nesting, order))
+        self._solver = Solver(matrix, effects, blocks, order.factorization)
 
     def solve(self, vectors: Floats) -> Floats:
         """V⁻¹ times the vectors or, with `fixed`, P = V⁻¹ − V⁻¹X(X'V⁻¹X)⁻¹X'V⁻¹ times them."""

@@ -1,0 +1,58 @@
+"""The groups of a generalized model whose effects all go to a sparse factor. Each row is a tile of its own."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxmix.mixed.elimination.effects import Order
+from jaxmix.mixed.elimination.sparse import Rows, Sparse
+from jaxmix.mixed.generalized.modes import Effects, Groups
+from jaxmix.numerics.lanes import extended, matmul, transpose
+
+
+class SparseGroups(NamedTuple):
+    """It has the methods of `Groups`, with `Rows` in place of the products."""
+
+    order: Order
+    codes: tuple[Any, ...]
+    factorization: Sparse
+
+    random_part = Groups.random_part
+    collect = Groups.collect
+
+    def products(self, loadings: Sequence[Array], weights: Array, border: Array | None = None) -> Rows:
+        lanes, flat = weights.shape[-1], [own[:, 0] for own in loadings]
+        if border is None:
+            size = sum(len(own) * count for own, count in zip(flat, self.order.counts, strict=True))
+            return Rows(flat, weights[0], jnp.zeros((size, 0, lanes)), jnp.zeros((0, 0, lanes)))
+        weighted = border * weights
+        side = _joined([own.swapaxes(1, 2) for own in self.collect([own[:, None] for own in loadings], weighted)])
+        return Rows(flat, weights[0], side, matmul(weighted[:, 0], transpose(border[:, 0])))
+
+    def with_column(self, rows: Rows, right: Effects, *border: Array) -> Rows:
+        last = jnp.concatenate([*border, jnp.zeros_like(rows.weights[:1])])
+        side = jnp.concatenate([rows.side, _joined(right)[:, None]], axis=1)
+        return rows._replace(side=side, corner=extended(rows.corner, last))
+
+    def eliminate(self, factors: Sequence[Array], rows: Rows) -> tuple[Array, Array]:
+        def scaled(arrays: Sequence[Array]) -> list[Array]:
+            return [jnp.einsum("abl,a...l->b...l", factor, own) for factor, own in zip(factors, arrays, strict=True)]
+
+        side = _joined(scaled(self._split(rows.side, rows)))
+        return self.factorization.eliminate(rows._replace(loadings=scaled(rows.loadings), side=side), len(side))
+
+    def solve(self, rows: Rows, right: Effects) -> Effects:
+        return self._split(self.factorization.solve(rows, _joined(right)), rows)
+
+    def _split(self, joined: Array, rows: Rows) -> Effects:
+        shapes = [(len(own), count) for own, count in zip(rows.loadings, self.order.counts, strict=True)]
+        parts = jnp.split(joined, np.cumsum(np.prod(shapes, axis=1))[:-1])
+        return [part.reshape(*shape, *joined.shape[1:]) for part, shape in zip(parts, shapes, strict=True)]
+
+
+def _joined(effects: Sequence[Array]) -> Array:
+    """Each grouping's (k, groups, ...) as one array, (effects, ...)."""
+    return jnp.concatenate([own.reshape(len(own) * own.shape[1], *own.shape[2:]) for own in effects])
