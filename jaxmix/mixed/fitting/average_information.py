@@ -18,6 +18,8 @@ from jaxmix.numerics.packing import Packed, tree_of_arrays
 from jaxmix.numerics.tiles import take_lanes
 
 _NEWTON_STEPS = 10
+# A step that gains less leaves the curvature as it was.
+_SHORT_STEP = 1e-3
 _STEP = 1e-5
 _RIDGE = 1e-6
 
@@ -66,7 +68,8 @@ class AverageInformation(Criterion):
         while run.running[0]:
             best, direction, length = run.descent
             point = _Point(self.covariance, dataset, run.basis[..., 0], (best.x + length * direction)[:, 0])
-            inverse = point.inverse_hessian(ridge) if best.evaluations[0] < newton_steps else None
+            is_stale = best.evaluations[0] < newton_steps and best.decrement[0] > _SHORT_STEP
+            inverse = point.inverse_hessian(ridge) if is_stale else None
             found = point.evaluation.deviance, point.gradient, point.evaluation.solution, inverse
             # The factor is freed before the next one is made.
             del point

@@ -69,8 +69,8 @@ class LMM(MixedModel):
 
     def _shared(self, batch: bool) -> tuple[Estimator, Placed[SharedReduction]]:
         with blas_for(self.design.basis.q.size):
-            route = StrataRoute.detect(self.design) or SparseRoute.detect(self.nesting)
-            route = route or BlockedRoute(self.nesting, roomy=not batch)
+            special = StrataRoute.detect(self.design) or SparseRoute.detect(self.nesting)
+            route = special or BlockedRoute(self.nesting, roomy=not batch)
             estimator = Estimator(self.nesting, route, self.reml, self.held, batch)
         return estimator, Placed(SharedReduction.of(self.design, route.reducer, self.reml))
 

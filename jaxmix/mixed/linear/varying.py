@@ -3,6 +3,7 @@
 Every dataset keeps the model's conditioning, and a row that it lacks has a weight of zero.
 """
 
+from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -132,12 +133,13 @@ class _WholeRows(NamedTuple):
         return (values, border), _blind_guess(values, nobs)
 
 
-class SparseVaryingRoute(NamedTuple):
+@dataclass
+class SparseVaryingRoute:
     pattern: Pattern
     memory: float
     readout: Readout
     lanes: int = 1
-    sums: _WholeRows = _WholeRows()
+    sums = _WholeRows()
 
     @classmethod
     def detect(cls, nesting: Nesting) -> Self | None:

@@ -5,7 +5,7 @@ A route is built once on the host. It is a tree of arrays whose methods take Num
 
 from typing import Any, NamedTuple, Protocol
 
-from jaxmix.mixed.likelihood import Solution, Structure
+from jaxmix.mixed.likelihood import Solution
 from jaxmix.numerics.arrays import AnyArray, namespace
 from jaxmix.numerics.packing import static, tree_of_arrays
 
@@ -70,4 +70,5 @@ class Route(Protocol):
     @property
     def readout(self) -> Readout: ...
 
-    def structure(self, reml: bool) -> Structure: ...
+    def structure(self, reml: bool) -> Any:
+        """What the datasets share: a `likelihood.Structure`, or a `SparseStructure`."""
