@@ -1,14 +1,28 @@
 """Splitting an lme4 formula into its response, fixed part, offsets and random terms."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 
 from jaxmix.errors import FormulaError
 from jaxmix.formula.functions import FACTORS, LEARNING, check_arithmetic, operands
 from jaxmix.formula.syntax import Node, parse
 from jaxmix.formula.terms import Product, expand
-from jaxmix.formula.tokens import Token, fail
+from jaxmix.formula.tokens import Token, fail, quote
+
+STRUCTURES = {"us": False, "diag": False, "cs": False, "ar1": True}
+"""The structures of random terms, and whether each is homogeneous by default."""
+
+_OTHER_STRUCTURES = {
+    "homdiag": "Write it as diag(..., hom=TRUE).",
+    "homcs": "Write it as cs(..., hom=TRUE).",
+    "hetar1": "Write it as ar1(..., hom=FALSE).",
+    **dict.fromkeys(
+        ["csh", "ar1h", "toep", "toeph", "ad", "adh", "sp_exp"],
+        "This is a structure of residuals: give it as residual=, or use jaxmix.mmrm. A random term may be us(), "
+        "diag(), cs() or ar1(), with hom=FALSE for a variance of each effect.",
+    ),
+}
 
 
 @dataclass(frozen=True)
@@ -44,11 +58,22 @@ class Expression:
 
 @dataclass(frozen=True)
 class RandomTerm:
-    """`(effects | group)`, where the group is the combination of one or more columns."""
+    """`structure(effects | group)`, where the group is the combination of one or more columns.
+
+    `(x | g)` has the structure "us", and `(x || g)` "diag". A `homogeneous` one gives all its effects one variance.
+    """
 
     effects: Expression
     group: tuple[str, ...]
-    correlated: bool
+    structure: str = "us"
+    homogeneous: bool = False
+
+    def __str__(self) -> str:
+        group = ":".join(map(quote, self.group))
+        if self.structure in ("us", "diag") and not self.homogeneous:
+            return f"({self.effects} {'|' if self.structure == 'us' else '||'} {group})"
+        hom = "" if self.homogeneous == STRUCTURES[self.structure] else f", hom={str(self.homogeneous).upper()}"
+        return f"{self.structure}({self.effects} | {group}{hom})"
 
 
 @dataclass(frozen=True)
@@ -107,12 +132,15 @@ def _parse(text: str, needs_response: bool) -> Formula:
     for sign, part in summands:
         inner = part.unbracketed()
         is_random = part.kind == "(" and inner.is_chain("|", "||")
+        is_random |= (
+            inner.kind == "call" and any(own.is_chain("|", "||") for own in inner.parts[:1]) and _is_term(inner)
+        )
         if not is_random and not inner.is_call("offset"):
             fixed.append((sign, part))
         elif sign.text == "-":
             fail(text, sign.start, "A random term or an offset cannot be subtracted.")
         elif is_random:
-            random += _random_terms(text, inner)
+            random += _structured_terms(text, inner) if inner.kind == "call" else _random_terms(text, inner)
         else:
             offsets.append(_offset(text, inner))
     if not fixed or fixed[0][0].text == "-":
@@ -200,7 +228,27 @@ def _random_terms(text: str, bar: Node) -> list[RandomTerm]:
     if not terms:
         fail(text, left.start, "This random term has no effects.")
     effects = _terms(text, left, terms)
-    return [RandomTerm(effects, group, bar.signs[0].text == "|") for group in _groups(text, right)]
+    return [RandomTerm(effects, group, "us" if bar.signs[0].text == "|" else "diag") for group in _groups(text, right)]
+
+
+def _is_term(call: Node) -> bool:
+    """In a function of columns, such as `I(a | b)`, the bar means "or"."""
+    return call.text in STRUCTURES or call.text in _OTHER_STRUCTURES
+
+
+def _structured_terms(text: str, call: Node) -> list[RandomTerm]:
+    (bar, *options), name = call.parts, call.text
+    if name not in STRUCTURES:
+        fail(text, call.start, _OTHER_STRUCTURES[name])
+    if bar.signs[0].text == "||":
+        fail(text, bar.signs[0].start, f"{name}() takes a single bar.")
+    homogeneous = STRUCTURES[name]
+    for position, option in enumerate(options):
+        value = option.parts[0] if option.kind == "keyword" and option.text == "hom" else option
+        if name == "us" or position or value.kind != "constant" or value.text.upper() not in ("TRUE", "FALSE"):
+            fail(text, option.start, f"{name}() takes {'no option' if name == 'us' else 'only hom=TRUE or hom=FALSE'}.")
+        homogeneous = value.text.upper() == "TRUE"
+    return [replace(term, structure=name, homogeneous=homogeneous) for term in _random_terms(text, bar)]
 
 
 def _groups(text: str, tree: Node) -> list[tuple[str, ...]]:

@@ -54,10 +54,10 @@ def test_parts_of_a_formula():
         "x + C(id)",
         "log(n)",
     ]
-    assert [(str(term.effects), term.group, term.correlated) for term in parsed.random] == [
-        ("0 + x", ("a",), False),
-        ("0 + x", ("a", "b"), False),
-        ("1", ("학교", "c"), True),
+    assert [(str(term.effects), term.group, term.structure) for term in parsed.random] == [
+        ("0 + x", ("a",), "diag"),
+        ("0 + x", ("a", "b"), "diag"),
+        ("1", ("학교", "c"), "us"),
     ]
     assert parsed.predictor_columns == ("x", "id", "n")
     assert parsed.label_columns == ("a", "b", "학교", "c", "id")

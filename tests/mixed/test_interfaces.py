@@ -72,7 +72,7 @@ class CompoundSymmetry(Covariance):
 @pytest.fixture(scope="module")
 def symmetric(data):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(matrices, "_structures", lambda term, effects: (CompoundSymmetry(effects),))
+        patch.setattr(matrices, "term_structures", lambda *_: (CompoundSymmetry(3),))
         return jm.lmer("y ~ x + (0 + f | g)", data)
 
 
@@ -170,7 +170,9 @@ def test_a_new_factorization_serves_the_criterion_and_later_inference(data, monk
 def test_generalized_models_take_a_new_structure_and_a_new_factorization(data, monkeypatch):
     counts = data.assign(y=np.random.default_rng(0).poisson(np.exp(data.y / 2)))
     nested = jm.glmer("y ~ x + (1 | g/f) + (1 | h)", counts, "poisson")
-    monkeypatch.setattr(matrices, "_structures", lambda term, n: (CompoundSymmetry(n) if n > 1 else Diagonal(1),))
+    monkeypatch.setattr(
+        matrices, "term_structures", lambda term, *_: ({"g": CompoundSymmetry(3), "h": Diagonal(1)}[term.group[0]],)
+    )
     monkeypatch.setattr(planning, "Dense", ByLU)
     for method in ["eliminate", "solve", "on_host"]:
         monkeypatch.delattr(Dense, method)

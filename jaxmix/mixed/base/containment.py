@@ -4,11 +4,16 @@ Covariances are compared by what they do to random vectors, so labels and coding
 `(1 | g) + (1 | g:f)` is found inside `(0 + f | g)`.
 """
 
+from collections.abc import Callable
+
 import numpy as np
 
 from jaxmix.errors import ModelError, listed
 from jaxmix.inference.likelihood_ratio import NullDistribution, chi_square, chi_square_mixture
 from jaxmix.mixed.base.variance_null import DRAWS, variance_null
+from jaxmix.mixed.covariance.blocks import BlockDiagonal
+from jaxmix.mixed.covariance.correlated import Correlated
+from jaxmix.mixed.covariance.structures import Covariance
 from jaxmix.mixed.design.matrices import MixedDesign
 from jaxmix.numerics.arrays import Floats, Ints
 from jaxmix.numerics.random import Seed, generator
@@ -16,6 +21,7 @@ from jaxmix.results.response import Pairing
 
 _OUTSIDE = 1e-6
 _ZERO = 1e-5
+_ROUNDING = 1e-11
 _PROBES = 2
 _NOT_NESTED = "so the models are not nested. Use jaxmix.compare."
 
@@ -48,32 +54,73 @@ def null_distribution(
 
 def lost_directions(larger: MixedDesign, smaller: MixedDesign, order: Ints) -> list[slice]:
     """Write a typical covariance of the smaller model in the larger one's terms, and return the block of each
-    direction in which it has no variance."""
-    random = generator(0)
-    probes = random.standard_normal((_PROBES, len(order)))
-    covariance, size = larger.covariance, smaller.covariance.size
-    typical = np.diag(random.uniform(1, 2, size)) + random.uniform(0.1, 0.5, (size, size)) / size
-    target = _images(smaller, smaller.covariance.nearest(np.maximum(typical, typical.T))[None], probes, order)[:, 0]
-    axes = covariance.spectrum(np.eye(covariance.size)[..., None]).axes[..., 0]
-    tangents = axes @ covariance.tangents() @ axes.T
-    images = _images(larger, tangents, probes, np.arange(len(order)))
+    boundary on which it lies, such as a direction in which it has no variance."""
+    covariance, probes = larger.covariance, generator(0).standard_normal((len(order), _PROBES))
+    target, image = _image(smaller, probes, order)(smaller.covariance.typical()), _image(larger, probes)
+    target, size = target / (np.linalg.norm(target) or 1.0), covariance.size
+    linear = np.array([block.is_linear for block in covariance.blocks for _ in block.directions], bool)
+    tangents = covariance.tangents(covariance.typical())[linear]
+    images = np.reshape([image(tangent) for tangent in tangents], (len(tangents), len(target))).T
     length = np.linalg.norm(images, axis=0)
     length[length == 0] = 1.0
-    weights = np.linalg.lstsq(images / length, target)[0] / length
-    variances = covariance.spectrum(np.tensordot(weights, tangents, 1)[..., None]).variances[:, 0]
-    reproduced = np.linalg.norm(images @ weights - target) <= _OUTSIDE * np.linalg.norm(target)
-    if not reproduced or variances.min() < -_ZERO:
+    solve = np.linalg.pinv(images / length, _ROUNDING) / length[:, None]
+
+    def completed(matrix: Floats) -> Floats:
+        """Give the linear structures what the others leave of the target."""
+        return matrix + np.tensordot(solve @ (target - image(matrix)), tangents, 1)
+
+    def misfit(matrix: Floats) -> Floats:
+        return image(completed(matrix)) - target
+
+    unit = 1 / np.linalg.norm(image(np.eye(size)))
+    found = completed(np.zeros((size, size)) if linear.all() else _closest_correlated(covariance, misfit, unit))
+    variances = covariance.spectrum(found[..., None]).variances[:, 0] / unit
+    if np.linalg.norm(image(found) - target) > _OUTSIDE or variances.min() < -_ZERO:
         raise ModelError(f"The larger model's random terms do not include those of the smaller one, {_NOT_NESTED}")
-    lost = [direction for direction in covariance.directions[covariance.is_scale] if variances[direction] < _ZERO]
-    return [span for _, span in covariance.placed for direction in lost if span.start <= direction < span.stop]
+    lost = [
+        span
+        for block, span in covariance.placed
+        for _ in range(_boundaries(block, variances[span], found[span, span] / unit))
+    ]
+    if not linear.all():
+        slopes = np.array([image(tangent) for tangent in covariance.tangents(found * (abs(found) > _ZERO * unit))])
+        # Where a parameter has no effect under the smaller model, no mixture of chi-squares applies.
+        lost += 2 * [slice(0, size)] * int(np.linalg.matrix_rank(slopes, rtol=_ZERO) < len(slopes))
+    return lost
 
 
-def _images(design: MixedDesign, matrices: Floats, probes: Floats, order: Ints) -> Floats:
-    """Z E Z' times the probes, for each of the K × K `matrices` E: (probes × rows, matrices)."""
-    values, sums = [], []
-    for grouping in design.groupings:
-        codes = grouping.codes[order]
-        for column in grouping.values[:, order]:
-            values.append(column)
-            sums.append(np.array([np.bincount(codes, column * probe)[codes] for probe in probes]))
-    return np.array([np.ravel(sum(e[i, j] * values[i] * sums[j] for i, j in np.argwhere(e))) for e in matrices]).T
+def _boundaries(block: Covariance, variances: Floats, matrix: Floats) -> int:
+    if not isinstance(block, Correlated):
+        return int((variances[block.directions[block.is_scale]] < _ZERO).sum())
+    deviations, rho = block.parameters(matrix[..., None])
+    return int((deviations**2 < _ZERO).sum() + (min(1 - rho[0], rho[0] - block.least_correlation) < _ZERO))
+
+
+def _closest_correlated(covariance: BlockDiagonal, misfit: Callable[[Floats], Floats], unit: float) -> Floats:
+    """The matrix with the least `misfit` among those that have only the blocks of compound symmetry and AR(1)."""
+    from scipy import optimize
+
+    blocks = [(block, span) for block, span in covariance.placed if isinstance(block, Correlated)]
+
+    def matrix(parameters: Floats) -> Floats:
+        whole = np.zeros(covariance.pattern.shape)
+        for block, span in blocks:
+            own, parameters = np.split(parameters, [len(block.directions)])
+            whole[span, span] = unit * block.matrix(own[:-1, None], own[-1:])[..., 0]
+        return whole
+
+    start = np.concatenate([np.where(block.is_scale, 1.0, 0.5) for block, _ in blocks])
+    tolerances = dict.fromkeys(["ftol", "xtol", "gtol"], 1e-14)
+    best = matrix(optimize.least_squares(lambda own: misfit(matrix(own)), start, max_nfev=200, **tolerances).x)
+    return covariance.nearest(best)
+
+
+def _image(design: MixedDesign, probes: Floats, order: Ints | slice = slice(None)) -> Callable[[Floats], Floats]:
+    """The map from a K × K matrix E to ZEZ' times the probes, flattened, with the rows in `order`."""
+    own = np.empty_like(probes)
+    own[order] = probes
+    maps = [
+        (group.covariance_times(group.values, own), span)
+        for group, span in zip(design.groupings, design.spans, strict=True)
+    ]
+    return lambda e: sum((times(e[at, at]) for times, at in maps if e[at, at].any()), 0 * own)[order].ravel()

@@ -14,6 +14,7 @@ from jaxmix.inference.estimands import Estimands, Parameters, Targets
 from jaxmix.inference.uncertainty import Uncertainty
 from jaxmix.inference.wald import check_level
 from jaxmix.mixed.base.new_rows import NewRows, Random, chosen_groupings, needed_columns, read_rows
+from jaxmix.mixed.base.report import random_table, singular_notes
 from jaxmix.mixed.design.matrices import MixedDesign
 from jaxmix.mixed.design.parameters import named_components, user_covariances, write_covariances
 from jaxmix.mixed.solvers.equations import Equations
@@ -56,7 +57,7 @@ class MixedFit(RegressionFit):
     ) -> None:
         self.design: MixedDesign = model.design
         self.factor, self.dispersion, self.formula = factor, dispersion, model.formula
-        notes = [*self.design.notes, *(_singular_notes(self.design, factor) if singular else ()), *notes]
+        notes = [*self.design.notes, *(singular_notes(self.design, factor) if singular else ()), *notes]
         if not converged:
             notes.append(
                 "The optimizer did not converge, so these estimates may not maximize the likelihood. "
@@ -243,40 +244,4 @@ class MixedFit(RegressionFit):
         return {**super().to_dict(), "varcorr": varcorr, "ngroups": self.ngroups, "aliased": list(self.aliased)}
 
     def _random_table(self, residual: dict[str, Any] | None = None) -> pd.DataFrame:
-        rows, index = [], []
-        for grouping in self.design.groupings:
-            cov = self.varcorr[grouping.name].to_numpy()
-            sd = np.sqrt(np.diagonal(cov))
-            for i, effect in enumerate(grouping.effects):
-                earlier = np.flatnonzero(grouping.covariance.pattern[i, :i])
-                cells = [f"{cov[i, j] / (sd[i] * sd[j]):5.2f}" if sd[i] * sd[j] else "    -" for j in earlier]
-                row = {"effect": effect, "levels": "" if i else str(grouping.count), "variance": cov[i, i], "sd": sd[i]}
-                rows.append({**row, "correlations": " ".join(cells)} if cells else row)
-                index.append("" if i else grouping.name)
-        table = pd.DataFrame([*rows, *([residual] if residual else [])], index=index + ["Residual"] * bool(residual))
-        if "correlations" in table:
-            cells = table["correlations"].fillna("")
-            table["correlations"] = cells.str.ljust(cells.str.len().max())
-        return table
-
-
-def _singular_notes(design: MixedDesign, factor: Floats) -> list[str]:
-    """Say which term is on the boundary, and what simpler model the data support."""
-    notes = []
-    for grouping, span in zip(design.groupings, design.spans, strict=True):
-        for structure, block in grouping.covariance.placed:
-            size, name = structure.size, grouping.name
-            rank = int(np.count_nonzero(np.abs(factor[span, span][block, block]).sum(0)))
-            effects = ", ".join(grouping.effects[block])
-            if rank == 0:
-                notes.append(
-                    f"Singular fit: the variance of {effects} for '{name}' is estimated as zero. That is a valid "
-                    "estimate, and the model without this random effect gives the same fit."
-                )
-            elif rank < size:
-                notes.append(
-                    f"Singular fit: the {size} effects of '{name}' ({effects}) vary in only {rank} "
-                    f"direction{'s' * (rank > 1)}, as when a correlation is ±1. That is a valid estimate, but the "
-                    f"data may not support the full covariance: try '|| {name}', or drop a random slope."
-                )
-    return notes
+        return random_table(self.design, self.varcorr, residual)

@@ -190,7 +190,7 @@ class MixedModel(RegressionModel):
 
     def _read_effects(self, params: Params, others: Sequence[str]) -> tuple[Floats, Floats]:
         """Return the coefficients and a square root of the conditioned covariances. `others` are further keys."""
-        check_keys(params, "params", [*others, *(["coef"] if self.names else [])], ["coef", "sd", "cov"])
+        check_keys(params, "params", [*others, *(["coef"] if self.names else [])], ["coef", "sd", "cor", "cov"])
         return coefficients(params.get("coef", {}), self.names, "params['coef']"), read_factor(self.design, params)
 
     def _named_effects(self, coef: Floats, factor: Floats) -> dict[str, float]:

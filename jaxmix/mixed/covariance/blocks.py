@@ -8,9 +8,10 @@ from itertools import accumulate, groupby
 import jax
 import numpy as np
 
-from jaxmix.mixed.covariance.structures import Covariance, Diagonal, Spectrum
+from jaxmix.mixed.covariance.structures import Chart, Covariance, Diagonal, Spectrum
 from jaxmix.numerics.arrays import AnyArray, Bools, Floats, Ints, namespace
 from jaxmix.numerics.lanes import along_diagonal
+from jaxmix.numerics.random import generator
 
 
 @jax.tree_util.register_static
@@ -50,9 +51,8 @@ class BlockDiagonal(Covariance):
         return np.concatenate([block.is_scale for block in self.blocks])
 
     @cached_property
-    def curvature_weights(self) -> Floats:
-        """The expected second derivative of the deviance in each parameter, for a group that is seen without noise."""
-        return 2.0 + 2 * self.is_scale[:, None]
+    def is_linear(self) -> bool:
+        return all(block.is_linear for block in self.blocks)
 
     @cached_property
     def members(self) -> Floats:
@@ -90,10 +90,32 @@ class BlockDiagonal(Covariance):
     def spectrum_of_root(self, root: AnyArray) -> Spectrum:
         return Spectrum(*self._joined([block.spectrum_of_root(root[span, span]) for block, span in self._merged]))
 
-    def start(self, spectrum: Spectrum, error: AnyArray) -> tuple[AnyArray, AnyArray]:
+    def tangents(self, covariance: Floats) -> Floats:
+        tangents = np.zeros((len(self.directions), self.size, self.size))
+        for (block, span), (_, own) in zip(self._merged, self._parameters, strict=True):
+            tangents[own, span, span] = block.tangents(covariance[span, span])
+        return tangents
+
+    def typical(self) -> Floats:
+        """A covariance of this structure that lies on no boundary and has no further structure by chance."""
+        random = generator(0)
+        matrix = np.diag(random.uniform(1, 2, self.size)) + random.uniform(0.1, 0.5, self.pattern.shape) / self.size
+        for block, span in self.placed:
+            matrix[span, span] += 0.0 if block.is_linear else 1.0
+        return self.nearest(np.maximum(matrix, matrix.T))
+
+    def chart(self, spectrum: Spectrum, error: AnyArray, groups: AnyArray, least: AnyArray) -> Chart:
         variances, axes = spectrum
-        starts = [block.start(Spectrum(variances[at], axes[at, at]), error[at])[::-1] for block, at in self._merged]
-        return self._joined(starts)[::-1]
+        charts = [
+            block.chart(Spectrum(variances[at], axes[at, at]), error[at], groups[at], least) for block, at in self._merged
+        ]
+        if len(charts) == 1:
+            return charts[0]
+        bases, *vectors = zip(*charts, strict=True)
+        return Chart(along_diagonal(bases), *map(namespace(axes).concatenate, vectors))
+
+    def on_boundary(self, theta: AnyArray) -> AnyArray:
+        return namespace(theta).concatenate([block.on_boundary(theta[own]) for block, own in self._parameters])
 
     def _joined(self, parts: Sequence[tuple[AnyArray, AnyArray]]) -> tuple[AnyArray, AnyArray]:
         """Join a vector and a matrix of each block."""

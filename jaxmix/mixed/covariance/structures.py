@@ -1,7 +1,7 @@
 """The forms that the covariance of some random effects can take.
 
 A structure is a square root Λ = basis × root(θ), where θ has no bounds, so that a variance of zero is an ordinary
-minimum. Nothing outside this module reads θ. The basis is chosen for each dataset from a guess at the answer, and makes
+minimum. Only the structure itself reads θ. The basis is chosen for each dataset from a guess at the answer, and makes
 the problem nearly spherical whatever the sizes of the variances. Arrays are NumPy's or JAX's, with the lanes last.
 """
 
@@ -16,6 +16,8 @@ import numpy as np
 from jaxmix.numerics.arrays import AnyArray, Bools, Floats, Ints, namespace
 from jaxmix.numerics.eigen import principal_axes, principal_axes_of_root
 from jaxmix.numerics.lanes import diagonal, identity, matmul, transpose
+
+AT_ZERO = 1e-6
 
 
 class Spectrum(NamedTuple):
@@ -32,6 +34,19 @@ class Spectrum(NamedTuple):
         return self.axes * namespace(self.axes).sqrt(self.variances)
 
 
+class Chart(NamedTuple):
+    """Coordinates around a covariance, which is `basis` × root(`theta`) times its transpose.
+
+    `curvature` is the expected second derivative of the deviance along each of θ, and `noise_share` the part of each
+    basis vector's variance that is error.
+    """
+
+    basis: AnyArray
+    theta: AnyArray
+    curvature: AnyArray
+    noise_share: AnyArray
+
+
 @dataclass(frozen=True)
 class Covariance(ABC):
     """The structure of `size` effects."""
@@ -39,12 +54,21 @@ class Covariance(ABC):
     size: int
 
     @property
+    def is_linear(self) -> bool:
+        """Whether `root` is linear in θ, so that sums of such matrices have the structure too."""
+        return True
+
+    @property
     def may_rotate(self) -> bool:
         """Whether any linear combinations of the effects have this structure too, so they may be made orthogonal.
 
-        Otherwise conditioning only divides them all by one number.
+        Otherwise conditioning only divides them, by one number unless they `may_rescale`.
         """
         return self.size == 1
+
+    @property
+    def may_rescale(self) -> bool:
+        return self.may_rotate
 
     @cached_property
     def pattern(self) -> Bools:
@@ -82,19 +106,33 @@ class Covariance(ABC):
         variances, axes = (part[..., 0] for part in self.spectrum(covariance[..., None]))
         return axes * variances @ axes.T
 
-    def tangents(self) -> Floats:
-        """Symmetric matrices, (parameters, k, k), that span this structure in the coordinates of its principal axes.
+    def tangents(self, covariance: Floats) -> Floats:
+        """The changes, (parameters, k, k), that keep a covariance of shape (k, k) in this structure to first order."""
+        axes = self.spectrum(identity(self.size)).axes[..., 0]
+        return axes @ self.patterns @ axes.T
 
-        This holds where `root` is linear in θ.
-        """
+    @cached_property
+    def patterns(self) -> Floats:
+        """The entries, (parameters, k, k), that each of θ fills in a linear structure, and their mirror images."""
         roots = self.root(np.eye(len(self.directions))).transpose(2, 0, 1)
         return np.maximum(roots, roots.mT)
 
-    def start(self, spectrum: Spectrum, error: AnyArray) -> tuple[AnyArray, AnyArray]:
-        """The basis and θ of a covariance whose principal variances are seen through noise of variance `error`."""
-        xp, total = namespace(spectrum.axes), spectrum.variances + error
-        theta = xp.sqrt(spectrum.variances / total)[self.directions] * self.is_scale[:, None]
-        return spectrum.axes * xp.sqrt(total), theta
+    def chart(self, spectrum: Spectrum, error: AnyArray, groups: AnyArray, least: AnyArray) -> Chart:
+        """Around a covariance whose principal variances `groups` groups show, each with noise of variance `error`.
+
+        It is first moved off its boundaries, to variances of at `least` that many times the error's.
+        """
+        xp, is_scale = namespace(spectrum.axes), self.is_scale[:, None]
+        variances = xp.maximum(spectrum.variances, least * error)
+        signal = variances / (total := variances + error)
+        # The expected curvature vanishes at a zero variance. There the observed one is of the order of √groups.
+        curvature = xp.maximum(groups * signal, groups**0.5 / 2)[self.directions] * (2.0 + 2 * is_scale)
+        theta = xp.sqrt(signal)[self.directions] * is_scale
+        return Chart(spectrum.axes * xp.sqrt(total), theta, curvature, error / total)
+
+    def on_boundary(self, theta: AnyArray) -> AnyArray:
+        """Which of a chart's θ are at an end of their range, or have no effect because another is."""
+        return abs(theta[np.flatnonzero(self.is_scale)[self.directions]]) < AT_ZERO
 
 
 @dataclass(frozen=True)
@@ -122,6 +160,33 @@ class Diagonal(Covariance):
 
     def spectrum(self, covariance: AnyArray) -> Spectrum:
         return Spectrum(diagonal(covariance), namespace(covariance).zeros(covariance.shape) + identity(self.size))
+
+
+@dataclass(frozen=True)
+class Spherical(Diagonal):
+    """Independent effects with one variance. θ is their standard deviation."""
+
+    @property
+    def entries(self) -> list[tuple[int, int]]:
+        return [(0, 0)]
+
+    @cached_property
+    def directions(self) -> Ints:
+        return np.zeros(1, int)
+
+    @cached_property
+    def is_scale(self) -> Bools:
+        return np.ones(1, bool)
+
+    def root(self, theta: AnyArray) -> AnyArray:
+        return theta[0] * identity(self.size)
+
+    def spectrum(self, covariance: AnyArray) -> Spectrum:
+        return super().spectrum(diagonal(covariance).mean(0) * identity(self.size))
+
+    def chart(self, spectrum: Spectrum, error: AnyArray, groups: AnyArray, least: AnyArray) -> Chart:
+        pooled = self.spectrum(spectrum.variances * identity(self.size))
+        return super().chart(pooled, error, groups * self.size, least)
 
 
 @dataclass(frozen=True)

@@ -74,15 +74,16 @@ def arbitrary_entries(grouping: Grouping) -> Bools:
     values, width = grouping.values, grouping.width
     if width == 1 or np.linalg.matrix_rank(values[:, grouping.codes == grouping.codes[0]]) == width:
         return np.zeros((width, width), bool)
-    grams = np.array([np.bincount(grouping.codes, one * other) for one in values for other in values])
-    grams = grams / np.maximum(grams[:: width + 1].sum(0), _EQUAL)
-    products, (i, j) = (grams @ grams.T).reshape([width] * 4), np.transpose(grouping.covariance.entries)
-    a, b = i[:, None], j[:, None]
-    sizes, axes = np.linalg.eigh(products[a, i, b, j] + products[a, j, b, i])
-    changes = np.zeros(((flat := sizes < _EQUAL * sizes[-1]).sum(), width, width))
-    changes[:, i, j] = axes.T[flat]
+    z = effects_matrix(grouping.codes, values, grouping.count)
+    grams = np.ascontiguousarray((z.T @ values.T).reshape(width, -1, width).swapaxes(0, 1))
+    grams /= np.maximum(np.trace(grams, axis1=1, axis2=2), _EQUAL)[:, None, None]
+    tangents, stacked = grouping.covariance.tangents(grouping.covariance.typical()), grams.reshape(-1, width)
+    # Σ G E G over the groups' G = Z'Z, whose product with another change is that of the two ZEZ'.
+    images = [(stacked @ tangent).reshape(grams.shape).mT.reshape(-1, width).T @ stacked for tangent in tangents]
+    sizes, axes = np.linalg.eigh(np.tensordot(images, tangents, ([1, 2], [1, 2])))
+    changes = np.tensordot(axes.T[sizes < _EQUAL * sizes[-1]], tangents, 1)
     to_user = grouping.to_user / np.linalg.norm(grouping.to_user, axis=1)[:, None]
-    return (abs(to_user @ (changes + changes.mT) @ to_user.T) > _MOVES).any(0)
+    return (abs(to_user @ changes @ to_user.T) > _MOVES).any(0)
 
 
 def _check_residual(design: MixedDesign, is_binary: bool) -> None:
@@ -143,9 +144,13 @@ def _mimics_residual(design: MixedDesign, held: Bools) -> bool:
     probe -= q @ (q.T @ probe)
     images = []
     for grouping, span in zip(design.groupings, design.spans, strict=True):
-        for values in design.whitened_values(grouping)[~held[span]]:
-            z = effects_matrix(grouping.codes, values[None], grouping.count)
-            image = z @ (z.T @ probe)
+        times, covariance = (
+            grouping.covariance_times(design.whitened_values(grouping) * ~held[span, None], probe),
+            grouping.covariance,
+        )
+        # The covariances of an unstructured block can add nothing to I.
+        counted = np.concatenate([block.is_scale | (not block.is_linear) for block in covariance.blocks])
+        for image in map(times, covariance.tangents(covariance.typical())[counted]):
             images.append((image - q @ (q.T @ image)).ravel())
     columns = np.reshape(images, (len(images), probe.size)).T
     rest = probe.ravel() - columns @ np.linalg.lstsq(columns, probe.ravel(), rcond=_EQUAL)[0]

@@ -1,7 +1,7 @@
 """A formula and a frame to the conditioned arrays that linear and generalized mixed models share."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -20,7 +20,7 @@ from jaxmix.formula.design import Design, build_design, evaluate
 from jaxmix.formula.parser import Expression, Formula, RandomTerm, parse_formula
 from jaxmix.mixed.covariance.blocks import BlockDiagonal, block_diagonal
 from jaxmix.mixed.covariance.residual import Independent, Residual
-from jaxmix.mixed.covariance.structures import Covariance, Diagonal, Unstructured
+from jaxmix.mixed.design.terms import term_structures
 from jaxmix.numerics.arrays import Floats, Ints
 from jaxmix.results.model import Immutable
 
@@ -64,6 +64,12 @@ class Grouping:
     def values_for(self, frame: pd.DataFrame) -> Floats:
         """The counterpart of `values` for other rows."""
         return (np.hstack([recipe.matrix(frame) for recipe in self.recipes]) @ self.to_user).T
+
+    def covariance_times(self, values: Floats, vectors: Floats) -> Callable[[Floats], Floats]:
+        """The map from a covariance E of the effects to ZEZ' times vectors (rows, n), where Z has these `values`."""
+        z = effects_matrix(self.codes, values, self.count)
+        sums = (z.T @ vectors).reshape(self.width, -1)
+        return lambda covariance: z @ (covariance @ sums).reshape(self.size, -1)
 
 
 def effects_matrix(codes: Ints, values: Floats, count: int) -> sparse.csr_array:
@@ -170,11 +176,7 @@ class MixedDesign(Immutable):
         by_group: dict[frozenset[str], list[RandomTerm]] = {}
         for term in source.formula.random:
             terms = by_group.setdefault(frozenset(term.group), [])
-            terms += (
-                []
-                if any((term.effects, term.correlated) == (other.effects, other.correlated) for other in terms)
-                else [term]
-            )
+            terms += [] if any(replace(term, group=other.group) == other for other in terms) else [term]
         self.groupings = tuple(_grouping(terms, frame, self.residual, states) for terms in by_group.values())
         if len({grouping.name for grouping in self.groupings}) < len(self.groupings):
             raise DataError("A grouping column has the name of an interaction of others. Rename it without ':'.")
@@ -252,7 +254,7 @@ def _grouping(
             f"The random terms give '{name}' the effect {listed(repeated)} twice. "
             f"Leave it out of all terms but one, as in '(1 | {name}) + (0 + x | {name})'."
         )
-    blocks = [_structures(term, len(recipe.names)) for term, recipe in zip(terms, recipes, strict=True)]
+    blocks = [term_structures(term, recipe, frame) for term, recipe in zip(terms, recipes, strict=True)]
     covariance = block_diagonal(sum(blocks, ()))
     matrix = np.hstack(matrices)
     to_user, values = np.zeros((len(effects), len(effects))), np.empty((len(effects), len(frame)))
@@ -265,13 +267,9 @@ def _grouping(
                 "so its variance cannot be estimated. Remove it from the term."
             )
         if not structure.may_rotate:
-            length = np.sqrt((basis.r**2).sum() / structure.size)
+            squares = (basis.r**2).sum(0)
+            length = np.sqrt(squares if structure.may_rescale else squares.mean())
             basis = basis._replace(q=basis.q @ basis.r / length, r=length * np.eye(structure.size))
         to_user[block, block] = basis.r_inverse * np.sqrt(len(frame))
         values[block] = residual.unwhiten(basis.q).T * np.sqrt(len(frame))
     return Grouping(columns, codes, count, effects, covariance, values, to_user, recipes)
-
-
-def _structures(term: RandomTerm, effects: int) -> tuple[Covariance, ...]:
-    """The independent blocks of a term's covariance."""
-    return (Unstructured(effects),) if term.correlated and effects > 1 else (Diagonal(1),) * effects

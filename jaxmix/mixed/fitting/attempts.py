@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxmix.mixed.covariance.correlated import Correlated
 from jaxmix.mixed.covariance.structures import Spectrum
 from jaxmix.mixed.fitting.information import Information
 from jaxmix.numerics.arrays import AnyArray, Bools, Floats, bucket
@@ -101,6 +102,7 @@ def plan_attempts(information: Information, held: Bools, multimodal: bool, may_s
         restart = first._replace(goal=Goal.RESTART)
         attempts += _slope_starts(information, restart)
         attempts += _weak_starts(information, restart, _SCATTERED_STARTS * _thoroughness(may_saturate))
+        attempts += _correlation_starts(information, restart)
         # Independent effects on nearly equal columns share their variance along a ridge too flat to follow.
         leak = information.leak[..., 0]
         for effect in np.flatnonzero((leak * leak.T).any(1)):
@@ -141,6 +143,22 @@ def _slope_starts(information: Information, restart: Attempt) -> Iterator[Attemp
         directions = rng.normal(size=(_DIRECTIONS, len(large), 1)) * rng.lognormal(size=(_DIRECTIONS, 1, 1))
         roots = np.sqrt(large * inflated)[:, None] * directions
         yield from _from_covariances(information, restart, roots @ roots.mT)
+
+
+def _correlation_starts(information: Information, restart: Attempt) -> Iterator[Attempt]:
+    """A variance of zero can be a local optimum at one correlation and not at another, so several are tried.
+
+    Effects with a variance each have further optima, in which some of them vanish and the rest go to an end of ρ.
+    """
+    noise, rng = information.noise[:, 0], generator(0)
+    for block, span in information.covariance.placed:
+        if isinstance(block, Correlated):
+            rho = np.tile([1.0, block.least_correlation, 0.5, block.least_correlation / 2], 1 if block.homogeneous else 4)
+            scatter = 1.0 if block.homogeneous else rng.lognormal(0, np.arange(len(rho)) >= 4, (block.size, len(rho)))
+            faint = noise[span.start] / np.sqrt(information.groups[span.start] * block.size)
+            covariances, replaced = np.tile(np.diag(noise), (len(rho), 1, 1)), np.zeros(len(noise), bool)
+            covariances[:, span, span], replaced[span] = block.matrix(np.sqrt(faint[None]) * scatter, rho).T, True
+            yield from _from_covariances(information, restart._replace(when=When.WEAK, replaced=replaced), covariances)
 
 
 def _weak_starts(information: Information, restart: Attempt, scattered: int) -> Iterator[Attempt]:

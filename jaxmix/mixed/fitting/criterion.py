@@ -83,6 +83,10 @@ class Criterion:
         records = self._descend_from_each(pack(_one_evaluation(basis, points[0], aux)), statistics, points)[1]
         return records[: len(points), 0], records[: len(points), 1:]
 
+    def gradient_in_factor(self, statistics: Packed, factor: AnyArray, aux: Any) -> AnyArray:
+        """One lane's gradient in every entry of Λ, also in those that the structure ties to others."""
+        return np.asarray(_gradient_in_factor(self, statistics, factor, aux))
+
     def _descend_from_each(self, packed: Packed, statistics: Packed, points: AnyArray) -> list[AnyArray]:
         """One kernel serves a descent and all the probes for a Hessian, in one call for each tile."""
         lanes, count, size, parts = self.lanes, np.int32(len(points)), points.shape[1], []
@@ -146,6 +150,15 @@ def _descend_each(criterion: Criterion, packed: Packed, statistics: Packed, poin
 def _minimize_lbfgs(criterion: Criterion, statistics: Packed, basis: Array, x: Array, aux: Any) -> Array:
     objective = criterion.objective(statistics, basis)
     return minimize_lbfgs(lambda x: objective(x, aux)[0][0], x)
+
+
+@compiled
+def _gradient_in_factor(criterion: Criterion, statistics: Packed, factor: Array, aux: Any) -> Array:
+    def at(factor: Array) -> Array:
+        factors = criterion.covariance.by_grouping(factor)
+        return criterion.deviance(factors, factor[0, :0], criterion.structure, statistics.unpack(), aux)[0][0]
+
+    return jax.grad(at)(factor)
 
 
 _descend_packed = compiled(_descend_all, many_small=True)

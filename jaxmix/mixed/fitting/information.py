@@ -6,7 +6,7 @@ import numpy as np
 
 from jaxmix.mixed.covariance.blocks import BlockDiagonal
 from jaxmix.mixed.covariance.residual import Residual
-from jaxmix.mixed.covariance.structures import Spectrum
+from jaxmix.mixed.covariance.structures import Chart, Spectrum
 from jaxmix.mixed.design.matrices import Grouping
 from jaxmix.mixed.design.nesting import Nesting
 from jaxmix.numerics.arrays import AnyArray, Floats, namespace
@@ -14,19 +14,6 @@ from jaxmix.numerics.lanes import matmul
 
 _CONSTANT = 1e-14
 _NEARLY_COLLINEAR = 0.98
-
-
-class Chart(NamedTuple):
-    """Coordinates around a covariance, which is `basis` × root(`theta`) times its transpose.
-
-    `curvature` is the expected second derivative of the deviance along each of θ, and `noise_share` the part of each
-    basis vector's variance that is error.
-    """
-
-    basis: AnyArray
-    theta: AnyArray
-    curvature: AnyArray
-    noise_share: AnyArray
 
 
 class Information(NamedTuple):
@@ -82,14 +69,12 @@ class Information(NamedTuple):
 
     def chart(self, spectrum: Spectrum, least: AnyArray = 0.0) -> Chart:
         """Choose coordinates around a covariance, raising its variances to `least` times their error variance."""
-        xp, directions = namespace(spectrum.axes), self.covariance.directions
-        error = self.error_variance(xp.maximum(spectrum.variances, 0.0))
-        variances = xp.maximum(spectrum.variances, least * error)
-        basis, theta = self.covariance.start(Spectrum(variances, spectrum.axes), error)
-        noise_share = error / (variances + error)
-        # The expected curvature vanishes at a zero variance. There the observed one is of the order of √groups.
-        curvature = xp.maximum(self.groups * (1 - noise_share), self.groups**0.5 / 2)
-        return Chart(basis, theta, curvature[directions] * self.covariance.curvature_weights, noise_share)
+        error = self.error_variance(namespace(spectrum.axes).maximum(spectrum.variances, 0.0))
+        return self.covariance.chart(spectrum, error, self.groups, least)
+
+    def root_in_structure(self, spectrum: Spectrum) -> AnyArray:
+        """Setting negligible principal variances to zero keeps only a linear structure, so another is restored."""
+        return spectrum.root if self.covariance.is_linear else self.factor(*self.chart(spectrum)[:2])
 
     def factor(self, basis: AnyArray, theta: AnyArray) -> AnyArray:
         """Λ, (K, K, lanes). `theta` may go on with other parameters."""

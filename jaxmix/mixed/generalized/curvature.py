@@ -94,7 +94,7 @@ def _directions(prepared: Prepared, scale: AnyArray) -> AnyArray:
 def _examine(search: Search, prepared: Prepared, best: Optimum, active: AnyArray) -> Local:
     xp, information, belongs_to = namespace(best.free), search.information, search.information.covariance.directions
     (basis, x, scale, rounding), size = Point.of(information, prepared, best), len(belongs_to)
-    pinned = xp.concatenate([(best.variances == 0)[belongs_to], xp.zeros(best.free.shape, bool)])
+    pinned = xp.concatenate([information.covariance.on_boundary(x), xp.zeros(best.free.shape, bool)])
     held = xp.concatenate([search.attempts.held[belongs_to, 0], np.zeros(len(best.free), bool)])
     lengths = np.full((len(x), 1), _STEP)
     if prepared.least_dispersion is not None:
@@ -102,8 +102,8 @@ def _examine(search: Search, prepared: Prepared, best: Optimum, active: AnyArray
         # The guess can underrate what a few vast counts tell, and they show any α that adds to their variance.
         largest = search.criterion.structure.family.link.mean(best.aux.predictor.max((0, 1)))
         at_zero = (abs(x[-1:]) < prepared.least_dispersion) & (x[-1] ** 2 * largest < _LEAST_EXCESS)
-        pinned = xp.concatenate([pinned[:-1], at_zero])
-    x, directions, pinned = xp.where(pinned, 0.0, x), _directions(prepared, scale)[:, active], pinned[active]
+        pinned, x = xp.concatenate([pinned[:-1], at_zero]), xp.concatenate([x[:-1], xp.where(at_zero, 0.0, x[-1:])])
+    directions, pinned = _directions(prepared, scale)[:, active], pinned[active]
     lengths = xp.maximum(lengths, xp.minimum(xp.sqrt(rounding), _LONGEST_STEP))[active]
 
     points = xp.concatenate([x[None], x + transpose(directions * lengths)])

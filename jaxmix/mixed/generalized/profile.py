@@ -28,7 +28,9 @@ class GeneralizedRegion:
         known = (variances > _NO_VARIANCE * variances.max()) & ~flat
         self._root = scale[:, None] * (axes * np.sqrt(np.where(known, variances, 1.0))) @ axes.T
         # A boundary is a stationary point, so the searches start just beside it.
-        self._centre = x + _BESIDE_BOUNDARY * scale * (~(np.diagonal(local.vcov) > 0) & (x == 0))
+        self._centre = x + _BESIDE_BOUNDARY * scale * (
+            (np.diagonal(local.vcov) == 0) | np.isnan(local.vcov[0]) & (x == 0)
+        )
 
     def limits(self, coefficients: Sequence[int]) -> Floats:
         return np.full(len(self._centre), _FARTHEST)

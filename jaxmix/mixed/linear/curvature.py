@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxmix.mixed.fitting.information import Chart, Information
+from jaxmix.mixed.covariance.structures import Chart
+from jaxmix.mixed.fitting.information import Information
 from jaxmix.mixed.fitting.optimum import Search
 from jaxmix.mixed.likelihood import Solution
 from jaxmix.mixed.linear.reduction import Prepared
@@ -24,7 +25,6 @@ FLAT = 1e-7
 _STEP = 1e-4
 _ONE_SIDED_STEP = 1e-5
 _MOST_ROWS_CENTRAL = 20_000
-_LOST = 1e-6
 _SADDLE = -1e-2
 
 
@@ -91,7 +91,7 @@ def measure_curvature(
     slopes = (ahead - behind) / (_ONE_SIDED_STEP if one_sided else 2 * _STEP)
     log_rss = 2 * slopes[:, size] / (ahead + behind)[:, size]
 
-    free = (chart.noise_share < 1 - _LOST**2)[information.covariance.directions]
+    free = ~information.covariance.on_boundary(chart.theta)
     hessian = xp.where(free[:, None] & free, (slopes[:, :size] + transpose(slopes[:, :size])) / 2, 0.0)
     root, pivots = inverse_root(hessian, FLAT)
     errors = xp.where((pivots >= _SADDLE * chart.curvature).all(0), np.sqrt(2) * root, np.nan)

@@ -75,6 +75,7 @@ class _Reading(NamedTuple):
     readout: Readout
     to_user: AnyArray
     least_rss: AnyArray
+    information: Information
 
 
 def _deviance(factors: list[Any], free: Any, structure: Any, statistics: Any, aux: Any) -> tuple[Any, Solution]:
@@ -96,7 +97,8 @@ def _search(search: Search, readout: Readout, prepared: Prepared, count: AnyArra
 
 
 def _read(reading: _Reading, prepared: Prepared, best: Optimum) -> Estimates:
-    xp, readout, factor = namespace(prepared.unit), reading.readout, best.factor
+    xp, readout = namespace(prepared.unit), reading.readout
+    factor = reading.information.root_in_structure(best.spectrum._replace(variances=best.variances))
     failure, unit = prepared.failure, prepared.unit
     fitted = (best.deviance < np.inf) & (best.aux.rss >= reading.least_rss * prepared.nobs)
 
@@ -168,7 +170,7 @@ class Estimator:
         )
         # Elimination subtracts from a sum of squares of one a row, so a far smaller remainder is only rounding.
         least_rss = np.float64(0.0 if on_strata else _LEAST_RESIDUAL_SHARE)
-        self._reading = _Reading(self.readout, to_user_units(self.design) if batch else None, least_rss)
+        self._reading = _Reading(self.readout, to_user_units(self.design) if batch else None, least_rss, information)
 
     @cached_property
     def placed(self) -> Placed[tuple[Search, _Reading]]:

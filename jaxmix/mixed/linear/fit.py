@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -158,7 +158,10 @@ class LMMFit(MixedFit):
 
         if not self.reml:
             raise ModelError("Kenward and Roger's method needs REML estimates. Fit the model with reml=True.")
-        return KenwardRoger(self._record, self._criterion())
+        estimator, prepared = self.model.estimator, self.model.prepare(self.response)
+        blank = estimator.readout.blank(prepared.unit)
+        in_factor = partial(estimator.search.criterion.gradient_in_factor, prepared.statistics, aux=blank)
+        return KenwardRoger(self._record, self._criterion(), in_factor)
 
     def _scale_of_means(self, scale: str) -> tuple["Inverse", list[str]]:
         from jaxmix.inference.back_transform import back_transform

@@ -85,7 +85,7 @@ class _LoneGrouping(NamedTuple):
         df = nobs - jnp.sum((diagonal(turn) > 0).reshape(-1, lanes), axis=0)
         error = jnp.where(df >= 1, jnp.maximum(within[-1, -1], 1e-12 * nobs) / df, 0.3)
         gram, root, coupling = (part.reshape(*part.shape[:2], groups, lanes) for part in (gram, root, coupling))
-        guess = GroupMoments.of(gram, self.covariance.pattern).covariance(sums[-1].reshape(-1, lanes), error)
+        guess = GroupMoments.of(gram, self.covariance).covariance(sums[-1].reshape(-1, lanes), error)
         return (root, coupling, within), guess
 
 

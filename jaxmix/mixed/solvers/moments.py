@@ -4,9 +4,10 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from jaxmix.mixed.covariance.blocks import BlockDiagonal
 from jaxmix.mixed.design.nesting import Nesting
 from jaxmix.mixed.solvers.group_basis import GroupBasis
-from jaxmix.numerics.arrays import AnyArray, Bools, namespace
+from jaxmix.numerics.arrays import AnyArray, namespace
 from jaxmix.numerics.eigen import inverse_root
 from jaxmix.numerics.lanes import along_diagonal, diagonal, matmul, sum_products, sum_squares, transpose
 from jaxmix.numerics.packing import static, tree_of_arrays
@@ -19,7 +20,8 @@ class GroupMoments(NamedTuple):
     """Solves Σ_g u_g u_g' = Σ_g (D_g Σ D_g + σ² N_g) for one grouping's Σ, where u_g = B_g Z_g'y.
 
     With G_g = Z_g'Z_g, B_g = (I + σ₀²G_g)⁻¹ weighs the groups as a variance of σ₀² would, D_g = B_g G_g and
-    N_g = D_g B_g. Arrays have a last axis of lanes, of length one where all datasets share the design.
+    N_g = D_g B_g. Arrays have a last axis of lanes, of length one where all datasets share the design. `solve` is
+    the inverse of the equations, or one column with its diagonal.
     """
 
     weights: AnyArray
@@ -27,14 +29,18 @@ class GroupMoments(NamedTuple):
     noise: AnyArray
 
     @classmethod
-    def of(cls, gram: AnyArray, pattern: Bools) -> Self:
-        """From every G_g, (k, k, groups, lanes), for the entries of Σ in `pattern`."""
+    def of(cls, gram: AnyArray, covariance: BlockDiagonal) -> Self:
+        """From every G_g, (k, k, groups, lanes), for the entries of Σ that its structure allows."""
         width = len(gram)
         weights = _inverse(np.eye(width)[:, :, None, None] + _PRIOR_VARIANCE * gram)
         gain = matmul(weights, gram)
-        flat, free = gain.reshape(width**2, *gram.shape[2:]), pattern.reshape(-1, 1)
-        operator = sum_products(flat, flat).reshape(*4 * [width], -1).swapaxes(1, 2).reshape(width**2, width**2, -1)
+        flat, free = gain.reshape(width**2, *gram.shape[2:]), covariance.pattern.reshape(-1, 1)
         noise = matmul(gain, weights).sum(2).reshape(width**2, -1)
+        if not all(block.may_rotate for block in covariance.blocks):
+            # Such effects are mostly the levels of a factor, whose D_g are diagonal, and they can be many.
+            seen = sum_products(diagonal(gain), diagonal(gain)).reshape(width**2, 1, -1)
+            return cls(weights, free[:, None] / namespace(seen).maximum(seen, _SINGULAR), noise)
+        operator = sum_products(flat, flat).reshape(*4 * [width], -1).swapaxes(1, 2).reshape(width**2, width**2, -1)
         return cls(weights, _inverse(operator * free * free[:, None]), noise)
 
     def covariance(self, sums: AnyArray, error: AnyArray) -> AnyArray:
@@ -42,7 +48,8 @@ class GroupMoments(NamedTuple):
         width = len(self.weights)
         weighted = matmul(self.weights, sums.reshape(width, 1, -1, sums.shape[-1]))[:, 0]
         excess = sum_products(weighted, weighted).reshape(width**2, -1) / error - self.noise
-        return matmul(self.solve, excess[:, None]).reshape(width, width, -1)
+        solved = self.solve[:, 0] * excess if self.solve.shape[1] == 1 else matmul(self.solve, excess[:, None])
+        return solved.reshape(width, width, -1)
 
 
 def _inverse(matrix: AnyArray) -> AnyArray:
@@ -51,10 +58,10 @@ def _inverse(matrix: AnyArray) -> AnyArray:
     return matmul(root, transpose(root)).reshape(matrix.shape)
 
 
-def _on_group_basis(basis: GroupBasis, pattern: Bools, groups: float) -> GroupMoments:
+def _on_group_basis(basis: GroupBasis, covariance: BlockDiagonal, groups: float) -> GroupMoments:
     """The moments for Q'y in place of Z'y = R'Q'y, where X and the outer groupings leave `groups` of them free."""
     root = basis.root[..., None]
-    weights, solve, noise = GroupMoments.of(matmul(transpose(root), root), pattern)
+    weights, solve, noise = GroupMoments.of(matmul(transpose(root), root), covariance)
     return GroupMoments(
         matmul(weights, transpose(root)), solve * (basis.count / groups), noise * (groups / basis.count)
     )
@@ -82,7 +89,7 @@ class Moments:
         taken = sum(basis.rank * count / basis.count for basis, count in zip(bases, groups, strict=True))
         df = rows - taken - len(bases[sequence[0]].root)
         return cls(
-            list(map(_on_group_basis, bases, [grouping.covariance.pattern for grouping in design.groupings], groups)),
+            list(map(_on_group_basis, bases, [grouping.covariance for grouping in design.groupings], groups)),
             [(basis.transposed, basis.matrix) for basis in bases] if len(bases) > 1 else [],
             [[leak[own.start, other] for other in design.spans] for own in design.spans],
             np.array([1 / df, 0.0] if df >= 1 else [1 / rows, 0.3 / rows]),

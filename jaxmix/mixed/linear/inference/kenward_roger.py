@@ -5,16 +5,19 @@ from one independent error of the variances under their expected information. Th
 is what remains of the deviance's Hessian in the variances themselves once the terms in y are taken away.
 """
 
+from collections.abc import Callable
+
 import numpy as np
 
-from jaxmix.mixed.fitting.information import Chart, Information
+from jaxmix.mixed.covariance.blocks import BlockDiagonal
+from jaxmix.mixed.covariance.structures import Spectrum
+from jaxmix.mixed.fitting.information import Information
 from jaxmix.mixed.linear.curvature import FLAT, Curvature
 from jaxmix.mixed.linear.inference.estimates import Criterion, LinearEstimates
 from jaxmix.mixed.linear.inference.operators import RowCovariance
 from jaxmix.mixed.linear.inference.satterthwaite import Satterthwaite
 from jaxmix.numerics.arrays import Floats
 from jaxmix.numerics.eigen import inverse_root
-from jaxmix.numerics.lanes import matmul
 
 _STEP = 1e-6
 
@@ -22,9 +25,10 @@ _STEP = 1e-6
 class KenwardRoger(Satterthwaite):
     """A single contrast has Satterthwaite's degrees of freedom under the expected information."""
 
-    def __init__(self, fit: LinearEstimates, criterion: Criterion) -> None:
+    def __init__(self, fit: LinearEstimates, criterion: Criterion, in_factor: Callable[[Floats], Floats]) -> None:
         design, vcov, information = fit.design, fit.unscaled_vcov, fit.information
-        chart = information.chart(information.covariance.spectrum_of_root(fit.factor[..., None]))
+        spectrum = information.covariance.spectrum_of_root(fit.factor[..., None])
+        chart = information.chart(spectrum)
         values = [design.whitened_values(grouping)[:, :, None] for grouping in design.groupings]
         covariance = RowCovariance(fit.nesting, fit.factor[None], values)
         weighted = covariance.solve(design.basis.q[:, None])[:, 0]
@@ -32,9 +36,7 @@ class KenwardRoger(Satterthwaite):
         def project(vectors: Floats) -> Floats:
             return covariance.solve(vectors[:, None])[:, 0] - weighted @ (vcov @ (weighted.T @ vectors))
 
-        entries = information.covariance.tangents()
-        directions = chart.basis[..., 0] @ entries @ chart.basis[..., 0].T
-        gradient, hessian = _linear_derivatives(criterion, information, chart, entries)
+        directions, gradient, hessian = _linear_derivatives(criterion, in_factor, information, spectrum)
         residuals = project(fit.marginal_residuals)
         changed = np.array([covariance.derivative(direction[None], residuals / fit.sigma) for direction in directions])
         squares, df = changed @ residuals / fit.sigma, len(fit.response) - len(vcov)
@@ -77,24 +79,40 @@ class KenwardRoger(Satterthwaite):
 
 
 def _linear_derivatives(
-    criterion: Criterion, information: Information, chart: Chart, entries: Floats
-) -> tuple[Floats, Floats]:
-    """The deviance's gradient and Hessian in S, where Ψ = basis S basis' and `entries` are the changes in S.
+    criterion: Criterion, in_factor: Callable[[Floats], Floats], information: Information, spectrum: Spectrum
+) -> tuple[Floats, Floats, Floats]:
+    """Changes in Ψ that span its structure at the estimates, and the deviance's gradient and Hessian along those lines.
 
-    At Ψ = (basis L) TT' (basis L)' with T = I, the gradient in T is the lower triangle of 2 L'(∂/∂S)L.
+    They are taken in S, where Ψ = basis S basis'. At Ψ = (basis L) TT' (basis L)' with T = I, the gradient in T is
+    2 L'(∂/∂S)L. A linear structure stays on those lines, and its `criterion` gives the lower triangle of that. Any
+    other needs the gradient `in_factor`, which takes a compilation.
     """
-    structure = information.covariance
-    centre = np.diag(np.maximum(1 - chart.noise_share[:, 0], 2 * _STEP))
-    identity, gradients = np.tile(structure.is_scale[:, None], 2).astype(float), []
-    # A parameter that fills several entries of T has the sum of their derivatives.
-    shared = np.tril(entries).sum((1, 2))[:, None]
+    structure, total = information.covariance, spectrum.variances + information.error_variance(spectrum.variances)
+    basis, centre = (spectrum.axes * np.sqrt(total))[..., 0], np.maximum(spectrum.variances / total, 2 * _STEP)[:, 0]
+    entries = structure.patterns if structure.is_linear else _tangents(structure, spectrum.root[..., 0], basis)
+
+    def in_triangle(factors: Floats) -> Floats:
+        if not structure.is_linear:
+            return np.tril([factor.T @ in_factor(factor[..., None])[..., 0] for factor in factors])
+        identity = np.tile(structure.is_scale[:, None], len(factors)).astype(float)
+        # A parameter that fills several entries of T has the sum of their derivatives.
+        shared = np.tril(entries).sum((1, 2))[:, None]
+        return structure.root(criterion(factors.transpose(1, 2, 0), identity).gradient / shared).transpose(2, 0, 1)
+
+    gradients = []
     for entry in entries:
-        roots = np.linalg.cholesky([centre + _STEP * entry, centre - _STEP * entry])
-        bases = matmul(chart.basis, roots.transpose(1, 2, 0))
-        lower = structure.root(criterion(bases, identity).gradient / shared).transpose(2, 0, 1)
-        inverse = np.linalg.inv(roots)
-        gradients.append(
-            np.tensordot(entries, inverse.mT @ (lower + np.tril(lower, -1).mT) @ inverse / 2, ([1, 2], [1, 2]))
-        )
+        roots = np.linalg.cholesky(np.diag(centre) + _STEP * np.array([entry, -entry]))
+        lower, inverse = in_triangle(basis @ roots), np.linalg.inv(roots)
+        in_s = inverse.mT @ (lower + np.tril(lower, -1).mT) @ inverse / 2
+        gradients.append(np.tensordot(entries, in_s, ([1, 2], [1, 2])))
     ahead, behind = np.transpose(gradients, (2, 0, 1))
-    return (ahead[0] + behind[0]) / 2, (ahead - behind) / (2 * _STEP)
+    return basis @ entries @ basis.T, (ahead[0] + behind[0]) / 2, (ahead - behind) / (2 * _STEP)
+
+
+def _tangents(structure: BlockDiagonal, root: Floats, basis: Floats) -> Floats:
+    """Orthonormal changes in S. A correlation of effects without variance has none."""
+    inverse = np.linalg.inv(basis)
+    changes = (inverse @ structure.tangents(root @ root.T) @ inverse.T).reshape(-1, basis.size)
+    lengths = np.linalg.norm(changes, axis=1, keepdims=True)
+    _, sizes, axes = np.linalg.svd(changes / np.where(lengths > 0, lengths, 1.0), full_matrices=False)
+    return axes[sizes > FLAT].reshape(-1, *basis.shape)

@@ -1,7 +1,7 @@
 """The restricted likelihood-ratio test that one variance is zero."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,6 @@ from jaxmix.arguments import whole_number
 from jaxmix.errors import ModelError, check_choice, listed
 from jaxmix.formula.parser import RandomTerm
 from jaxmix.formula.terms import parse_terms
-from jaxmix.formula.tokens import quote
 from jaxmix.mixed.base.fit import MixedFit
 from jaxmix.mixed.base.new_rows import find_grouping
 from jaxmix.mixed.base.variance_null import variance_null
@@ -53,8 +52,8 @@ def restricted_test(
     position = grouping.effects.index(effect)
     if any(block.size > 1 and span.start <= position < span.stop for block, span in grouping.covariance.placed):
         raise ModelError(
-            f"'{effect}' is correlated with other effects of '{grouping.name}', so its variance cannot be tested "
-            "alone. Fit the model without it, and use jaxmix.lrt."
+            f"'{effect}' is correlated with other effects of '{grouping.name}' or shares their variance, so it cannot "
+            "be tested alone. Fit the model without it, and use jaxmix.lrt."
         )
     random = [text for term in formula.random if (text := _without(term, grouping, effect))]
     offsets = [f"offset({term})" for term in formula.offsets]
@@ -73,18 +72,16 @@ def restricted_test(
 
 def _without(term: RandomTerm, grouping: Grouping, effect: str) -> str:
     """Write a random term without one effect of a grouping, or nothing if that is all it has."""
-    effects = str(term.effects)
-    if set(term.group) == set(grouping.columns):
-        recipe = next(recipe for recipe in grouping.recipes if recipe.expression == term.effects)
-        kept = [
-            nodes
-            for own, nodes in zip(recipe.terms, parse_terms(effects), strict=True)
-            if effect not in (recipe.names[column] for column in own.columns)
-        ]
-        if not kept:
-            return ""
-        effects = " + ".join(["0"] * (() not in kept) + [":".join(map(str, nodes)) or "1" for nodes in kept])
-    return f"({effects} {'|' if term.correlated else '||'} {':'.join(map(quote, term.group))})"
+    recipes = [own for own in grouping.recipes if own.expression == term.effects and effect in own.names]
+    if set(term.group) != set(grouping.columns) or not recipes:
+        return str(term)
+    kept = [
+        nodes
+        for own, nodes in zip(recipes[0].terms, parse_terms(str(term.effects)), strict=True)
+        if effect not in (recipes[0].names[column] for column in own.columns)
+    ]
+    effects = " + ".join(["0"] * (() not in kept) + [":".join(map(str, nodes)) or "1" for nodes in kept])
+    return str(replace(term, effects=replace(term.effects, text=effects))) if kept else ""
 
 
 @in_float64

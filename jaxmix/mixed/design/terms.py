@@ -1,0 +1,45 @@
+"""The covariance structure that a random term asks for."""
+
+import numpy as np
+import pandas as pd
+
+from jaxmix.errors import DataWarning, ModelError, warn
+from jaxmix.formula.design import Design
+from jaxmix.formula.parser import RandomTerm
+from jaxmix.mixed.covariance.correlated import Autoregressive, CompoundSymmetry
+from jaxmix.mixed.covariance.structures import Covariance, Diagonal, Spherical, Unstructured
+
+
+def term_structures(term: RandomTerm, recipe: Design, frame: pd.DataFrame) -> tuple[Covariance, ...]:
+    """The independent blocks of a term's covariance."""
+    size = len(recipe.names)
+    if term.structure in ("cs", "ar1"):
+        _check_columns(term, recipe)
+    if size == 1 or (term.structure == "diag" and not term.homogeneous):
+        return (Diagonal(1),) * size
+    if term.structure == "diag":
+        return (Spherical(size),)
+    if term.structure == "us" or (size == 2 and not term.homogeneous):
+        return (Unstructured(size),)
+    if term.structure == "cs":
+        return (CompoundSymmetry(size, term.homogeneous),)
+    return (Autoregressive(size, term.homogeneous, _times(term, recipe, frame)),)
+
+
+def _check_columns(term: RandomTerm, recipe: Design) -> None:
+    """The usual slips are a visit that is a number, and an intercept beside it."""
+    numbers = [name for name in recipe.variables if name not in recipe.levels]
+    if len(recipe.names) == len(numbers) == 1:
+        raise ModelError(
+            f"{term} has the single effect '{recipe.names[0]}', a slope, and so nothing to correlate. For an effect "
+            f"at each of its values, write 0 + factor({numbers[0]})."
+        )
+    if "Intercept" in recipe.names and recipe.levels:
+        warn(
+            f"{term} gives its structure to an intercept and contrasts. For an effect at each level, begin with '0 +'.",
+            DataWarning,
+        )
+
+
+def _times(term: RandomTerm, recipe: Design, frame: pd.DataFrame) -> tuple[int, ...]:
+    return tuple(np.arange(len(recipe.names)).tolist())
