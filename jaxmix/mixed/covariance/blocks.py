@@ -107,7 +107,8 @@ class BlockDiagonal(Covariance):
     def chart(self, spectrum: Spectrum, error: AnyArray, groups: AnyArray, least: AnyArray) -> Chart:
         variances, axes = spectrum
         charts = [
-            block.chart(Spectrum(variances[at], axes[at, at]), error[at], groups[at], least) for block, at in self._merged
+            block.chart(Spectrum(variances[at], axes[at, at]), error[at], groups[at], least)
+            for block, at in self._merged
         ]
         if len(charts) == 1:
             return charts[0]

@@ -42,4 +42,8 @@ def _check_columns(term: RandomTerm, recipe: Design) -> None:
 
 
 def _times(term: RandomTerm, recipe: Design, frame: pd.DataFrame) -> tuple[int, ...]:
+    for levels in recipe.levels.values():
+        words = [str(level) for level in levels]
+        if words == sorted(words) != sorted(words, key=lambda word: (len(word), word)):
+            raise ModelError(f"{term} depends on the order of {words}. Give it by factor(..., levels = c(...)).")
     return tuple(np.arange(len(recipe.names)).tolist())

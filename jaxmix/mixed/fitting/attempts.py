@@ -153,7 +153,9 @@ def _correlation_starts(information: Information, restart: Attempt) -> Iterator[
     noise, rng = information.noise[:, 0], generator(0)
     for block, span in information.covariance.placed:
         if isinstance(block, Correlated):
-            rho = np.tile([1.0, block.least_correlation, 0.5, block.least_correlation / 2], 1 if block.homogeneous else 4)
+            rho = np.tile(
+                [1.0, block.least_correlation, 0.5, block.least_correlation / 2], 1 if block.homogeneous else 4
+            )
             scatter = 1.0 if block.homogeneous else rng.lognormal(0, np.arange(len(rho)) >= 4, (block.size, len(rho)))
             faint = noise[span.start] / np.sqrt(information.groups[span.start] * block.size)
             covariances, replaced = np.tile(np.diag(noise), (len(rho), 1, 1)), np.zeros(len(noise), bool)

@@ -22,8 +22,17 @@ def loglik(x, y, v, reml=True):
 
 
 def maximum(x, y, covariance, start, reml=True):
-    """The largest log-likelihood, and the parameters of the `covariance` that reach it."""
-    best = optimize.minimize(lambda own: -loglik(x, y, covariance(own), reml), start, tol=1e-7)
+    """The largest log-likelihood, and the parameters of the `covariance` that reach it.
+
+    Those that `start` below one are correlations, and the others standard deviations.
+    """
+    best = optimize.minimize(
+        lambda own: -loglik(x, y, covariance(own), reml),
+        start,
+        method="SLSQP",
+        bounds=[(-0.99 if own < 1 else 0.01, 0.99 if own < 1 else 10) for own in start],
+        tol=1e-12,
+    )
     return -best.fun, best.x
 
 

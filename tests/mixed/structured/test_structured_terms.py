@@ -106,7 +106,9 @@ def test_nesting_and_the_null_distribution(data, smaller, larger, null):
             large.check_contains(small, pairing)
         return
     found = large.null_distribution(small, pairing, large.npar - small.npar, 0)
-    assert found is None if null is None else null in found.method and ("mixture" in found.method) == (null == "mixture")
+    assert (
+        found is None if null is None else null in found.method and ("mixture" in found.method) == (null == "mixture")
+    )
 
 
 def test_a_structure_that_duplicates_another_term_or_the_residual_is_named(data):
@@ -136,6 +138,6 @@ def test_slips_get_their_cause(data, term, message):
 def test_counts_agree_with_glmmtmb(data):
     fit = jm.glmer("count ~ x + ar1(0 + visit | g)", data, "poisson")
     assert fit.converged and not fit.singular
-    assert fit.loglik == pytest.approx(, abs=1e-4)
-    np.testing.assert_allclose(fit.se, [, ], rtol=1e-3)
-    np.testing.assert_allclose(fit.varcorr["g"],  * **LAGS, rtol=2e-3)
+    assert fit.loglik == pytest.approx(-245.647709, abs=1e-4)
+    np.testing.assert_allclose(fit.se, [0.137737, 0.064953], rtol=1e-3)
+    np.testing.assert_allclose(fit.varcorr["g"], 0.452757 * 0.500374**LAGS, rtol=2e-3)
