@@ -8,7 +8,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from scipy import optimize
+from scipy import linalg, optimize
 
 from jaxmix.mixed.fitting.criterion import Criterion, Run
 from jaxmix.mixed.solvers.sparse import Dataset, Evaluation
@@ -76,6 +76,11 @@ class AverageInformation(Criterion):
             *evaluated, inverse = jax.tree.map(lambda array: np.asarray(array)[..., None], found)
             run = run._replace(descent=advance(run.descent, *evaluated, *run[2:], inverse))
         return run
+
+    def gradient_in_factor(self, statistics: Packed, factor: Floats, aux: Any) -> Floats:
+        dataset = self.structure.dataset(take_lanes(statistics.unpack(), 0))
+        slopes = Evaluation(dataset, self.covariance.by_grouping(factor[..., 0])).gradient()
+        return linalg.block_diag(*slopes)[..., None]
 
     def second_try(self, statistics: Packed, basis: Floats, x: Floats, aux: Any) -> Floats:
         """Where SciPy's L-BFGS ends."""
