@@ -40,6 +40,7 @@ if TYPE_CHECKING:  # For editors and type checkers, which cannot follow __getatt
     from jaxmix.studies import layouts as layouts
     from jaxmix.studies.runner import load_study as load_study
     from jaxmix.studies.runner import study as study
+    from jaxmix.studies.size_search import sample_size as sample_size
 
 __version__ = "0.3.0"
 
@@ -64,6 +65,7 @@ _NAMES_BY_MODULE = {
     "screening": ["Screening", "screen", "dsd", "best_settings"],
     "mediation": ["Mediation", "mediate"],
     "studies.runner": ["study", "load_study"],
+    "studies.size_search": ["sample_size"],
     "studies": ["layouts"],
 }
 _MODULE_BY_NAME = {name: module for module, names in _NAMES_BY_MODULE.items() for name in names}

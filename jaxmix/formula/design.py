@@ -79,7 +79,7 @@ def evaluate(expression: Expression, frame: pd.DataFrame, fitted: pd.DataFrame |
 
 
 def _build(expression: Expression, evaluator: Evaluator) -> tuple[Design, Floats]:
-    rows = len(evaluator.frame)
+    rows, evaluator.contrasts = len(evaluator.frame), expression.contrasts
     values: dict[Node, _Value] = {}
     spanned: set[frozenset[Node]] = set()
     terms, blocks, width = [], [], 0

@@ -11,7 +11,7 @@ from jaxmix.data.columns import Factor, check_not_numbers, factor, finite, is_nu
 from jaxmix.data.frames import select
 from jaxmix.errors import DataError, FormulaError, JaxmixError, listed
 from jaxmix.formula.bases import Basis, State
-from jaxmix.formula.coding import Coded, Contrast, position
+from jaxmix.formula.coding import UNSTATED, Coded, Contrast, position, read_contrast
 from jaxmix.formula.functions import ELEMENTWISE, FACTORS, LEARNING, OTHERS, of_one, of_two, split_arguments
 from jaxmix.formula.syntax import Node
 from jaxmix.formula.tokens import CONSTANTS
@@ -27,6 +27,9 @@ TRUTHS = pd.Index([False, True])
 class Evaluator:
     """Computes with one frame. It fills `levels`, `states` and `types` from the fitted data, and then obeys them."""
 
+    contrasts: tuple[tuple[str | None, Contrast], ...] = ()
+    """Those of an `Expression`."""
+
     def __init__(
         self, frame: pd.DataFrame, levels: dict[str, pd.Index], states: dict[str, State], types: Mapping[Any, Any] = {}
     ) -> None:
@@ -35,18 +38,34 @@ class Evaluator:
     def term_factor(self, node: Node) -> Floats | Basis | Coded:
         """Compute one factor of a term. New data are taken as the fitted data were, whatever their own types."""
         with _own_errors(node):
-            value = self.value(node)
-            if isinstance(value, Basis | Coded):
-                return value
-            state = self.states.setdefault(f"use of {node}", {})
-            if not state:
-                state["use"] = _use(value)
-            if state["use"] == "labels":
-                return Coded(self.column_factor(value))
-            values = self.per_row(value, node)
-            if state["use"] == "numbers":
-                return values
-            return Coded(self.truths(values, node), logical=True)
+            value = self._factor_value(node)
+            return self._recoded(value, node) if isinstance(value, Coded) else value
+
+    def _factor_value(self, node: Node) -> Floats | Basis | Coded:
+        value = self.value(node)
+        if isinstance(value, Basis | Coded):
+            return value
+        state = self.states.setdefault(f"use of {node}", {})
+        if not state:
+            state["use"] = _use(value)
+        if state["use"] == "labels":
+            return Coded(self.column_factor(value))
+        values = self.per_row(value, node)
+        if state["use"] == "numbers":
+            return values
+        return Coded(self.truths(values, node), logical=True)
+
+    def _recoded(self, value: Coded, node: Node) -> Coded:
+        """A contrast in the formula goes before one for the whole model."""
+        column = node.parts[0] if node.is_call(*FACTORS) else node
+        for name, contrast in self.contrasts:
+            if name in (None, column.text) and value.contrast is UNSTATED:
+                value = value._replace(contrast=contrast)
+            elif name == column.text:
+                raise ValueError(f"'{name}' has a contrast both in the formula and in contrasts=")
+        if value.contrast.codes:
+            value.columns("", False)
+        return value
 
     def truths(self, values: Floats, node: Node) -> Factor:
         if not np.all((values == 0) | (values == 1)):
@@ -150,8 +169,9 @@ class Evaluator:
             state = self.states.setdefault(str(node), {})
             codes, levels = recode(column, state["levels"]) if state else factor(column)
             state["levels"] = levels
+        contrast = read_contrast(contrast) if isinstance(contrast, list) else contrast
         if not isinstance(contrast, Contrast | None):
-            raise ValueError("the second argument is a contrast, such as Sum or Treatment('control')")
+            raise ValueError("the second argument is a contrast, such as Sum, Treatment('control') or c(-0.5, 0.5)")
         if contrast is not None and contrast.base is not None:
             position(contrast.base, levels)
         ranked = list(range(len(levels)))
@@ -161,7 +181,7 @@ class Evaluator:
             ranked = [position(level, levels) for level in (order if isinstance(order, list) else [order])]
             if sorted(ranked) != list(range(len(levels))):
                 raise ValueError(f"levels must list each of {listed(levels)} once")
-        return Coded(Factor(np.argsort(ranked)[codes], levels[ranked]), contrast or Contrast())
+        return Coded(Factor(np.argsort(ranked)[codes], levels[ranked]), contrast or UNSTATED)
 
 
 def _has_labels(value: Any) -> bool:

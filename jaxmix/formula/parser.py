@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 
 from jaxmix.errors import FormulaError
+from jaxmix.formula.coding import Contrast
 from jaxmix.formula.functions import FACTORS, LEARNING, check_arithmetic, operands
 from jaxmix.formula.syntax import Node, parse
 from jaxmix.formula.terms import Product, expand
@@ -27,11 +28,15 @@ _OTHER_STRUCTURES = {
 
 @dataclass(frozen=True)
 class Expression:
-    """A part of a formula: its text, the columns that it names, and those that it only ever wraps in `C()`."""
+    """A part of a formula: its text, the columns that it names, and those that it only ever wraps in `C()`.
+
+    `contrasts` code its factors where the text does not: each for a column, or under None for all.
+    """
 
     text: str
     variables: tuple[str, ...]
     categorical: frozenset[str] = frozenset()
+    contrasts: tuple[tuple[str | None, Contrast], ...] = ()
 
     def __str__(self) -> str:
         return self.text

@@ -27,7 +27,7 @@ from numpy.typing import NDArray
 from jaxmix.data.columns import Factor, is_numeric, numeric, positions, recode
 from jaxmix.data.conversion import standard
 from jaxmix.formula.bases import State
-from jaxmix.formula.coding import Coded, Contrast
+from jaxmix.formula.coding import UNSTATED, Coded, Contrast, read_contrast
 from jaxmix.formula.design import Block, Design, factor_columns, interaction
 from jaxmix.formula.evaluation import TRUTHS, Evaluator
 from jaxmix.formula.functions import FACTORS, HOST_ONLY, LEARNING, operands
@@ -49,6 +49,7 @@ class _Plan(NamedTuple):
     scalars: tuple[tuple[str, float], ...]
     levels: tuple[tuple[str, tuple[Any, ...]], ...]
     logical: frozenset[str]
+    contrasts: tuple[tuple[str | None, Contrast], ...]
 
 
 @jax.tree_util.register_dataclass
@@ -92,6 +93,7 @@ class _VaryingEvaluator(Evaluator):
         levels = {key: pd.Index(labels) for key, labels in source.plan.levels}
         super().__init__(pd.DataFrame(), levels, dict(source.states))
         self.plan, self.covariates, self.xp = source.plan, covariates, namespace(*covariates.values())
+        self.contrasts = source.plan.contrasts
         self.unknown: list[Any] = []
         self.constants = {**source.operands, **dict(source.plan.scalars)}
 
@@ -137,7 +139,9 @@ class _VaryingEvaluator(Evaluator):
             distances = abs(values[None] - numbers[:, None, None])
             codes = distances.argmin(axis=0)
             self.unknown.append(~(distances.min(axis=0) <= 1e-14 * abs(values)))
-        return Coded(Factor(codes, levels), contrast or Contrast())
+        return Coded(
+            Factor(codes, levels), read_contrast(contrast) if isinstance(contrast, list) else contrast or UNSTATED
+        )
 
 
 def varying_matrices(parts: Sequence[Part], frame: pd.DataFrame, names: Collection[str]) -> list[VaryingMatrix]:
@@ -186,7 +190,9 @@ def _prepare(part: Part, frame: pd.DataFrame, names: frozenset[str], coded: Mapp
     else:
         flags = (varies(part.tree),)
     on_device = calls.isdisjoint(HOST_ONLY)
-    plan = _Plan(names, blocks, on_device, tuple(scalars.items()), tuple(levels.items()), frozenset(logical))
+    plan = _Plan(
+        names, blocks, on_device, tuple(scalars.items()), tuple(levels.items()), frozenset(logical), fitted.contrasts
+    )
     return VaryingMatrix(factors, constants, states, flags, plan)
 
 
@@ -196,7 +202,9 @@ def _columns(node: Node) -> list[Node]:
 
 def _fitted(part: Part, frame: pd.DataFrame) -> Evaluator:
     if isinstance(part, Design):
-        return Evaluator(frame, dict(part.levels), dict(part.states))
+        evaluator = Evaluator(frame, dict(part.levels), dict(part.states))
+        evaluator.contrasts = part.expression.contrasts
+        return evaluator
     evaluator = Evaluator(frame, {}, {})
     evaluator.numbers(part.tree)
     return evaluator

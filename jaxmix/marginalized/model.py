@@ -17,6 +17,7 @@ from jaxmix.data.params import Params
 from jaxmix.errors import DataError, FormulaError, ModelError, check_choice, silenced, suggestion
 from jaxmix.formula.design import evaluate
 from jaxmix.formula.parser import Formula, parse_formula
+from jaxmix.formula.rewriting import with_contrasts
 from jaxmix.inference.likelihood_ratio import NullDistribution
 from jaxmix.marginalized import simulation
 from jaxmix.marginalized.base import PanelModel
@@ -51,7 +52,7 @@ class MREM(PanelModel):
     ordinal one and the baseline of a nominal one. The response column may be absent until it is needed.
     """
 
-    discrete = True
+    discrete = takes_labels = True
 
     def __init__(
         self,
@@ -62,16 +63,19 @@ class MREM(PanelModel):
         family: str = "binary",
         dependence: Dependence | Mapping[str, Any] | str | None = None,
         categories: Sequence[Any] | None = None,
+        *,
+        contrasts: Any = None,
     ) -> None:
         family = "binary" if family == "binomial" else family
         check_choice("family", family, response.FAMILIES)
-        self.formula, self.dependence = parse_formula(formula), as_dependence(dependence)
+        parsed, self.dependence = parse_formula(formula), as_dependence(dependence)
         self.group, self.time, self.family = group, time, family
-        _check_arguments(self.formula, group, time, family, self.dependence)
+        _check_arguments(parsed, group, time, family, self.dependence)
         whole, formulas = as_frame(data), self.dependence.formulas
-        absent = [name for name in self.formula.response_columns if name not in whole.columns]
-        needed = [*self.formula.predictor_columns, *dependence_columns(formulas), group, *([time] if time else [])]
-        self.rows = complete_rows(whole, needed if absent else [*self.formula.response_columns, *needed], to_fit=True)
+        absent = [name for name in parsed.response_columns if name not in whole.columns]
+        needed = [*parsed.predictor_columns, *dependence_columns(formulas), group, *([time] if time else [])]
+        self.rows = complete_rows(whole, needed if absent else [*parsed.response_columns, *needed], to_fit=True)
+        self.formula = with_contrasts(parsed, contrasts, self.rows.frame)
         self._absence = absent and f"The data have no column '{absent[0]}'. {suggestion(absent[0], whole.columns)}"
         self.categories, self._codes = self._read_response(whole, categories)
         self.panel = Panel(self.rows.frame, group, time, self.dependence)
@@ -95,6 +99,16 @@ class MREM(PanelModel):
         else:
             categories = response.declared(self.family, name, listed, values)
         return categories, categories.checked_code(values, frame.index, stand_ins=False)
+
+    def _data_for(self, frame: pd.DataFrame, rows: Any) -> pd.DataFrame:
+        """The rows of missed visits stay, with an empty response, where the dependence reads its covariates there."""
+        whole, names = self._arguments["data"], list(self.formula.response_columns)
+        is_needed = dependence_columns(self.dependence.formulas) and self.rows.total > self.nobs
+        if whole is None or not is_needed or self._absence:
+            return frame
+        whole = as_frame(whole)
+        changed = frame[[*names, *frame.columns.difference(self.rows.frame.columns)]].set_axis(self.rows.kept[rows])
+        return whole.assign(**changed.reindex(range(len(whole))).set_axis(whole.index))
 
     def _check_sd(self, columns: Columns) -> None:
         if Structure(kind=self.dependence.kind).is_shared:
@@ -128,6 +142,12 @@ class MREM(PanelModel):
         if self._codes is None:
             raise DataError(self._absence)
         return self._codes
+
+    @property
+    def response(self) -> NDArray[Any]:
+        """The data's own response, as the numbers that `simulate` returns."""
+        codes = self._own_codes()
+        return self.parameters.categories.numbers[codes]
 
     def columns_for(self, covariates: Mapping[str, NDArray[Any]], datasets: slice | Ints) -> Columns:
         """The model's own columns, or those of some datasets of a batch with `covariates`."""
@@ -185,7 +205,7 @@ class MREM(PanelModel):
         columns = self.terms.varied(frame, {k: v[None] for k, v in filled.items()}) if varied else self.terms.columns
         frame = frame.assign(**{name: _like(frame[name], own) for name, own in filled.items()})
         settings = self.group, self.time, self.family, self.dependence, parameters.categories.labels
-        alone = MREM(self.formula.text, frame[present], *settings)
+        alone = MREM(self.formula.text, frame[present], *settings, contrasts=self.contrasts)
         refit = fit_batch(alone, values[None, present], {}, None)
         unseen = unseen_directions(parameters, columns, self.panel.by_step(np.where(present, 0, -1)[None]) >= 0)[0]
         estimable = is_estimable(parameters.jacobian(np.full(parameters.count, 0.5)), unseen)
@@ -286,6 +306,8 @@ def mrem(
     family: str = "binary",
     dependence: Dependence | Mapping[str, Any] | str | None = None,
     categories: Sequence[Any] | None = None,
+    *,
+    contrasts: Any = None,
 ) -> MREMFit:
     """Fit a marginalized random-effects model. The arguments are those of `MREM`."""
-    return MREM(formula, data, group, time, family, dependence, categories).fit()
+    return MREM(formula, data, group, time, family, dependence, categories, contrasts=contrasts).fit()

@@ -1,13 +1,13 @@
 """Contrasts and F tests for a batch of fits of a regression."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
 import pandas as pd
 
-from jaxmix.errors import ModelError
+from jaxmix.errors import DataError, ModelError, suggestion
 from jaxmix.inference.adjustments import NAMES, adjusted, read_adjustment
 from jaxmix.inference.alternatives import Alternative
 from jaxmix.inference.contrasts import independent_rows, read_contrasts
@@ -38,6 +38,7 @@ class RegressionBatch(BatchFit):
     _to_coef: Floats
     _vcov: Floats
     _refits: tuple[tuple[Ints, Self], ...] = ()
+    _fit_one: Callable[[int, Any], Any] | None = None
     shares_design = True
     """Whether every dataset has the model's own rows and predictors."""
 
@@ -46,6 +47,21 @@ class RegressionBatch(BatchFit):
         step = max(1, _VALUES_AT_ONCE // (len(pairs.first) * len(self.names)))
         chunks = (slice(first, first + step) for first in range(0, len(self), step))
         return np.concatenate([reduce(own, Covariances(pairs.of(self._vcov[..., own]))) for own in chunks], axis=-1)
+
+    def name_datasets(self, labels: pd.Index, fit_one: Callable[[int, Any], Any]) -> None:
+        """`fit_one` gives the single fit of a dataset, from its position and its name."""
+        self.labels, self._fit_one = labels.rename("dataset"), fit_one
+
+    def __getitem__(self, name: Any) -> Any:
+        """The full fit of one response of `fit_each`."""
+        if self._fit_one is None:
+            raise ModelError("Only a batch from fit_each keeps its responses. For one dataset, use model.fit(Y[i]).")
+        if name not in self.labels:
+            raise DataError(f"The batch has no response '{name}'. {suggestion(name, self.labels)}")
+        return self._fit_one(self.labels.get_loc(name), name)
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.labels)
 
     def put(self, which: Ints, refit: Self, estimable: Bools | None = None) -> None:
         super().put(which, refit, estimable)

@@ -2,13 +2,18 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import pandas as pd
+from scipy import special
 
-from jaxmix.errors import ModelError, check_choice
+from jaxmix.errors import DataError, ModelError, check_choice, listed, silenced
+from jaxmix.formula.syntax import parse
+from jaxmix.formula.terms import parse_terms
+from jaxmix.inference.likelihood_ratio import likelihood_ratio
 from jaxmix.inference.uncertainty import JointTest, Uncertainty
 from jaxmix.inference.wald import check_level
 from jaxmix.numerics.arrays import Floats
@@ -93,6 +98,51 @@ class RegressionFit(Fit):
         rows, names, notes = simple_effects(self.model.fixed_effects, by, at or {})
         table = anova({label: self.model.on_coefficients(own) for label, own in rows.items()}, notes, test)
         table.index.names = [*names, "term"]
+        return NotedTable.of(table)
+
+    def update(self, formula: str | None = None, **arguments: Any) -> Self:
+        """Fit again with another formula, in which a dot stands for what it had, or with other arguments.
+
+        Without `data`, the fit keeps its own rows, less those that lack a value in a new column.
+        """
+        model = self.model.rebuilt(formula, **arguments)
+        responses = {str(parse(own.formula_text).parts[0]) for own in (self.model, model)}
+        if "data" in arguments or len(responses) > 1 or self._is_own_response:
+            return model.fit()
+        is_cut = model.rows.total == self.nobs
+        return model.fit(self.response[model.rows.kept if is_cut else np.isin(self.model.rows.kept, model.rows.kept)])
+
+    @property
+    def _is_own_response(self) -> bool:
+        """Whether the data's response was fitted, and not one that was given to `fit`."""
+        with suppress(DataError):
+            return np.array_equal(self.model.response, self.response)
+        return False
+
+    def drop1(self) -> pd.DataFrame:
+        """The likelihood-ratio test of each fixed term that no other contains, from ML fits to the same rows."""
+        was_reml = bool(getattr(self, "reml", False))
+        terms = [term for term in parse_terms(self.model.fixed_effects.design.expression.text) if term]
+        factors = {":".join(map(str, term)): set(map(str, term)) for term in terms}
+        with silenced():
+            fits = {"(none)": self.update(reml=False) if was_reml else self}
+            for term, own in factors.items():
+                if not any(own < other for other in factors.values()):
+                    fits[term] = fits["(none)"].update(f". ~ . - {term}")
+        table = pd.DataFrame(
+            {name: [getattr(fit, name) for fit in fits.values()] for name in ("npar", "loglik", "aic")}
+        )
+        df, converged = table["npar"][0] - table.pop("npar"), np.array([fit.converged for fit in fits.values()])
+        statistic = np.where(
+            (df > 0) & converged & converged[0], likelihood_ratio(table["loglik"], table["loglik"][0]), np.nan
+        )
+        table = table.assign(df=df, statistic=statistic, p=special.chdtrc(df, statistic))
+        table.index = pd.Index(list(fits), name="dropped")
+        failed = [name for name, fit in fits.items() if not fit.converged]
+        table.attrs["notes"] = [
+            *["The models were refitted by ML."] * was_reml,
+            *[f"The fit without {listed(failed)} did not converge, so it gives no test."] * bool(failed),
+        ]
         return NotedTable.of(table)
 
     def emmeans(

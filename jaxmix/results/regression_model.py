@@ -1,19 +1,130 @@
 """What the models share whose mean is a regression on the terms of a formula."""
 
+import inspect
 from abc import abstractmethod
+from collections.abc import Mapping
 from functools import cached_property
 from itertools import permutations
+from typing import Any, ClassVar, Self
 
-from jaxmix.errors import check_choice
+import pandas as pd
+from numpy.typing import ArrayLike
+
+from jaxmix.data.frames import Data, as_frame, select
+from jaxmix.errors import DataError, check_choice
 from jaxmix.formula.parser import Expression
+from jaxmix.formula.rewriting import updated
+from jaxmix.formula.syntax import parse
 from jaxmix.inference.anova import TermHypotheses, term_hypotheses
 from jaxmix.inference.fixed_effects import FixedEffects
-from jaxmix.numerics.arrays import Floats
+from jaxmix.numerics.arrays import Floats, Ints
+from jaxmix.results import columnwise
 from jaxmix.results.model import Model
+from jaxmix.results.regression_batch import RegressionBatch
+
+_BY_ROW = ("weights", "offset")
+_BY_COLUMN = ("contrasts", "known")
 
 
 class RegressionModel(Model):
-    """A model whose batch is a `RegressionBatch`."""
+    """A model with a `formula` and `data`, whose batch is a `RegressionBatch`.
+
+    It remembers its arguments, so that it can be built again with changes. A pickle keeps only the columns in use.
+    """
+
+    takes_labels = False
+    """Whether a batch's responses may be text."""
+
+    _arguments: dict[str, Any]
+    __signature__: ClassVar[inspect.Signature]
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        model, arguments = super().__new__(cls), dict(zip(cls.__signature__.parameters, args, strict=False)) | kwargs
+        model.__dict__["_arguments"] = {name: _snapshot(value) for name, value in arguments.items()}
+        return model
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        # Without this, `inspect` and editors would show the arguments of `__new__`.
+        own = inspect.signature(cls.__init__)
+        cls.__signature__ = own.replace(parameters=list(own.parameters.values())[1:])
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_arguments": self._on_own_rows(slice(None)) | {"data": None}}
+
+    @property
+    def formula_text(self) -> str:
+        return self._arguments["formula"]
+
+    @property
+    def contrasts(self) -> Any:
+        return self._arguments.get("contrasts")
+
+    def _on_own_rows(self, rows: Ints | slice) -> dict[str, Any]:
+        """The arguments, with those that are arrays cut to some of the rows in use."""
+        arrays = [name for name in _BY_ROW if not isinstance(self._arguments.get(name), str | None)]
+        return self._arguments | {name: self.rows.frame[f"({name})"].to_numpy()[rows] for name in arrays}
+
+    def rebuilt(
+        self,
+        change: str | None = None,
+        *,
+        rows: Ints | slice = slice(None),
+        columns: Mapping[str, ArrayLike] = {},
+        **arguments: Any,
+    ) -> Self:
+        """This model with a `change` of formula and other arguments, on some of its `rows` and with more `columns`.
+
+        Any other new column is taken from the data that the model was given. With `data`, those are not used.
+        """
+        formula = arguments.pop("formula", None) or (
+            updated(self.formula_text, change) if change else self.formula_text
+        )
+        named = _columns_in(formula)
+        own = self._arguments if "data" in arguments else self._on_own_rows(rows)
+        lost = set(_columns_in(self.formula_text)) - set(named)
+        for name in (name for name in _BY_COLUMN if isinstance(own.get(name), Mapping)):
+            own = own | {name: {key: value for key, value in own[name].items() if key not in lost} or None}
+        if "data" not in arguments:
+            frame, whole = self.rows.frame.assign(**columns), self._arguments["data"]
+            for value in arguments.values():
+                named += _columns_in(value) if isinstance(value, str) and set(value) & set("~|") else [value]
+            if whole is not None and (new := [name for name in named if isinstance(name, str) and name not in frame]):
+                whole = as_frame(whole)
+                added = select(whole, [name for name in new if name in whole])
+                frame = frame.assign(**{name: column.array[self.rows.kept] for name, column in added.items()})
+            elif new := [
+                name for name in _columns_in(formula) if name not in [*frame, *_columns_in(self.formula_text)]
+            ]:
+                raise DataError(f"This model was saved without the column '{new[0]}'. Give data= again.")
+            arguments["data"] = self._data_for(frame.iloc[rows], rows)
+        return type(self)(**own | arguments | {"formula": formula})
+
+    def _data_for(self, frame: pd.DataFrame, rows: Ints | slice) -> pd.DataFrame:
+        """The data of a model that is to use `frame`, which holds some of this one's `rows`."""
+        return frame
+
+    def without_response(self) -> Self:
+        """This model with the rows that it dropped only for lack of a response."""
+        name = _columns_in(self.formula_text)[0]
+        if name not in self.rows.incomplete_columns:
+            return self
+        if self._arguments["data"] is None:
+            raise DataError(f"This model was saved without the rows that lack '{name}'. Build it again.")
+        return self.rebuilt(data=as_frame(self._arguments["data"]).drop(columns=name))
+
+    def fit_each(self, responses: Data) -> RegressionBatch:
+        """Fit each column of a frame that has the data's rows. A missing value takes that row from that fit alone.
+
+        The datasets take the columns' names, and `batch[name]` is a column's full fit.
+        """
+        return columnwise.fit_each(self, responses)
+
+    def scan(
+        self, predictors: Data, y: ArrayLike | None = None, *, adjust: str | None = "fdr", level: float = 0.95
+    ) -> pd.DataFrame:
+        """Add each column of a frame in turn to the fixed part, fit the whole model again, and test that predictor."""
+        return columnwise.scan(self, predictors, y, adjust, level)
 
     @property
     @abstractmethod
@@ -45,3 +156,14 @@ class RegressionModel(Model):
         """Whether any term is contained in another."""
         terms = [set(term.factors) for term in self.fixed_effects.design.terms if term.factors]
         return any(one < other for one, other in permutations(terms, 2))
+
+
+def _snapshot(value: Any) -> Any:
+    """pandas copies a frame's values only once the caller changes them."""
+    if isinstance(value, pd.DataFrame):
+        return value.copy(deep=False)
+    return dict(value) if isinstance(value, dict) else value
+
+
+def _columns_in(formula: str) -> list[str]:
+    return [node.text for node in parse(formula).walk() if node.kind == "column"]

@@ -17,9 +17,20 @@ from jaxmix.errors import DataError, ModelError, SizeLimitError, listed
 from jaxmix.numerics.arrays import Ints
 from jaxmix.studies import keys
 
-__all__ = ["crossed", "extend", "independent", "longitudinal", "nested", "split_plot"]
+__all__ = [
+    "counterbalanced",
+    "crossed",
+    "extend",
+    "independent",
+    "longitudinal",
+    "nested",
+    "split_plot",
+    "stepped_wedge",
+]
 
 MOST_ROWS = 20_000_000
+
+_MOST_CONDITIONS = 16
 
 Levels = int | Sequence[Any]
 Factors = Mapping[str, Levels]
@@ -77,8 +88,49 @@ def independent(rows: int, between: Factors | None = None) -> pd.DataFrame:
     return arms.iloc[positions % len(arms)].reset_index(drop=True)
 
 
-def extend(data: Data, size: int, along: str | None = None, groups: Sequence[str] = ()) -> pd.DataFrame:
+def counterbalanced(subjects: int, items: int, conditions: Factors, repeats: int = 1) -> pd.DataFrame:
+    """Each `subject` sees every `item` in one combination of the `conditions`, which a Latin square rotates.
+
+    Subjects take the square's rows, their `list`, in turn.
+    """
+    _check_distinct(["subject", "list", "item", *_some(conditions, "conditions")])
+    cells, sizes = (
+        crossed(conditions),
+        {"subject": keys.whole(subjects, "subjects"), "item": keys.whole(items, "items")},
+    )
+    if min(sizes.values()) < len(cells):
+        raise ModelError(f"A Latin square of {len(cells)} conditions needs at least as many subjects and items.")
+    frame = crossed(sizes, repeats)
+    subject, item = (frame[name].cat.codes.to_numpy(int) for name in sizes)
+    frame.insert(1, "list", _labels(len(cells)).take(subject % len(cells)))
+    return frame.join(cells.iloc[(subject + item) % len(cells)].reset_index(drop=True))
+
+
+def stepped_wedge(clusters: int, steps: int, size: int = 1, baseline: int = 1, cohort: bool = False) -> pd.DataFrame:
+    """After `baseline` periods, one more `sequence` of clusters becomes `treated` in each of `steps` periods.
+
+    A `cluster` has `size` rows in each `period`, which is also the number `time`. In a `cohort` they are the same
+    subjects in every period. `exposure` counts the periods of treatment so far.
+    """
+    steps, baseline = keys.whole(steps, "steps"), keys.whole(baseline, "baseline", least=0)
+    size, clusters = keys.whole(size, "size"), keys.whole(clusters, "clusters", least=steps)
+    cluster, time, member = _combinations([clusters, baseline + steps, size])
+    exposure = np.maximum(time - baseline - cluster % steps + 1, 0)
+    columns = {"cluster": _labels(clusters).take(cluster), "sequence": _labels(steps).take(cluster % steps)}
+    columns |= {"subject": _labels(clusters * size).take(cluster * size + member)} if cohort else {}
+    columns |= {"period": _labels(baseline + steps).take(time), "time": time.astype(float)}
+    return pd.DataFrame(columns | {"treated": np.sign(exposure).astype(float), "exposure": exposure.astype(float)})
+
+
+def extend(
+    data: Data,
+    size: int | Sequence[int] | Mapping[str, int],
+    along: str | Sequence[str] | None = None,
+    groups: Sequence[str] = (),
+) -> pd.DataFrame:
     """Grow or shrink a design to `size` levels of the column `along`, or without it to `size` rows.
+
+    For several columns, such as subjects and items, give a list of each, or `size` as a dict by column.
 
     The new levels are copies of the old ones. Copies are spread evenly over the data's order, so that arms keep
     their shares, also in data that are sorted by arm. Those of the grouping columns `groups` that are nested in
@@ -86,7 +138,20 @@ def extend(data: Data, size: int, along: str | None = None, groups: Sequence[str
 
     A column of numbers or dates that is not among `groups`, such as a time, goes on in its own even steps.
     """
-    frame, size = as_frame(data), keys.whole(size, "size")
+    if isinstance(size, Mapping) and along is None:
+        along, size = list(size), list(size.values())
+    frame, columns, sizes = as_frame(data), keys.as_list(along), keys.as_list(size)
+    if len(columns) != len(sizes) or len(set(columns)) < len(columns):
+        raise ModelError(f"size must have one number for each of the different columns in along, not {size!r}.")
+    for column, count in zip(columns, sizes, strict=True):
+        frame = _extended(frame, keys.whole(count, "size"), column, groups, [other for other in columns if other != column])
+    for column, count in zip(columns[:-1], sizes, strict=False):
+        if frame[column].nunique() != count:
+            raise ModelError(f"The columns {listed(columns)} are not crossed, so one's size changes the other's.")
+    return frame
+
+
+def _extended(frame: pd.DataFrame, size: int, along: str | None, groups: Sequence[str], others: list[str]) -> pd.DataFrame:
     column = None if along is None else select(frame, [along])[along]
     names = keys.texts(groups, "groups")
     is_measure = column is not None and column.dtype.kind in "iufMm" and along not in names
@@ -95,7 +160,7 @@ def extend(data: Data, size: int, along: str | None = None, groups: Sequence[str
         raise DataError("The data have no rows to copy.")
     counts = np.bincount(codes[codes >= 0])
     _checked_rows([size, round(counts.mean())])
-    labels, copied = _labels(size), _copied_levels(frame, codes, size)
+    labels, copied = _labels(size), _copied_levels(_with_conditions(frame, codes, others), codes, size)
     if is_measure:
         # Where no groups are stated, whole numbers may as well be the identifiers of subjects.
         may_be_labels = not names and levels.dtype.kind in "iuf" and not np.mod(levels, 1).any()
@@ -142,6 +207,20 @@ def _check_untied(frame: pd.DataFrame, codes: Ints, size: int, along: str) -> No
             f"Column '{name}' is set by along = '{along}', so it has no values for the new levels. Compute it in the "
             "formula, or give the whole design as data."
         )
+
+
+def _with_conditions(frame: pd.DataFrame, codes: Ints, others: list[str]) -> pd.DataFrame:
+    """Add what each level is like at the first level of the `others`, such as an item's condition for one subject.
+
+    Evenly spaced copies would otherwise fall in step with a Latin square, and favour some of its columns.
+    """
+    if not others:
+        return frame
+    columns = pd.DataFrame(select(frame, others))
+    is_first = (columns == columns.iloc[0]).all(axis=1).to_numpy()
+    few = frame.loc[is_first, frame.nunique() <= _MOST_CONDITIONS].drop(columns=others, errors="ignore")
+    seen = few.groupby(codes[is_first]).first().reindex(codes).set_axis(frame.index)
+    return pd.concat([frame, seen], axis=1, ignore_index=True)
 
 
 def _copied_levels(frame: pd.DataFrame, codes: Ints, size: int) -> Ints:

@@ -79,6 +79,9 @@ def pilot_recipe(pilot: Fit) -> Recipe:
     model = pilot.model
     parameters = [p for p in inspect.signature(type(model)).parameters.values() if p.name != "data"]
     recipe = {"type": type(model), **{p.name: _argument(model, p.name) for p in parameters if hasattr(model, p.name)}}
+    # Naming an option that was not used would make a stored folder look like another study's.
+    unused = [p.name for p in parameters if p.kind == p.KEYWORD_ONLY and recipe.get(p.name) is None]
+    recipe = {name: value for name, value in recipe.items() if name not in unused}
     if all(p.name in recipe or p.default is None for p in parameters):
         with suppress(JaxmixError):
             twin = build_model(recipe, model.rows.frame, "model").fit(pilot.response)
@@ -149,10 +152,10 @@ def group_columns(models: Mapping[str, Recipe]) -> list[str]:
 
 
 def pure_groups(models: Mapping[str, Recipe], along: Any) -> list[str]:
-    """The groups to relabel in a design that is extended `along` a column. A predictor keeps its values."""
+    """The groups to relabel in a design that is extended `along` some columns. A predictor keeps its values."""
     formulas = [formula for key, recipe in models.items() if (formula := formula_of(recipe, key))]
-    is_predictor = any(along in formula.predictor_columns for formula in formulas)
-    return [name for name in group_columns(models) if not (is_predictor and name == along)]
+    predictors = [name for name in keys.as_list(along) if any(name in own.predictor_columns for own in formulas)]
+    return [name for name in group_columns(models) if name not in predictors]
 
 
 def label_columns(models: Mapping[str, Recipe]) -> list[str]:

@@ -86,14 +86,17 @@ class StudyResult(Summarized):
     def sample_size(self, power: float = 0.8, along: str | None = None, term: str | None = None) -> pd.DataFrame:
         """The smallest value of the grid variable `along` from which on each test has the power.
 
-        It is NaN where no size on the grid has it. `interpolated` lies between two sizes, and `lower` and `upper`
-        are its 95% Monte Carlo limits.
+        It is NaN where no size on the grid has it, and `reason` says why. `interpolated` lies between two sizes, and
+        `lower` and `upper` are its 95% Monte Carlo limits.
         """
         along, others = size_variable(self.scenarios, self.manifest["axes"], along)
+        target = keys.probability(power, "power")
+        return smallest_sizes(self.power_curves(term), target, along, others, self.manifest["alpha"])
+
+    def power_curves(self, term: str | None) -> pd.DataFrame:
+        """The table `power` with every variable of the grid, for all terms or for one."""
         curves = self.wide("power")
-        if term is not None:
-            curves = curves[curves["term"] == keys.choice(term, "term", curves["term"].unique())]
-        return smallest_sizes(curves, keys.probability(power, "power"), along, others)
+        return curves if term is None else curves[curves["term"] == keys.choice(term, "term", curves["term"].unique())]
 
     def plot(
         self,

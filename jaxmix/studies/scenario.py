@@ -79,7 +79,8 @@ class Setup:
         weights = [recipe.get("weights") for recipe in [scenario.model or {}, *scenario.candidates.values()]]
         for name in self.covariates.keys() & {name for name in weights if isinstance(name, str)}:
             self.design[name] = self.design[name].replace(0, 1)
-        self.loss = read_loss(self.design, **keys.arguments(read_loss, scenario.missing, "missing", given=["design"]))
+        missing = keys.arguments(read_loss, scenario.missing, "missing", given=["design", "drawn"])
+        self.loss = read_loss(self.design, self.covariates, **missing)
 
         self._latest: tuple[int, Placed[Samplers]] | None = None
         self._built: dict[str, Model] = {}

@@ -178,7 +178,8 @@ def _completed_design(parts: Mapping[str, Any], files: _Files) -> recipes.Recipe
     if "data" not in design:
         return design
     models = {"model": parts["model"] or {}} | {f"candidates.{name}": r for name, r in parts["candidates"].items()}
-    groups = {"groups": recipes.pure_groups(models, design.get("along"))} if design.get("layout") == "extend" else {}
+    along = list(design["size"]) if isinstance(design.get("size"), Mapping) else design.get("along")
+    groups = {"groups": recipes.pure_groups(models, along)} if design.get("layout") == "extend" else {}
     return {**groups, **design, "data": files.read(design["data"], "design.data", recipes.label_columns(models))}
 
 

@@ -57,7 +57,10 @@ def summarize(result: Study) -> Summary:
         sizes = result.sample_size(**report["sample_size"])
         title = f"Smallest sample with power {report['sample_size'].get('power', 0.8):g}"
         labelled = sizes.set_index(list(sizes.columns[: sizes.columns.get_loc("term") + 1]))
-        tables[title] = _written(labelled, result.manifest["replicates"])
+        tables[title] = _written(labelled.drop(columns="reason"), result.manifest["replicates"])
+        notes += sizes.attrs.get("notes", [])
+        blank = labelled["reason"][labelled["reason"] != ""].head(MOST_ROWS)
+        notes += [f"For {', '.join(map(str, labels))}, {reason}." for labels, reason in blank.items()]
         notes.append(
             "The smallest sample is a size on the grid. Where none has the power it is blank, and the power shown is "
             "that of the largest. 'interpolated' lies between two sizes on the grid, and 'lower' and 'upper' are its "

@@ -30,6 +30,10 @@ def command(
     extend: Annotated[bool, typer.Option("--extend", help="Add replicates to the same study's folder.")] = False,
     chunk: Annotated[int | None, typer.Option(help="Datasets for each task. [default: what suits the device]")] = None,
     progress: Annotated[bool, typer.Option(help="Show a progress bar on standard error.")] = True,
+    search: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Search for the value of $NAME that gives the power.")
+    ] = None,
+    step: Annotated[int, typer.Option(help="With --search, try only multiples of this.")] = 1,
     list_shipped: Annotated[bool, typer.Option("--list", help="List the shipped studies.")] = False,
     show: Annotated[bool, typer.Option("--show", help="Print the study's TOML, to start one's own from.")] = False,
 ) -> None:
@@ -47,6 +51,15 @@ def command(
         raise JaxmixError(f"Name a TOML file, or a shipped study: {', '.join(sources.shipped_names())}.")
     if show:
         print(sources.read_text(source), end="")
+        return
+    if search is not None:
+        from jaxmix.studies.size_search import sample_size
+
+        start_engine()
+        wanted = sources.read_source(source)[0].get("report", {}).get("sample_size", {})
+        options = {"out": out, "scheduler": scheduler, "chunk": chunk, "replicates": replicates, "seed": seed}
+        found = sample_size(source, **wanted | {"along": search}, step=step, progress=progress, **options)
+        print("\n".join([found.to_string(index=False), *found.attrs.get("notes", ())]))
         return
     try:
         from jaxmix.studies.runner import study

@@ -53,6 +53,8 @@ class Chunks:
 class MixedBatch(RegressionBatch):
     """`found` is the estimator's result for all the datasets, which it has on the last axis."""
 
+    source: Source
+
     def __init__(
         self,
         model: Any,

@@ -243,5 +243,11 @@ class MixedFit(RegressionFit):
         varcorr = {name: cov.to_dict() for name, cov in self.varcorr.items()}
         return {**super().to_dict(), "varcorr": varcorr, "ngroups": self.ngroups, "aliased": list(self.aliased)}
 
+    @staticmethod
+    def _method(df: str | None, cluster: Cluster) -> str:
+        """What a summary adds to its title of the coefficients, where their tests are not the default ones."""
+        titles = {"kenward_roger": ", by Kenward and Roger's method", "asymptotic": ", with large-sample tests"}
+        return titles.get(str(df), "") if cluster is None else ", with cluster-robust errors"
+
     def _random_table(self, residual: dict[str, Any] | None = None) -> pd.DataFrame:
         return random_table(self.design, self.varcorr, residual)

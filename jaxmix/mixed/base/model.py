@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from jaxmix.arguments import whole_number
 from jaxmix.data.columns import finite
+from jaxmix.data.frames import without_missing
 from jaxmix.data.params import Params, check_keys, coefficients
 from jaxmix.errors import DataError, ModelError, SizeLimitError, suggestion
 from jaxmix.formula.parser import Expression
@@ -94,9 +95,13 @@ class MixedModel(RegressionModel):
         return batch
 
     def fit_source(self, source: Source, on_device: bool) -> MixedBatch:
+        return fit_again(self.first_pass(source, on_device), source)
+
+    def first_pass(self, source: Source, on_device: bool) -> MixedBatch:
+        """`fit_as_given`, with the batch told of its datasets."""
         batch = self.fit_as_given(source, on_device)
-        batch.shares_design = not source.lacks_rows and not self._used(source.varied)
-        return fit_again(batch, source)
+        batch.source, batch.shares_design = source, not source.lacks_rows and not self._used(source.varied)
+        return batch
 
     def fit_as_given(self, source: Source, on_device: bool) -> MixedBatch:
         """Fit every dataset with all of this model's terms. One that has a NaN or cannot estimate a term fails."""
@@ -186,6 +191,9 @@ class MixedModel(RegressionModel):
                     missing, self.encode({name: self.rows.frame[name].to_numpy()[None]})[name], values
                 )
                 present = ~missing if present is None else present & ~missing
+        # Where most datasets have gaps, a first pass that expects none would only cost its compilation.
+        if isinstance(responses, np.ndarray) and np.isnan(responses[:: 1 + len(responses) // 32]).any(1).mean() > 0.5:
+            present = without_missing(present, responses)
         return Datasets(responses, varied, present)
 
     def _read_effects(self, params: Params, others: Sequence[str]) -> tuple[Floats, Floats]:

@@ -78,7 +78,7 @@ def _fit_own_designs(batch: MixedBatch, which: Ints, datasets: Datasets) -> None
             batch.fail(which[own][unnamed], Failure.UNIDENTIFIED)
             continue
         if twin is not model:
-            refit = twin.fit_as_given(datasets.take(np.array(own)), worth_compiling(len(own)))
+            refit = twin.first_pass(datasets.take(np.array(own)), worth_compiling(len(own)))
             batch.put(which[own], refit, is_estimable(model.design.to_coef, remains.null[first]))
 
 

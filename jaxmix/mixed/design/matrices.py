@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -18,6 +18,7 @@ from jaxmix.errors import DataError, FormulaError, ModelError, SizeLimitError, l
 from jaxmix.formula.bases import State
 from jaxmix.formula.design import Design, build_design, evaluate
 from jaxmix.formula.parser import Expression, Formula, RandomTerm, parse_formula
+from jaxmix.formula.rewriting import with_contrasts
 from jaxmix.mixed.covariance.blocks import BlockDiagonal, block_diagonal
 from jaxmix.mixed.covariance.residual import Independent, Residual
 from jaxmix.mixed.design.terms import term_structures
@@ -100,6 +101,10 @@ class Source(NamedTuple):
     @property
     def has_response(self) -> bool:
         return all(name in self.rows.frame for name in self.formula.response_columns)
+
+    def coded(self, contrasts: Any) -> "Source":
+        """The same with other codes for its factors."""
+        return self._replace(formula=with_contrasts(self.formula, contrasts, self.rows.frame))
 
     def offset_without(self, terms: Sequence[Expression], argument: bool) -> Floats:
         """The offset less some of the formula's terms and, with `argument`, less the one given beside the formula."""

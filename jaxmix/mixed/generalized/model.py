@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Collection, Mapping, Sequence
 from functools import cached_property
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -56,10 +56,12 @@ class GLMM(MixedModel):
         weights: str | ArrayLike | None = None,
         offset: str | ArrayLike | None = None,
         nagq: int | None = None,
+        *,
+        contrasts: Any = None,
     ) -> None:
         self.family = find_family(family, link)
         source, self.outcome = read_outcome(self.family, formula, data, weights, offset)
-        super().__init__(formula, MixedDesign(source))
+        super().__init__(formula, MixedDesign(source.coded(contrasts)))
         self.offset_column, self.has_offset = offset if isinstance(offset, str) else None, offset is not None
         self.ladder = _ladder(self.design, nagq)
         self.row_kind = "binary" if self.outcome.is_bernoulli else "counts"
@@ -271,9 +273,11 @@ def glmer(
     weights: str | ArrayLike | None = None,
     offset: str | ArrayLike | None = None,
     nagq: int | None = None,
+    *,
+    contrasts: Any = None,
 ) -> GLMMFit:
     """Fit a generalized linear mixed model, as in `glmer("cbind(sick, well) ~ period + (1 | herd)", data)`."""
-    return GLMM(formula, data, family, link, weights, offset, nagq).fit()
+    return GLMM(formula, data, family, link, weights, offset, nagq, contrasts=contrasts).fit()
 
 
 def _ladder(design: MixedDesign, nagq: int | None) -> tuple[int, ...]:

@@ -1,6 +1,5 @@
 """The result of fitting a linear mixed model."""
 
-import warnings
 from collections.abc import Sequence
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
@@ -10,7 +9,7 @@ import pandas as pd
 from numpy.typing import ArrayLike
 
 from jaxmix.data.frames import Data
-from jaxmix.errors import DataWarning, ModelError, check_choice
+from jaxmix.errors import ModelError, check_choice, silenced
 from jaxmix.inference.estimands import Estimands, Parameters, Targets
 from jaxmix.inference.uncertainty import Uncertainty
 from jaxmix.mixed.base.fit import Cluster, MixedFit
@@ -286,10 +285,9 @@ class LMMFit(MixedFit):
 
     def reml_model(self, formula: str, order: Ints | slice = slice(None)) -> Any:
         """Another REML model on this fit's rows, in `order`, and with their weights."""
-        frame, weights = self.model.rows.frame.iloc[order], self.design.source.weights
         # The user has been told of any aliased columns once.
-        with warnings.catch_warnings(action="ignore", category=DataWarning):
-            return type(self.model)(formula, frame, True, None if weights is None else weights[order])
+        with silenced():
+            return self.model.rebuilt(formula=formula, rows=order, reml=True)
 
     def model_in_order(self, order: Ints) -> Any:
         return self.reml_model(self.formula, order) if self.reml and (np.diff(order) < 0).any() else self.model
@@ -315,7 +313,8 @@ class LMMFit(MixedFit):
             self._record, self.linear_prediction, lambda: self.curvature, newdata, random, interval, level, weights
         )
 
-    def summary(self) -> Summary:
+    def summary(self, df: str | None = None, *, cluster: Cluster = None) -> Summary:
+        """A report of the fit. `uncertainty` explains `df` and `cluster`."""
         facts = {
             "Formula": self.model.formula,
             "Rows": f"{self.nobs:,}",
@@ -324,5 +323,8 @@ class LMMFit(MixedFit):
             "BIC": self.bic,
         }
         residual = {"effect": "", "levels": "", "variance": self.sigma**2, "sd": self.sigma}
-        tables = {"Random effects": self._random_table(residual), "Fixed effects": self.table()}
+        tables = {
+            "Random effects": self._random_table(residual),
+            f"Fixed effects{self._method(df, cluster)}": self.table(df, cluster=cluster),
+        }
         return Summary.of(f"Linear mixed model fitted by {'REML' if self.reml else 'ML'}", facts, tables, self.notes)

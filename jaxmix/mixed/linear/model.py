@@ -48,10 +48,18 @@ class LMM(MixedModel):
     The formula is written as for lme4. The response column may be absent, for planning a study.
     """
 
-    def __init__(self, formula: str, data: Data, reml: bool = True, weights: str | ArrayLike | None = None) -> None:
+    def __init__(
+        self,
+        formula: str,
+        data: Data,
+        reml: bool = True,
+        weights: str | ArrayLike | None = None,
+        *,
+        contrasts: Any = None,
+    ) -> None:
         if not isinstance(reml, bool | np.bool_):
             raise ModelError(f"reml must be True or False, not {reml!r}.")
-        source = read_source(formula, data, weights)
+        source = read_source(formula, data, weights).coded(contrasts)
         if len(source.formula.response) != 1:
             raise FormulaError("A linear model has one response column. For cbind(successes, failures), use glmer.")
         design = MixedDesign(source, Independent.of(source.weights))
@@ -219,9 +227,11 @@ class _NormalSampler(NamedTuple):
         return self.predictor.draw(normals, rows) + noise / xp.sqrt(xp.where(rows.weights == 0, np.inf, rows.weights))
 
 
-def lmer(formula: str, data: Data, reml: bool = True, weights: str | ArrayLike | None = None) -> LMMFit:
+def lmer(
+    formula: str, data: Data, reml: bool = True, weights: str | ArrayLike | None = None, *, contrasts: Any = None
+) -> LMMFit:
     """Fit a linear mixed model, as in `lmer("Reaction ~ Days + (Days | Subject)", data)`."""
-    return LMM(formula, data, reml, weights).fit()
+    return LMM(formula, data, reml, weights, contrasts=contrasts).fit()
 
 
 def _same_fixed(first: LMM, second: LMM) -> bool:

@@ -1,0 +1,158 @@
+"""One fit for each column of a frame, and fits that are changed: `fit_each`, `scan`, `update`, `drop1` and codes."""
+
+import pickle
+
+import numpy as np
+import pandas as pd
+import pytest
+from scipy import stats
+
+import jaxmix as jm
+from jaxmix.formula.rewriting import updated
+
+FORMULA = "y ~ arm * visit + (1 | subject)"
+
+
+@pytest.fixture(scope="module")
+def data():
+    rng, frame = np.random.default_rng(8), jm.layouts.crossed({"subject": 16, "visit": ["v1", "v2", "v3", "v4"]})
+    subject = frame["subject"].cat.codes
+    frame = frame.assign(arm=pd.Categorical.from_codes(subject % 2, ["placebo", "drug"]), age=rng.normal(50, 9, 64))
+    return frame.assign(y=rng.normal(size=16)[subject] + rng.normal(size=64) + subject % 2).set_axis(range(100, 164))
+
+
+@pytest.fixture(scope="module")
+def genes(data):
+    rng = np.random.default_rng(9)
+    values = data[["y"]].to_numpy() + rng.normal(size=(64, 4))
+    return pd.DataFrame(
+        np.where(rng.random((64, 4)) < 0.08, np.nan, values), data.index, ["TP53", "HLA-A", "age", "MYC"]
+    )
+
+
+def test_each_column_keeps_its_name_its_gaps_and_its_full_fit(data, genes):
+    # The model's own response must not take rows from the others.
+    model = jm.LMM(FORMULA, data.assign(y=genes["MYC"]))
+    batch = pickle.loads(pickle.dumps(model.fit_each(genes.assign(flat=1.0))))
+    frame, tests = batch.to_frame(), batch.anova().set_index("dataset")
+    assert list(batch) == frame.index.tolist() == [*genes, "flat"] and "constant" in frame["reason"]["flat"]
+    assert batch.nobs[:4].tolist() == genes.count().tolist()
+    for name in ["TP53", "HLA-A", "age"]:
+        fit = batch[name]
+        assert fit.loglik == pytest.approx(jm.lmer(FORMULA, data.assign(y=genes[name])).loglik)
+        np.testing.assert_allclose(tests.loc[name, "p"], fit.anova()["p"], rtol=1e-3)
+        np.testing.assert_allclose(frame.loc[name].filter(regex=r"^p\[").astype(float), fit.table()["p"], rtol=1e-3)
+    assert "TP53 ~" in repr(batch["TP53"]) and "dropped for missing" in repr(batch["TP53"])
+    with pytest.raises(jm.DataError, match="Did you mean 'TP53'"):
+        batch["tp53"]
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda genes: genes.T, "Transpose"),
+        (lambda genes: genes[::-1], "another order"),
+        (lambda genes: genes.assign(note="a"), "'note' does not hold numbers"),
+        (lambda genes: genes.rename(columns={"MYC": "TP53"}), "named 'TP53'"),
+    ],
+)
+def test_a_frame_that_does_not_match_is_refused(data, genes, change, message):
+    with pytest.raises(jm.DataError, match=message):
+        jm.LMM(FORMULA, data).fit_each(change(genes))
+
+
+def test_a_transformed_response_is_not_silently_ignored(data, genes):
+    with pytest.raises(jm.ModelError, match="Transform the frame"):
+        jm.LMM("log(y + 9) ~ arm + (1 | subject)", data).fit_each(genes)
+
+
+def test_a_scan_is_each_predictor_s_own_fit(data, genes):
+    formula = "y ~ arm + age + (1 | subject)"
+    predictors = genes[["TP53", "MYC"]].assign(far=1e9 + 1e4 * genes["age"], same=0.1, twin=2 * data["age"])
+    table = jm.LMM(formula, data).scan(predictors)
+    for name in ["TP53", "MYC", "far"]:
+        own = jm.lmer(f"{formula} + x", data.assign(x=predictors[name])).table().loc["x"]
+        np.testing.assert_allclose(table.loc[name, own.index].astype(float), own, rtol=1e-3)
+    assert table["p"].isna().tolist() == table["reason"].str.contains("aliased").tolist() == [False] * 3 + [True] * 2
+    np.testing.assert_allclose(table["p_adjusted"][:3], stats.false_discovery_control(table["p"][:3]))
+
+
+@pytest.mark.parametrize(
+    ("change", "expected"),
+    [
+        (". ~ . + c", "log(y) ~ a + b + c + a:b + (1 | g) + offset(t)"),
+        ("~ . - b:a - (1|g) + (a | g)", "log(y) ~ a + b + offset(t) + (a | g)"),
+        ("- a*b - 1", "log(y) ~ 0 + (1 | g) + offset(t)"),
+        ("z.1 ~ `a . b` + I(x / 0.5) + (1 | h)", "z.1 ~ `a . b` + I(x / 0.5) + (1 | h)"),
+        ("2 * . ~ . * c - a:b:c", "2 * log(y) ~ a + b + c + a:b + a:c + b:c + (1 | g) + offset(t)"),
+    ],
+)
+def test_a_dot_stands_for_the_old_formula(change, expected):
+    assert updated("log(y) ~ a * b + (1 | g) + offset(t)", change) == expected
+
+
+def test_an_update_is_the_fit_of_the_new_formula_to_the_same_rows(data, genes):
+    given, weights = data.assign(x=genes["TP53"]), np.linspace(1, 2, 64)
+    fit = jm.lmer(FORMULA, given, weights=weights)
+    direct = jm.lmer(FORMULA + " + x", given, reml=False, weights=weights)
+    given.loc[:, "x"] = 0.0
+    assert fit.update("~ . + x", reml=False).loglik == pytest.approx(direct.loglik)
+    assert direct.update("~ . - x").nobs == direct.nobs < fit.nobs
+    other = fit.model.fit(2 * fit.response).update("~ . + x", reml=False)
+    np.testing.assert_allclose(other.coef, 2 * direct.coef, rtol=1e-4)
+    saved = pickle.loads(pickle.dumps(fit))
+    assert saved.update("~ . - arm:visit").loglik == pytest.approx(fit.update("~ . - arm:visit").loglik)
+    with pytest.raises(jm.DataError, match="saved without the column 'x'"):
+        saved.update("~ . + x")
+    with pytest.raises(jm.FormulaError, match="no term arms"):
+        fit.update("~ . - arms")
+
+
+def test_drop1_has_the_likelihood_ratio_of_each_outermost_term(data, genes):
+    fit = jm.lmer("y ~ arm * visit + x + (1 | subject)", data.assign(x=genes["TP53"]))
+    table, test = fit.drop1(), jm.lrt(jm.lmer(FORMULA, data[genes["TP53"].notna()]), fit)
+    assert table["df"].to_dict() == {"(none)": 0, "x": 1, "arm:visit": 3}
+    np.testing.assert_allclose(table.loc["x", ["statistic", "p"]], [test.statistic, test.p], rtol=1e-5)
+
+
+def test_codes_for_a_whole_model_are_those_of_each_factor(data):
+    fit, plain = (
+        jm.lmer(FORMULA, data, contrasts="sum"),
+        jm.lmer("y ~ C(arm, Sum) * C(visit, Sum) + (1 | subject)", data),
+    )
+    np.testing.assert_allclose(fit.coef, plain.coef, atol=1e-9)
+    assert "arm[S.placebo]" in fit.coef and "arm[S.placebo]" in fit.update("~ . - arm:visit").coef
+    np.testing.assert_allclose(fit.predict(data), plain.predict(data))
+    cells = data.groupby(["arm", "visit"])["y"].mean().unstack()
+    codes = {"arm": {"drug": 0.5, "placebo": -0.5}, "visit": {"trend": [-3, -1, 1, 3]}}
+    coded = jm.lmer(FORMULA, data, contrasts=codes)
+    expected = [cells.mean(axis=1).diff().iloc[1], cells.mean() @ [-3, -1, 1, 3] / 20]
+    np.testing.assert_allclose(coded.coef[["arm[1]", "visit[trend]"]], expected)
+    np.testing.assert_allclose(coded.anova(), fit.anova(), rtol=1e-4)
+    inline = jm.lmer("y ~ C(arm, c(-0.5, 0.5)) * visit + (1 | subject)", data, contrasts="sum")
+    assert inline.coef.iloc[1] == pytest.approx(expected[0])
+    for own in (coded, inline):
+        swapped = own.model.fit_many(own.response[None], covariates={"arm": data["arm"].to_numpy()[None, ::-1]})
+        assert swapped.coef[0, 1] == pytest.approx(-expected[0])
+
+
+@pytest.mark.parametrize(
+    ("contrasts", "message"),
+    [
+        ("summ", "Did you mean 'sum'"),
+        ({"arms": "sum"}, "Did you mean 'arm'"),
+        ({"visit": [1, 2]}, "one number for each of the levels"),
+        ({"arm": [1, 1]}, "constant"),
+        ({"age": "sum"}, "numeric"),
+    ],
+)
+def test_codes_that_do_not_fit_are_refused(data, contrasts, message):
+    with pytest.raises(jm.JaxmixError, match=message):
+        jm.LMM(FORMULA + " + age", data, contrasts=contrasts)
+
+
+def test_each_group_has_its_own_coefficients(data):
+    fit = jm.lmer(FORMULA, data)
+    own = fit.group_coef["subject"].iloc[data["subject"].cat.codes]
+    np.testing.assert_allclose((own * fit.design.x).sum(axis=1), fit.fitted)
+    assert "Kenward" in fit.summary(df="kenward_roger") and "robust" in fit.summary(cluster="subject")
