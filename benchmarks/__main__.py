@@ -16,6 +16,7 @@ MODULES = [
     "growth",
     "exploring",
     "batches",
+    "many_responses",
     "inference",
     "glmm_fits",
     "marginalized",

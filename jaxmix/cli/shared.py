@@ -71,13 +71,13 @@ def split_commas(values: list[str] | None, known: Any = ()) -> list[str]:
 
 def show(result: Any, as_json: bool) -> None:
     """Print a result's summary, or its `to_dict()` as JSON, in which a missing number is null."""
-    print(json.dumps(_plain(result.to_dict()), indent=2, ensure_ascii=False) if as_json else result.summary())
+    print(json.dumps(plain(result.to_dict()), indent=2, ensure_ascii=False) if as_json else result.summary())
 
 
-def _plain(value: Any) -> Any:
+def plain(value: Any) -> Any:
     value = value.tolist() if hasattr(value, "tolist") else value
     if isinstance(value, dict):
-        return {str(key): _plain(item) for key, item in value.items()}
+        return {str(key): plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
+        return [plain(item) for item in value]
     return None if isinstance(value, float) and not math.isfinite(value) else value

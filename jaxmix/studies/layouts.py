@@ -144,14 +144,18 @@ def extend(
     if len(columns) != len(sizes) or len(set(columns)) < len(columns):
         raise ModelError(f"size must have one number for each of the different columns in along, not {size!r}.")
     for column, count in zip(columns, sizes, strict=True):
-        frame = _extended(frame, keys.whole(count, "size"), column, groups, [other for other in columns if other != column])
+        frame = _extended(
+            frame, keys.whole(count, "size"), column, groups, [other for other in columns if other != column]
+        )
     for column, count in zip(columns[:-1], sizes, strict=False):
         if frame[column].nunique() != count:
             raise ModelError(f"The columns {listed(columns)} are not crossed, so one's size changes the other's.")
     return frame
 
 
-def _extended(frame: pd.DataFrame, size: int, along: str | None, groups: Sequence[str], others: list[str]) -> pd.DataFrame:
+def _extended(
+    frame: pd.DataFrame, size: int, along: str | None, groups: Sequence[str], others: list[str]
+) -> pd.DataFrame:
     column = None if along is None else select(frame, [along])[along]
     names = keys.texts(groups, "groups")
     is_measure = column is not None and column.dtype.kind in "iufMm" and along not in names

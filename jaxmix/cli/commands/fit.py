@@ -5,7 +5,8 @@ from typing import Annotated, Any
 
 import typer
 
-from jaxmix.cli.outputs import check_new_image, save_image
+from jaxmix.cli import columns
+from jaxmix.cli.outputs import check_new, check_new_image, save_image
 from jaxmix.cli.shared import (
     DEFAULT_ENCODING,
     AsJson,
@@ -54,6 +55,16 @@ def command(
     log_innovation_variance: Annotated[str | None, _option("The model for its log innovation variances.")] = None,
     transition: Annotated[str | None, _option("The model for the transition's log odds ratio.")] = None,
     categories: Annotated[str | None, _option("The response's categories in order, with commas between.")] = None,
+    contrasts: Annotated[
+        str | None, _option("The coding of all factors: treatment (the default), sum and others.")
+    ] = None,
+    each: Annotated[
+        list[str] | None, _option('Fit each of these columns as the response: names, "first:last" or "gene*".')
+    ] = None,
+    scan: Annotated[list[str] | None, _option("Test each of these columns in turn as a further predictor.")] = None,
+    table: Annotated[str | None, _option("What --each gives: terms (the default), coefficients or variances.")] = None,
+    adjust: Annotated[str | None, _option("Adjust their p-values by fdr (the default), holm and others.")] = None,
+    out: Annotated[Path | None, _option("A new CSV, TSV or Excel file for the table of --each or --scan.")] = None,
     plot: Annotated[Path | None, _option("A new PNG, PDF or SVG file for the plot of the fit.")] = None,
     as_json: AsJson = False,
     encoding: Encoding = DEFAULT_ENCODING,
@@ -67,6 +78,13 @@ def command(
     Example: jaxmix fit sleep.csv "Reaction ~ Days + (Days | Subject)"
     """
     check_new_image(plot)
+    check_new(out)
+    if each:
+        _refuse("--each", scan=scan, plot=plot)
+    elif scan:
+        _refuse("--scan", table=table, plot=plot)
+    else:
+        _refuse("a single fit", table=table, adjust=adjust, out=out)
     import jaxmix as jm
     from jaxmix.formula.parser import parse_formula
 
@@ -95,16 +113,26 @@ def command(
             **{key: value for key, value in serial.items() if value is not None},
         }
         order_of_categories = split_commas([categories]) if categories else None
-        fit = jm.mrem(formula, frame, group, time, family or "binary", stated, order_of_categories)
+        model = jm.MREM(
+            formula, frame, group, time, family or "binary", stated, order_of_categories, contrasts=contrasts
+        )
     elif family in (None, "gaussian", "normal"):
         _refuse("a linear mixed model", **generalized, **panel)
-        fit = jm.lmer(formula, frame, reml=not ml, weights=weights)
+        model = jm.LMM(formula, frame, reml=not ml, weights=weights, contrasts=contrasts)
     else:
         _refuse("a generalized mixed model", **panel)
-        fit = jm.glmer(formula, frame, family, weights=weights, **generalized)
-    show(fit, as_json)
-    if plot:
-        save_image(fit.plot(), plot)
+        model = jm.GLMM(formula, frame, family, weights=weights, contrasts=contrasts, **generalized)
+    if each:
+        used = set(model.rows.frame) - set(parse_formula(formula).response_columns[:1])
+        responses = frame[columns.chosen_columns(each, frame, used)]
+        columns.write(columns.each_response(model, responses, table or "terms", adjust or "fdr"), out, as_json)
+    elif scan:
+        predictors = frame[columns.chosen_columns(scan, frame, set(model.rows.frame))]
+        columns.write(model.scan(predictors, adjust=adjust or "fdr").reset_index(), out, as_json)
+    else:
+        show(fit := model.fit(), as_json)
+        if plot:
+            save_image(fit.plot(), plot)
 
 
 def _refuse(model: str, **options: object) -> None:

@@ -11,7 +11,6 @@ from numpy.typing import ArrayLike, NDArray
 
 from jaxmix.arguments import whole_number
 from jaxmix.data.columns import finite
-from jaxmix.data.frames import without_missing
 from jaxmix.data.params import Params, check_keys, coefficients
 from jaxmix.errors import DataError, ModelError, SizeLimitError, suggestion
 from jaxmix.formula.parser import Expression
@@ -88,10 +87,22 @@ class MixedModel(RegressionModel):
         self, Y: ArrayLike, *, covariates: Covariates | None = None, observed: ArrayLike | None = None
     ) -> BatchFit:
         datasets = self._datasets(Y, covariates, observed)
-        batch = self.fit_source(datasets, isinstance(Y, jax.Array) or worth_compiling(datasets.count))
+        if isinstance(Y, jax.Array) or np.isnan(datasets.responses[:: 1 + datasets.count // 32]).any(1).mean() <= 0.5:
+            batch = self.fit_source(datasets, isinstance(Y, jax.Array) or worth_compiling(datasets.count))
+        else:
+            batch = self._fit_with_gaps(datasets)
         for which, design in rescaled_designs(self.design, datasets) if datasets.covariates else ():
             own = jax.tree.map(np.asarray, datasets.take(which))
             batch.put(which, self.with_design(design, self.held).fit_source(own, worth_compiling(len(which))))
+        return batch
+
+    def _fit_with_gaps(self, datasets: Datasets) -> MixedBatch:
+        """Where most datasets have missing responses, it is the complete ones that get the second pass."""
+        gaps = np.isnan(datasets.responses)
+        observed = ~gaps if datasets.observed is None else datasets.observed & ~gaps
+        batch = self.fit_source(datasets._replace(observed=observed), worth_compiling(datasets.count))
+        if datasets.observed is None and len(complete := np.flatnonzero(~gaps.any(1))):
+            batch.put(complete, self.fit_source(datasets.take(complete), worth_compiling(len(complete))))
         return batch
 
     def fit_source(self, source: Source, on_device: bool) -> MixedBatch:
@@ -191,9 +202,6 @@ class MixedModel(RegressionModel):
                     missing, self.encode({name: self.rows.frame[name].to_numpy()[None]})[name], values
                 )
                 present = ~missing if present is None else present & ~missing
-        # Where most datasets have gaps, a first pass that expects none would only cost its compilation.
-        if isinstance(responses, np.ndarray) and np.isnan(responses[:: 1 + len(responses) // 32]).any(1).mean() > 0.5:
-            present = without_missing(present, responses)
         return Datasets(responses, varied, present)
 
     def _read_effects(self, params: Params, others: Sequence[str]) -> tuple[Floats, Floats]:
