@@ -43,3 +43,16 @@ def pupils(schools: int, moves: str = "ring", shuffled: bool = False, binary: bo
         groups = {name: rng.permutation(codes.max() + 1)[codes] for name, codes in groups.items()}
     data = pd.DataFrame({"y": y, "year": year.astype(float), **{k: pd.Categorical(v) for k, v in groups.items()}})
     return data.iloc[rng.permutation(len(data))].reset_index(drop=True) if shuffled else data
+
+
+def herd(animals: int, generations: int = 10, sires: int = 200) -> pd.DataFrame:
+    """A pedigree with one record each, of heritability 0.3. Each generation has `sires` fathers and any mother."""
+    rng, size = np.random.default_rng(SEED), animals // generations
+    parents, merit = np.full((2, animals), np.nan), rng.normal(size=animals)
+    for first in range(size, animals, size):
+        own = first - size + np.array([rng.integers(sires, size=size), rng.integers(size // 2, size, size)])
+        parents[:, first : first + size] = own
+        merit[first : first + size] = merit[own].mean(0) + merit[first : first + size] / np.sqrt(2)
+    x = rng.normal(size=animals)
+    y = 0.5 * x + np.sqrt(0.3) * merit + np.sqrt(0.7) * rng.normal(size=animals)
+    return pd.DataFrame({"id": np.arange(animals), "sire": parents[0], "dam": parents[1], "x": x, "y": y})

@@ -197,6 +197,16 @@ def _invert_front(index: int, front: Front, values: Floats, inverse: Floats, amo
         blas.dgemm(1.0, panel[p:].T, own[p:].T, 1.0, own[:p].T, 0, 1, 1)
         if front.children:
             whole = np.empty((len(panel), len(panel)))
-            whole[:, :p], whole[:p, p:], whole[p:, p:] = own, 0.0, corner
+            whole[:, :p], whole[p:, p:] = own, corner
     for child, positions in front.children:
-        among[child] = whole.take(positions, axis=0).take(positions, axis=1)
+        among[child] = _take_lower(whole, positions)
+
+
+def _take_lower(matrix: Floats, positions: Ints) -> Floats:
+    """At least the lower triangle of some rows and columns."""
+    block, offsets = np.empty((len(positions), len(positions))), positions[:, None] * len(matrix)
+    step = _VALUES_PER_SCATTER // len(positions) + 1
+    for first in range(0, len(positions), step):
+        last = first + step
+        block[first:last, :last] = matrix.take(offsets[first:last] + positions[:last], mode="wrap")
+    return block

@@ -34,7 +34,7 @@ class Analysis:
     """
 
     def __init__(self, graph: sparse.csr_array, widths: Ints, most_bytes: float) -> None:
-        self.widths, (self.rounds, self.left, self.graph) = widths, peel(graph)
+        self.widths, (self.rounds, self.left, self.graph) = widths, peel(graph, widths)
         self.fronts = Fronts(*(np.zeros(0, int) for _ in Fronts._fields))
         if len(self.left):
             width = widths[self.left].mean()

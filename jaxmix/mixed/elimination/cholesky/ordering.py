@@ -28,7 +28,7 @@ class Round(NamedTuple):
     neighbours: sparse.csr_array
 
 
-def peel(graph: sparse.csr_array) -> tuple[list[Round], Ints, sparse.csr_array]:
+def peel(graph: sparse.csr_array, widths: Ints) -> tuple[list[Round], Ints, sparse.csr_array]:
     """Eliminate the nodes that have fewer neighbours than any of their neighbours, as long as those are many.
 
     These are pupils, or animals without offspring. Return the rounds, the nodes that are left, and their graph.
@@ -36,11 +36,10 @@ def peel(graph: sparse.csr_array) -> tuple[list[Round], Ints, sparse.csr_array]:
     rounds, total = [], graph.shape[0]
     left, tie_break = np.arange(total, dtype=np.int32), generator(0).permutation(total)
     while len(left) >= _FEWEST_NODES:
-        degree = np.diff(graph.indptr) - 1
+        degree = graph @ widths[left] - widths[left]
         rank = degree.astype(np.int64) * total + tie_break[left]
-        chosen = (np.minimum.reduceat(rank.take(graph.indices), graph.indptr[:-1]) == rank) & (
-            degree <= _MOST_NEIGHBOURS
-        )
+        chosen = np.minimum.reduceat(rank.take(graph.indices), graph.indptr[:-1]) == rank
+        chosen &= degree <= _MOST_NEIGHBOURS
         if np.count_nonzero(chosen) < max(_LEAST_SHARE * len(left), _FEWEST_NODES):
             break
         to_kept = graph[:, np.flatnonzero(~chosen)]

@@ -13,9 +13,9 @@ from scipy.sparse.csgraph import minimum_spanning_tree
 from jaxmix.numerics.arrays import Floats, Ints
 
 # What a front costs besides its arithmetic, in multiply-adds: the calls, and passing on each entry of its update.
-FLOPS_PER_FRONT = 1.5e6
+FLOPS_PER_FRONT = 1e6
 FLOPS_PER_UPDATE = 80.0
-_FLOPS_PER_ENTRY = 100.0
+_FLOPS_PER_ENTRY = 400.0
 
 
 class Fronts(NamedTuple):
