@@ -24,6 +24,8 @@ _FLOPS_PER_PAIR = 200.0
 _BYTES_PER_PAIR = 24
 _BYTES_PER_ENTRY = 20
 _BYTES_PER_FRONT_ENTRY = 16
+# The fronts that lead up to a dense one add about half as much again.
+_BYTES_PER_DENSE_ENTRY = 54
 
 
 class Analysis:
@@ -35,13 +37,11 @@ class Analysis:
 
     def __init__(self, graph: sparse.csr_array, widths: Ints, most_bytes: float) -> None:
         self.widths, (self.rounds, self.left, self.graph) = widths, peel(graph, widths)
-        self.fronts = Fronts(*(np.zeros(0, int) for _ in Fronts._fields))
+        self.fronts, dense = Fronts._make(np.zeros(0, int) for _ in Fronts._fields), 0.0
         if len(self.left):
             width = widths[self.left].mean()
-            most_nodes = np.sqrt(most_bytes / (_BYTES_PER_ENTRY + _BYTES_PER_FRONT_ENTRY)) / width
-            if dense := width * inseparable_nodes(self.graph, most_nodes):
-                self.fronts = self.fronts._replace(pivots=np.array([dense]), below=np.zeros(1))
-            else:
+            dense = width * inseparable_nodes(self.graph, np.sqrt(most_bytes / _BYTES_PER_DENSE_ENTRY) / width)
+            if not dense:
                 self.fronts = find_fronts(self.graph, minimum_degree(self.graph), widths[self.left])
         p, r = self.fronts.pivots, self.fronts.below
         stacked = [(own.neighbours @ widths + widths[own.nodes]).astype(float) for own in self.rounds]
@@ -51,6 +51,7 @@ class Analysis:
         largest = float(((p + r) ** 2).max(initial=0))
         self.values = float(p @ (p + r))
         self.memory = _BYTES_PER_ENTRY * self.values + _BYTES_PER_FRONT_ENTRY * largest + _BYTES_PER_PAIR * pairs
+        self.memory += _BYTES_PER_DENSE_ENTRY * dense**2
 
 
 class Stack(NamedTuple):

@@ -19,6 +19,8 @@ _LEAST_SHARE = 0.1
 _FEWEST_NODES = 32
 _DENSE_ROW = 10.0
 _SMOOTHINGS = 24
+_LEAST_GAP = 0.1
+_JOINED_SHARE = 2 / 3
 
 
 class Round(NamedTuple):
@@ -72,11 +74,12 @@ def inseparable_nodes(graph: sparse.csr_array, most: float) -> float:
 
     Ordering a large graph in which everything is near everything takes minutes, and this tells in a moment. Without its
     hubs, such a graph has no small cut, which shows as a large second eigenvalue λ of its normalized Laplacian
-    (Cheeger). A cut through n nodes then meets about λn of them.
+    (Cheeger). In random crossings the hubs and at least ⅔√λ of the other nodes then stay joined.
     """
     if graph.shape[0] <= most:
         return 0.0
-    ordinary = np.sort(np.argsort(np.diff(graph.indptr), kind="stable")[: -int(most / 4)])
+    hubs = int(most / 4)
+    ordinary = np.sort(np.argsort(-np.diff(graph.indptr), kind="stable")[hubs:])
     graph = graph[ordinary][:, ordinary].astype(np.float32)
     component = connected_components(graph, connection="strong")[1]
     inside = component == np.bincount(component).argmax()
@@ -85,8 +88,9 @@ def inseparable_nodes(graph: sparse.csr_array, most: float) -> float:
     for _ in range(_SMOOTHINGS):
         values -= inside * (weight @ values / weight.sum())
         averages = graph @ values / np.maximum(weight, 1)
-        cut = float(inside.sum() * (1 - (weight * values) @ averages / max((weight * values) @ values, 1e-30)))
-        if cut < most:
+        gap = 1 - float((weight * values) @ averages / max((weight * values) @ values, 1e-30))
+        cut = hubs + _JOINED_SHARE * max(gap, 0.0) ** 0.5 * int(inside.sum())
+        if gap < _LEAST_GAP or cut < most:
             return 0.0
         values = (values + 3 * averages) / np.abs(averages).max()
     return cut
