@@ -7,6 +7,16 @@ import jax
 import pytest
 
 
+@pytest.fixture(scope="session", autouse=True)
+def shared_kernels(tmp_path_factory):
+    """Compiling is most of the suite's time, so its workers and their child processes share one run's kernels."""
+    own = tmp_path_factory.getbasetemp()
+    folder = str((own.parent if "PYTEST_XDIST_WORKER" in os.environ else own) / "kernels")
+    jax.config.update("jax_compilation_cache_dir", os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", folder))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.0)
+    os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
+
+
 @pytest.fixture(scope="session")
 def reference():
     """The folder of reference answers, which is not part of the repository."""

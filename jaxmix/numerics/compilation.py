@@ -99,7 +99,7 @@ def _options(many_small: bool, one_thread: bool) -> dict[str, Any]:
     if one_thread:
         options |= {"xla_disable_hlo_passes": "cpu-parallel-task-assigner", "xla_cpu_multi_thread_eigen": False}
     if jax.__version_info__ < (0, 13):
-        # YNNPACK is kept for lone matrix products. Fused with a sum they can be wrong
+        # YNNPACK is kept for lone matrix products. Fused with a sum they have been wrong
         # (github.com/jax-ml/jax/issues/39103), and its short sums are several times slower than a fused loop.
         options["xla_cpu_experimental_ynn_fusion_type"] = "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"
     if many_small:

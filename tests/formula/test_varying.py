@@ -10,7 +10,7 @@ from jaxmix.formula.parser import parse_formula
 from jaxmix.formula.varying import coded_levels, encode_covariates, varying_matrices
 
 ROWS, DATASETS = 40, 3
-DAYS = np.datetime64("2024-01-01") + np.arange(3)
+DAYS = np.datetime64("2024-01-01") + np.arange(3) * np.timedelta64(1, "D")
 
 
 def draw(rng, shape):

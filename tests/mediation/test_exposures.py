@@ -76,5 +76,7 @@ def test_two_values_that_differ_by_rounding_are_two():
     dose = arm * np.repeat([0.3, 0.1 + 0.2], 100)
     exact, rounded = (jm.mediate({"x": x, **data}, "x", "m", "y", method="sobel") for x in (arm, dose))
     np.testing.assert_allclose(rounded.coef, exact.coef)
-    dated = jm.mediate({"x": np.datetime64("2024-03-01") + 7 * arm, **data}, "x", "m", "y", method="sobel")
+    dated = jm.mediate(
+        {"x": np.datetime64("2024-03-01") + arm * np.timedelta64(7, "D"), **data}, "x", "m", "y", method="sobel"
+    )
     assert "x = 2024-03-08 00:00:00 against 2024-03-01" in dated.summary()
