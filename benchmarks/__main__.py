@@ -18,6 +18,7 @@ MODULES = [
     "batches",
     "many_responses",
     "inference",
+    "repeated",
     "glmm_fits",
     "marginalized",
     "screening",

@@ -29,6 +29,7 @@ if TYPE_CHECKING:  # For editors and type checkers, which cannot follow __getatt
     from jaxmix.mixed import LMM as LMM
     from jaxmix.mixed import glmer as glmer
     from jaxmix.mixed import lmer as lmer
+    from jaxmix.mixed import mmrm as mmrm
     from jaxmix.mixed.relatedness.pedigree import pedigree as pedigree
     from jaxmix.numerics.compilation import enable_cache as enable_cache
     from jaxmix.results.comparison import compare as compare
@@ -59,7 +60,7 @@ _NAMES_BY_MODULE = {
     "io.files": ["read_table"],
     "datasets": ["dataset"],
     "results.comparison": ["compare", "lrt"],
-    "mixed": ["LMM", "lmer", "GLMM", "glmer"],
+    "mixed": ["LMM", "lmer", "mmrm", "GLMM", "glmer"],
     "mixed.relatedness.pedigree": ["pedigree"],
     "marginalized": ["MREM", "mrem", "RandomIntercept", "AR1", "Cholesky", "Transition", "household_panel"],
     "screening": ["Screening", "screen", "dsd", "best_settings"],

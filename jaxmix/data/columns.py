@@ -261,6 +261,13 @@ def combine(codes: Sequence[Ints]) -> Ints:
     return combined
 
 
+def parents_of(inner: Ints, outer: Ints) -> Ints | None:
+    """The outer code of each inner one, or None unless the inner coding is nested in the outer."""
+    parents = np.zeros(inner.max() + 1, np.int32)
+    parents[inner] = outer
+    return parents if np.array_equal(parents[inner], outer) else None
+
+
 def group_labels(frame: pd.DataFrame, names: Sequence[str], codes: Ints) -> pd.Index:
     """Label each group of `combine`: a column's own values, or those of several joined by ':'."""
     rows = np.empty(int(codes.max()) + 1, int)

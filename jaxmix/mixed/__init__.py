@@ -3,7 +3,10 @@
 from importlib import import_module
 from typing import Any
 
-_MODULES = {"LMM": "linear.model", "lmer": "linear.model", "GLMM": "generalized.model", "glmer": "generalized.model"}
+_MODULES = {
+    **dict.fromkeys(["LMM", "lmer", "mmrm"], "linear.model"),
+    **dict.fromkeys(["GLMM", "glmer"], "generalized.model"),
+}
 
 __all__ = list(_MODULES)
 

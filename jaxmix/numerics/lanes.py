@@ -66,8 +66,8 @@ def diagonal(matrix: AnyArray) -> AnyArray:
 
 def along_diagonal(matrices: Sequence[AnyArray]) -> AnyArray:
     """The block-diagonal matrix of square ones, (k, k, lanes)."""
-    if len(matrices) == 1:
-        return matrices[0]
+    if len(matrices) <= 1:
+        return matrices[0] if matrices else np.zeros((0, 0, 1))
     xp, size, before, rows = namespace(*matrices), sum(map(len, matrices)), 0, []
     for matrix in matrices:
         left, right = (xp.zeros((len(matrix), n, matrix.shape[2])) for n in (before, size - before - len(matrix)))

@@ -13,6 +13,7 @@ from jaxmix.data.frames import as_frame, complete_rows
 from jaxmix.errors import DataError, JaxmixError, ModelError
 from jaxmix.formula import design as matrices
 from jaxmix.formula.parser import Expression, Formula, parse_formula
+from jaxmix.formula.residual import parse_linear
 from jaxmix.numerics.arrays import Floats
 from jaxmix.results.fit import Fit
 from jaxmix.results.model import Model
@@ -139,7 +140,10 @@ def formula_of(recipe: Recipe, key: str) -> Formula | None:
     if not isinstance(recipe.get("formula"), str):
         return None
     with keys.at_key(f"{key}.formula"):
-        return parse_formula(recipe["formula"])
+        formula = parse_formula(recipe["formula"])
+    with keys.at_key(key):
+        is_linear = recipe.get("type") == "lmm" or _name(recipe.get("type")) == "LMM"
+        return parse_linear(formula.text, recipe.get("residual"), recipe.get("log_sd")) if is_linear else formula
 
 
 def group_columns(models: Mapping[str, Recipe]) -> list[str]:

@@ -43,13 +43,17 @@ def command(
     ] = None,
     ml: Annotated[bool, typer.Option("--ml", help="Fit a linear model by ML instead of REML.")] = False,
     weights: Annotated[str | None, _option("The column of weights, or of a proportion's trials.")] = None,
+    residual: Annotated[str | None, _option('A covariance among visits, such as "us(visit | id)".')] = None,
     link: Annotated[str | None, _option("A generalized model's link: logit, probit, cloglog or log.")] = None,
     offset: Annotated[str | None, _option("The column of a generalized model's offset.")] = None,
     nagq: Annotated[int | None, _option("A generalized model's quadrature nodes; 1 is Laplace.")] = None,
     group: Annotated[str | None, _option("The column of subjects. It asks for a marginalized model.")] = None,
     time: Annotated[str | None, _option("The column of a marginalized model's times.")] = None,
     dependence: Annotated[str | None, _option("intercept (the default), ar1, cholesky or transition.")] = None,
-    log_sd: Annotated[str | None, _option('The model for the log of the random sd, such as "~ age".')] = None,
+    log_sd: Annotated[
+        str | None,
+        _option('A model for the log of the residual sd, or with --group of the random sd, such as "~ age".'),
+    ] = None,
     order: Annotated[int | None, _option("The order of the cholesky dependence.")] = None,
     garp: Annotated[str | None, _option("The model for its autoregressive parameters.")] = None,
     log_innovation_variance: Annotated[str | None, _option("The model for its log innovation variances.")] = None,
@@ -86,7 +90,7 @@ def command(
     else:
         _refuse("a single fit", table=table, adjust=adjust, out=out)
     import jaxmix as jm
-    from jaxmix.formula.parser import parse_formula
+    from jaxmix.formula.residual import parse_linear
 
     generalized = {"link": link, "offset": offset, "nagq": nagq}
     serial = {
@@ -103,11 +107,11 @@ def command(
             f"--family {family} is a marginalized model, which needs --group. "
             "For a formula with random terms, use --family binomial."
         )
-    labels = [*parse_formula(formula).label_columns, *([group] if group else [])]
+    labels = [*parse_linear(formula, residual, None if group else log_sd).label_columns, *([group] if group else [])]
     frame = read_data(data, labels, encoding, decimal, sheet, missing, distinct)
     start_engine()
     if group is not None:
-        _refuse("a marginalized model", ml=ml or None, weights=weights, **generalized)
+        _refuse("a marginalized model", ml=ml or None, weights=weights, residual=residual, **generalized)
         stated = {
             "kind": choice(dependence or "intercept"),
             **{key: value for key, value in serial.items() if value is not None},
@@ -117,13 +121,15 @@ def command(
             formula, frame, group, time, family or "binary", stated, order_of_categories, contrasts=contrasts
         )
     elif family in (None, "gaussian", "normal"):
-        _refuse("a linear mixed model", **generalized, **panel)
-        model = jm.LMM(formula, frame, reml=not ml, weights=weights, contrasts=contrasts)
+        _refuse("a linear mixed model", **generalized, **{**panel, "log_sd": None})
+        model = jm.LMM(
+            formula, frame, reml=not ml, weights=weights, contrasts=contrasts, residual=residual, log_sd=log_sd
+        )
     else:
-        _refuse("a generalized mixed model", **panel)
+        _refuse("a generalized mixed model", residual=residual, **panel)
         model = jm.GLMM(formula, frame, family, weights=weights, contrasts=contrasts, **generalized)
     if each:
-        used = set(model.rows.frame) - set(parse_formula(formula).response_columns[:1])
+        used = set(model.rows.frame) - set(parse_linear(formula).response_columns[:1])
         responses = frame[columns.chosen_columns(each, frame, used)]
         columns.write(columns.each_response(model, responses, table or "terms", adjust or "fdr"), out, as_json)
     elif scan:

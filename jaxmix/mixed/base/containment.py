@@ -28,6 +28,11 @@ _NOT_NESTED = "so the models are not nested. Use jaxmix.compare."
 
 def check_contains(big: MixedDesign, small: MixedDesign, pairing: Pairing) -> None:
     """Raise `ModelError` unless some values of the larger model's parameters give the smaller model."""
+    check_fixed_part(big, small, pairing)
+    lost_directions(big, small, pairing.order)
+
+
+def check_fixed_part(big: MixedDesign, small: MixedDesign, pairing: Pairing) -> None:
     order = pairing.order
     offset, other = (np.zeros(len(order)) if own is None else own for own in (big.source.offset, small.source.offset))
     shift = pairing.sign * other[order] - offset
@@ -37,7 +42,6 @@ def check_contains(big: MixedDesign, small: MixedDesign, pairing: Pairing) -> No
     if len(outside):
         what = f"the column {listed([small.names[outside[0]]])}" if outside[0] < len(small.names) else "the offset"
         raise ModelError(f"The larger model lacks {what} of the smaller one, {_NOT_NESTED}")
-    lost_directions(big, small, order)
 
 
 def null_distribution(
@@ -56,7 +60,10 @@ def lost_directions(larger: MixedDesign, smaller: MixedDesign, order: Ints) -> l
     """Write a typical covariance of the smaller model in the larger one's terms, and return the block of each
     boundary on which it lies, such as a direction in which it has no variance."""
     covariance, probes = larger.covariance, generator(0).standard_normal((len(order), _PROBES))
-    target, image = _image(smaller, probes, order)(smaller.covariance.typical()), _image(larger, probes)
+    target, image = (
+        image_of_effects(smaller, probes, order)(smaller.covariance.typical()),
+        image_of_effects(larger, probes),
+    )
     target, size = target / (np.linalg.norm(target) or 1.0), covariance.size
     linear = np.array([block.is_linear for block in covariance.blocks for _ in block.directions], bool)
     tangents = covariance.tangents(covariance.typical())[linear]
@@ -115,7 +122,9 @@ def _closest_correlated(covariance: BlockDiagonal, misfit: Callable[[Floats], Fl
     return covariance.nearest(best)
 
 
-def _image(design: MixedDesign, probes: Floats, order: Ints | slice = slice(None)) -> Callable[[Floats], Floats]:
+def image_of_effects(
+    design: MixedDesign, probes: Floats, order: Ints | slice = slice(None)
+) -> Callable[[Floats], Floats]:
     """The map from a K × K matrix E to ZEZ' times the probes, flattened, with the rows in `order`."""
     own = np.empty_like(probes)
     own[order] = probes

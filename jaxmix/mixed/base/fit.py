@@ -40,6 +40,10 @@ class MixedFit(RegressionFit):
 
     model: Any
     plot_kinds: ClassVar[tuple[str, ...]] = ("coefficients", "caterpillar")
+    not_converged: ClassVar[str] = (
+        "The optimizer did not converge, so these estimates may not maximize the likelihood. "
+        "The data may not support so many random effects: try a simpler random part."
+    )
 
     def __init__(
         self,
@@ -59,10 +63,7 @@ class MixedFit(RegressionFit):
         self.factor, self.dispersion, self.formula = factor, dispersion, model.formula
         notes = [*self.design.notes, *(singular_notes(self.design, factor) if singular else ()), *notes]
         if not converged:
-            notes.append(
-                "The optimizer did not converge, so these estimates may not maximize the likelihood. "
-                "The data may not support so many random effects: try a simpler random part."
-            )
+            notes.append(self.not_converged)
         flags = {"converged": converged, "singular": singular}
         super().__init__(
             model, response, self.design.names, coef, vcov, loglik=loglik, npar=model.npar, notes=notes, **flags
@@ -142,7 +143,8 @@ class MixedFit(RegressionFit):
     @cached_property
     def linear_predictor(self) -> Floats:
         """Xβ + offset + Zb for the fitted rows."""
-        groupings = self.design.groupings
+        if not (groupings := self.design.groupings):
+            return self.fixed_part
         rows = self.equations.rows([group.codes for group in groupings], [group.values for group in groupings])
         return self.fixed_part + rows @ self.modes
 
@@ -233,6 +235,8 @@ class MixedFit(RegressionFit):
     def _plot(self, kind: str, group: str | None) -> "Figure":
         from jaxmix.mixed.base.plots import caterpillar
 
+        if not self.design.groupings:
+            raise ModelError("The model has no random term, and so no caterpillar plot.")
         return caterpillar(self._modes_of(group), self.ranef_sd)
 
     def _modes_of(self, group: str | None) -> dict[str, pd.DataFrame]:

@@ -204,7 +204,7 @@ class MixedModel(RegressionModel):
                 present = ~missing if present is None else present & ~missing
         return Datasets(responses, varied, present)
 
-    def _read_effects(self, params: Params, others: Sequence[str]) -> tuple[Floats, Floats]:
+    def read_effects(self, params: Params, others: Sequence[str]) -> tuple[Floats, Floats]:
         """Return the coefficients and a square root of the conditioned covariances. `others` are further keys."""
         check_keys(params, "params", [*others, *(["coef"] if self.names else [])], ["coef", "sd", "cor", "cov"])
         return coefficients(params.get("coef", {}), self.names, "params['coef']"), read_factor(self.design, params)

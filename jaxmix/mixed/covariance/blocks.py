@@ -34,7 +34,7 @@ class BlockDiagonal(Covariance):
 
     @cached_property
     def pattern(self) -> Bools:
-        return along_diagonal([block.pattern[..., None] for block in self.blocks])[..., 0] > 0
+        return along_diagonal([block.pattern[..., None] for block, _ in self._merged])[..., 0] > 0
 
     @cached_property
     def entries(self) -> list[tuple[int, int]]:
@@ -48,7 +48,7 @@ class BlockDiagonal(Covariance):
 
     @cached_property
     def is_scale(self) -> Bools:
-        return np.concatenate([block.is_scale for block in self.blocks])
+        return np.concatenate([block.is_scale for block, _ in self._merged])
 
     @cached_property
     def is_linear(self) -> bool:
@@ -71,7 +71,7 @@ class BlockDiagonal(Covariance):
         for is_single, run in groupby(self.blocks, lambda block: block.size == 1):
             adjacent = list(run)
             blocks += [Diagonal(len(adjacent))] if is_single else adjacent
-        return _place(blocks)
+        return _place(blocks or [Diagonal(0)])
 
     @cached_property
     def _parameters(self) -> list[tuple[Covariance, slice]]:

@@ -5,12 +5,13 @@ log det R, so nothing that follows knows R. Z keeps its pattern of zeros if corr
 """
 
 from abc import ABC, abstractmethod
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
+from jaxmix.data.columns import parents_of
 from jaxmix.errors import ModelError
-from jaxmix.numerics.arrays import AnyArray, Floats
+from jaxmix.numerics.arrays import AnyArray, Floats, Ints
 from jaxmix.numerics.packing import tree_of_arrays
 
 
@@ -34,6 +35,10 @@ class Residual(ABC):
     @abstractmethod
     def mean_variance(self) -> float:
         """The mean of R's diagonal."""
+
+    def stays_within(self, codes: Ints) -> bool:
+        """Whether rows that are correlated always have the same code, so that whitening keeps Z's pattern."""
+        return True
 
     def require_independent(self, task: str) -> None:
         """Refuse a task that treats each row by its own weight, as when a lost row gets a weight of zero."""
@@ -69,3 +74,30 @@ class Independent(Residual):
 
     def _beside(self, columns: AnyArray) -> AnyArray:
         return self.scale if columns.ndim == 1 else self.scale[:, None]
+
+
+@tree_of_arrays
+class Serial(Residual):
+    """L = diag(`sd`) `root`, for a sparse `root` of the correlations within each `subject`, and its `inverse`."""
+
+    sd: Floats
+    root: Any
+    inverse: Any
+    subject: Ints
+
+    def whiten(self, columns: AnyArray) -> AnyArray:
+        return (self.inverse * (1 / self.sd)).tocsr() @ columns
+
+    def unwhiten(self, columns: AnyArray) -> AnyArray:
+        return (self.sd * (self.root @ columns).T).T
+
+    @property
+    def logdet(self) -> float:
+        return 2 * float(np.log(self.sd * self.root.diagonal()).sum())
+
+    @property
+    def mean_variance(self) -> float:
+        return float(np.mean(self.sd**2))
+
+    def stays_within(self, codes: Ints) -> bool:
+        return parents_of(self.subject, codes) is not None

@@ -16,7 +16,8 @@ from jaxmix.numerics.packing import static, tree_of_arrays
 
 
 class RowValues(NamedTuple):
-    """X times `to_coef`, (columns, rows, lanes); each grouping's values, likewise; the offset and the weights.
+    """X times `to_coef`, (columns, rows, lanes); each grouping's values, likewise; the offset and the weights;
+    and any columns of `log_sd`.
 
     An array that all lanes share has a last axis of length one.
     """
@@ -25,6 +26,7 @@ class RowValues(NamedTuple):
     values: list[AnyArray]
     offset: AnyArray
     weights: AnyArray
+    log_sd: AnyArray = None
 
 
 class _Conditioned(NamedTuple):
@@ -52,6 +54,7 @@ class Columns:
     offsets: list[VaryingMatrix]
     offset: AnyArray
     weights: AnyArray
+    log_sd: _Conditioned | None
     names: frozenset[str] = static()
     offset_name: str | None = static()
     weights_name: str | None = static()
@@ -76,6 +79,7 @@ class Columns:
             [matrices[id(term)] for term in offsets],
             source.offset_without(offsets, argument=bool(roles["offset"]))[:, None],
             (np.ones(len(frame)) if source.weights is None else source.weights)[:, None],
+            design.log_sd and conditioned([design.log_sd.recipe], design.log_sd.to_user.T, design.log_sd.values),
             names,
             roles["offset"],
             roles["weights"],
@@ -84,7 +88,8 @@ class Columns:
     @property
     def on_device(self) -> bool:
         """Whether `at` can be compiled. A spline of a varying covariate cannot."""
-        matrices = [*self.offsets, *(matrix for part in (self.x, *self.values) for matrix in part.matrices)]
+        parts = [self.x, *self.values, *([self.log_sd] if self.log_sd else [])]
+        matrices = [*self.offsets, *(matrix for part in parts for matrix in part.matrices)]
         return all(matrix.on_device for matrix in matrices)
 
     def at(self, covariates: Mapping[str, AnyArray]) -> RowValues:
@@ -95,10 +100,11 @@ class Columns:
             [values.at(covariates) for values in self.values],
             offset if self.offset_name is None else offset + covariates[self.offset_name],
             self.weights if self.weights_name is None else covariates[self.weights_name],
+            self.log_sd and self.log_sd.at(covariates),
         )
 
 
 def formula_parts(design: MixedDesign) -> list[Part]:
     """All that the formula computes from the predictors."""
     recipes = [recipe for grouping in design.groupings for recipe in grouping.recipes]
-    return [design.fixed, *recipes, *design.source.formula.offsets]
+    return [design.fixed, *recipes, *([design.log_sd.recipe] if design.log_sd else []), *design.source.formula.offsets]

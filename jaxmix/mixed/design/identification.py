@@ -31,9 +31,9 @@ def check_identified(nesting: Nesting, rows: Rows = "normal") -> tuple[Bools, li
     design = nesting.design
     if rows != "counts":
         _check_residual(design, rows == "binary")
-    if (count := len(design.source.rows)) <= len(design.names) + (rows == "normal"):
+    if (count := len(design.source.rows)) <= len(design.names) + (rows == "normal" and bool(design.groupings)):
         raise DataError(f"{count} rows are too few to estimate {len(design.names)} coefficients and the variances.")
-    notes, held = [], np.zeros(design.spans[-1].stop, bool)
+    notes, held = [], np.zeros(design.covariance.size, bool)
     for (index, block), other in _redundant_blocks(nesting):
         grouping = design.groupings[index]
         held[design.spans[index]][block] = True

@@ -21,6 +21,7 @@ from jaxmix.formula.parser import Expression, Formula, RandomTerm, parse_formula
 from jaxmix.formula.rewriting import with_contrasts
 from jaxmix.mixed.covariance.blocks import BlockDiagonal, block_diagonal
 from jaxmix.mixed.covariance.residual import Independent, Residual
+from jaxmix.mixed.design.log_sd import read_log_sd
 from jaxmix.mixed.design.terms import term_structures
 from jaxmix.numerics.arrays import Floats, Ints
 from jaxmix.results.model import Immutable
@@ -115,11 +116,11 @@ class Source(NamedTuple):
 
 
 def read_source(
-    formula: str, data: Data, weights: str | ArrayLike | None, offset: str | ArrayLike | None = None
+    formula: str | Formula, data: Data, weights: str | ArrayLike | None, offset: str | ArrayLike | None = None
 ) -> Source:
     """Take the complete rows with a positive weight. The response, or a part of it, may be absent."""
-    parsed = parse_formula(formula)
-    if not parsed.random:
+    parsed = formula if isinstance(formula, Formula) else parse_formula(formula)
+    if not parsed.random and not isinstance(formula, Formula):
         raise FormulaError(f"'{formula}' has no random term. Add one such as '+ (1 | group)'.")
     given = {"weights": weights, "offset": offset}
     keys = {role: v if isinstance(v, str) else f"({role})" for role, v in given.items() if v is not None}
@@ -178,6 +179,7 @@ class MixedDesign(Immutable):
         self.names = tuple(self.fixed.names[index] for index in self.basis.kept)
         self.aliased, aliased_notes = report_aliased(self.fixed.names, self.basis)
         self.notes = [*_row_notes(source), *aliased_notes]
+        self.log_sd = read_log_sd(source.formula, frame, states)
         by_group: dict[frozenset[str], list[RandomTerm]] = {}
         for term in source.formula.random:
             terms = by_group.setdefault(frozenset(term.group), [])
@@ -197,6 +199,7 @@ class MixedDesign(Immutable):
     def states(self) -> dict[str, State]:
         """What the formula learned from the data, such as a spline's knots."""
         recipes = [self.fixed, *(recipe for grouping in self.groupings for recipe in grouping.recipes)]
+        recipes += [self.log_sd.recipe] if self.log_sd else []
         return {call: state for recipe in recipes for call, state in recipe.states.items()}
 
     @cached_property

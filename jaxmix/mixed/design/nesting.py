@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from jaxmix.data.columns import parents_of
 from jaxmix.mixed.design.matrices import MixedDesign
 from jaxmix.mixed.elimination.effects import Order
 from jaxmix.mixed.elimination.pairs import Pairs
@@ -19,11 +20,8 @@ class Nesting(Immutable):
         self.parents: dict[tuple[int, int], Ints] = {}
         for i, inner in enumerate(groupings):
             for j, outer in enumerate(groupings):
-                if i != j and outer.count <= inner.count:
-                    parent = np.zeros(inner.count, np.int32)
-                    parent[inner.codes] = outer.codes
-                    if np.array_equal(parent[inner.codes], outer.codes):
-                        self.parents[i, j] = parent
+                if i != j and outer.count <= inner.count and (own := parents_of(inner.codes, outer.codes)) is not None:
+                    self.parents[i, j] = own
 
     def order(self, chained: bool = True) -> Order:
         """Put the grouping with the most effects in a chain with those nested in or around it, or with none."""
@@ -58,7 +56,7 @@ class Nesting(Immutable):
     def leak(self) -> Floats:
         """The share of each variance that shows in the groups around its own, (K, K) with the outer effect first."""
         groupings, spans = self.design.groupings, self.design.spans
-        leak = np.zeros(2 * [spans[-1].stop])
+        leak = np.zeros(2 * [self.design.covariance.size])
         for inner, outer in self.parents:
             if groupings[inner].count > groupings[outer].count:
                 leak[spans[outer], spans[inner]] = groupings[outer].count / groupings[inner].size

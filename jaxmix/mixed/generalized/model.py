@@ -149,7 +149,7 @@ class GLMM(MixedModel):
 
     def _read(self, params: Params) -> tuple[Floats, Floats, float]:
         """Return the coefficients, a square root of the conditioned covariances, and α = 1/θ, or zero."""
-        coef, factor = self._read_effects(params, ["theta"] * bool(self.family.dispersion))
+        coef, factor = self.read_effects(params, ["theta"] * bool(self.family.dispersion))
         theta = params.get("theta", np.inf)
         if isinstance(theta, float) and theta == np.inf:
             return coef, factor, 0.0

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
+from scipy import sparse
 
 from jaxmix.data.frames import Data
 from jaxmix.errors import ModelError, check_choice, silenced
@@ -15,6 +16,7 @@ from jaxmix.inference.uncertainty import Uncertainty
 from jaxmix.mixed.base.fit import Cluster, MixedFit
 from jaxmix.mixed.base.new_rows import Random
 from jaxmix.mixed.base.variances import r_squared
+from jaxmix.mixed.covariance.residual import Residual
 from jaxmix.mixed.linear.curvature import Curvature, measure_curvature
 from jaxmix.mixed.linear.estimator import Estimates, coordinates
 from jaxmix.mixed.linear.inference.estimates import (
@@ -40,6 +42,7 @@ if TYPE_CHECKING:
     from jaxmix.inference.back_transform import Inverse
     from jaxmix.inference.bootstrap import Refits
     from jaxmix.mixed.linear.inference.conditional_aic import ConditionalAIC
+    from jaxmix.mixed.linear.inference.influence import Units
     from jaxmix.mixed.linear.inference.variance_test import VarianceTest
 
 
@@ -74,11 +77,34 @@ class LMMFit(MixedFit):
 
     @property
     def params(self) -> dict[str, Any]:
-        return {**super().params, "sigma": self.sigma}
+        return {**super().params, **self._residual_params}
+
+    @property
+    def _residual_params(self) -> dict[str, Any]:
+        return {"sigma": self.sigma}
+
+    @property
+    def label(self) -> str:
+        return ", ".join([self.formula, *(f"{name} {text}" for name, text in self.model.residual_options.items())])
+
+    @property
+    def residual(self) -> Residual:
+        """The covariance of the residuals over `dispersion`²."""
+        return self.design.residual
+
+    @property
+    def residual_cov(self) -> pd.DataFrame | dict[Any, pd.DataFrame] | None:
+        """None, since the residuals are independent."""
+        return None
+
+    @property
+    def log_sd_coef(self) -> pd.Series | None:
+        """None, since the model has no `log_sd`."""
+        return None
 
     @cached_property
     def equations(self) -> Equations:
-        return Equations(self.model.nesting, self.factor, self.design.residual)
+        return Equations(self.model.nesting, self.factor, self.residual)
 
     @cached_property
     def modes(self) -> Floats:
@@ -92,6 +118,14 @@ class LMMFit(MixedFit):
     @cached_property
     def residuals(self) -> pd.Series:
         return pd.Series(self.response - self.linear_predictor, index=self.model.rows.frame.index, name="residuals")
+
+    @cached_property
+    def normalized_residuals(self) -> pd.Series:
+        """The residuals over their sds and, where they are correlated, given those of the subject's earlier visits."""
+        if not self.sigma:
+            raise ModelError("σ is estimated as zero, so the fit has no residuals.")
+        values = self.residual.whiten(self.residuals.to_numpy()) / self.dispersion
+        return pd.Series(values, index=self.residuals.index, name="normalized_residuals")
 
     @property
     def _record(self) -> LinearEstimates:
@@ -144,7 +178,8 @@ class LMMFit(MixedFit):
 
             if df not in (None, "satterthwaite"):
                 raise ModelError(f"Cluster-robust tests have their own degrees of freedom. Leave out df={df!r}.")
-            return ClusterRobust(self._record, self.equations.matrix, cluster)
+            effects = self.equations.matrix if self.design.groupings else sparse.csr_array((self.nobs, 0))
+            return ClusterRobust(self._record, effects, cluster)
         if df == "asymptotic":
             return Uncertainty(self._coef, self.dispersion**2 * self.unscaled_vcov, self.design.to_coef)
         if df == "kenward_roger":
@@ -153,10 +188,13 @@ class LMMFit(MixedFit):
 
     @cached_property
     def _kenward_roger(self) -> Uncertainty:
-        from jaxmix.mixed.linear.inference.kenward_roger import KenwardRoger
-
         if not self.reml:
             raise ModelError("Kenward and Roger's method needs REML estimates. Fit the model with reml=True.")
+        return self._adjusted()
+
+    def _adjusted(self) -> Uncertainty:
+        from jaxmix.mixed.linear.inference.kenward_roger import KenwardRoger
+
         estimator, prepared = self.model.estimator, self.model.prepare(self.response)
         blank = estimator.readout.blank(prepared.unit)
         in_factor = partial(estimator.search.criterion.gradient_in_factor, prepared.statistics, aux=blank)
@@ -194,13 +232,16 @@ class LMMFit(MixedFit):
 
     def _profile_intervals(self, targets: Targets, level: float) -> pd.DataFrame:
         from jaxmix.inference.profile import profile_intervals
-        from jaxmix.mixed.linear.inference.profile import LinearRegion
 
         # The restricted likelihood has no coefficients.
         fit = self.model.by_ml.fit(self.response) if self.reml else self
         notes = ["The model was refitted by ML for the profiles, and these are its ML estimates."] * self.reml
-        region = LinearRegion(fit._record, fit.loglik, fit._criterion())
-        return profile_intervals(fit.estimands, targets, region, level, notes)
+        return profile_intervals(fit.estimands, targets, fit._region(), level, notes)
+
+    def _region(self) -> Any:
+        from jaxmix.mixed.linear.inference.profile import LinearRegion
+
+        return LinearRegion(self._record, self.loglik, self._criterion())
 
     def _wald_intervals(self, parameters: Parameters, level: float) -> pd.DataFrame:
         from jaxmix.mixed.linear.inference.components import wald_intervals
@@ -239,13 +280,18 @@ class LMMFit(MixedFit):
 
         With σ at zero only the first is given, since the others would say that the groups explain everything.
         """
-        noise = self.sigma**2 * self.design.residual.mean_variance
-        shares = r_squared(self.design, self._coef, self.dispersion * self.factor, noise)
+        shares = r_squared(self.design, self._coef, self.dispersion * self.factor, self._noise)
         return shares if self.sigma else shares.where(shares.index == "marginal")
+
+    @property
+    def _noise(self) -> float:
+        return self.sigma**2 * self.design.residual.mean_variance
 
     @property
     def icc(self) -> float:
         """The random effects' share of the variance that the fixed effects leave."""
+        if not self.design.groupings:
+            raise ModelError("icc is the share of the random terms, and the model has none. See fit.residual_cov.")
         return float(self.r2()["icc_adjusted"])
 
     def caic(self) -> "ConditionalAIC":
@@ -267,7 +313,12 @@ class LMMFit(MixedFit):
         """
         from jaxmix.mixed.linear.inference.influence import influence
 
-        return influence(self._record, self.model.fit_many, group, levels)
+        return influence(self._record, self.model.fit_many, self._units(group), levels)
+
+    def _units(self, group: str | None) -> "Units":
+        from jaxmix.mixed.linear.inference.influence import groups_of
+
+        return groups_of(self.model.nesting, group)
 
     def _plot(self, kind: str, group: str | None) -> "Figure":
         from jaxmix.mixed.base import plots
@@ -276,9 +327,7 @@ class LMMFit(MixedFit):
             return plots.influence(self.influence(group)["cooks_distance"])
         if kind == "caterpillar":
             return super()._plot(kind, group)
-        if not self.sigma:
-            raise ModelError("σ is estimated as zero, so the fit has no residuals to plot.")
-        scaled = self.design.residual.whiten(self.residuals.to_numpy()) / self.sigma
+        scaled = self.normalized_residuals.to_numpy()
         if kind == "residuals":
             return plots.residuals(self.linear_predictor, scaled)
         return plots.qq(scaled, self._modes_of(group))
@@ -309,22 +358,29 @@ class LMMFit(MixedFit):
         """
         from jaxmix.mixed.linear.inference.prediction import predict
 
-        return predict(
-            self._record, self.linear_prediction, lambda: self.curvature, newdata, random, interval, level, weights
-        )
+        error = self._prediction_error
+        return predict(self._record, self.linear_prediction, error, newdata, random, interval, level, weights)
+
+    def _prediction_error(self, *rows: Any) -> tuple[Floats, Floats]:
+        from jaxmix.mixed.linear.inference.prediction import prediction_error
+
+        return prediction_error(self._record, self.curvature, *rows)
+
+    def _variance_tables(self) -> dict[str, pd.DataFrame]:
+        residual = {"effect": "", "levels": "", "variance": self.sigma**2, "sd": self.sigma}
+        return {"Random effects": self._random_table(residual)}
 
     def summary(self, df: str | None = None, *, cluster: Cluster = None) -> Summary:
         """A report of the fit. `uncertainty` explains `df` and `cluster`."""
         facts = {
             "Formula": self.model.formula,
+            **{name.replace("_", " ").capitalize(): text for name, text in self.model.residual_options.items()},
             "Rows": f"{self.nobs:,}",
+            **({"Subjects": f"{self.model.visits.subject.max() + 1:,}"} if self.model.visits else {}),
             "Restricted log-likelihood" if self.reml else "Log-likelihood": self.loglik,
             "AIC": self.aic,
             "BIC": self.bic,
         }
-        residual = {"effect": "", "levels": "", "variance": self.sigma**2, "sd": self.sigma}
-        tables = {
-            "Random effects": self._random_table(residual),
-            f"Fixed effects{self._method(df, cluster)}": self.table(df, cluster=cluster),
-        }
-        return Summary.of(f"Linear mixed model fitted by {'REML' if self.reml else 'ML'}", facts, tables, self.notes)
+        fixed = {f"Fixed effects{self._method(df, cluster)}": self.table(df, cluster=cluster)}
+        title = f"Linear {'mixed ' * bool(self.design.groupings)}model fitted by {'REML' if self.reml else 'ML'}"
+        return Summary.of(title, facts, self._variance_tables() | fixed, self.notes)

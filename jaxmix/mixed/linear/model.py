@@ -13,16 +13,25 @@ from jaxmix.data.frames import Data
 from jaxmix.data.params import Params, numbers
 from jaxmix.errors import ConvergenceWarning, DataError, FormulaError, ModelError, warn
 from jaxmix.formula.design import evaluate
-from jaxmix.inference.likelihood_ratio import NullDistribution
+from jaxmix.formula.residual import LinearFormula, ResidualTerm, parse_linear, split_residual
+from jaxmix.inference.likelihood_ratio import NullDistribution, chi_square, chi_square_mixture
 from jaxmix.mixed.base import containment
+from jaxmix.mixed.base.batch import MixedBatch
 from jaxmix.mixed.base.model import MixedModel
 from jaxmix.mixed.base.simulation import Predictor
 from jaxmix.mixed.covariance.residual import Independent, Residual
 from jaxmix.mixed.design.identification import check_identified
 from jaxmix.mixed.design.matrices import MixedDesign, read_source
+from jaxmix.mixed.design.visits import read_visits
 from jaxmix.mixed.linear.batch import LMMBatch
-from jaxmix.mixed.linear.estimator import Estimator, coordinates
+from jaxmix.mixed.linear.estimator import Estimates, Estimator, coordinates
 from jaxmix.mixed.linear.fit import LMMFit
+from jaxmix.mixed.linear.gls.batch import GLSBatch
+from jaxmix.mixed.linear.gls.containment import lost_parameters
+from jaxmix.mixed.linear.gls.fit import GLSFit
+from jaxmix.mixed.linear.gls.identification import check_estimable
+from jaxmix.mixed.linear.gls.model import GLS
+from jaxmix.mixed.linear.gls.residuals import Residuals
 from jaxmix.mixed.linear.reduction import Prepared, SharedReduction
 from jaxmix.mixed.linear.varying import SparseVaryingRoute, VaryingReduction, VaryingRoute
 from jaxmix.mixed.solvers.blocked import BlockedRoute
@@ -34,7 +43,7 @@ from jaxmix.numerics.blas import blas_for
 from jaxmix.numerics.precision import in_float64
 from jaxmix.numerics.random import Seed
 from jaxmix.numerics.stages import Placed
-from jaxmix.results.datasets import Datasets, Source
+from jaxmix.results.datasets import Datasets, Sampler, Source
 from jaxmix.results.model import Model
 from jaxmix.results.response import Pairing, ResponseForm
 
@@ -43,9 +52,11 @@ _SETTLED = 0.01
 
 
 class LMM(MixedModel):
-    """y = Xβ + Zb + e, with normal random effects b and independent errors of variance σ² / weight.
+    """y = Xβ + Zb + e, with normal random effects b and errors of variance σ² / weight.
 
-    The formula is written as for lme4. The response column may be absent, for planning a study.
+    The formula is written as for lme4, and needs no random term. The response column may be absent, for planning a
+    study. `residual`, such as "ar1(visit | id)", correlates a subject's errors as R's mmrm does. `log_sd`, such as
+    "~ sex", is a regression for the log of their sd.
     """
 
     def __init__(
@@ -55,25 +66,61 @@ class LMM(MixedModel):
         reml: bool = True,
         weights: str | ArrayLike | None = None,
         *,
+        residual: str | None = None,
+        log_sd: str | None = None,
         contrasts: Any = None,
     ) -> None:
         if not isinstance(reml, bool | np.bool_):
             raise ModelError(f"reml must be True or False, not {reml!r}.")
-        source = read_source(formula, data, weights).coded(contrasts)
+        source = read_source(parse_linear(formula, residual, log_sd), data, weights).coded(contrasts)
         if len(source.formula.response) != 1:
             raise FormulaError("A linear model has one response column. For cbind(successes, failures), use glmer.")
         design = MixedDesign(source, Independent.of(source.weights))
         super().__init__(formula, design)
+        self.reml, self.residual, self.log_sd = bool(reml), residual, log_sd
+        self.visits = read_visits(self.residual_term, self.rows, data) if self.residual_term else None
+        if self.residual_options:
+            check_estimable(self.residuals, self.residual_term)
         self.held, notes = check_identified(self.nesting)
-        design.notes.extend(notes)
-        self.reml = bool(reml)
+        design.notes.extend([*notes, *(self.visits.notes if self.visits else ())])
 
     def __repr__(self) -> str:
-        return f"LMM({self.formula!r}, {self.nobs} rows, reml={self.reml})"
+        options = "".join(f", {name}={text!r}" for name, text in self.residual_options.items())
+        return f"LMM({self.formula!r}, {self.nobs} rows, reml={self.reml}{options})"
+
+    @property
+    def residual_options(self) -> dict[str, str]:
+        return {name: text for name in ("residual", "log_sd") if (text := getattr(self, name)) is not None}
+
+    @property
+    def residual_term(self) -> ResidualTerm | None:
+        formula = self.design.source.formula
+        return formula.residual if isinstance(formula, LinearFormula) else None
+
+    @cached_property
+    def residuals(self) -> Residuals:
+        return Residuals.of(self.design, self.residual_term and self.residual_term.kind, self.visits, None)
+
+    @cached_property
+    def gls(self) -> GLS | None:
+        """What fits the model, unless it has random terms and independent errors of one variance."""
+        return GLS(self) if self.residual_options or not self.design.groupings else None
 
     @property
     def npar(self) -> int:
-        return len(self.names) + self.design.covariance_parameters + 1
+        return len(self.names) + self.design.covariance_parameters + (self.residuals.size if self.gls else 1)
+
+    @property
+    def _may_vary(self) -> set[str]:
+        return super()._may_vary - set(self.residual_term.columns if self.residual_term else ())
+
+    def rebuilt(self, change: str | None = None, **arguments: Any) -> Self:
+        twin = super().rebuilt(change, **arguments)
+        if "data" not in arguments and self.visits and twin.visits:
+            # The rows in use do not show a visit that every subject missed.
+            twin.__dict__["visits"] = twin.visits.placed_among(self.visits)
+            twin.__dict__.pop("residuals", None)
+        return twin
 
     def _shared(self, batch: bool) -> tuple[Estimator, Placed[SharedReduction]]:
         with blas_for(self.design.basis.q.size):
@@ -114,10 +161,13 @@ class LMM(MixedModel):
     @in_float64
     def fit(self, y: ArrayLike | None = None) -> LMMFit:
         response = self.response if y is None else self._one_response(y)
-        estimates, solution = self.estimator.fit(self.prepare(response), 1)
-        if not math.isfinite(estimates.loglik[0]):
+        found, solution = (self.gls.fit(response), None) if self.gls else self.estimator.fit(self.prepare(response), 1)
+        if not math.isfinite(found.loglik[0]):
             raise DataError(self._why_unusable(response))
-        fit = LMMFit(self, response, estimates, self.estimator.readout.vcov(solution)[..., 0])
+        if isinstance(found, Estimates):
+            fit = LMMFit(self, response, found, self.estimator.readout.vcov(solution)[..., 0])
+        else:
+            fit = GLSFit(self, response, found)
         if not fit.converged:
             warn(fit.notes[-1], ConvergenceWarning)
         return fit
@@ -141,28 +191,36 @@ class LMM(MixedModel):
             "that term."
         )
 
-    def fit_as_given(self, source: Source, on_device: bool) -> LMMBatch:
+    def fit_as_given(self, source: Source, on_device: bool) -> MixedBatch:
+        if self.gls:
+            return GLSBatch(self.gls, source, on_device)
         varied = self._used(source.varied)
         pipeline = self.pipeline(varied if varied or source.lacks_rows else None)
         return LMMBatch(self, *pipeline, source, on_device and (not varied or self.columns(varied).on_device))
 
     def _read(self, params: Params) -> tuple[Floats, Floats, float]:
         """Return the coefficients, a square root of the conditioned covariances, and σ."""
-        coef, factor = self._read_effects(params, ["sigma"])
+        coef, factor = self.read_effects(params, ["sigma"])
         return coef, factor, float(numbers(params["sigma"], "params['sigma']", least=0))
 
-    def sampler(self, params: Params, varied: Collection[str] = ()) -> "_NormalSampler":
+    def sampler(self, params: Params, varied: Collection[str] = ()) -> Sampler:
+        if self.gls:
+            return self.gls.sampler(params, varied)
         coef, factor, sigma = self._read(params)
         predictor = Predictor.of(self.design, self.columns(varied), coef, factor)
         return _NormalSampler(predictor, np.float64(sigma), self.design.residual)
 
     def true_values(self, params: Params) -> dict[str, float]:
+        if self.gls:
+            return self.gls.true_values(params)
         coef, factor, sigma = self._read(params)
         return {**self._named_effects(coef, factor), "sigma": sigma}
 
     @in_float64
     def loglik(self, params: Params) -> float:
         """The log-likelihood at stated parameters. Under REML it is the restricted one, which ignores "coef"."""
+        if self.gls:
+            return self.gls.loglik(params, self.response)
         coef, factor, sigma = self._read(params)
         if sigma:
             return self._loglik(coef, factor, sigma)
@@ -199,8 +257,21 @@ class LMM(MixedModel):
         weights = self.design.source.weights
         return ResponseForm(weights=None if weights is None else weights / weights.max())
 
+    def check_contains(self, smaller: Model, pairing: Pairing) -> None:
+        if not isinstance(smaller, LMM) or not (self.gls or smaller.residual_options):
+            super().check_contains(smaller, pairing)
+        else:
+            containment.check_fixed_part(self.design, smaller.design, pairing)
+            self._lost_parameters(smaller, pairing)
+
+    def _lost_parameters(self, smaller: "LMM", pairing: Pairing) -> int:
+        return lost_parameters((self.residuals, self.held), (smaller.residuals, smaller.held), pairing.order)
+
     def null_distribution(self, smaller: "LMM", pairing: Pairing, df: int, seed: Seed) -> NullDistribution | None:
-        return containment.null_distribution(self.design, smaller.design, pairing.order, df, seed, self.reml)
+        if not (self.gls or smaller.residual_options):
+            return containment.null_distribution(self.design, smaller.design, pairing.order, df, seed, self.reml)
+        lost = self._lost_parameters(smaller, pairing)
+        return None if lost > 1 else chi_square_mixture(df) if lost else chi_square(df)
 
     def comparable_with(self, models: Sequence[Model]) -> tuple[Model, str | None]:
         super().comparable_with(models)
@@ -228,10 +299,28 @@ class _NormalSampler(NamedTuple):
 
 
 def lmer(
-    formula: str, data: Data, reml: bool = True, weights: str | ArrayLike | None = None, *, contrasts: Any = None
+    formula: str,
+    data: Data,
+    reml: bool = True,
+    weights: str | ArrayLike | None = None,
+    *,
+    residual: str | None = None,
+    log_sd: str | None = None,
+    contrasts: Any = None,
 ) -> LMMFit:
-    """Fit a linear mixed model, as in `lmer("Reaction ~ Days + (Days | Subject)", data)`."""
-    return LMM(formula, data, reml, weights, contrasts=contrasts).fit()
+    """Fit a linear mixed model, as in `lmer("Reaction ~ Days + (Days | Subject)", data)`. See `LMM`."""
+    return LMM(formula, data, reml, weights, residual=residual, log_sd=log_sd, contrasts=contrasts).fit()
+
+
+def mmrm(formula: str, data: Data, reml: bool = True, weights: str | ArrayLike | None = None, **options: Any) -> LMMFit:
+    """Fit a model for repeated measures, as in `mmrm("chg ~ base + arm * visit + us(visit | id)", data)`.
+
+    This is `lmer`, with its `residual` written as a term of the formula.
+    """
+    rest, residual = split_residual(formula)
+    if (residual is None) == ("residual" not in options):
+        raise FormulaError("mmrm takes one covariance term in its formula, such as '+ us(visit | subject)'.")
+    return lmer(rest, data, reml, weights, **{"residual": residual, **options})
 
 
 def _same_fixed(first: LMM, second: LMM) -> bool:

@@ -6,6 +6,7 @@ compiled for a shape that is used once.
 """
 
 from collections.abc import Sequence
+from itertools import takewhile
 from typing import NamedTuple
 
 import numpy as np
@@ -15,7 +16,7 @@ from jaxmix.errors import SizeLimitError
 from jaxmix.mixed.covariance.residual import Residual
 from jaxmix.mixed.design.matrices import effects_matrix
 from jaxmix.mixed.design.nesting import Nesting
-from jaxmix.mixed.elimination.factorization import Factorization
+from jaxmix.mixed.elimination.factorization import Dense, Factorization
 from jaxmix.mixed.solvers.planning import MOST_BYTES, choose_order, is_dense_cheaper
 from jaxmix.numerics.arrays import Floats, Ints
 
@@ -99,10 +100,16 @@ class Equations(Solver):
         ends = np.cumsum([design.groupings[index].size for index in self._sequence])
         by_index = {i: slice(end - design.groupings[i].size, end) for i, end in zip(self._sequence, ends, strict=True)}
         self.positions = [by_index[index] for index in range(len(by_index))]
-        values = [residual.whiten(grouping.values.T).T for grouping in design.groupings]
-        matrix = self.rows([grouping.codes for grouping in design.groupings], values, fixed)
-        blocks = [(design.groupings[index].width, design.groupings[index].count) for index in order.nested]
-        super().__init__(matrix, int(ends[-1]), blocks, order.factorization)
+        codes, values = [own.codes for own in design.groupings], [own.values for own in design.groupings]
+        nested = list(takewhile(lambda index: residual.stays_within(codes[index]), order.nested))
+        if all(map(residual.stays_within, codes)):
+            matrix = self.rows(codes, [residual.whiten(own.T).T for own in values], fixed)
+            factorization = order.factorization
+        else:
+            parts = [residual.whiten(self.rows(codes, values)), *([] if fixed is None else [sparse.csr_array(fixed)])]
+            matrix, factorization = sparse.hstack(parts, format="csr"), Dense()
+        blocks = [(design.groupings[index].width, design.groupings[index].count) for index in nested]
+        super().__init__(matrix, int(ends[-1]), blocks, factorization)
 
     def rows(self, codes: list[Ints], values: list[Floats], fixed: Floats | None = None) -> sparse.csr_array:
         """Return [ZΛ, fixed] for any rows, given each grouping's codes and values of shape (effects, rows)."""

@@ -1,5 +1,7 @@
 """Variance components of a linear mixed model: standard errors, Wald intervals and ANOVA estimates."""
 
+from typing import Any
+
 import numpy as np
 import pandas as pd
 
@@ -39,32 +41,44 @@ def wald_intervals(
     tests: pd.DataFrame,
     level: float,
 ) -> pd.DataFrame:
-    moved, arbitrary = linear_estimands(fit.design, *_moved(fit, curvature)), []
-    for grouping in fit.design.groupings:
+    moved = linear_estimands(fit.design, *_moved(fit, curvature))
+    return delta_intervals(estimands, targets, tests, moved, _step(curvature), level, arbitrary_names(fit.design))
+
+
+def arbitrary_names(design: MixedDesign) -> list[str]:
+    """The standard deviations and correlations that the design does not determine."""
+    names = []
+    for grouping in design.groupings:
         free = arbitrary_entries(grouping)
         entries = [(i, j) for i, j in grouping.covariance.entries if free[i, j] or free[i, i] or free[j, j]]
-        arbitrary += [f"{'sd' if i == j else 'cor'}[{grouping.label(i, j)}]" for i, j in entries]
-    return delta_intervals(estimands, targets, tests, moved, _step(curvature), level, arbitrary)
+        names += [f"{'sd' if i == j else 'cor'}[{grouping.label(i, j)}]" for i, j in entries]
+    return names
 
 
 def variance_components(fit: LinearEstimates, curvature: Curvature, strata: Strata | None) -> NotedTable:
     """See `LMMFit.variance_components`."""
-    design, (_, factor, sigma) = fit.design, _moved(fit, curvature)
-    rows = {}
-    covariances = (user_covariances(design, root) for root in (fit.sigma * fit.factor, factor * sigma[:, None, None]))
-    for grouping, cov, moved in zip(design.groupings, *covariances, strict=True):
-        se = delta_error(moved, _step(curvature)) * ~arbitrary_entries(grouping)
+    (_, factor, sigma), step = _moved(fit, curvature), _step(curvature)
+    residual = {"Residual": (0.0 if fit.sigma_at_zero else fit.sigma**2, delta_error(sigma**2, step))}
+    table = component_table(fit.design, fit.sigma * fit.factor, factor * sigma[:, None, None], step, residual)
+    if (classical := strata and _anova_estimates(fit.design, strata)) is not None:
+        table["anova"] = classical
+    return table
+
+
+def component_table(
+    design: MixedDesign, root: Floats, moved: Floats, step: float, others: dict[str, Any]
+) -> NotedTable:
+    """From a `root` of the covariances, and those `moved` as `delta_error` needs. `others` are further rows."""
+    rows, covariances = {}, (user_covariances(design, own) for own in (root, moved))
+    for grouping, cov, around in zip(design.groupings, *covariances, strict=True):
+        se = delta_error(around, step) * ~arbitrary_entries(grouping)
         for i, j in grouping.covariance.entries:
             is_perfect = i != j and cov[i, j] ** 2 >= (1 - _AT_THE_EDGE) * cov[i, i] * cov[j, j]
             rows[f"{'var' if i == j else 'cov'}[{grouping.label(i, j)}]"] = cov[i, j], 0.0 if is_perfect else se[i, j]
-    numbers = np.array(
-        [*rows.values(), (0.0 if fit.sigma_at_zero else fit.sigma**2, delta_error(sigma**2, _step(curvature)))]
-    )
+    numbers = np.reshape([*rows.values(), *others.values()], (-1, 2))
     numbers[(numbers == 0).any(1), 1] = np.nan
-    table = NotedTable(numbers, index=[*rows, "Residual"], columns=["estimate", "se"])
+    table = NotedTable(numbers, index=[*rows, *others], columns=["estimate", "se"])
     table.attrs["notes"] = [NO_ERROR] * bool(np.isnan(numbers).any())
-    if (classical := strata and _anova_estimates(fit.design, strata)) is not None:
-        table["anova"] = classical
     return table
 
 

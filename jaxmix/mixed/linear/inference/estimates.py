@@ -12,7 +12,7 @@ from jaxmix.mixed.design.matrices import MixedDesign
 from jaxmix.mixed.design.nesting import Nesting
 from jaxmix.mixed.design.parameters import named_components
 from jaxmix.mixed.fitting.information import Information
-from jaxmix.numerics.arrays import Floats
+from jaxmix.numerics.arrays import Floats, Ints
 
 SIGMA_AT_ZERO = (
     "Singular fit: σ is estimated as zero, since the random effects can fit every row. The coefficients and their "
@@ -40,11 +40,24 @@ class LinearEstimates:
     def design(self) -> MixedDesign:
         return self.nesting.design
 
+    def whiten(self, columns: Floats) -> Floats:
+        return self.design.residual.whiten(columns)
+
+    @property
+    def whitened_x(self) -> Floats:
+        """The columns whose coefficients have `unscaled_vcov`."""
+        return self.design.basis.q
+
+    @property
+    def units(self) -> dict[str, Ints]:
+        """The factors within whose levels the rows are correlated."""
+        return {grouping.name: grouping.codes for grouping in self.design.groupings}
+
     @property
     def marginal_residuals(self) -> Floats:
         """y − Xβ − offset, whitened."""
         design, offset = self.design, self.design.source.offset
-        return design.residual.whiten(self.response - design.x @ self.coef - (0.0 if offset is None else offset))
+        return self.whiten(self.response - design.x @ self.coef - (0.0 if offset is None else offset))
 
 
 class Profiled(NamedTuple):

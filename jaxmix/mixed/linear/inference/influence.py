@@ -1,7 +1,7 @@
 """How much each group moves the estimates, by refitting without it."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -9,6 +9,7 @@ import pandas as pd
 from jaxmix.data.columns import positions
 from jaxmix.errors import ModelError, SizeLimitError, listed
 from jaxmix.mixed.base.new_rows import find_grouping
+from jaxmix.mixed.design.nesting import Nesting
 from jaxmix.mixed.linear.inference.estimates import LinearEstimates
 from jaxmix.numerics.arrays import Ints
 from jaxmix.results.batch import BatchFit
@@ -19,32 +20,43 @@ MOST_VALUES = 5e9
 _VALUES_AT_ONCE = 1 << 24
 
 
+class Units(NamedTuple):
+    """What is left out in turn: each row's code, and the codes' labels. A refit handles about `cost` numbers."""
+
+    codes: Ints
+    labels: pd.Index
+    cost: float
+
+
+def groups_of(nesting: Nesting, group: str | None) -> Units:
+    design = nesting.design
+    index = int(np.argmin(nesting.order().counts)) if group is None else find_grouping(design, group)
+    order = nesting.order()
+    dense = len(design.names) + nesting.crossed_effects(order)
+    cost = len(design.source.rows) + (design.groupings[order.nested[0]].size + dense) * dense
+    return Units(design.groupings[index].codes, design.labels[index], cost)
+
+
 def influence(
-    fit: LinearEstimates, fit_many: Callable[..., BatchFit], group: str | None, levels: Sequence[Any] | None
+    fit: LinearEstimates, fit_many: Callable[..., BatchFit], units: Units, levels: Sequence[Any] | None
 ) -> NotedTable:
     """See `LMMFit.influence`."""
-    design, order = fit.design, fit.nesting.order()
-    index = int(np.argmin(order.counts)) if group is None else find_grouping(design, group)
-    grouping, labels = design.groupings[index], design.labels[index]
-    chosen: Ints = np.arange(grouping.count)
+    design, (codes, labels, each) = fit.design, units
+    chosen: Ints = np.arange(len(labels))
     if levels is not None:
         asked = pd.Index(np.atleast_1d(np.asarray(levels, object)).tolist())
         chosen = positions(asked, labels)
         if (chosen < 0).any() or not len(chosen):
-            raise ModelError(f"'{grouping.name}' has no level {listed(asked[chosen < 0])}. It has {listed(labels)}.")
-    dense = len(design.names) + sum(design.groupings[other].size for other in order.crossed)
-    if (
-        len(chosen) * (each := len(fit.response) + (design.groupings[order.nested[0]].size + dense) * dense)
-        > MOST_VALUES
-    ):
+            raise ModelError(f"'{labels.name}' has no level {listed(asked[chosen < 0])}. It has {listed(labels)}.")
+    if len(chosen) * each > MOST_VALUES:
         raise SizeLimitError(
-            f"Refitting this model without each of {len(chosen):,} levels of '{grouping.name}' is past the limit of "
+            f"Refitting this model without each of {len(chosen):,} levels of '{labels.name}' is past the limit of "
             f"{int(MOST_VALUES // each):,} refits at its size. Name those of interest with levels=, guided by ranef."
         )
     standardize = np.linalg.solve(np.linalg.cholesky(fit.unscaled_vcov), design.basis.r) / fit.sigma
     step, parts = max(1, _VALUES_AT_ONCE // len(fit.response)), []
     for left_out in np.split(chosen, range(step, len(chosen), step)):
-        observed = grouping.codes != left_out[:, None]
+        observed = codes != left_out[:, None]
         batch = fit_many(np.broadcast_to(fit.response, observed.shape), observed=observed)
         change = np.where(batch.estimable, fit.coef - batch.coef, np.nan)
         distance = ((change @ standardize.T) ** 2).sum(1) / max(len(standardize), 1)

@@ -21,11 +21,15 @@ _STEP = 1e-4
 _LONG = 10.0
 _LEAST_DF = 1.0
 
+Error = Callable[[Data | None, NewRows, list[int], Floats | None], tuple[Floats, Floats]]
+"""The variance of each prediction's error and its df, from the new data, its rows, the groupings whose effects vary
+and, for new observations, their weights."""
+
 
 def predict(
     fit: LinearEstimates,
     linear_prediction: Callable[[NewRows], Floats],
-    curvature: Callable[[], Curvature],
+    error: Error,
     newdata: Data | None,
     random: Random,
     interval: str | None,
@@ -43,9 +47,10 @@ def predict(
     mean = rows.expand(linear_prediction(rows))
     if interval is None:
         return pd.Series(mean, index=rows.index, name="estimate")
-    noise = 1 / _weights(fit, newdata, rows, weights) if interval == "prediction" else 0.0
-    variance, df = _error(fit, curvature(), rows, varying, noise)
-    table = wald_table(rows.index, mean, rows.expand(fit.sigma * np.sqrt(variance)), rows.expand(df), level)
+    variance, df = error(
+        newdata, rows, varying, _weights(fit, newdata, rows, weights) if interval == "prediction" else None
+    )
+    table = wald_table(rows.index, mean, rows.expand(np.sqrt(variance)), rows.expand(df), level)
     table = table.drop(columns=["statistic", "p"])
     if fit.sigma_at_zero and np.any(rows.seen):
         table.attrs["notes"] = [SIGMA_AT_ZERO]
@@ -53,14 +58,19 @@ def predict(
     return table
 
 
-def _error(
-    fit: LinearEstimates, curvature: Curvature, rows: NewRows, varying: list[int], noise: Floats | float
+def prediction_error(
+    fit: LinearEstimates,
+    curvature: Curvature,
+    _: Data | None,
+    rows: NewRows,
+    varying: list[int],
+    weights: Floats | None,
 ) -> tuple[Floats, Floats]:
-    """The variance over σ² of each prediction's error, with Satterthwaite's degrees of freedom.
+    """The variance of each prediction's error, with Satterthwaite's degrees of freedom.
 
     It counts the errors of the coefficients and of the fitted groups' effects jointly, since they partly cancel.
     """
-    design = fit.design
+    design, noise = fit.design, 0.0 if weights is None else 1 / weights
     fixed, values = rows.x @ design.to_coef, rows.seen_values
     conditional = np.any(rows.seen, axis=0)
 
@@ -88,7 +98,7 @@ def _error(
     of_sigma = curvature.satterthwaite(np.zeros((len(steps), 1, 1)))[0, 0]
     least = min(fit.information.groups.min(), max(of_sigma, _LEAST_DF))
     df = np.where(conditional, np.maximum(df, least), df)
-    return tuple(np.where(conditional & fit.sigma_at_zero, np.nan, [central, df]))
+    return tuple(np.where(conditional & fit.sigma_at_zero, np.nan, [fit.sigma**2 * central, df]))
 
 
 def _weights(fit: LinearEstimates, newdata: Data | None, rows: NewRows, weights: str | ArrayLike | None) -> Floats:

@@ -13,7 +13,7 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from jaxmix.data.columns import combine, factor
+from jaxmix.data.columns import factor, parents_of
 from jaxmix.errors import DataError, ModelError, SizeLimitError, suggestion
 from jaxmix.formula.design import MOST_CELLS
 from jaxmix.inference.uncertainty import Uncertainty
@@ -107,16 +107,16 @@ def _cluster_codes(fit: LinearEstimates, cluster: Any) -> Ints:
     elif cluster in frame:
         codes = factor(frame[cluster]).codes
     elif ":" in cluster:
-        codes = design.groupings[find_grouping(design, cluster)].codes
+        codes = fit.units[cluster if cluster in fit.units else design.groupings[find_grouping(design, cluster)].name]
     else:
-        known = suggestion(cluster, [grouping.name for grouping in design.groupings])
+        known = suggestion(cluster, fit.units or frame)
         raise ModelError(f"The model uses no column '{cluster}'. {known} For another column, pass its values.")
     if codes.max() == 0:
         raise DataError("All rows are in one cluster, so there is no variation between clusters to measure.")
-    for grouping in design.groupings:
-        if combine([grouping.codes, codes]).max() >= grouping.count:
+    for name, own in fit.units.items():
+        if parents_of(own, codes) is None:
             raise ModelError(
-                f"Levels of '{grouping.name}' reach across the clusters, so those are not independent. "
+                f"Levels of '{name}' reach across the clusters, so those are not independent. "
                 "Cluster by a factor in which every grouping factor is nested."
             )
     return codes
@@ -124,11 +124,11 @@ def _cluster_codes(fit: LinearEstimates, cluster: Any) -> Ints:
 
 def _reduce(fit: LinearEstimates, effects: sparse.csr_array, codes: Ints) -> Iterator[Floats]:
     """Yield the R of each cluster's [ZΛ, X, y − Xβ], stacked for the clusters of one shape."""
-    border = np.column_stack([fit.design.basis.q, fit.marginal_residuals])
-    columns, values = (array.reshape(len(codes), -1) for array in (effects.indices, effects.data))
-    owner = np.empty(effects.shape[1], int)
-    owner[columns] = codes[:, None]
-    local, shapes = _rank_within(owner)[columns], np.column_stack([np.bincount(codes), np.bincount(owner)])
+    border = np.column_stack([fit.whitened_x, fit.marginal_residuals])
+    entries, owner = effects.tocoo(), np.full(effects.shape[1], codes.max() + 1)
+    owner[entries.col] = codes[entries.row]
+    shapes = np.column_stack([np.bincount(codes), np.bincount(owner, minlength=codes.max() + 1)[: codes.max() + 1]])
+    local = sparse.csr_array((entries.data, (entries.row, _rank_within(owner)[entries.col])), effects.shape)
     if shapes[:, 1].max() > MOST_EFFECTS_IN_A_CLUSTER or shapes.prod(1).sum() > MOST_CELLS:
         raise SizeLimitError(
             f"The clusters hold up to {shapes[:, 1].max():,} random effects each, past the limit of "
@@ -139,9 +139,8 @@ def _reduce(fit: LinearEstimates, effects: sparse.csr_array, codes: Ints) -> Ite
     for (height, width), rows in zip(
         distinct, np.split(order, np.cumsum(np.bincount(kind.ravel()[codes]))), strict=False
     ):
-        z = np.zeros((len(rows), width))
-        np.put_along_axis(z, local[rows], values[rows], axis=1)
-        stacked = np.hstack([z, border[rows]]).reshape(len(rows) // height, height, -1)
+        stacked = np.hstack([local[rows][:, :width].toarray(), border[rows]])
+        stacked = stacked.reshape(len(rows) // height, height, stacked.shape[1])
         yield np.asarray(np.linalg.qr(stacked, mode="r"))
 
 
