@@ -33,6 +33,7 @@ class Kind(NamedTuple):
 _UNBOUNDED = Kind((-np.inf, np.inf), 1.0, np.positive, np.ones_like, np.positive)
 _DEVIATION = Kind((0.0, np.inf), 2.0, np.log, np.reciprocal, np.exp)
 _CORRELATION = Kind((-1.0, 1.0), 1.0, np.arctanh, lambda value: 1 / (1 - value**2), np.tanh)
+_SHARE = Kind((0.0, 1.0), 1.0, special.logit, lambda value: 1 / (value * (1 - value)), special.expit)
 _KINDS = {
     "sd": _DEVIATION,
     "sigma": _DEVIATION,
@@ -40,7 +41,8 @@ _KINDS = {
     "cor": _CORRELATION,
     "rho": _CORRELATION,
     "range": _DEVIATION._replace(power=1.0),
-    "icc": Kind((0.0, 1.0), 1.0, special.logit, lambda value: 1 / (value * (1 - value)), special.expit),
+    "icc": _SHARE,
+    "h2": _SHARE,
 }
 
 

@@ -4,6 +4,7 @@ import codecs
 import gzip
 import io
 import os
+import re
 import sys
 import zlib
 from collections.abc import Iterable
@@ -67,6 +68,28 @@ def read_table(
         name = "standard input" if source == "-" else f"'{source}'"
         raise DataError(f"Cannot read {name}. {error}") from error.__cause__
     return frame.astype(dict.fromkeys(declared & set(frame.columns), "category")) if declared else frame
+
+
+def read_relationships(
+    source: str | os.PathLike[str], *, encoding: str = "utf-8-sig", decimal: str | None = None, **options: Any
+) -> pd.DataFrame:
+    """Read a pedigree as `read_table` does, or a matrix whose header and first column hold labels, even numbers."""
+    try:
+        content = _content(source)
+        text = b"" if content.startswith((b"PAR1", b"PK\x03\x04")) else _as_utf8(content, encoding)
+        header = text[: text.find(b"\n")].decode()
+        if text and not re.search(r"\bsire\b", header, re.IGNORECASE):
+            separator = max(",;\t", key=header.count) if re.search("[,;\t]", header) else r"\s+"
+            mark = decimal or ("," if separator != "," and b"," in text[len(header.encode()) :] else ".")
+            frame = pd.read_csv(
+                io.BytesIO(text), sep=separator, decimal=mark, converters={0: str}, header=None, skiprows=1
+            )
+            names = pd.read_csv(io.StringIO(header), sep=separator, header=None, dtype=str, na_filter=False).iloc[0]
+            labels = tidy(names.tolist()[-(frame.shape[1] - 1) :])
+            return frame.iloc[:, 1:].set_axis(tidy(frame[0].tolist())).set_axis(labels, axis=1)
+    except ValueError as error:
+        raise DataError(f"Cannot read '{source}'. {error}") from error.__cause__
+    return read_table(source, encoding=encoding, decimal=decimal, **{**options, "labels": ["id", "sire", "dam"]})
 
 
 def _read_text(encoded: bytes, rules: Conventions) -> pd.DataFrame:

@@ -19,6 +19,7 @@ from jax import Array
 from jaxmix.mixed.elimination.effects import Order, Products, eliminate_effects, sum_groups, weigh_groups
 from jaxmix.mixed.elimination.lone_grouping import eliminate_lone_grouping
 from jaxmix.mixed.elimination.pairs import Pairs, SparseCoupling
+from jaxmix.numerics.arrays import namespace
 from jaxmix.numerics.entrywise import invert, symmetric, times, total
 from jaxmix.numerics.lanes import Swept, across, extended, matmul, sweep, transpose
 from jaxmix.numerics.precision import pure
@@ -34,6 +35,18 @@ class Solution(NamedTuple):
     rss: Array
     shift: Array
     vcov: Array
+
+
+class KnownVariance(NamedTuple):
+    """A structure's statistics where σ² is not estimated, but held at a `variance` in each lane."""
+
+    statistics: Any
+    variance: Any
+
+    def criterion(self, logdet: Any, df: Any, solution: Solution) -> tuple[Any, Solution]:
+        """The solution gets the `rss` that would have this σ² as its estimate."""
+        value = logdet + solution.rss / self.variance + df * namespace(self.variance).log(2 * np.pi * self.variance)
+        return value, solution._replace(rss=df * self.variance)
 
 
 class Strata(NamedTuple):
@@ -196,6 +209,8 @@ def deviance(factors: Sequence[Array], structure: Structure, statistics: Any) ->
 
     `factors` has one square root Λ of each grouping's covariance relative to σ², of shape (k, k, lanes).
     """
+    if isinstance(statistics, KnownVariance):
+        return statistics.criterion(*structure.solve(factors, statistics.statistics))
     logdet, df, solution = structure.solve(factors, statistics)
     return logdet + df * (1 + jnp.log(2 * np.pi * solution.rss / df)), solution
 

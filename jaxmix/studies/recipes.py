@@ -65,6 +65,11 @@ def model_recipe(value: Any, key: str, base: Recipe | None = None) -> Recipe:
         return {"type": "lmm", **own}
     kinds = [own.get("type", base["type"]), base["type"]]
     names = {MODELS.get(kind, kind).rpartition(".")[2] if isinstance(kind, str) else _name(kind) for kind in kinds}
+    if isinstance(base.get("known"), Mapping) and isinstance(own.get("formula"), str):
+        # A formula without a group inherits no relationships for it. One that refers to the grid cannot be read yet.
+        with suppress(JaxmixError):
+            groups = set(parse_formula(own["formula"]).group_columns)
+            base = base | {"known": {k: v for k, v in base["known"].items() if groups >= set(str(k).split(":"))}}
     return {**base, **own} if len(names) == 1 else own
 
 

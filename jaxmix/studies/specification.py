@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,7 +10,7 @@ from typing import Any
 import pandas as pd
 
 from jaxmix.errors import DataError, ModelError, SizeLimitError, listed
-from jaxmix.io.files import read_table
+from jaxmix.io.files import read_relationships, read_table
 from jaxmix.results.fit import Fit
 from jaxmix.results.model import Model
 from jaxmix.studies import keys, recipes
@@ -69,6 +69,10 @@ def specify(stated: Mapping[str, Any], folder: Path) -> Specification:
     for number, point in enumerate(distinct.values()):
         parts = substitute(template, point)
         parts["design"] = _completed_design(parts, files)
+        parts["model"] = parts["model"] and files.with_known(parts["model"], "model")
+        parts["candidates"] = {
+            name: files.with_known(own, f"candidates.{name}") for name, own in parts["candidates"].items()
+        }
         parts["params"] = _true_params(*parts["params"])
         # A scenario's stream depends on its own values alone, so adding others to the grid leaves its datasets alone.
         stream = int(digest(grid.signature(point, grid.stated))[:16], 16)
@@ -86,7 +90,7 @@ class _Files:
         self._folder = folder
         self.frames: dict[str, pd.DataFrame] = {}
 
-    def read(self, value: Any, key: str, labels: list[str]) -> Any:
+    def read(self, value: Any, key: str, labels: list[str], reader: Callable[..., Any] = read_table) -> Any:
         """Read a path, or a table with a `file` and the options of `read_table`. Data in memory pass through."""
         value = {"file": value} if isinstance(value, str | os.PathLike) else value
         if not isinstance(value, Mapping) or not isinstance(value.get("file"), str | os.PathLike):
@@ -98,10 +102,19 @@ class _Files:
         if (name := digest([path, options])) not in self.frames:
             with keys.at_key(key):
                 try:
-                    self.frames[name] = read_table(path, **options)
+                    self.frames[name] = reader(path, **options)
                 except DataError as error:
                     raise DataError(_in_study_terms(str(error), path.name)) from error
         return self.frames[name]
+
+    def with_known(self, recipe: recipes.Recipe, key: str) -> recipes.Recipe:
+        """Read a model's matrices and pedigrees."""
+        if not isinstance(recipe.get("known"), Mapping):
+            return recipe
+        files = recipe["known"].items()
+        return recipe | {
+            "known": {name: self.read(own, f"{key}.known.{name}", [], read_relationships) for name, own in files}
+        }
 
 
 def _in_study_terms(message: str, file: str) -> str:
@@ -126,7 +139,7 @@ def _model_and_pilot(stated: Mapping[str, Any], grid: Grid, files: _Files) -> tu
         if grid.variables_in(model, "model"):
             raise ModelError("model is fitted once to the pilot, so it cannot refer to the grid. Use candidates.")
         labels = recipes.label_columns({"model": model})
-        built = recipes.build_model(model, files.read(pilot, "pilot", labels), "model")
+        built = recipes.build_model(files.with_known(model, "model"), files.read(pilot, "pilot", labels), "model")
         with keys.at_key("pilot"):
             pilot = built.fit()
     if pilot is not None and not pilot.converged:

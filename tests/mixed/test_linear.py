@@ -273,7 +273,6 @@ def test_a_fit_pickles_and_its_model_cannot_be_changed():
         ("y ~ X + (1 | a)", {}, None, "no column 'X'. Did you mean 'x'"),
         ("Y ~ x + (1 | a)", {}, None, "no column 'Y'. Did you mean 'y'"),
         ("y ~ x + (1 | a", {}, None, "never closed"),
-        ("y ~ x", {}, None, "no random term"),
         ("y ~ x + (1 | a)", {"y": 3.0}, None, "constant"),
         ("y ~ x + (1 | a)", {"y": UNEVEN["a"] ** 2.0}, None, "exactly"),
         ("y ~ x + (1 | a)", {"x": np.r_[np.inf, UNEVEN["x"][1:]]}, None, "'x'.*inf"),

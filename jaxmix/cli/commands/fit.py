@@ -44,6 +44,10 @@ def command(
     ml: Annotated[bool, typer.Option("--ml", help="Fit a linear model by ML instead of REML.")] = False,
     weights: Annotated[str | None, _option("The column of weights, or of a proportion's trials.")] = None,
     residual: Annotated[str | None, _option('A covariance among visits, such as "us(visit | id)".')] = None,
+    known: Annotated[
+        list[str] | None, _option("GROUP=FILE: a matrix of a group's relationships, or its pedigree. Repeatable.")
+    ] = None,
+    sigma: Annotated[float | None, _option("Hold a linear model's residual sd at this value.")] = None,
     link: Annotated[str | None, _option("A generalized model's link: logit, probit, cloglog or log.")] = None,
     offset: Annotated[str | None, _option("The column of a generalized model's offset.")] = None,
     nagq: Annotated[int | None, _option("A generalized model's quadrature nodes; 1 is Laplace.")] = None,
@@ -91,6 +95,7 @@ def command(
         _refuse("a single fit", table=table, adjust=adjust, out=out)
     import jaxmix as jm
     from jaxmix.formula.residual import parse_linear
+    from jaxmix.io.files import read_relationships
 
     generalized = {"link": link, "offset": offset, "nagq": nagq}
     serial = {
@@ -109,9 +114,19 @@ def command(
         )
     labels = [*parse_linear(formula, residual, None if group else log_sd).label_columns, *([group] if group else [])]
     frame = read_data(data, labels, encoding, decimal, sheet, missing, distinct)
+    files = dict(map(_group_and_file, known or ()))
+    related = {name: read_relationships(path, encoding=encoding, decimal=decimal) for name, path in files.items()}
     start_engine()
     if group is not None:
-        _refuse("a marginalized model", ml=ml or None, weights=weights, residual=residual, **generalized)
+        _refuse(
+            "a marginalized model",
+            ml=ml or None,
+            weights=weights,
+            residual=residual,
+            known=known,
+            sigma=sigma,
+            **generalized,
+        )
         stated = {
             "kind": choice(dependence or "intercept"),
             **{key: value for key, value in serial.items() if value is not None},
@@ -123,11 +138,21 @@ def command(
     elif family in (None, "gaussian", "normal"):
         _refuse("a linear mixed model", **generalized, **{**panel, "log_sd": None})
         model = jm.LMM(
-            formula, frame, reml=not ml, weights=weights, contrasts=contrasts, residual=residual, log_sd=log_sd
+            formula,
+            frame,
+            reml=not ml,
+            weights=weights,
+            contrasts=contrasts,
+            residual=residual,
+            log_sd=log_sd,
+            known=related or None,
+            sigma=sigma,
         )
     else:
-        _refuse("a generalized mixed model", residual=residual, **panel)
-        model = jm.GLMM(formula, frame, family, weights=weights, contrasts=contrasts, **generalized)
+        _refuse("a generalized mixed model", residual=residual, sigma=sigma, **panel)
+        model = jm.GLMM(
+            formula, frame, family, weights=weights, contrasts=contrasts, known=related or None, **generalized
+        )
     if each:
         used = set(model.rows.frame) - set(parse_linear(formula).response_columns[:1])
         responses = frame[columns.chosen_columns(each, frame, used)]
@@ -139,6 +164,13 @@ def command(
         show(fit := model.fit(), as_json)
         if plot:
             save_image(fit.plot(), plot)
+
+
+def _group_and_file(option: str) -> tuple[str, Path]:
+    group, _, file = option.partition("=")
+    if not group or not file:
+        raise ModelError(f"--known takes a group and a file, as in --known line=kinship.csv, not '{option}'.")
+    return group, Path(file)
 
 
 def _refuse(model: str, **options: object) -> None:

@@ -124,11 +124,11 @@ class MixedFit(RegressionFit):
             tables[name] = modes.reindex(columns=fixed.index, fill_value=0.0) + fixed
         return tables
 
-    def _by_group(self, compute: Any) -> dict[str, pd.DataFrame]:
+    def _by_group(self, compute: Any, equations: Equations | None = None) -> dict[str, pd.DataFrame]:
         return {
             grouping.name: pd.DataFrame(
-                compute(self.equations.to_effects(index)).reshape(grouping.width, -1).T,
-                index=self.design.labels[index],
+                compute((equations or self.equations).to_effects(index)).reshape(grouping.width, -1).T,
+                index=grouping.relatedness.labels if grouping.relatedness else self.design.labels[index],
                 columns=list(grouping.effects),
             )
             for index, grouping in enumerate(self.design.groupings)

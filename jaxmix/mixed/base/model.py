@@ -66,6 +66,11 @@ class MixedModel(RegressionModel):
     def offsets(self) -> tuple[Expression, ...]:
         return self.design.source.formula.offsets
 
+    @property
+    def known(self) -> dict[str, Any] | None:
+        """The checked relationships of the groups that have them."""
+        return {own.name: own.relatedness.source for own in self.design.groupings if own.relatedness} or None
+
     def check_contains(self, smaller: Model, pairing: Pairing) -> None:
         if not isinstance(smaller, MixedModel):
             raise ModelError("The models are of different kinds, so they are not nested. Use jaxmix.compare.")

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
-from jaxmix.data.columns import combine, factor, numeric, positions
+from jaxmix.data.columns import combine, factor, group_labels, numeric, positions
 from jaxmix.data.frames import Data, as_frame, select
 from jaxmix.errors import DataError, ModelError, suggestion
 from jaxmix.formula.design import evaluate
@@ -136,6 +136,9 @@ def fixed_effects(design: MixedDesign) -> FixedEffects:
 
 def _group_codes(design: MixedDesign, grouping: Grouping, frame: pd.DataFrame) -> Ints:
     """Each row's fitted group, or −1 for a new one."""
+    if grouping.relatedness is not None:
+        codes = combine([factor(frame[name]).codes for name in grouping.columns])
+        return positions(group_labels(frame, grouping.columns, codes), grouping.relatedness.labels)[codes]
     examples = np.empty(grouping.count, int)
     examples[grouping.codes] = np.arange(len(grouping.codes))
     joint = []

@@ -22,7 +22,7 @@ def random_table(
         cov, first = varcorr[grouping.name].to_numpy(), len(rows)
         for block, span in grouping.covariance.placed:
             rows += _block_rows(block, grouping.effects[span], cov[span, span])
-        rows[first]["levels"] = str(grouping.count)
+        rows[first]["levels"] = f"{grouping.count}{f' of {grouping.levels} related' * bool(grouping.relatedness)}"
         index += [grouping.name] + [""] * (len(rows) - first - 1)
     table = pd.DataFrame([*rows, *([residual] if residual else [])], index=index + ["Residual"] * bool(residual))
     if "correlations" in table:

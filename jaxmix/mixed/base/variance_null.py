@@ -6,6 +6,7 @@ chi-squares w, one for each residual dimension and with μ = 0 outside Z, the st
     max over λ ≥ 0 of   N log(Σ w / Σ w / (1 + λμ)) − Σ log(1 + λξ)
 
 where ξ = μ and N = rows − columns under REML, and ξ are the eigenvalues of Z'Z and N = rows under ML.
+Where σ is known, the first term is Σ w λμ / (1 + λμ).
 """
 
 from functools import cache
@@ -39,7 +40,8 @@ def variance_null(design: MixedDesign, effect: int, reml: bool, n: int, seed: Se
         f"{'exact' if exact else 'approximate'} null distribution of the {'restricted ' * reml}likelihood ratio "
         f"(Crainiceanu and Ruppert), {n:,} draws"
     )
-    draws = cache(lambda: _draw(*spectrum, len(design.source.rows), len(design.names), reml, n, seed))
+    rows = len(design.source.rows) if design.source.sigma is None else None
+    draws = cache(lambda: _draw(*spectrum, rows, len(design.names), reml, n, seed))
 
     def p(statistic: Any) -> Floats:
         if np.all(statistic < ROUNDING) or not len(spectrum[0]):
@@ -49,19 +51,24 @@ def variance_null(design: MixedDesign, effect: int, reml: bool, n: int, seed: Se
     return NullDistribution(p, method), exact
 
 
-def _draw(mu: Floats, xi: Floats, rows: int, columns: int, reml: bool, n: int, seed: Seed) -> Floats:
-    """`n` sorted draws of the statistic."""
+def _draw(mu: Floats, xi: Floats, rows: int | None, columns: int, reml: bool, n: int, seed: Seed) -> Floats:
+    """`n` sorted draws of the statistic. `rows` is None where σ is known."""
     mu, counts = _pooled(mu)
     xi, xi_counts = (mu, counts) if reml else _pooled(xi)
     ratios = np.exp(np.arange(np.log(1e-3 / (mu.max() * counts.sum() ** 0.5)), np.log(1e6 / mu.min()), _LOG_RATIO_STEP))
+    penalty, shrinkage = xi_counts @ np.log1p(np.outer(xi, ratios)), 1 / (1 + np.outer([*mu, 0.0], ratios))
+    random, shapes = generator(seed), np.array([*counts, rows - columns - counts.sum() if rows else 0]) / 2
+    parts = (
+        random.standard_gamma(shapes, (min(_DRAWS_AT_ONCE, n - first), len(shapes)))
+        for first in range(0, n, _DRAWS_AT_ONCE)
+    )
+    if rows is None:
+        return np.sort(np.concatenate([(2 * w @ (1 - shrinkage) - penalty).max(1, initial=0.0) for w in parts]))
     size = rows - columns * reml
     # With the penalty inside the logarithm, the best λ is that with the least of some linear forms in w.
-    forms = np.exp(xi_counts @ np.log1p(np.outer(xi, ratios)) / size) / (1 + np.outer([*mu, 0.0], ratios))
-    forms, shapes = forms[:, forms.min(0) < 1].T, np.array([*counts, rows - columns - counts.sum()]) / 2
-    random, gains = generator(seed), []
-    for first in range(0, n, _DRAWS_AT_ONCE):
-        w = random.standard_gamma(shapes, (min(_DRAWS_AT_ONCE, n - first), len(shapes)))
-        gains.append(w.sum(1) / (forms @ w.T).min(0, initial=np.inf))
+    forms = np.exp(penalty / size) * shrinkage
+    forms = forms[:, forms.min(0) < 1].T
+    gains = [w.sum(1) / (forms @ w.T).min(0, initial=np.inf) for w in parts]
     return np.sort(size * np.log(np.maximum(np.concatenate(gains), 1)))
 
 
@@ -74,6 +81,12 @@ def _spectrum(design: MixedDesign, effect: int) -> tuple[Floats, Floats] | None:
     values = design.whitened_values(grouping)[effect - span.start]
     sizes = np.bincount(grouping.codes, values * values).astype(float)
     overlap = effects_matrix(grouping.codes, values[None], grouping.count).T @ design.basis.q
+    if grouping.relatedness is not None:
+        if grouping.count > _MOST_EIGENVALUES:
+            return None
+        root = grouping.relatedness.root
+        sizes, axes = np.linalg.eigh(root.T * sizes @ root)
+        sizes, overlap = sizes * (sizes > 1e-10 * sizes[-1]), axes.T @ (root.T @ overlap)
     _, classes, members = np.unique((sizes / sizes.max()).round(11), return_inverse=True, return_counts=True)
     if np.minimum(members, overlap.shape[1]).sum() > _MOST_EIGENVALUES:
         return None

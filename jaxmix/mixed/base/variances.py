@@ -1,5 +1,7 @@
 """Shares of the variance of a mixed model."""
 
+from collections.abc import Iterator
+
 import numpy as np
 import pandas as pd
 
@@ -9,11 +11,25 @@ from jaxmix.numerics.arrays import Floats
 
 def random_variance(design: MixedDesign, root: Floats) -> Floats:
     """The variance of Zb, averaged over the rows, for square roots of the covariances of shape (..., K, K)."""
-    total = np.zeros(root.shape[:-2])
+    return sum(_by_grouping(design, root), np.zeros(root.shape[:-2]))
+
+
+def _by_grouping(design: MixedDesign, root: Floats) -> Iterator[Floats]:
     for grouping, span in zip(design.groupings, design.spans, strict=True):
         moments = grouping.values @ grouping.values.T / len(grouping.codes)
-        total += (moments @ root[..., span, span] * root[..., span, span]).sum((-2, -1))
-    return total
+        yield (moments @ root[..., span, span] * root[..., span, span]).sum((-2, -1))
+
+
+def heritabilities(design: MixedDesign, root: Floats, residual: Floats | float) -> dict[str, Floats]:
+    """`h2[g]` of each grouping with known relationships: its share of the variance that the fixed effects leave."""
+    if not design.has_related:
+        return {}
+    total, parts = (
+        random_variance(design, root) + residual,
+        zip(design.groupings, _by_grouping(design, root), strict=True),
+    )
+    with np.errstate(invalid="ignore"):
+        return {f"h2[{grouping.name}]": own / total for grouping, own in parts if grouping.relatedness}
 
 
 def r_squared(design: MixedDesign, coef: Floats, root: Floats, residual: float) -> pd.Series:

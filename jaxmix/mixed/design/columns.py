@@ -75,7 +75,7 @@ class Columns:
         offsets = [term for term in source.formula.offsets if names and any(matrices[id(term)].varies)]
         return cls(
             conditioned([design.fixed], design.conditioning, design.residual.unwhiten(design.basis.q).T),
-            [conditioned(grouping.recipes, grouping.to_user.T, grouping.values) for grouping in design.groupings],
+            [conditioned(grouping.recipes, grouping.conditioning.T, grouping.values) for grouping in design.groupings],
             [matrices[id(term)] for term in offsets],
             source.offset_without(offsets, argument=bool(roles["offset"]))[:, None],
             (np.ones(len(frame)) if source.weights is None else source.weights)[:, None],

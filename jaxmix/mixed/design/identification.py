@@ -7,7 +7,7 @@ import numpy as np
 from jaxmix.errors import DataError, DataWarning, listed, warn
 from jaxmix.mixed.design.matrices import Grouping, MixedDesign, effects_matrix
 from jaxmix.mixed.design.nesting import Nesting
-from jaxmix.numerics.arrays import Bools
+from jaxmix.numerics.arrays import Bools, Floats
 from jaxmix.numerics.random import generator
 
 _EQUAL = 1e-12
@@ -24,11 +24,13 @@ def check_identified(nesting: Nesting, rows: Rows = "normal") -> tuple[Bools, li
     """Refuse a design that leaves no residual, and warn of variances that are aliased.
 
     Binary `rows` have a latent residual, which only sets the scale and so must be told from the effects as a normal
-    one must. Counts have a variance that follows from their mean, and so can show an effect for each row.
+    one must. Counts have a variance that follows from their mean, and so can show an effect for each row, as
+    rows with a known σ can.
 
     Return the effects, (K,), that add nothing to the model and are to be held at zero, and notes for the summary.
     """
     design = nesting.design
+    rows = rows if design.source.sigma is None else "counts"
     if rows != "counts":
         _check_residual(design, rows == "binary")
     if (count := len(design.source.rows)) <= len(design.names) + (rows == "normal" and bool(design.groupings)):
@@ -59,6 +61,7 @@ def check_identified(nesting: Nesting, rows: Rows = "normal") -> tuple[Bools, li
                 f"The effects {effects} do not vary enough within the levels of '{grouping.name}' to be told apart, so "
                 "some of their variances or correlations are arbitrary. Leave out a slope that is constant in each."
             )
+    notes += _indistinct_relatedness(design, held)
     if rows != "counts" and _mimics_residual(design, held):
         notes.append(
             "The random effects can stand in for the residual, so the split of the variance between them is "
@@ -74,21 +77,32 @@ def arbitrary_entries(grouping: Grouping) -> Bools:
     values, width = grouping.values, grouping.width
     if width == 1 or np.linalg.matrix_rank(values[:, grouping.codes == grouping.codes[0]]) == width:
         return np.zeros((width, width), bool)
-    z = effects_matrix(grouping.codes, values, grouping.count)
-    grams = np.ascontiguousarray((z.T @ values.T).reshape(width, -1, width).swapaxes(0, 1))
-    grams /= np.maximum(np.trace(grams, axis1=1, axis2=2), _EQUAL)[:, None, None]
-    tangents, stacked = grouping.covariance.tangents(grouping.covariance.typical()), grams.reshape(-1, width)
-    # Σ G E G over the groups' G = Z'Z, whose product with another change is that of the two ZEZ'.
-    images = [(stacked @ tangent).reshape(grams.shape).mT.reshape(-1, width).T @ stacked for tangent in tangents]
-    sizes, axes = np.linalg.eigh(np.tensordot(images, tangents, ([1, 2], [1, 2])))
+    tangents = grouping.covariance.tangents(grouping.covariance.typical())
+    sizes, axes = np.linalg.eigh(_products_of_changes(grouping, tangents))
     changes = np.tensordot(axes.T[sizes < _EQUAL * sizes[-1]], tangents, 1)
     to_user = grouping.to_user / np.linalg.norm(grouping.to_user, axis=1)[:, None]
     return (abs(to_user @ changes @ to_user.T) > _MOVES).any(0)
 
 
+def _products_of_changes(grouping: Grouping, tangents: Floats) -> Floats:
+    """The products among the changes ZEZ', or among what they do to random vectors where the levels are related."""
+    values, width = grouping.values, grouping.width
+    if grouping.relatedness is not None:
+        times = grouping.covariance_times(values, generator(0).standard_normal((len(grouping.codes), _PROBES)))
+        changed = np.array([times(tangent).ravel() for tangent in tangents])
+        return changed @ changed.T
+    z = effects_matrix(grouping.codes, values, grouping.count)
+    grams = np.ascontiguousarray((z.T @ values.T).reshape(width, -1, width).swapaxes(0, 1))
+    grams /= np.maximum(np.trace(grams, axis1=1, axis2=2), _EQUAL)[:, None, None]
+    stacked = grams.reshape(-1, width)
+    # Σ G E G over the groups' G = Z'Z, whose product with another change is that of the two ZEZ'.
+    images = [(stacked @ tangent).reshape(grams.shape).mT.reshape(-1, width).T @ stacked for tangent in tangents]
+    return np.tensordot(images, tangents, ([1, 2], [1, 2]))
+
+
 def _check_residual(design: MixedDesign, is_binary: bool) -> None:
     row, residual = ("binary response", "latent residual") if is_binary else ("row", "residual")
-    for grouping in design.groupings:
+    for grouping in (own for own in design.groupings if own.relatedness is None):
         if grouping.count == len(grouping.codes) and "Intercept" in grouping.effects:
             raise DataError(
                 f"The grouping factor '{grouping.name}' has one {row} in every level, so its variance cannot be told "
@@ -140,18 +154,41 @@ def _mimics_residual(design: MixedDesign, held: Bools) -> bool:
     q = design.basis.q
     if sum(grouping.size for grouping in design.groupings) < len(q) - q.shape[1]:
         return False
+    probe, images = _images(design, held)
+    return _is_combination(probe, [image for own in images for image in own])
+
+
+def _indistinct_relatedness(design: MixedDesign, held: Bools) -> list[str]:
+    """Notes on known relationships that say nothing beyond the fixed effects and the other random terms."""
+    notes, images = [], _images(design, held)[1] if design.has_related else []
+    for index, grouping in enumerate(design.groupings):
+        others = [image for other, own in enumerate(images) if other != index for image in own]
+        is_free = grouping.relatedness is not None and not held[design.spans[index]].any()
+        if is_free and any(_is_combination(image, others) for image in images[index]):
+            notes.append(
+                f"The relationships of '{grouping.name}' add nothing to the fixed effects and the other random terms, "
+                "so the split of the variance among those is arbitrary. Check that its levels are related."
+            )
+    return notes
+
+
+def _images(design: MixedDesign, held: Bools) -> tuple[Floats, list[list[Floats]]]:
+    """Random vectors, flattened, and what each variance of each grouping does to them, once X is removed."""
+    q = design.basis.q
     probe = generator(0).standard_normal((len(q), _PROBES))
     probe -= q @ (q.T @ probe)
     images = []
     for grouping, span in zip(design.groupings, design.spans, strict=True):
-        times, covariance = (
-            grouping.covariance_times(design.whitened_values(grouping) * ~held[span, None], probe),
-            grouping.covariance,
-        )
+        covariance = grouping.covariance
+        times = grouping.covariance_times(design.whitened_values(grouping) * ~held[span, None], probe)
         # The covariances of an unstructured block can add nothing to I.
         counted = np.concatenate([block.is_scale | (not block.is_linear) for block in covariance.blocks])
-        for image in map(times, covariance.tangents(covariance.typical())[counted]):
-            images.append((image - q @ (q.T @ image)).ravel())
-    columns = np.reshape(images, (len(images), probe.size)).T
-    rest = probe.ravel() - columns @ np.linalg.lstsq(columns, probe.ravel(), rcond=_EQUAL)[0]
-    return bool(rest @ rest < _EQUAL * probe.size)
+        changed = map(times, covariance.tangents(covariance.typical())[counted])
+        images.append([(image - q @ (q.T @ image)).ravel() for image in changed])
+    return probe.ravel(), images
+
+
+def _is_combination(vector: Floats, others: list[Floats]) -> bool:
+    columns = np.reshape(others, (len(others), len(vector))).T
+    rest = vector - columns @ np.linalg.lstsq(columns, vector, rcond=_EQUAL)[0]
+    return bool(rest @ rest < _EQUAL * len(vector))

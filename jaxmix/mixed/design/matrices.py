@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from numbers import Real
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,7 +15,7 @@ from jaxmix.data.columns import combine, factor, group_labels, numeric, place
 from jaxmix.data.conditioning import orthonormalize, report_aliased
 from jaxmix.data.frames import Data, Rows, as_frame, complete_rows
 from jaxmix.data.spelling import tidy
-from jaxmix.errors import DataError, FormulaError, ModelError, SizeLimitError, listed
+from jaxmix.errors import DataError, ModelError, SizeLimitError, listed
 from jaxmix.formula.bases import State
 from jaxmix.formula.design import Design, build_design, evaluate
 from jaxmix.formula.parser import Expression, Formula, RandomTerm, parse_formula
@@ -23,6 +24,8 @@ from jaxmix.mixed.covariance.blocks import BlockDiagonal, block_diagonal
 from jaxmix.mixed.covariance.residual import Independent, Residual
 from jaxmix.mixed.design.log_sd import read_log_sd
 from jaxmix.mixed.design.terms import term_structures
+from jaxmix.mixed.relatedness.levels import Relatedness
+from jaxmix.mixed.relatedness.matrix import Relationships, read_known
 from jaxmix.numerics.arrays import Floats, Ints
 from jaxmix.results.model import Immutable
 
@@ -34,7 +37,8 @@ class Grouping:
     """All the random effects of one grouping factor.
 
     `values` has shape (effects, rows). Whitened, each block's rows have a mean square of one, and are orthogonal if
-    its structure allows. Effects b on `values` are `to_user @ b` on the formula's own columns.
+    its structure allows. Effects b on `values` are `conditioning @ b` on the formula's own columns, and their
+    covariance Σ is `to_user` Σ `to_user`' there. The two differ by the unit of the levels' `relatedness`.
     """
 
     columns: tuple[str, ...]
@@ -45,6 +49,7 @@ class Grouping:
     values: Floats
     to_user: Floats
     recipes: tuple[Design, ...]
+    relatedness: Relatedness | None = None
 
     @property
     def name(self) -> str:
@@ -58,6 +63,15 @@ class Grouping:
     def size(self) -> int:
         return self.count * self.width
 
+    @property
+    def levels(self) -> int:
+        """The `count` of those that have rows, and any others that are related to them."""
+        return self.relatedness.levels if self.relatedness else self.count
+
+    @property
+    def conditioning(self) -> Floats:
+        return self.to_user * self.relatedness.unit**0.5 if self.relatedness else self.to_user
+
     def label(self, i: int, j: int) -> str:
         """What names an entry of the covariance: `g` for a lone intercept, `x|g` and `Intercept,x|g`."""
         effects = self.effects[i] if i == j else f"{self.effects[i]},{self.effects[j]}"
@@ -65,12 +79,18 @@ class Grouping:
 
     def values_for(self, frame: pd.DataFrame) -> Floats:
         """The counterpart of `values` for other rows."""
-        return (np.hstack([recipe.matrix(frame) for recipe in self.recipes]) @ self.to_user).T
+        return (np.hstack([recipe.matrix(frame) for recipe in self.recipes]) @ self.conditioning).T
+
+    def related(self, sums: Floats) -> Floats:
+        """I ⊗ K times columns of shape (effects × groups, n)."""
+        if self.relatedness is None:
+            return sums
+        return np.vstack([self.relatedness.times(own) for own in np.split(sums, self.width)])
 
     def covariance_times(self, values: Floats, vectors: Floats) -> Callable[[Floats], Floats]:
         """The map from a covariance E of the effects to ZEZ' times vectors (rows, n), where Z has these `values`."""
         z = effects_matrix(self.codes, values, self.count)
-        sums = (z.T @ vectors).reshape(self.width, -1)
+        sums = self.related(z.T @ vectors).reshape(self.width, -1)
         return lambda covariance: z @ (covariance @ sums).reshape(self.size, -1)
 
 
@@ -88,7 +108,8 @@ class Source(NamedTuple):
     """The rows that a formula uses, with their weights and offset, which are None where there are none.
 
     `columns` names the data's columns, to suggest one in place of a response that is absent. `roles` names the
-    columns of `rows` that were given as the weights and the offset.
+    columns of `rows` that were given as the weights and the offset. `known` has the relationships of some groups,
+    and `sigma` is the residual sd where that is held fixed.
     """
 
     formula: Formula
@@ -98,6 +119,8 @@ class Source(NamedTuple):
     zero_weights: int
     columns: tuple[object, ...]
     roles: dict[str, str]
+    known: Mapping[frozenset[str], Relationships] = {}
+    sigma: float | None = None
 
     @property
     def has_response(self) -> bool:
@@ -106,6 +129,17 @@ class Source(NamedTuple):
     def coded(self, contrasts: Any) -> "Source":
         """The same with other codes for its factors."""
         return self._replace(formula=with_contrasts(self.formula, contrasts, self.rows.frame))
+
+    def given(self, known: Any, sigma: Any = None) -> "Source":
+        """The same with the user's `known` and `sigma`."""
+        is_number = isinstance(sigma, Real) and not isinstance(sigma, bool)
+        if sigma is not None and not (is_number and 0 < sigma < np.inf):
+            raise ModelError(
+                f"sigma must be one number above zero, not {sigma!r}. For a known variance v of each row, "
+                "give sigma=1 and weights of 1/v."
+            )
+        relationships = read_known(known, [term.group for term in self.formula.random])
+        return self._replace(known=relationships, sigma=sigma and float(sigma))
 
     def offset_without(self, terms: Sequence[Expression], argument: bool) -> Floats:
         """The offset less some of the formula's terms and, with `argument`, less the one given beside the formula."""
@@ -120,8 +154,6 @@ def read_source(
 ) -> Source:
     """Take the complete rows with a positive weight. The response, or a part of it, may be absent."""
     parsed = formula if isinstance(formula, Formula) else parse_formula(formula)
-    if not parsed.random and not isinstance(formula, Formula):
-        raise FormulaError(f"'{formula}' has no random term. Add one such as '+ (1 | group)'.")
     given = {"weights": weights, "offset": offset}
     keys = {role: v if isinstance(v, str) else f"({role})" for role, v in given.items() if v is not None}
     arrays = {key: given[role] for role, key in keys.items() if not isinstance(given[role], str)}
@@ -184,7 +216,11 @@ class MixedDesign(Immutable):
         for term in source.formula.random:
             terms = by_group.setdefault(frozenset(term.group), [])
             terms += [] if any(replace(term, group=other.group) == other for other in terms) else [term]
-        self.groupings = tuple(_grouping(terms, frame, self.residual, states) for terms in by_group.values())
+        groupings = (_grouping(terms, frame, self.residual, states) for terms in by_group.values())
+        self.groupings = tuple(
+            self._with_relatedness(own) if frozenset(own.columns) in source.known else own for own in groupings
+        )
+        self.has_related = any(grouping.relatedness for grouping in self.groupings)
         if len({grouping.name for grouping in self.groupings}) < len(self.groupings):
             raise DataError("A grouping column has the name of an interaction of others. Rename it without ':'.")
         self.covariance = block_diagonal(*(grouping.covariance.blocks for grouping in self.groupings))
@@ -194,6 +230,13 @@ class MixedDesign(Immutable):
                 f"The random terms have {count:,} variances and covariances, past the limit of "
                 f"{MOST_COVARIANCE_PARAMETERS}. For a factor f, '(1 | g) + (1 | g:f)' is a lean form of '(f | g)'."
             )
+
+    def _with_relatedness(self, grouping: Grouping) -> Grouping:
+        relationships, codes = self.source.known[frozenset(grouping.columns)], grouping.codes
+        lengths = np.sqrt(np.bincount(codes, (self.whitened_values(grouping) ** 2).mean(0)))
+        own = Relatedness(relationships, group_labels(self.source.rows.frame, grouping.columns, codes), codes, lengths)
+        self.notes.extend(relationships.notes)
+        return replace(grouping, to_user=grouping.to_user / own.unit**0.5, relatedness=own)
 
     @property
     def states(self) -> dict[str, State]:

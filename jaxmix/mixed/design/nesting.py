@@ -11,23 +11,28 @@ from jaxmix.results.model import Immutable
 
 
 class Nesting(Immutable):
-    """`parents[inner, outer]` gives each inner group's outer group, for the pairs of groupings that are nested."""
+    """`parents[inner, outer]` gives each inner group's outer group, for the pairs of groupings that are nested.
+
+    Related levels are not independent, so such a grouping is crossed with all others.
+    """
 
     def __init__(self, design: MixedDesign) -> None:
         self.design = design
         groupings = design.groupings
         self.by_size = sorted(range(len(groupings)), key=lambda index: -groupings[index].size)
         self.parents: dict[tuple[int, int], Ints] = {}
-        for i, inner in enumerate(groupings):
-            for j, outer in enumerate(groupings):
+        independent = {index: own for index, own in enumerate(groupings) if own.relatedness is None}
+        for i, inner in independent.items():
+            for j, outer in independent.items():
                 if i != j and outer.count <= inner.count and (own := parents_of(inner.codes, outer.codes)) is not None:
                     self.parents[i, j] = own
 
     def order(self, chained: bool = True) -> Order:
         """Put the grouping with the most effects in a chain with those nested in or around it, or with none."""
         counts = tuple(grouping.count for grouping in self.design.groupings)
-        chain = self.by_size[:1]
-        for index in self.by_size[1:] if chained else ():
+        independent = [index for index in self.by_size if self.design.groupings[index].relatedness is None]
+        chain = independent[:1]
+        for index in independent[1:] if chained else ():
             if all((index, other) in self.parents or (other, index) in self.parents for other in chain):
                 chain.append(index)
         chain.sort(key=lambda index: -counts[index])

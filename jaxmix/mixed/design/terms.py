@@ -1,13 +1,14 @@
 """The covariance structure that a random term asks for."""
 
-import numpy as np
 import pandas as pd
 
+from jaxmix.data.columns import positions
 from jaxmix.errors import DataWarning, ModelError, warn
 from jaxmix.formula.design import Design
-from jaxmix.formula.parser import RandomTerm
+from jaxmix.formula.parser import Expression, RandomTerm
 from jaxmix.mixed.covariance.correlated import Autoregressive, CompoundSymmetry
 from jaxmix.mixed.covariance.structures import Covariance, Diagonal, Spherical, Unstructured
+from jaxmix.mixed.design.visits import visits_in_order
 
 
 def term_structures(term: RandomTerm, recipe: Design, frame: pd.DataFrame) -> tuple[Covariance, ...]:
@@ -23,7 +24,7 @@ def term_structures(term: RandomTerm, recipe: Design, frame: pd.DataFrame) -> tu
         return (Unstructured(size),)
     if term.structure == "cs":
         return (CompoundSymmetry(size, term.homogeneous),)
-    return (Autoregressive(size, term.homogeneous, _times(term, recipe, frame)),)
+    return (Autoregressive(size, term.homogeneous, _times(recipe, frame)),)
 
 
 def _check_columns(term: RandomTerm, recipe: Design) -> None:
@@ -41,9 +42,11 @@ def _check_columns(term: RandomTerm, recipe: Design) -> None:
         )
 
 
-def _times(term: RandomTerm, recipe: Design, frame: pd.DataFrame) -> tuple[int, ...]:
-    for levels in recipe.levels.values():
-        words = [str(level) for level in levels]
-        if words == sorted(words) != sorted(words, key=lambda word: (len(word), word)):
-            raise ModelError(f"{term} depends on the order of {words}. Give it by factor(..., levels = c(...)).")
-    return tuple(np.arange(len(recipe.names)).tolist())
+def _times(recipe: Design, frame: pd.DataFrame) -> tuple[int, ...]:
+    """The place of each column in time. That is its own place, unless the columns are visits named by text."""
+    factors = [node for block in recipe.blocks for node, _ in block]
+    if len(factors) == len(recipe.levels) == 1 and len(factors[0].parts) <= 1 and "Intercept" not in recipe.names:
+        ((name, levels),) = recipe.levels.items()
+        in_order = visits_in_order(Expression(str(factors[0]), (name,)), frame, "ar1", []).levels
+        return tuple(positions(levels, in_order).tolist())
+    return tuple(range(len(recipe.names)))

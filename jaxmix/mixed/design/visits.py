@@ -63,7 +63,7 @@ def read_visits(term: ResidualTerm, rows: Rows, data: Data) -> Visits:
     if kind == "sp_exp":
         visit, labels, places = _coordinates(term, frame)
     else:
-        visit, labels = _in_order(term.visit[0], frame, term.kind, notes)
+        visit, labels = visits_in_order(term.visit[0], frame, term.kind, notes)
         places, missed = (
             _among_all_visits(term, data, labels) if len(rows) < rows.total else (np.arange(len(labels)), [])
         )
@@ -94,7 +94,7 @@ def _coordinates(term: ResidualTerm, frame: pd.DataFrame) -> tuple[Ints, pd.Inde
     return codes, pd.MultiIndex.from_frame(labels) if names[1:] else pd.Index(labels[names[0]]), values[first]
 
 
-def _in_order(visit: Expression, frame: pd.DataFrame, kind: str, notes: list[str]) -> Factor:
+def visits_in_order(visit: Expression, frame: pd.DataFrame, kind: str, notes: list[str]) -> Factor:
     """Numbers and dates have their order, and a factor the one that it declares. Text goes by its numbers."""
     name = visit.variables[0]
     column, is_stated = frame[name], not visit.is_column and (len(visit.tree.parts) > 1)
@@ -142,7 +142,7 @@ def _among_all_visits(term: ResidualTerm, data: Data, labels: pd.Index) -> tuple
     names = term.visit[0].variables
     with suppress(DataError):
         if select(as_frame(data, names), names)[names[0]].nunique() > len(labels):
-            known = _in_order(term.visit[0], complete_rows(data, names).frame, "us", []).levels
+            known = visits_in_order(term.visit[0], complete_rows(data, names).frame, "us", []).levels
             if (places := positions(labels, known))[0] >= 0 and (np.diff(places) > 0).all():
                 return places - places[0], list(known[np.setdiff1d(np.arange(places[0], places[-1]), places)])
     return np.arange(len(labels)), []

@@ -70,9 +70,9 @@ def inverse_form(order: Order, parents: Sequence[Array], products: Products, rig
     """
     factors, chain = identities(right), products.chain
     steps, dense, _ = _eliminate_nested(factors, order, parents, products)
-    lanes = chain.shape[-1]
+    lanes = dense.shape[-1]
     crossed = jnp.concatenate([jnp.zeros((0, lanes)), *(right[index].reshape(-1, lanes) for index in order.crossed)])
-    total, carried = jnp.zeros(lanes), jnp.zeros((len(chain), *chain.shape[2:]))
+    total, carried = jnp.zeros(lanes), jnp.zeros((len(chain), *chain.shape[2:]) if steps else ())
     for level, (gain, coupling, sparse) in enumerate(steps):
         own, carried = right[order.nested[level]] + carried[: len(gain)], carried[len(gain) :]
         head = matmul(gain, own[:, None])

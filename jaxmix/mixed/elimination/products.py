@@ -74,15 +74,16 @@ def tiled_products(
     With `cells`, the products of nested with crossed effects are sparse.
     """
     lanes = max(array.shape[-1] for array in (*values, border, weights))
-    nested = jnp.concatenate([jnp.broadcast_to(values[i], (*values[i].shape[:-1], lanes)) for i in order.nested])
-    inner = _Columns(nested * weights, codes[order.nested[0]], order.counts[order.nested[0]])
     rest = [_Columns(values[i], codes[i], order.counts[i]) for i in order.crossed]
     rest += [_Columns(border)] if len(border) else []
-    coupled, sparse = rest, None
-    if cells is not None:
-        crossed = [effect for i in order.crossed for effect in values[i]]
-        coupled, sparse = rest[len(order.crossed) :], _sparse_products(inner.values, crossed, cells)
-    chain = jnp.concatenate([_products(inner, other) for other in (_Columns(nested), *coupled)], axis=2)
+    coupled, chain, sparse = rest, None, None
+    if order.nested:
+        nested = jnp.concatenate([jnp.broadcast_to(values[i], (*values[i].shape[:-1], lanes)) for i in order.nested])
+        inner = _Columns(nested * weights, codes[order.nested[0]], order.counts[order.nested[0]])
+        if cells is not None:
+            crossed = [effect for i in order.crossed for effect in values[i]]
+            coupled, sparse = rest[len(order.crossed) :], _sparse_products(inner.values, crossed, cells)
+        chain = jnp.concatenate([_products(inner, own) for own in (_Columns(nested), *coupled)], axis=2).swapaxes(1, 2)
     blocks = {}
     for i, one in enumerate(rest):
         for j, other in enumerate(rest[i:], i):
@@ -91,8 +92,8 @@ def tiled_products(
             blocks[j, i] = transpose(block := jnp.broadcast_to(block, (*block.shape[:2], lanes)))
             blocks[i, j] = block
     rows = [jnp.concatenate([blocks[i, j] for j in range(len(rest))], axis=1) for i in range(len(rest))]
-    dense = jnp.concatenate(rows) if rows else jnp.zeros((0, 0, lanes), chain.dtype)
-    return Products(dense, jnp.swapaxes(chain, 1, 2), sparse)
+    dense = jnp.concatenate(rows) if rows else jnp.zeros((0, 0, lanes), weights.dtype)
+    return Products(dense, chain, sparse)
 
 
 def _sparse_products(nested: Array, crossed: Sequence[Array], cells: Cells) -> SparseCoupling:

@@ -42,6 +42,9 @@ class Information(NamedTuple):
             values = design.whitened_values(grouping)
             sizes = np.bincount(grouping.codes, np.einsum("ij,ij->j", values, values)) / grouping.width
             noise[span] = np.exp(-np.log(sizes[sizes > 0]).mean())
+            if grouping.relatedness and not grouping.relatedness.is_pedigree:
+                sizes = grouping.relatedness.spectrum[0]
+                groups[span], noise[span] = _as_independent(sizes, len(grouping.codes), design.source.sigma is None)
             imbalance[span] = sizes.max() * noise[span]
             if grouping.effects != ("Intercept",):
                 inflation[span] = 1 / _least_variance_within(grouping, values, design.residual)
@@ -79,6 +82,14 @@ class Information(NamedTuple):
     def factor(self, basis: AnyArray, theta: AnyArray) -> AnyArray:
         """Λ, (K, K, lanes). `theta` may go on with other parameters."""
         return matmul(basis, self.covariance.root(theta))
+
+
+def _as_independent(sizes: Floats, rows: int, estimates_sigma: bool) -> tuple[float, float]:
+    """How many independent groups, with what noise, tell as much as related ones whose ZKZ' has these eigenvalues."""
+    signal = sizes / (sizes + sizes.mean())
+    typical = signal @ signal / signal.sum()
+    information = signal @ signal - estimates_sigma * signal.sum() ** 2 / rows
+    return max(information / typical**2, 1.0), (1 / typical - 1) / sizes.mean()
 
 
 def _least_variance_within(grouping: Grouping, values: Floats, residual: Residual) -> float:

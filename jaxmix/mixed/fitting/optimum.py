@@ -265,7 +265,7 @@ class Search(NamedTuple):
         changed = Spectrum(xp.where(attempt.reset & weak, grown, variances), axes)
         changed = jax.tree.map(lambda fixed, own: xp.where(attempt.replaced, fixed, own), attempt.fixed, changed)
         checking = attempt.goal >= Goal.CHECK_ZEROS.value
-        far = xp.maximum(_RESIDUAL_AT_ZERO / (variances / information.noise + 1).max(0), 4.0)
+        far = xp.maximum(_RESIDUAL_AT_ZERO / (variances / information.noise + 1).max(0, initial=1.0), 4.0)
         checked = Spectrum(point.variances * xp.where(attempt.goal == Goal.CHECK_RESIDUAL.value, far, 1.0), axes)
         spectrum = select(again, point.spectrum, select(checking, checked, changed))
         shrink = xp.where(attempt.by_largest, information.imbalance, 1.0)

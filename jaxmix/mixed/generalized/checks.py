@@ -32,10 +32,11 @@ def simulated_residuals(fit: MixedFit, alpha: float, n: int, seed: Seed) -> pd.S
     """
     whole_number("The number of simulations", n, _FEWEST_DRAWS)
     outcome, equations, rng = fit.model.outcome, fit.equations, generator(seed, 0, 2)
-    noise = equations.matrix.T @ rng.standard_normal(fit.nobs) + rng.standard_normal(equations.effects)
+    noise, prior = rng.standard_normal(fit.nobs), equations.correlated(rng.standard_normal(equations.effects), rng)
+    effects = prior + equations.solve(equations.matrix.T @ (noise - equations.matrix @ prior))
     groupings = fit.design.groupings
     loadings = equations.rows([group.codes for group in groupings], [group.values for group in groupings])
-    predictor, key = (fit.linear_predictor + loadings @ equations.solve(noise))[:, None], stream_key(seed, 0, 3)
+    predictor, key = (fit.linear_predictor + loadings @ effects)[:, None], stream_key(seed, 0, 3)
     y, below, ties = outcome.to_y(fit.response)[:, None], np.zeros(fit.nobs), np.zeros(fit.nobs)
     step, outcome = max(1, _VALUES_AT_ONCE // fit.nobs), outcome.in_lanes(fit.design.source, ())
     for first in range(0, n, step):

@@ -16,7 +16,7 @@ def unmixed_groupings(design: MixedDesign, y: Floats) -> list[str]:
     return [
         grouping.name
         for grouping in design.groupings
-        if "Intercept" in grouping.effects
+        if "Intercept" in grouping.effects and not grouping.relatedness
         if not (np.bincount(grouping.codes, y) * np.bincount(grouping.codes, 1 - y)).any()
     ]
 

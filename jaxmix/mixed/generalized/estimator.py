@@ -163,11 +163,11 @@ class Estimator:
         self.structure = place_unless_small(self.preparation.structure(design, self.tiling, rule), batch)
 
         own = Criterion(self.structure, criterion, information.covariance, self.lanes, queued=False)
-        search = Search.plan(own, information, TOLERANCE, held, multimodal=True, may_saturate=False)
-        if information.groups.min() >= _MANY_GROUPS:
+        search = Search.plan(own, information, TOLERANCE, held, multimodal=bool(design.groupings), may_saturate=False)
+        if information.groups.min(initial=np.inf) >= _MANY_GROUPS:
             search = search._replace(on_boundary=search.attempts.goal < Goal.CHECK_ZEROS.value)
         # Groupings with so few rows to an effect can stand in for a dispersion.
-        row_effects = np.array([len(g.codes) <= _FEW_ROWS * g.size for g in design.groupings for _ in g.effects])
+        row_effects = np.array([len(g.codes) <= _FEW_ROWS * g.size for g in design.groupings for _ in g.effects], bool)
         without = search._replace(attempts=search.attempts._replace(held=search.attempts.held | row_effects[:, None]))
         active = [*range(self.coef_span.stop), *[self.coef_span.start + self.tiling.width] * self._has_dispersion]
         self._plan = _Plan(search, without, row_effects, np.array(active), self.to_coef, to_user_units(design))

@@ -73,6 +73,11 @@ class GLMMFit(MixedFit):
                 f"The finest quadrature still changed the log-likelihood by {self.integration_error:.2g}. The random "
                 "effects are so large that they predict nearly every response, and their variance may be infinite."
             )
+        if self.design.has_related and self.model.outcome.is_bernoulli:
+            notes.append(
+                "With few binary responses to a level, Laplace's approximation underrates the variance of related "
+                "levels. confint(method='bootstrap') shows by how much."
+            )
         if self.family.bounded and self._is_classified_without_error():
             notes.append(
                 "The data are separated within groups: with the random effects, the terms predict every response "
@@ -102,7 +107,7 @@ class GLMMFit(MixedFit):
     def approximation(self) -> str:
         """How the random effects were integrated out."""
         if self.nagq == 1:
-            return "Laplace"
+            return "Laplace" if self.design.groupings else "none"
         nodes = " × ".join([str(self.nagq)] * self.design.groupings[0].width)
         rule = f"adaptive Gauss-Hermite quadrature with {nodes} nodes"
         return rule if self.integration_error is None else f"{rule}, error {max(self.integration_error, 1e-9):.0e}"
@@ -290,11 +295,15 @@ class GLMMFit(MixedFit):
             "Family": f"{self.family.name.replace('_', ' ')} with the {self.family.link.name} link",
             **({"Success": f"'{levels[1]}', against '{levels[0]}'"} if levels else {}),
             **({"Theta (variance = mean + mean²/theta)": self.theta} if self.family.dispersion else {}),
-            "Approximation": self.approximation,
+            **({"Approximation": self.approximation} if self.design.groupings else {}),
             "Rows": f"{self.nobs:,}",
             "Log-likelihood": self.loglik,
             "AIC": self.aic,
             "BIC": self.bic,
         }
+        if not self.design.groupings:
+            return Summary.of(
+                "Generalized linear model fitted by ML", facts, {"Coefficients": self.table()}, self.notes
+            )
         tables = {"Random effects": self._random_table(), "Fixed effects, given the random effects": self.table()}
         return Summary.of("Generalized linear mixed model fitted by ML", facts, tables, self.notes)

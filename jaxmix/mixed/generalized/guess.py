@@ -55,14 +55,14 @@ def _iterate(structure: Structure, data: Observations) -> Guess:
     family, groups, columns = structure.family, structure.groups, own_columns(structure, data)
     weight = own_response(structure, data, {}).weight
     width, lanes, present = len(columns.x), data.y.shape[-1], weight > 0
-    ends = np.cumsum([len(values) for values in columns.values])
+    ends = np.cumsum([0, *map(len, columns.values)])
     on_diagonal = np.diag(np.arange(width + 1) < width)[:, :, None]
     rows = jnp.sum(present, axis=(0, 1))
     one_sided = present & ((data.y == 0) | (family.bounded & (data.y == 1)))
 
     def iterate(state: tuple[Guess, Array, int]) -> tuple[Guess, Array, int]:
         old, moving, count = state
-        deviations = jnp.split(jnp.sqrt(old.variances), ends[:-1])
+        deviations = jnp.split(jnp.sqrt(old.variances), ends)[1:-1]
         loadings = [sd[:, None, None] * values for sd, values in zip(deviations, columns.values, strict=True)]
         response = own_response(structure, data, family.others(old.dispersion))
         score, curvature = response.derivatives(old.predictor)
@@ -78,8 +78,8 @@ def _iterate(structure: Structure, data: Observations) -> Guess:
         # The derivative in a diagonal entry of Λ is u'u − edf, and those in the last column are the solution.
         arguments = identities(loadings), groups.collect(loadings, working), jnp.sum(columns.x * working, axis=(1, 2))
         (gains, effects, coef), vcov = jax.grad(linear_model, (0, 1, 2), has_aux=True)(*arguments)
-        squares = jnp.concatenate([jnp.sum(u * u, axis=1) for u in effects])
-        edf = squares - jnp.concatenate([jnp.diagonal(gain).T for gain in gains])
+        squares = jnp.concatenate([full(0, 0), *(jnp.sum(u * u, axis=1) for u in effects)])
+        edf = squares - jnp.concatenate([full(0, 0), *(jnp.diagonal(gain).T for gain in gains)])
         variances = jnp.clip(old.variances * jnp.clip(squares / (edf + 1e-300), 0.1, 10.0), 1e-8, 25.0)
         target = columns.fixed_part(coef) + groups.random_part(loadings, effects)
         predictor, step = approach(old.predictor, target), jnp.where(present, target - old.predictor, 0.0)

@@ -101,7 +101,7 @@ def deviance_at(
     family, groups, rule = structure.family, structure.groups, structure.rule
     columns, response = own_columns(structure, data), own_response(structure, data, others)
     loadings = load(factors if rule is None else [lower_triangular(*factors)], columns.values)
-    modes = conditional_modes(groups, response, fixed, loadings, data.start)
+    modes = conditional_modes(groups, response, fixed, loadings, data.start) if loadings else []
     predictor = fixed + groups.random_part(loadings, modes)
 
     products = groups.products(loadings, response.derivatives(predictor)[1])

@@ -43,6 +43,7 @@ class GLMM(MixedModel):
 
     The formula is written as for lme4. The response may be absent, for planning a study. `nagq` is the number of
     quadrature nodes per effect: 1 is Laplace, and None refines the rule until it converges, where the model allows it.
+    With no random term the model is a GLM. `known` relates the levels of some groups, as in `LMM`.
     """
 
     discrete = True
@@ -57,11 +58,12 @@ class GLMM(MixedModel):
         offset: str | ArrayLike | None = None,
         nagq: int | None = None,
         *,
+        known: Mapping[str, Any] | None = None,
         contrasts: Any = None,
     ) -> None:
         self.family = find_family(family, link)
         source, self.outcome = read_outcome(self.family, formula, data, weights, offset)
-        super().__init__(formula, MixedDesign(source.coded(contrasts)))
+        super().__init__(formula, MixedDesign(source.coded(contrasts).given(known)))
         self.offset_column, self.has_offset = offset if isinstance(offset, str) else None, offset is not None
         self.ladder = _ladder(self.design, nagq)
         self.row_kind = "binary" if self.outcome.is_bernoulli else "counts"
@@ -230,15 +232,17 @@ class GLMM(MixedModel):
         return chi_square_mixture(df, "the overdispersion is zero")
 
     def comparable_with(self, models: Sequence[Model]) -> tuple[Model, str | None]:
-        """Bring all to converged quadrature if they allow it, and else to Laplace. Other families count as exact."""
-        peers = [model for model in models if isinstance(model, GLMM)]
+        """Bring all to converged quadrature if they allow it, and else to Laplace. Any other model counts as exact."""
+        peers = [model for model in models if isinstance(model, GLMM) and model.design.groupings]
         super().comparable_with(models)
+        if not self.design.groupings:
+            return self, None
         if len(peers) < len(models):
             twin = self.with_nagq(None)
             if twin.ladder == (1,):
                 return twin, (
-                    f"The likelihood of '{self.formula}' is Laplace's approximation, while those of the other kinds "
-                    "of model are exact. Its error can be several units where groups hold few binary responses."
+                    f"The likelihood of '{self.formula}' is Laplace's approximation, while that of another "
+                    "model is exact. Its error can be several units where groups hold few binary responses."
                 )
         elif all(peer.ladder == self.ladder for peer in peers):
             return self, None
@@ -274,21 +278,27 @@ def glmer(
     offset: str | ArrayLike | None = None,
     nagq: int | None = None,
     *,
+    known: Mapping[str, Any] | None = None,
     contrasts: Any = None,
 ) -> GLMMFit:
     """Fit a generalized linear mixed model, as in `glmer("cbind(sick, well) ~ period + (1 | herd)", data)`."""
-    return GLMM(formula, data, family, link, weights, offset, nagq, contrasts=contrasts).fit()
+    return GLMM(formula, data, family, link, weights, offset, nagq, known=known, contrasts=contrasts).fit()
 
 
 def _ladder(design: MixedDesign, nagq: int | None) -> tuple[int, ...]:
     """The numbers of nodes per effect to try in turn."""
-    ladder = LADDERS.get(design.groupings[0].width) if len(design.groupings) == 1 else None
+    ladder = LADDERS.get(design.groupings[0].width) if len(design.groupings) == 1 and not design.has_related else None
     if nagq is None:
         return ladder or (1,)
     if isinstance(nagq, bool) or not isinstance(nagq, int | np.integer) or nagq < 1:
         raise ModelError(f"nagq must be None or a whole number of nodes, where 1 is Laplace, not {nagq!r}.")
+    if not design.groupings:
+        return (1,)
     if nagq > 1 and ladder is None:
-        raise ModelError(f"nagq={nagq} needs one grouping factor with one or two effects. Leave it out to use Laplace.")
+        raise ModelError(
+            f"nagq={nagq} needs one grouping factor of independent levels, with one or two effects. "
+            "Leave it out to use Laplace."
+        )
     if ladder and nagq > ladder[-1]:
         raise ModelError(f"nagq can be at most {ladder[-1]} for this model. Leave it out to have the nodes chosen.")
     return (int(nagq),)

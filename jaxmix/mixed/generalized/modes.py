@@ -44,7 +44,7 @@ class Groups(NamedTuple):
     def random_part(self, loadings: Sequence[Array], effects: Effects) -> Array:
         """Au"""
         terms = [jnp.sum(a * to_rows(u, codes), 0) for a, u, codes in zip(loadings, effects, self.codes, strict=True)]
-        return sum(terms[1:], terms[0])
+        return sum(terms[1:], terms[0]) if terms else jnp.zeros(())
 
     def collect(self, loadings: Sequence[Array], rows: Array) -> Effects:
         """A' times a vector over the rows."""
@@ -57,16 +57,16 @@ class Groups(NamedTuple):
 
     def with_column(self, products: Products, right: Effects, *border: Array) -> Products:
         """Add a last column, whose products with A are `right`, with the border `border`, and with itself zero."""
-        (dense, chain, _), (inner, *outer) = products, self.order.nested
-        shares = [right[i][:, group] * share for i, (group, share) in zip(outer, self.ancestors, strict=True)]
+        dense, chain, _ = products
         corner = jnp.zeros((1, dense.shape[-1]), dense.dtype)
         column = jnp.concatenate(
             [*(right[i].reshape(-1, dense.shape[-1]) for i in self.order.crossed), *border, corner]
         )
-        return products._replace(
-            chain=jnp.concatenate([chain, jnp.concatenate([right[inner], *shares])[:, None]], axis=1),
-            dense=extended(dense, column),
-        )
+        if self.order.nested:
+            inner, *outer = self.order.nested
+            shares = [right[i][:, group] * share for i, (group, share) in zip(outer, self.ancestors, strict=True)]
+            chain = jnp.concatenate([chain, jnp.concatenate([right[inner], *shares])[:, None]], axis=1)
+        return products._replace(chain=chain, dense=extended(dense, column))
 
     def eliminate(self, factors: Sequence[Array], products: Products) -> tuple[Array, Array]:
         """The Schur complement of the border, and log det H."""

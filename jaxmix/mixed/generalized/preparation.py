@@ -47,7 +47,7 @@ class Preparation(NamedTuple):
         members = [
             linear_map(np.ones(1), grouping.codes, rows, (grouping.count, len(rows)))
             for grouping in design.groupings
-            if outcome.family.bounded and "Intercept" in grouping.effects
+            if outcome.family.bounded and "Intercept" in grouping.effects and not grouping.relatedness
         ]
         return cls(outcome.in_lanes(design.source, columns.names), columns, tiling.source, tiling.real, members)
 

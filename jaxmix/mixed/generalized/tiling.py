@@ -9,6 +9,7 @@ from jaxmix.mixed.design.nesting import Nesting
 from jaxmix.mixed.elimination.effects import Order
 from jaxmix.mixed.elimination.products import Cells
 from jaxmix.mixed.generalized.modes import Groups
+from jaxmix.mixed.generalized.related_groups import RelatedGroups
 from jaxmix.mixed.generalized.sparse_groups import SparseGroups
 from jaxmix.mixed.solvers.planning import Plan, plan_from_rows, plan_sparse, roomy_width
 from jaxmix.numerics.arrays import Floats, Ints, bucket, pad
@@ -31,14 +32,20 @@ class Tiling:
         plan = sparse or plan_from_rows(nesting, len(design.names) + 1)
         self.memory = plan.memory
         self.width = roomy_width(nesting, len(design.names)) if roomy and not sparse else max(len(design.names), 1)
-        self.groups = self._row_by_row(nesting, plan) if sparse else self._by_group(nesting, plan)
+        self.groups: Any = self._by_group(nesting, plan) if plan.order.nested else self._row_by_row(nesting, plan)
+        if design.has_related and not sparse:
+            roots = tuple(grouping.relatedness and grouping.relatedness.root for grouping in design.groupings)
+            self.groups = RelatedGroups(self.groups, roots)
 
     def _row_by_row(self, nesting: Nesting, plan: Plan) -> Any:
         design, rows = nesting.design, len(nesting.design.source.rows)
         self.places, tiles = np.arange(rows), np.arange(bucket(rows, steps=8))[None]
         self.real, self.source = (tiles < rows)[:, :, None], np.minimum(tiles, rows - 1)
-        self.values = rows * design.spans[-1].stop + int(plan.sparse.pattern.analysis.values)
+        held = plan.order.factorization.cost(nesting.crossed_effects(plan.order))[1]
+        self.values = rows * max(design.covariance.size, 1) + int(held)
         codes = tuple(grouping.codes[self.source].astype(np.int32) for grouping in design.groupings)
+        if not plan_sparse(nesting):
+            return Groups(plan.order, codes, (), (), None)
         # The key stays out of the order, which the kernel is compiled for.
         return SparseGroups(Order((), plan.order.crossed, plan.order.counts), codes, plan.sparse)
 

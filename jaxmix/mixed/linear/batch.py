@@ -9,6 +9,7 @@ import numpy as np
 from jaxmix.errors import DataError
 from jaxmix.inference.many_tests import Pairs
 from jaxmix.mixed.base.batch import Chunks, MixedBatch
+from jaxmix.mixed.base.variances import heritabilities
 from jaxmix.mixed.design.parameters import name_components
 from jaxmix.mixed.linear.contrast_covariances import contrast_covariances
 from jaxmix.mixed.linear.estimator import Estimates, Estimator
@@ -46,6 +47,8 @@ class LMMBatch(MixedBatch):
             **name_components(model.design, found.deviations, found.correlations),
             "sigma": np.where(found.sigma_at_zero, 0.0 * found.sigma, found.sigma),
         }
+        noise = np.where(found.sigma_at_zero, 0.0, model.design.residual.mean_variance) + 0 * found.sigma
+        parameters |= heritabilities(model.design, found.factor.transpose(2, 0, 1), noise)
         nobs = found.nobs.astype(int) if estimator.varies else model.nobs
         super().__init__(model, found, nobs, parameters, on_device)
 

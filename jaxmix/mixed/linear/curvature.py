@@ -48,7 +48,8 @@ class Curvature(NamedTuple):
     def satterthwaite(self, log_slopes: AnyArray) -> AnyArray:
         """2 / Var(log σ²v), from the slopes of log v along each error, of shape (errors, values, lanes)."""
         total = log_slopes + self.log_dispersion[:, None]
-        return 1 / ((total * total).sum(0) / 2 + 1 / self.df)
+        with np.errstate(divide="ignore"):
+            return 1 / ((total * total).sum(0) / 2 + 1 / self.df)
 
     @property
     def longest_error(self) -> float:
@@ -97,7 +98,7 @@ def measure_curvature(
     errors = xp.where((pivots >= _SADDLE * chart.curvature).all(0), np.sqrt(2) * root, np.nan)
     log_dispersion, tracked = (errors * log_rss[:, None]).sum(0), matmul(transpose(errors), slopes[:, size + 1 :])
     centre = (behind[0] if one_sided else (ahead[0] + behind[0]) / 2)[size + 1 :]
-    return Curvature(information, chart, errors, log_dispersion, tracked, prepared.df, centre)
+    return Curvature(information, chart, errors, log_dispersion, tracked, prepared.df_of_sigma, centre)
 
 
 def coefficient_df(

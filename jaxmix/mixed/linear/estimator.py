@@ -164,7 +164,7 @@ class Estimator:
         effects = sum(grouping.size for grouping in self.design.groupings) + len(self.design.names)
         self.varies = isinstance(structure, likelihood.Varying | likelihood.VaryingGroups)
         self.varies |= self.on_host and structure.shared is None
-        may_saturate = effects >= self.rows or self.varies
+        may_saturate = (effects >= self.rows or self.varies) and self.design.source.sigma is None
         self.search = Search.plan(
             criterion, information, tolerance, held, multimodal=not on_strata, may_saturate=may_saturate
         )

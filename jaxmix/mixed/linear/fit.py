@@ -13,6 +13,7 @@ from jaxmix.data.frames import Data
 from jaxmix.errors import ModelError, check_choice, silenced
 from jaxmix.inference.estimands import Estimands, Parameters, Targets
 from jaxmix.inference.uncertainty import Uncertainty
+from jaxmix.inference.wald import check_level
 from jaxmix.mixed.base.fit import Cluster, MixedFit
 from jaxmix.mixed.base.new_rows import Random
 from jaxmix.mixed.base.variances import r_squared
@@ -34,6 +35,7 @@ from jaxmix.numerics.arrays import Floats, Ints
 from jaxmix.numerics.precision import in_float64
 from jaxmix.numerics.random import Seed
 from jaxmix.results.datasets import Datasets
+from jaxmix.results.noted import NotedTable
 from jaxmix.results.summary import Summary
 
 if TYPE_CHECKING:
@@ -57,7 +59,7 @@ class LMMFit(MixedFit):
 
     def __init__(self, model: Any, response: Floats, estimates: Estimates, unscaled_vcov: Floats) -> None:
         self.unscaled_vcov, self._estimates, dispersion = unscaled_vcov, estimates, float(estimates.sigma[0])
-        self.sigma = 0.0 if estimates.sigma_at_zero[0] else dispersion
+        self.sigma = 0.0 if estimates.sigma_at_zero[0] else model.sigma or dispersion
         super().__init__(
             model,
             response,
@@ -85,7 +87,14 @@ class LMMFit(MixedFit):
 
     @property
     def label(self) -> str:
-        return ", ".join([self.formula, *(f"{name} {text}" for name, text in self.model.residual_options.items())])
+        return ", ".join([self.formula, *(f"{name} {text}" for name, text in self._options.items())])
+
+    @property
+    def _options(self) -> dict[str, str]:
+        """What the model has beyond its formula."""
+        known, sigma = self.model.known, self.model.sigma
+        related = {"known": " and ".join(known)} if known else {}
+        return self.model.residual_options | related | ({"sigma": f"held at {sigma:g}"} if sigma else {})
 
     @property
     def residual(self) -> Residual:
@@ -241,7 +250,8 @@ class LMMFit(MixedFit):
     def _region(self) -> Any:
         from jaxmix.mixed.linear.inference.profile import LinearRegion
 
-        return LinearRegion(self._record, self.loglik, self._criterion())
+        df = float(self.model.prepare(self.response).df_of_sigma[0])
+        return LinearRegion(self._record, self.loglik, self._criterion(), df)
 
     def _wald_intervals(self, parameters: Parameters, level: float) -> pd.DataFrame:
         from jaxmix.mixed.linear.inference.components import wald_intervals
@@ -266,6 +276,25 @@ class LMMFit(MixedFit):
         from jaxmix.mixed.linear.inference.components import variance_components
 
         return variance_components(self._record, self.curvature, self._strata())
+
+    @cached_property
+    def pev(self) -> dict[str, pd.DataFrame]:
+        """The prediction error variances of `ranef`. Unlike `ranef_sd`, they count the coefficients' errors."""
+        equations = Equations(self.model.nesting, self.factor, self.residual, self._record.whitened_x)
+        return self._by_group(lambda combinations: self.dispersion**2 * equations.variances(combinations), equations)
+
+    def heritability(self, *, level: float = 0.95) -> pd.DataFrame:
+        """Each `known` group's share of the variance that the fixed effects leave, with its profile interval.
+
+        A REML fit profiles its restricted likelihood. `confint` has other intervals, under the name `h2[group]`.
+        """
+        from jaxmix.inference.profile import profile_intervals
+
+        if not self.model.known:
+            raise ModelError("Heritability needs known= relationships. For independent groups, see fit.icc.")
+        check_level(level)
+        targets = {name: f"h2[{name}]" for name in self.model.known}
+        return NotedTable.of(profile_intervals(self.estimands, targets, self._region(), level))
 
     def rlrt(
         self, group: str | None = None, effect: str | None = None, *, n: int = 100_000, seed: Seed = 0
@@ -374,13 +403,14 @@ class LMMFit(MixedFit):
         """A report of the fit. `uncertainty` explains `df` and `cluster`."""
         facts = {
             "Formula": self.model.formula,
-            **{name.replace("_", " ").capitalize(): text for name, text in self.model.residual_options.items()},
+            **{name.replace("_", " ").capitalize(): text for name, text in self._options.items()},
             "Rows": f"{self.nobs:,}",
             **({"Subjects": f"{self.model.visits.subject.max() + 1:,}"} if self.model.visits else {}),
             "Restricted log-likelihood" if self.reml else "Log-likelihood": self.loglik,
             "AIC": self.aic,
             "BIC": self.bic,
         }
+        facts |= {f"Heritability of {name}": float(self.estimands[f"h2[{name}]"][0]) for name in self.model.known or ()}
         fixed = {f"Fixed effects{self._method(df, cluster)}": self.table(df, cluster=cluster)}
         title = f"Linear {'mixed ' * bool(self.design.groupings)}model fitted by {'REML' if self.reml else 'ML'}"
         return Summary.of(title, facts, self._variance_tables() | fixed, self.notes)

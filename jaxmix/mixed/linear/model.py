@@ -19,6 +19,7 @@ from jaxmix.mixed.base import containment
 from jaxmix.mixed.base.batch import MixedBatch
 from jaxmix.mixed.base.model import MixedModel
 from jaxmix.mixed.base.simulation import Predictor
+from jaxmix.mixed.base.variances import heritabilities
 from jaxmix.mixed.covariance.residual import Independent, Residual
 from jaxmix.mixed.design.identification import check_identified
 from jaxmix.mixed.design.matrices import MixedDesign, read_source
@@ -56,7 +57,8 @@ class LMM(MixedModel):
 
     The formula is written as for lme4, and needs no random term. The response column may be absent, for planning a
     study. `residual`, such as "ar1(visit | id)", correlates a subject's errors as R's mmrm does. `log_sd`, such as
-    "~ sex", is a regression for the log of their sd.
+    "~ sex", is a regression for the log of their sd. `known` gives groups a matrix of relationships or a pedigree, and
+    `sigma` holds σ fixed.
     """
 
     def __init__(
@@ -68,16 +70,24 @@ class LMM(MixedModel):
         *,
         residual: str | None = None,
         log_sd: str | None = None,
+        known: Mapping[str, Any] | None = None,
+        sigma: float | None = None,
         contrasts: Any = None,
     ) -> None:
         if not isinstance(reml, bool | np.bool_):
             raise ModelError(f"reml must be True or False, not {reml!r}.")
-        source = read_source(parse_linear(formula, residual, log_sd), data, weights).coded(contrasts)
+        source = (
+            read_source(parse_linear(formula, residual, log_sd), data, weights).coded(contrasts).given(known, sigma)
+        )
         if len(source.formula.response) != 1:
             raise FormulaError("A linear model has one response column. For cbind(successes, failures), use glmer.")
         design = MixedDesign(source, Independent.of(source.weights))
         super().__init__(formula, design)
         self.reml, self.residual, self.log_sd = bool(reml), residual, log_sd
+        if sigma is not None and design.log_sd and "Intercept" in design.log_sd.recipe.names:
+            raise ModelError(
+                "The intercept of log_sd would undo the fixed sigma. Leave out sigma, or write '~ 0 + ...'."
+            )
         self.visits = read_visits(self.residual_term, self.rows, data) if self.residual_term else None
         if self.residual_options:
             check_estimable(self.residuals, self.residual_term)
@@ -87,6 +97,11 @@ class LMM(MixedModel):
     def __repr__(self) -> str:
         options = "".join(f", {name}={text!r}" for name, text in self.residual_options.items())
         return f"LMM({self.formula!r}, {self.nobs} rows, reml={self.reml}{options})"
+
+    @property
+    def sigma(self) -> float | None:
+        """The residual sd, where that is held fixed."""
+        return self.design.source.sigma
 
     @property
     def residual_options(self) -> dict[str, str]:
@@ -99,7 +114,7 @@ class LMM(MixedModel):
 
     @cached_property
     def residuals(self) -> Residuals:
-        return Residuals.of(self.design, self.residual_term and self.residual_term.kind, self.visits, None)
+        return Residuals.of(self.design, self.residual_term and self.residual_term.kind, self.visits, self.sigma)
 
     @cached_property
     def gls(self) -> GLS | None:
@@ -108,7 +123,11 @@ class LMM(MixedModel):
 
     @property
     def npar(self) -> int:
-        return len(self.names) + self.design.covariance_parameters + (self.residuals.size if self.gls else 1)
+        return (
+            len(self.names)
+            + self.design.covariance_parameters
+            + (self.residuals.size if self.gls else self.sigma is None)
+        )
 
     @property
     def _may_vary(self) -> set[str]:
@@ -198,10 +217,17 @@ class LMM(MixedModel):
         pipeline = self.pipeline(varied if varied or source.lacks_rows else None)
         return LMMBatch(self, *pipeline, source, on_device and (not varied or self.columns(varied).on_device))
 
+    def read_effects(self, params: Params, others: Sequence[str]) -> tuple[Floats, Floats]:
+        if self.sigma and isinstance(params, Mapping) and "sigma" in params:
+            if not math.isclose(numbers(params["sigma"], "params['sigma']"), self.sigma):
+                raise ModelError(f"The model holds sigma at {self.sigma:g}, and params state another. Leave it out.")
+            params = {key: value for key, value in params.items() if key != "sigma"}
+        return super().read_effects(params, others)
+
     def _read(self, params: Params) -> tuple[Floats, Floats, float]:
         """Return the coefficients, a square root of the conditioned covariances, and σ."""
-        coef, factor = self.read_effects(params, ["sigma"])
-        return coef, factor, float(numbers(params["sigma"], "params['sigma']", least=0))
+        coef, factor = self.read_effects(params, ["sigma"] * (self.sigma is None))
+        return coef, factor, self.sigma or float(numbers(params["sigma"], "params['sigma']", least=0))
 
     def sampler(self, params: Params, varied: Collection[str] = ()) -> Sampler:
         if self.gls:
@@ -214,7 +240,12 @@ class LMM(MixedModel):
         if self.gls:
             return self.gls.true_values(params)
         coef, factor, sigma = self._read(params)
-        return {**self._named_effects(coef, factor), "sigma": sigma}
+        shares = heritabilities(self.design, factor, sigma**2 * self.design.residual.mean_variance)
+        return {
+            **self._named_effects(coef, factor),
+            "sigma": sigma,
+            **{name: float(own) for name, own in shares.items()},
+        }
 
     @in_float64
     def loglik(self, params: Params) -> float:
@@ -260,9 +291,22 @@ class LMM(MixedModel):
     def check_contains(self, smaller: Model, pairing: Pairing) -> None:
         if not isinstance(smaller, LMM) or not (self.gls or smaller.residual_options):
             super().check_contains(smaller, pairing)
+            if (
+                self.sigma
+                and isinstance(smaller, LMM)
+                and not math.isclose(self._fixed_variance, smaller._fixed_variance)
+            ):
+                raise ModelError(
+                    "The larger model holds sigma fixed, and the smaller one estimates it or holds it at another "
+                    "value, so the models are not nested. Use jaxmix.compare."
+                )
         else:
             containment.check_fixed_part(self.design, smaller.design, pairing)
             self._lost_parameters(smaller, pairing)
+
+    @property
+    def _fixed_variance(self) -> float:
+        return (self.sigma or np.nan) ** 2 * self.design.residual.mean_variance
 
     def _lost_parameters(self, smaller: "LMM", pairing: Pairing) -> int:
         return lost_parameters((self.residuals, self.held), (smaller.residuals, smaller.held), pairing.order)
@@ -306,10 +350,13 @@ def lmer(
     *,
     residual: str | None = None,
     log_sd: str | None = None,
+    known: Mapping[str, Any] | None = None,
+    sigma: float | None = None,
     contrasts: Any = None,
 ) -> LMMFit:
     """Fit a linear mixed model, as in `lmer("Reaction ~ Days + (Days | Subject)", data)`. See `LMM`."""
-    return LMM(formula, data, reml, weights, residual=residual, log_sd=log_sd, contrasts=contrasts).fit()
+    options: dict[str, Any] = {"residual": residual, "log_sd": log_sd, "known": known, "sigma": sigma}
+    return LMM(formula, data, reml, weights, contrasts=contrasts, **options).fit()
 
 
 def mmrm(formula: str, data: Data, reml: bool = True, weights: str | ArrayLike | None = None, **options: Any) -> LMMFit:

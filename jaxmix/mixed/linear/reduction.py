@@ -6,10 +6,10 @@ import numpy as np
 
 from jaxmix.mixed.covariance.residual import Residual
 from jaxmix.mixed.design.matrices import MixedDesign
-from jaxmix.mixed.likelihood import Solution
+from jaxmix.mixed.likelihood import KnownVariance, Solution
 from jaxmix.mixed.solvers.route import Reducer
 from jaxmix.numerics.arrays import AnyArray, namespace
-from jaxmix.numerics.lanes import sum_squares
+from jaxmix.numerics.lanes import diagonal, identity, sum_squares
 from jaxmix.numerics.packing import Packed, pack
 from jaxmix.results.batch import Failure
 from jaxmix.results.datasets import Tile
@@ -42,9 +42,23 @@ class Prepared(NamedTuple):
         return self.constant - self.df * namespace(self.unit).log(self.unit) + (self.log_weights - deviance) / 2
 
     @property
+    def df_of_sigma(self) -> AnyArray:
+        """Infinite where σ is held fixed."""
+        return self.df + np.inf if isinstance(self.statistics.unpack(), KnownVariance) else self.df
+
+    @property
     def fingerprint(self) -> AnyArray:
         """A number that changes with a dataset. `unit` alone would survive shuffling, as in a permutation test."""
         return self.unit * (1 + abs(self.guess).sum((0, 1)))
+
+    def with_sigma(self, sigma: AnyArray | None) -> Self:
+        """Hold σ at a value. The guess then shares out the variance beyond σ²."""
+        if sigma is None:
+            return self
+        xp, variance = namespace(self.unit), (sigma / self.unit) ** 2
+        shares = 1 + xp.maximum(diagonal(self.guess), 0.0)
+        guess = identity(len(shares)) * (xp.maximum(1 / variance - 1, 0.0) * shares / shares.sum(0))
+        return self._replace(statistics=pack(KnownVariance(self.statistics.unpack(), variance)), guess=guess)
 
     def checked(self) -> Self:
         xp, usable = namespace(self.unit), self.failure == Failure.NONE.value
@@ -77,6 +91,7 @@ class SharedReduction(NamedTuple):
     residual: Residual
     reducer: Reducer
     totals: AnyArray
+    sigma: AnyArray
 
     @classmethod
     def of(cls, design: MixedDesign, reducer: Reducer, reml: bool) -> Self:
@@ -84,7 +99,9 @@ class SharedReduction(NamedTuple):
         columns, conditioning = reml_constants(design, reml)
         totals = np.array([rows, rows - columns, conditioning, -design.residual.logdet])
         offset = None if offset is None else offset[:, None]
-        return cls(design.basis.q, design.basis.q.T, offset, design.residual, reducer, totals[:, None])
+        return cls(
+            design.basis.q, design.basis.q.T, offset, design.residual, reducer, totals[:, None], design.source.sigma
+        )
 
     def __call__(self, tile: Tile) -> Prepared:
         y = self.residual.whiten(tile.responses if self.offset is None else tile.responses - self.offset)
@@ -92,7 +109,13 @@ class SharedReduction(NamedTuple):
         least_squares = self.q_transposed.dot(y)
         reduced = self.reducer.reduce(y - self.q.dot(least_squares), self.q)
         nobs, df, constant, log_weights = self.totals + namespace(y).zeros(y.shape[1])
-        failure = failure_of(reduced.within, reduced.squares + sum_squares(least_squares))
+        failure = failure_of(
+            reduced.within if self.sigma is None else reduced.squares, reduced.squares + sum_squares(least_squares)
+        )
         unit, coordinates = (reduced.squares / len(y)) ** 0.5, least_squares + reduced.step
         totals = nobs, df, constant, log_weights
-        return Prepared(pack(reduced.statistics), reduced.guess, coordinates, unit, *totals, failure).checked()
+        return (
+            Prepared(pack(reduced.statistics), reduced.guess, coordinates, unit, *totals, failure)
+            .with_sigma(self.sigma)
+            .checked()
+        )

@@ -18,10 +18,13 @@ from jaxmix.mixed.design.nesting import Nesting
 from jaxmix.mixed.elimination.effects import Order
 from jaxmix.mixed.elimination.pattern import Pattern
 from jaxmix.mixed.elimination.products import Cells, cross_products
+from jaxmix.mixed.elimination.related import Roots
 from jaxmix.mixed.likelihood import Varying, VaryingGroups
 from jaxmix.mixed.linear.reduction import Prepared, failure_of, reml_constants
+from jaxmix.mixed.linear.varying_related import RelatedGrouping
 from jaxmix.mixed.solvers.moments import GroupMoments
 from jaxmix.mixed.solvers.planning import plan_from_rows, plan_sparse
+from jaxmix.mixed.solvers.related import crossed_roots
 from jaxmix.mixed.solvers.route import Readout
 from jaxmix.mixed.solvers.sparse import SparseStructure
 from jaxmix.numerics.arrays import AnyArray, Ints, bucket, namespace, pad
@@ -40,6 +43,7 @@ _GUESS = 0.5
 _MOST_PADDING = 4
 _MOST_COLUMNS_UNROLLED = 16
 _VALUES_PER_CALL = 1 << 15
+_RELATED_LANES = 8
 
 
 class _AnyGroupings(NamedTuple):
@@ -48,13 +52,15 @@ class _AnyGroupings(NamedTuple):
     order: Order
     codes: list[AnyArray]
     cells: Cells | None
+    roots: Roots | None
 
     def arrange(self, rows: RowValues, responses: Array, observed: Any) -> tuple[RowValues, Array, Any]:
         return rows, responses, observed
 
     def statistics(self, values: list[Array], border: Array, nobs: Array) -> tuple[tuple[Any, ...], Array]:
         ones = jnp.ones((border.shape[1], 1))
-        dense, chain, sparse = cross_products(self.order, self.codes, values, border, ones, self.cells)
+        products = cross_products(self.order, self.codes, values, border, ones, self.cells)
+        dense, chain, sparse = self.roots.products(products) if self.roots else products
         return (dense, chain, sparse and sparse.values), _blind_guess(values, nobs)
 
 
@@ -106,20 +112,25 @@ class VaryingRoute:
         order, self.memory, self.readout = plan.order, plan.memory, Readout(design.to_coef, len(design.names))
         nested = sum(design.groupings[index].width for index in order.nested)
         dense = nesting.crossed_effects(order) + columns
-        cells, pairs, coupling = None, None, order.counts[order.nested[0]] * (nested + dense)
+        cells, pairs, coupling = None, None, sum(order.counts[index] for index in order.nested[:1]) * (nested + dense)
         if plan.sparse_levels:
             pairs, places = nesting.crossed_pairs(order, plan.sparse_levels)
             cells, coupling = Cells(pairs, places[:, None]), pairs.columns.size
         fitting = _VALUES_PER_CALL // (nested * coupling + dense**2)
         self.lanes = 1 << min(7, max(fitting.bit_length() - 1, 3 if fitting else 0))
         self._fields = order, nesting.chain_parents(order), pairs
-        self.sums: _AnyGroupings | _LoneGrouping = _AnyGroupings(order, [g.codes for g in design.groupings], cells)
+        self.sums: _AnyGroupings | _LoneGrouping | RelatedGrouping
         is_small = len(design.groupings) == 1 and nested <= LARGEST_ENTRYWISE and columns <= _MOST_COLUMNS_UNROLLED
-        if is_small and (rows := _rows_by_group(design.groupings[0])) is not None:
+        if is_small and (related := RelatedGrouping.of(design.groupings[0])):
+            # The lanes of a tile take their decompositions in turn.
+            self.sums, self.lanes, self.memory = related, _RELATED_LANES, plan.memory / _RELATED_LANES**2
+        elif is_small and order.nested and (rows := _rows_by_group(design.groupings[0])) is not None:
             self.sums = _LoneGrouping(design.covariance, rows)
+        else:
+            self.sums = _AnyGroupings(order, [g.codes for g in design.groupings], cells, crossed_roots(design, order))
 
     def structure(self, reml: bool) -> Varying | VaryingGroups:
-        is_lone = isinstance(self.sums, _LoneGrouping)
+        is_lone = not isinstance(self.sums, _AnyGroupings)
         return VaryingGroups(np.float64(reml)) if is_lone else Varying(*self._fields, np.float64(reml))
 
 
@@ -152,23 +163,27 @@ class SparseVaryingRoute:
 
 class VaryingReduction(NamedTuple):
     columns: Columns
-    sums: _AnyGroupings | _LoneGrouping | _WholeRows
+    sums: _AnyGroupings | _LoneGrouping | RelatedGrouping | _WholeRows
     constants: AnyArray
+    sigma: AnyArray
 
     @classmethod
     def of(cls, design: MixedDesign, route: VaryingRoute | SparseVaryingRoute, columns: Columns, reml: bool) -> Self:
         design.residual.require_independent("A batch whose datasets differ in their rows or predictors")
-        return cls(columns, route.sums, reml_constants(design, reml))
+        return cls(columns, route.sums, reml_constants(design, reml), design.source.sigma)
 
     def __call__(self, tile: Tile) -> Prepared:
         own = self.columns.at(tile.covariates), tile.responses, tile.observed
         if namespace(tile.responses) is not np:
-            return _reduce_rows(self.sums, self.constants, *own)
+            return _reduce_rows(self.sums, self.constants, self.sigma, *own)
         # NumPy has no fast sums by group, so here even a small job compiles. It pads its lanes to few sizes.
         lanes = tile.responses.shape[1]
-        padded = bucket(lanes, 1 if isinstance(self.sums, _WholeRows) else 16, 1)
+        is_large = isinstance(self.sums, _WholeRows) or getattr(self.sums, "roots", None) is not None
+        padded = bucket(lanes, 1 if is_large else 16, 1)
         own = jax.tree.map(lambda a: pad(a, *a.shape[:-1], padded) if a.shape[-1] == lanes else a, own)
-        return jax.tree.map(lambda leaf: np.asarray(leaf)[..., :lanes], _reduce_rows(self.sums, self.constants, *own))
+        return jax.tree.map(
+            lambda leaf: np.asarray(leaf)[..., :lanes], _reduce_rows(self.sums, self.constants, self.sigma, *own)
+        )
 
 
 def weighted_rows(rows: RowValues, responses: AnyArray, observed: AnyArray) -> tuple[AnyArray, list[AnyArray]]:
@@ -179,7 +194,7 @@ def weighted_rows(rows: RowValues, responses: AnyArray, observed: AnyArray) -> t
     return present, [xp.where(present, own * scale, 0.0) for own in (rows.x, responses - rows.offset, *rows.values)]
 
 
-def _reduce(sums: Any, constants: Array, rows: RowValues, responses: Array, observed: Any) -> Prepared:
+def _reduce(sums: Any, constants: Array, sigma: Any, rows: RowValues, responses: Array, observed: Any) -> Prepared:
     rows, responses, observed = sums.arrange(rows, responses, observed)
     present, (x, y, *values) = weighted_rows(rows, responses, observed)
     both, *values = unfused([jnp.concatenate([x, y[None]]), *values])
@@ -198,9 +213,9 @@ def _reduce(sums: Any, constants: Array, rows: RowValues, responses: Array, obse
     # The product with zero carries a predictor that is not finite into the total.
     failure = failure_of(squares, jnp.sum(diagonal(products), axis=0) * 0 + products[-1, -1])
     failure = jnp.where(aliased & (failure != Failure.NOT_FINITE.value), Failure.ALIASED.value, failure)
-    failure = jnp.where(nobs <= len(x) + 1, Failure.TOO_FEW_ROWS.value, failure)
+    failure = jnp.where(nobs <= len(x) + (sigma is None), Failure.TOO_FEW_ROWS.value, failure)
     totals = nobs, df, constants[1] + 0 * df, jnp.sum(jnp.where(present, jnp.log(rows.weights), 0.0), axis=0)
-    return Prepared(pack((*statistics, df)), guess, least_squares, unit, *totals, failure).checked()
+    return Prepared(pack((*statistics, df)), guess, least_squares, unit, *totals, failure).with_sigma(sigma).checked()
 
 
 _reduce_rows = compiled(_reduce, many_small=True)

@@ -29,6 +29,8 @@ class Pedigree:
     `parents`, (2, animals), has the positions of the sires and the dams, and −1 for an unknown one.
     """
 
+    notes: tuple[str, ...] = ()
+
     def __init__(self, labels: pd.Index, parents: Ints, generation: Ints) -> None:
         self.labels, self.parents, self._flow = labels, parents, GeneFlow(parents, generation)
         self._inbreeding, self.mendelian_variances = inbreeding(parents, generation)
@@ -44,6 +46,10 @@ class Pedigree:
     def inbreeding(self) -> pd.Series:
         """Each animal's coefficient of inbreeding."""
         return pd.Series(self._inbreeding, index=self.labels, name="inbreeding", copy=True)
+
+    @property
+    def generations(self) -> list[slice]:
+        return self._flow.generations
 
     @property
     def diagonal(self) -> Floats:
@@ -65,19 +71,19 @@ class Pedigree:
         gathered = self._flow.ascend(np.array(columns, float, order="C"))
         return self._flow.descend(gathered * self.mendelian_variances[:, None])
 
-    def among(self, animals: Ints) -> Floats:
-        """The rows and columns of A at some positions."""
-        if len(animals) > MOST_IN_A_MATRIX:
+    def between(self, rows: Ints, columns: Ints) -> Floats:
+        """The entries of A at some positions."""
+        if len(rows) * len(columns) > MOST_IN_A_MATRIX**2:
             raise SizeLimitError(
-                f"The relationships among {len(animals):,} animals are past the limit of {MOST_IN_A_MATRIX:,} for a "
-                "dense matrix. Name the animals of interest, or use the sparse `inverse`."
+                f"The relationships of {len(rows):,} with {len(columns):,} animals are past the limit of "
+                f"{MOST_IN_A_MATRIX:,} squared for a dense matrix. Name the animals of interest, or use `inverse`."
             )
-        matrix = np.empty((len(animals), len(animals)))
-        for first in range(0, len(animals), _COLUMNS_AT_ONCE):
-            own = animals[first : first + _COLUMNS_AT_ONCE]
+        matrix = np.empty((len(rows), len(columns)))
+        for first in range(0, len(columns) * bool(len(rows)), _COLUMNS_AT_ONCE):
+            own = columns[first : first + _COLUMNS_AT_ONCE]
             units = np.zeros((len(self), len(own)))
             units[own, np.arange(len(own))] = 1.0
-            matrix[:, first : first + len(own)] = self.times(units)[animals]
+            matrix[:, first : first + len(own)] = self.times(units)[rows]
         return matrix
 
     def matrix(self, ids: Sequence[Any] | None = None) -> pd.DataFrame:
@@ -85,7 +91,7 @@ class Pedigree:
         asked = self.labels if ids is None else pd.Index(ids)
         if ((found := positions(asked, self.labels)) < 0).any():
             raise DataError(f"The pedigree has no animal {listed(asked[found < 0])}.")
-        return pd.DataFrame(self.among(found), index=asked, columns=asked, copy=False)
+        return pd.DataFrame(self.between(found, found), index=asked, columns=asked, copy=False)
 
 
 def pedigree(data: Data, id: str = "id", sire: str = "sire", dam: str = "dam") -> Pedigree:

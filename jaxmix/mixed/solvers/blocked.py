@@ -21,6 +21,7 @@ from jaxmix.mixed.solvers.forms import (
 from jaxmix.mixed.solvers.group_basis import GroupBasis
 from jaxmix.mixed.solvers.moments import Moments
 from jaxmix.mixed.solvers.planning import plan_elimination, roomy_width
+from jaxmix.mixed.solvers.related import Related
 from jaxmix.mixed.solvers.route import Readout, Reduced
 from jaxmix.numerics.arrays import AnyArray, bucket, namespace, pad
 from jaxmix.numerics.control import if_any
@@ -111,10 +112,11 @@ class BlockedRoute:
         columns = len(design.names)
         fixed = (roomy_width(nesting, columns + 1) if roomy else bucket(columns + 1, smallest=2)) - 1
         plan = plan_elimination(nesting, fixed)
-        self.order = order = plan.order
+        order, related = plan.order, Related(design, plan.order)
         self.memory, self.readout = plan.memory, Readout(design.to_coef, fixed)
         bases = [GroupBasis(group.codes, design.whitened_values(group), group.count) for group in design.groupings]
-        leading = bases[order.nested[0]]
+        leading = bases[order.nested[0]] if order.nested else _without_rows(design, order.crossed[0])
+        self.order = order = replace(order, nested=order.nested or order.crossed[:1])
 
         fixed_between, fixed_within = leading.split(np.ascontiguousarray(design.basis.q))
         # A padded column of X is a unit vector that is orthogonal to everything else.
@@ -127,12 +129,15 @@ class BlockedRoute:
             crossed_between = leading.sparse.T.tocsr() @ crossed
             side = pad(crossed.T @ fixed_within, crossed.shape[1], fixed)
             corner = (crossed.T @ crossed).toarray() - gram(crossed_between)
-            self._within = np.block([[corner, side], [side.T, self._within]])
+            self._within = related.within(np.block([[corner, side], [side.T, self._within]]))
+            crossed_between = related.crossed_between(crossed_between) if design.has_related else crossed_between
 
-        coupling = pad(fixed_between, len(fixed_between), fixed)
+        leading, coupling = related.leading(leading), pad(related.between(fixed_between), len(fixed_between), fixed)
         width, size = len(leading.root), len(self._within)
         classes, examples = equal_roots(leading.root)
-        pooling_pays = _GROUPS_PER_CLASS * len(examples) <= leading.count or (width == 1 and bool(order.crossed))
+        pooling_pays = _GROUPS_PER_CLASS * len(examples) <= leading.count or (
+            width == 1 and bool(order.crossed) and not design.has_related
+        )
         pooling_pays |= roomy and len(examples) <= _ROOMY_CLASSES
         single = len(order.nested) == 1
         small_outer = single and (width * size) ** 2 * len(examples) <= _LARGEST_DENSE_OUTER
@@ -160,10 +165,10 @@ class BlockedRoute:
         self.reducer = _BlockedReducer(
             leading.transposed,
             leading.matrix,
-            None if not order.crossed else crossed.T.toarray() if is_small(*crossed.shape) else crossed.T,
+            related.crossed(crossed.T.toarray() if is_small(*crossed.shape) else crossed.T) if order.crossed else None,
             np.ascontiguousarray(fixed_within.T),
             within_root if leading.rank + within_root.shape[1] < len(fixed_within) else None,
-            self._form.sums,
+            related.sums(self._form.sums),
             Moments.of(nesting, bases),
             width,
             fixed - columns,
@@ -171,10 +176,18 @@ class BlockedRoute:
 
     def structure(self, reml: bool) -> Structure:
         # The leading count fixes no shape, so it is left out lest it cause a compilation.
-        counts = tuple(0 if index == self.order.nested[0] else count for index, count in enumerate(self.order.counts))
+        counts = tuple(
+            0 if index == self.order.nested[0] and index not in self.order.crossed else count
+            for index, count in enumerate(self.order.counts)
+        )
         scalars = np.float64(reml), np.float64(len(self._design.source.rows) - reml * len(self._design.names))
         structure: type = self._form.structure
         return structure(replace(self.order, counts=counts), *self._form.arrays, self._within, *scalars)
+
+
+def _without_rows(design: MixedDesign, index: int) -> GroupBasis:
+    """Where no grouping can lead, one more group of a crossed one does, which has no rows and so changes nothing."""
+    return GroupBasis(0 * design.groupings[index].codes, 0 * design.groupings[index].values, 1)
 
 
 def _stacked_effects(design: MixedDesign, indices: tuple[int, ...]) -> sparse.csr_array:

@@ -16,8 +16,9 @@ from jaxmix.errors import SizeLimitError
 from jaxmix.mixed.covariance.residual import Residual
 from jaxmix.mixed.design.matrices import effects_matrix
 from jaxmix.mixed.design.nesting import Nesting
-from jaxmix.mixed.elimination.factorization import Dense, Factorization
+from jaxmix.mixed.elimination.factorization import Factorization
 from jaxmix.mixed.solvers.planning import MOST_BYTES, choose_order, is_dense_cheaper
+from jaxmix.mixed.solvers.related import dense_factorization
 from jaxmix.numerics.arrays import Floats, Ints
 
 _VALUES_AT_ONCE = 1 << 22
@@ -97,8 +98,10 @@ class Equations(Solver):
     def __init__(self, nesting: Nesting, factor: Floats, residual: Residual, fixed: Floats | None = None) -> None:
         design, order = nesting.design, choose_order(nesting)
         self._design, self._factor, self._sequence = design, factor, (*order.nested, *order.crossed)
-        ends = np.cumsum([design.groupings[index].size for index in self._sequence])
-        by_index = {i: slice(end - design.groupings[i].size, end) for i, end in zip(self._sequence, ends, strict=True)}
+        ends = np.cumsum(
+            [0, *(design.groupings[index].width * design.groupings[index].levels for index in self._sequence)]
+        )
+        by_index = dict(zip(self._sequence, map(slice, ends, ends[1:]), strict=True))
         self.positions = [by_index[index] for index in range(len(by_index))]
         codes, values = [own.codes for own in design.groupings], [own.values for own in design.groupings]
         nested = list(takewhile(lambda index: residual.stays_within(codes[index]), order.nested))
@@ -107,25 +110,40 @@ class Equations(Solver):
             factorization = order.factorization
         else:
             parts = [residual.whiten(self.rows(codes, values)), *([] if fixed is None else [sparse.csr_array(fixed)])]
-            matrix, factorization = sparse.hstack(parts, format="csr"), Dense()
+            matrix, factorization = (
+                sparse.hstack(parts, format="csr"),
+                dense_factorization(design, self._sequence[len(nested) :]),
+            )
         blocks = [(design.groupings[index].width, design.groupings[index].count) for index in nested]
         super().__init__(matrix, int(ends[-1]), blocks, factorization)
 
     def rows(self, codes: list[Ints], values: list[Floats], fixed: Floats | None = None) -> sparse.csr_array:
         """Return [ZΛ, fixed] for any rows, given each grouping's codes and values of shape (effects, rows)."""
-        design, blocks = self._design, []
+        design = self._design
+        blocks = (
+            [] if design.groupings else [sparse.csr_array((len(design.source.rows if fixed is None else fixed), 0))]
+        )
         for index in self._sequence:
             root = self._factor[design.spans[index], design.spans[index]]
-            blocks.append(effects_matrix(codes[index], root.T @ values[index], design.groupings[index].count))
+            blocks.append(effects_matrix(codes[index], root.T @ values[index], design.groupings[index].levels))
         return sparse.hstack([*blocks, *([] if fixed is None else [sparse.csr_array(fixed)])], format="csr")
+
+    def correlated(self, normals: Floats, random: np.random.Generator) -> Floats:
+        """Turn independent normals, one for each effect, into a draw of the u. Levels without rows keep theirs."""
+        draw = normals.copy()
+        for grouping, position in zip(self._design.groupings, self.positions, strict=True):
+            if sampler := grouping.relatedness and grouping.relatedness.sampler:
+                own = sampler(random.standard_normal((sampler.normals, grouping.width)))
+                draw[position].reshape(grouping.width, -1)[:, : grouping.count] = own.T
+        return draw
 
     def to_effects(self, index: int) -> sparse.csr_array:
         """The combinations of the unknowns that are one grouping's effects in the user's units, by effect and group."""
         grouping, span, position = self._design.groupings[index], self._design.spans[index], self.positions[index]
-        root = grouping.to_user @ self._factor[span, span]
-        own = sparse.kron(root, sparse.eye_array(grouping.count), format="csr")
+        root = grouping.conditioning @ self._factor[span, span]
+        own = sparse.kron(root, sparse.eye_array(grouping.levels), format="csr")
         return sparse.csr_array(
-            (own.data, own.indices + position.start, own.indptr), (grouping.size, self.matrix.shape[1])
+            (own.data, own.indices + position.start, own.indptr), (own.shape[0], self.matrix.shape[1])
         )
 
 

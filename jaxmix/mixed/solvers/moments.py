@@ -90,7 +90,7 @@ class Moments:
         df = rows - taken - len(bases[sequence[0]].root)
         return cls(
             list(map(_on_group_basis, bases, [grouping.covariance for grouping in design.groupings], groups)),
-            [(basis.transposed, basis.matrix) for basis in bases] if len(bases) > 1 else [],
+            [(basis.transposed, basis.matrix) for basis in bases] if len(bases) > 1 or design.has_related else [],
             [[leak[own.start, other] for other in design.spans] for own in design.spans],
             np.array([1 / df, 0.0] if df >= 1 else [1 / rows, 0.3 / rows]),
             sequence,

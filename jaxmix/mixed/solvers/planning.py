@@ -14,6 +14,7 @@ from jaxmix.mixed.elimination.factorization import Dense
 from jaxmix.mixed.elimination.pairs import RUN
 from jaxmix.mixed.elimination.pattern import Pattern, Term
 from jaxmix.mixed.elimination.sparse import Host, Sparse
+from jaxmix.mixed.solvers.related import dense_factorization, may_lead
 from jaxmix.numerics.arrays import Floats, bucket
 from jaxmix.numerics.random import generator
 
@@ -68,7 +69,10 @@ def is_dense_cheaper(left: sparse.csr_array, right: sparse.csr_array) -> bool:
 def choose_order(nesting: Nesting) -> Order:
     """The order of elimination with its factorization, for what is asked of a fit afterwards."""
     plan = plan_sparse(nesting)
-    return plan.order if plan else replace(nesting.order(), factorization=Dense())
+    if plan:
+        return plan.order
+    design, order = nesting.design, nesting.order()
+    return replace(order, factorization=dense_factorization(design, order.crossed) if design.has_related else Dense())
 
 
 def plan_sparse(nesting: Nesting) -> Plan | None:
@@ -80,7 +84,7 @@ def plan_sparse(nesting: Nesting) -> Plan | None:
 
 def _weigh_sparse(nesting: Nesting) -> tuple[Plan | None, Host | None]:
     design, order = nesting.design, nesting.order()
-    if nesting.crossed_effects(order) < _FEWEST_SPARSE:
+    if design.has_related or nesting.crossed_effects(order) < _FEWEST_SPARSE:
         return None, None
     plans = _chained_plans(nesting, len(design.names) + 1)
     dense = min((plan.flops for plan in plans if _COPIES_FROM_ROWS * plan.memory <= MOST_BYTES), default=np.inf)
@@ -114,6 +118,10 @@ def _share_reached(nesting: Nesting, order: Order) -> float:
 def plan_elimination(nesting: Nesting, fixed: int) -> Plan:
     """Return the cheapest plan for a design with `fixed` columns of X, or refuse a design that is too large."""
     chained, alone = nesting.order(), nesting.order(chained=False)
+    if (design := nesting.design).has_related:
+        leading = tuple(index for index in nesting.by_size if may_lead(design, design.groupings[index]))[:1]
+        order = Order(leading, tuple(index for index in nesting.by_size if index not in leading), alone.counts)
+        return _cheapest(nesting, [_plan(nesting, order, fixed, 0)], fixed)
     if nesting.crossed_effects(alone) <= _FEW_EFFECTS:
         # Without a chain, groups of equal design can be pooled, which those with one effect nearly always are.
         plan, is_scalar = _plan(nesting, alone, fixed, 0), nesting.design.groupings[alone.nested[0]].width == 1
@@ -128,7 +136,7 @@ def plan_from_rows(nesting: Nesting, fixed: int) -> Plan:
     plans = _chained_plans(nesting, fixed)
     cheapest = _cheapest(nesting, [plan._replace(memory=_COPIES_FROM_ROWS * plan.memory) for plan in plans], fixed)
     # The rows count towards what a fit needs, but not towards the limit, which is on what outgrows the data.
-    by_rows = _BYTES_PER_VALUE * len(nesting.design.source.rows) * nesting.design.spans[-1].stop
+    by_rows = _BYTES_PER_VALUE * len(nesting.design.source.rows) * max(nesting.design.covariance.size, 1)
     return cheapest._replace(memory=cheapest.memory + by_rows)
 
 
@@ -136,7 +144,7 @@ def _chained_plans(nesting: Nesting, fixed: int) -> list[Plan]:
     """The plan without pairs, and then those with pairs at more and more levels."""
     order = nesting.order()
     dense = _plan(nesting, order, fixed, 0)
-    most = len(order.nested) if order.crossed and dense.flops > _FEW_FLOPS else 0
+    most = len(order.nested) if order.crossed and dense.flops > _FEW_FLOPS and not nesting.design.has_related else 0
     return [dense, *(_plan(nesting, order, fixed, levels + 1) for levels in range(most))]
 
 
@@ -144,11 +152,11 @@ def _cheapest(nesting: Nesting, plans: list[Plan], fixed: int) -> Plan:
     if affordable := [plan for plan in plans if plan.memory <= MOST_BYTES]:
         return min(affordable, key=lambda plan: plan.flops)
     groupings, order = nesting.design.groupings, nesting.order()
-    leading = groupings[order.nested[0]]
     if order.crossed:
-        names = listed(groupings[index].name for index in (order.nested[0], *order.crossed))
+        names = listed(groupings[index].name for index in (*order.nested[:1], *order.crossed))
         cause = f"Crossing {names} leaves a dense block of {nesting.crossed_effects(order):,} effects"
     else:
+        leading = groupings[order.nested[0]]
         cause = f"Each of the {leading.count:,} levels of '{leading.name}' has a block of about {fixed:,} columns"
     raise _refusal(
         cause, min(plan.memory for plan in plans), "a crossed term" if order.crossed else "some fixed columns"

@@ -13,7 +13,7 @@ from scipy import sparse
 
 from jaxmix.mixed.design.nesting import Nesting
 from jaxmix.mixed.elimination.pattern import Pattern
-from jaxmix.mixed.likelihood import Solution
+from jaxmix.mixed.likelihood import KnownVariance, Solution
 from jaxmix.mixed.solvers.group_basis import GroupBasis
 from jaxmix.mixed.solvers.moments import Moments
 from jaxmix.mixed.solvers.planning import Plan, plan_sparse
@@ -49,6 +49,7 @@ class Dataset(NamedTuple):
     sums: Floats
     reml: bool
     df: float
+    known: KnownVariance | None = None
 
 
 class Evaluation:
@@ -77,10 +78,12 @@ class Evaluation:
         self.solution = Solution(*map(np.asarray, (rss, shift, vcov)))  # type: ignore[arg-type]
         logdet = self._factor.logdet + dataset.reml * fixed_logdet
         self.deviance = logdet + dataset.df * (1 + np.log(2 * np.pi * rss / dataset.df))
+        if dataset.known is not None:
+            self.deviance, self.solution = dataset.known.criterion(logdet, dataset.df, self.solution)
 
     def gradient(self) -> list[Floats]:
         """In each Λ, from d log det H = 2 tr(H⁻¹Λ'Z'Z dΛ) and d(B'V⁻¹B) = −R'Z dΛ U − its transpose."""
-        (effects, *_, reml, df), factors, pattern = self._dataset, self._factors, self._dataset.effects.pattern
+        (effects, *_, reml, df, _), factors, pattern = self._dataset, self._factors, self._dataset.effects.pattern
         weights = np.outer(self._contrast, self._contrast) * df / self.solution.rss
         weights[:-1, :-1] += reml * self.solution.vcov
         pulls = pattern.by_term((effects.matrix.T @ self._residuals) @ weights)
@@ -112,7 +115,9 @@ class Evaluation:
         working = effects.matrix @ np.concatenate(changes)
         half = self._factor.half_solve(effects.scaled(self._transposed, effects.matrix.T @ working))
         cross = working.T @ self._residuals
-        explained = cross[:, :-1] @ vcov @ cross[:, :-1].T + np.outer(cross @ contrast, cross @ contrast) / rss
+        explained = cross[:, :-1] @ vcov @ cross[:, :-1].T + np.outer(cross @ contrast, cross @ contrast) / rss * (
+            self._dataset.known is None
+        )
         return (working.T @ working - half.T @ half - explained) * self._dataset.df / rss
 
 
@@ -125,6 +130,8 @@ class SparseStructure:
         self.pattern, self._reml, self.shared = pattern, reml, shared
 
     def dataset(self, statistics: Any) -> Dataset:
+        if isinstance(statistics, KnownVariance):
+            return self.dataset(statistics.statistics)._replace(known=statistics)
         if self.shared is None:
             values, columns, df = statistics
             effects, border = Effects.of(self.pattern, values), np.ascontiguousarray(columns.T)

@@ -135,7 +135,7 @@ class StrataRoute:
     @classmethod
     def detect(cls, design: MixedDesign) -> Self | None:
         """Return the route if the design has strata."""
-        if any(block.size > 1 for block in design.covariance.blocks):
+        if design.has_related or any(block.size > 1 for block in design.covariance.blocks):
             return None
         terms = []
         for grouping in design.groupings:

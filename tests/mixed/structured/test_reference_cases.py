@@ -15,6 +15,11 @@ CASES = [
     "oats_cs_boundary",
     "sleepstudy_ar1",
     "sleepstudy_ar1_het_ml",
+    "wheat_kinship",
+    "wheat_trials_kinship",
+    "cows_pedigree",
+    "school_calendar_meta",
+    "offspring_phylogeny_meta",
 ]
 
 
@@ -30,7 +35,10 @@ def by_r_name(values, expected):
 def fitted(reference, request):
     folder = reference / "covariance"
     case = next(own for own in json.loads((folder / "cases.json").read_text()) if own["name"] == request.param)
-    return case, jm.lmer(case["formula"], pd.read_csv(folder / case["data"]), case["reml"], case["weights"])
+    known = {name: pd.read_csv(folder / file, index_col=0) for name, file in (case["known"] or {}).items()}
+    known |= {name: jm.pedigree(pd.read_csv(folder / file)) for name, file in (case["pedigree"] or {}).items()}
+    data = pd.read_csv(folder / case["data"])
+    return case, jm.lmer(case["formula"], data, case["reml"], case["weights"], known=known, sigma=case["sigma"])
 
 
 def test_estimates(fitted):
@@ -38,7 +46,7 @@ def test_estimates(fitted):
     assert (fit.nobs, fit.npar, fit.singular, fit.converged) == (case["nobs"], case["npar"], case["singular"], True)
     assert fit.loglik == pytest.approx(case["loglik"], abs=1e-5)
     assert fit.model.loglik(fit.params) == pytest.approx(case["loglik"], abs=1e-5)
-    assert fit.sigma**2 == pytest.approx(case["residual_sd"] ** 2, rel=5e-3)
+    assert fit.sigma**2 == pytest.approx((case["sigma"] or case["residual_sd"]) ** 2, rel=5e-3)
     np.testing.assert_allclose(*by_r_name(fit.se, case["se"]), rtol=1e-3)
     assert (abs(np.subtract(*by_r_name(fit.coef, case["coef"]))) < 1e-3 * np.array([*case["se"].values()])).all()
     for entry in case["varcorr"]:
@@ -51,11 +59,12 @@ def test_estimates(fitted):
 def test_random_effects(fitted):
     case, fit = fitted
     for entry in case["ranef"] + case.get("ranef_without_rows", []):
-        mean, sd = (
+        mean, sd, pev = (
             table[entry["group"]].rename(index=str, columns=r_name).loc[entry["levels"], entry["term"]]
-            for table in (fit.ranef, fit.ranef_sd)
+            for table in (fit.ranef, fit.ranef_sd, fit.pev)
         )
         np.testing.assert_allclose(sd, entry["sd"], rtol=1e-3, atol=1e-12)
+        np.testing.assert_allclose(np.sqrt(pev), entry["sd_total"], rtol=1e-3, atol=1e-12)
         assert (abs(mean - entry["mean"]) <= 1e-3 * np.array(entry["sd_total"]) + 1e-12).all()
 
 

@@ -10,9 +10,8 @@ GROUPS, VISITS = 16, 4
 LAGS = abs(np.subtract.outer(*2 * [np.arange(VISITS)]))
 STRUCTURES = {
     "diag(0 + visit | g, hom = TRUE)": (lambda own: own[0] ** 2 * (LAGS == 0), [1]),
-    "cs(0 + visit | g, hom = TRUE)": (lambda own: own[0] ** 2 * own[1] ** (LAGS > 0), [1, 0.3]),
     "ar1(0 + visit | g)": (lambda own: own[0] ** 2 * own[1] ** LAGS, [1, 0.3]),
-    "ar1(0 + visit | g, hom = F)": (lambda own: np.outer(own[:4], own[:4]) * own[4] ** LAGS, [1, 1, 1, 1, 0.3]),
+    "cs(0 + visit | g)": (lambda own: np.outer(own[:4], own[:4]) * own[4] ** (LAGS > 0), [1, 1, 1, 1, 0.3]),
 }
 AR1 = "y ~ x + ar1(0 + visit | g)"
 
@@ -56,6 +55,17 @@ def test_a_correlation_at_its_end_is_singular_and_equals_the_random_intercept(da
     assert fit.singular and "ar1 correlation of 'g' is 1," in " ".join(fit.notes)
     assert fit.loglik == pytest.approx(intercept.loglik, abs=1e-6)
     np.testing.assert_allclose(fit.table()["df"], intercept.table()["df"], rtol=1e-3)
+
+
+def test_visits_named_by_text_go_by_their_numbers_or_are_refused(data, ar1):
+    weeks = jm.lmer(AR1, data.assign(visit=[f"Week {own}" for own in np.array([2, 4, 10, 12])[data.time]]))
+    assert weeks.loglik == pytest.approx(ar1.loglik, abs=1e-7)
+    assert weeks.varcorr["g"].loc["visit[Week 4]", "visit[Week 10]"] == pytest.approx(ar1.varcorr["g"].iloc[1, 2], 1e-3)
+    named = data.assign(visit=np.array(["spring", "summer", "autumn", "winter"])[data.time])
+    with pytest.raises(jm.DataError, match="depends on the order"):
+        jm.LMM(AR1, named)
+    stated = jm.lmer("y ~ x + ar1(0 + factor(visit, levels = c('spring', 'summer', 'autumn', 'winter')) | g)", named)
+    assert stated.loglik == pytest.approx(ar1.loglik, abs=1e-7)
 
 
 def test_a_batch_equals_its_single_fits_and_recovers_the_stated_correlation(data, ar1):

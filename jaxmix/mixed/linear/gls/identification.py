@@ -32,13 +32,18 @@ def check_estimable(residuals: Residuals, term: ResidualTerm | None) -> None:
         return
     for random in design.source.formula.random:
         is_twin = random.structure == term.kind.removesuffix("h") and set(random.group) == set(term.subject)
-        if is_twin and random.effects.variables == term.visit[0].variables:
+        if (
+            is_twin
+            and frozenset(random.group) not in design.source.known
+            and random.effects.variables == term.visit[0].variables
+        ):
             raise _duplicates(term, [":".join(random.group)])
     (one, other), tangents = _some_pairs(residuals), design.covariance.tangents(design.covariance.typical())
     steps, of_effects = _residual_slopes(residuals, one, other), np.zeros((len(tangents), len(one)))
     for grouping, span in zip(design.groupings, design.spans, strict=True):
         values, own = grouping.values, tangents[:, span, span]
-        if parents_of(grouping.codes, visits.subject) is not None:
+        # Related levels show their variance between subjects too.
+        if parents_of(grouping.codes, visits.subject) is not None and not grouping.relatedness:
             products = (own @ values[:, one] * values[:, other]).sum(1)
             of_effects += products * (grouping.codes[one] == grouping.codes[other])
     null = _null_space(np.vstack([steps, of_effects]))

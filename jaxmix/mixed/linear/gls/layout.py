@@ -70,7 +70,7 @@ class Layout:
     def _plan(self) -> tuple[list[int], Ints, float]:
         """A grouping that goes inside merges the subjects that it links. One outside is dense in its effects."""
         groupings, block = self._design.groupings, self._visits.subject
-        free = [i for i in np.argsort([-own.count for own in groupings]).tolist() if relation(groupings[i]) is None]
+        free = [i for i in np.argsort([-own.count for own in groupings]).tolist() if not groupings[i].relatedness]
         inner = [index for index in free if parents_of(groupings[index].codes, block) is not None]
         plans = [(*self._cost(inner, block), inner, block)]
         for index in (index for index in free if index not in plans[0][2]):
@@ -171,16 +171,14 @@ class Layout:
         )
         related, first = np.zeros(entry.shape), 0
         for grouping in groupings:
-            own, among = slice(first, first := first + grouping.size), relation(grouping)
+            own, among = (
+                slice(first, first := first + grouping.size),
+                grouping.relatedness and grouping.relatedness.dense(),
+            )
             related[own, own] = np.kron(
                 np.eye(grouping.count) if among is None else among, np.ones(2 * [grouping.width])
             )
         return Outer(np.where(related != 0, entry, self._design.covariance.size**2), related)
-
-
-def relation(grouping: Grouping) -> Floats | None:
-    """The known covariance among a grouping's levels, if it has one."""
-    return None
 
 
 def rows_by_block(block: Ints, visits: Visits) -> list[Ints]:

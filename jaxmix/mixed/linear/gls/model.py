@@ -9,6 +9,7 @@ import numpy as np
 from jaxmix.data.params import Params
 from jaxmix.errors import DataError, ModelError, listed
 from jaxmix.mixed.base.simulation import Predictor
+from jaxmix.mixed.base.variances import heritabilities
 from jaxmix.mixed.design.parameters import named_components
 from jaxmix.mixed.linear.gls.estimator import Estimates, Estimator
 from jaxmix.mixed.linear.gls.likelihood import Solved
@@ -62,7 +63,10 @@ class GLS:
         return coef, read_residuals(self.residuals, params, factor)
 
     def named(self, stated: Stated) -> dict[str, Floats]:
-        return {**named_components(self.design, stated.factor), **named_residuals(self.residuals, stated)}
+        named = named_components(self.design, stated.factor) | named_residuals(self.residuals, stated)
+        if self.design.has_related:
+            named |= heritabilities(self.design, stated.factor, self.residuals.mean_variance(stated))
+        return named
 
     def true_values(self, params: Params) -> dict[str, float]:
         coef, stated = self.read(params)

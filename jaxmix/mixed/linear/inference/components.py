@@ -59,6 +59,8 @@ def variance_components(fit: LinearEstimates, curvature: Curvature, strata: Stra
     """See `LMMFit.variance_components`."""
     (_, factor, sigma), step = _moved(fit, curvature), _step(curvature)
     residual = {"Residual": (0.0 if fit.sigma_at_zero else fit.sigma**2, delta_error(sigma**2, step))}
+    if fit.design.source.sigma is not None:
+        residual, strata = {}, None
     table = component_table(fit.design, fit.sigma * fit.factor, factor * sigma[:, None, None], step, residual)
     if (classical := strata and _anova_estimates(fit.design, strata)) is not None:
         table["anova"] = classical

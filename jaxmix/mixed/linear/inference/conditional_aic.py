@@ -84,7 +84,11 @@ def conditional_parts(
         parts[:, good] = _trace(_Strata(route, factor[good]), roots, curvature, found.sigma, good)
     else:
         dense = len(design.names) + sum(design.groupings[index].size for index in nesting.order().crossed)
-        step = 1 if plan_sparse(nesting) else max(1, _VALUES_AT_ONCE // (len(design.source.rows) + dense**2))
+        step = (
+            1
+            if design.has_related or plan_sparse(nesting)
+            else max(1, _VALUES_AT_ONCE // (len(design.source.rows) + dense**2))
+        )
         for own in (good[first : first + step] for first in range(0, len(good), step)):
             covariance, residuals = _rows(nesting, columns, datasets.take(own), take_lanes(found, own))
             parts[:, own] = _trace(covariance, residuals, curvature, found.sigma, own)
@@ -97,7 +101,7 @@ def _trace(
 ) -> tuple[Floats, Floats, Floats]:
     """The part of the log-likelihood that is due to the residuals, df, and the hat matrix's trace."""
     residuals, hat_trace = covariance.solve(response) / sigma[own], covariance.hat_trace()
-    df, curvature = 1 + hat_trace, curvature._replace(chart=take_lanes(curvature.chart, own))
+    df, curvature = (curvature.df[own] < np.inf) + hat_trace, curvature._replace(chart=take_lanes(curvature.chart, own))
     for error in curvature.errors[..., own].swapaxes(0, 1):
         changed = covariance.derivative(curvature.tangent(error).T, residuals)
         w = covariance.solve(changed)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxmix.inference.estimands import Estimands
-from jaxmix.mixed.base.variances import random_variance
+from jaxmix.mixed.base.variances import heritabilities, random_variance
 from jaxmix.mixed.design.matrices import MixedDesign
 from jaxmix.mixed.design.nesting import Nesting
 from jaxmix.mixed.design.parameters import named_components
@@ -91,7 +91,8 @@ def linear_estimands(
     """The parameters of a linear model and its intraclass correlation, from arrays with one row per point."""
     random = random_variance(design, factor)
     others = {
-        "sigma": np.where(at_zero, 0.0, sigma),
+        **({"sigma": np.where(at_zero, 0.0, sigma)} if design.source.sigma is None else {}),
+        **heritabilities(design, factor, np.where(at_zero, 0.0, design.residual.mean_variance)),
         "icc": np.where(at_zero, 1.0, random / (random + design.residual.mean_variance)),
     }
     return Estimands(design.names, coef, {**named_components(design, factor * sigma[:, None, None]), **others})

@@ -33,7 +33,7 @@ def groups_of(nesting: Nesting, group: str | None) -> Units:
     index = int(np.argmin(nesting.order().counts)) if group is None else find_grouping(design, group)
     order = nesting.order()
     dense = len(design.names) + nesting.crossed_effects(order)
-    cost = len(design.source.rows) + (design.groupings[order.nested[0]].size + dense) * dense
+    cost = len(design.source.rows) + (sum(design.groupings[own].size for own in order.nested[:1]) + dense) * dense
     return Units(design.groupings[index].codes, design.labels[index], cost)
 
 

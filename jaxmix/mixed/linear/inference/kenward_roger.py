@@ -39,7 +39,8 @@ class KenwardRoger(Satterthwaite):
         directions, gradient, hessian = _linear_derivatives(criterion, in_factor, information, spectrum)
         residuals = project(fit.marginal_residuals)
         changed = np.array([covariance.derivative(direction[None], residuals / fit.sigma) for direction in directions])
-        squares, df = changed @ residuals / fit.sigma, len(fit.response) - len(vcov)
+        squares = changed @ residuals / fit.sigma
+        df = len(fit.response) - len(vcov) if design.source.sigma is None else np.inf
         products, traces = (
             2 * changed @ project(changed.T) - np.outer(squares, squares) / df - hessian,
             gradient + squares,
@@ -67,6 +68,8 @@ class KenwardRoger(Satterthwaite):
         changes += curvature.log_dispersion[..., None] * np.eye(q)
         a1 = (np.trace(changes, axis1=1, axis2=2) ** 2).sum() + 2 * q * q / curvature.df[0]
         a2 = (changes**2).sum() + 2 * q / curvature.df[0]
+        if not a2:
+            return np.inf, 1.0
         if a1 > (1 - 1e-7) * q * a2:
             # All the contrasts have one error term. The formulas below reduce to this, but are 0 / 0 at 2 df.
             return 2 * q / a2, 1.0

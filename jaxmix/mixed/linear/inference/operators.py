@@ -14,7 +14,7 @@ from jaxmix.numerics.arrays import Floats, Ints
 
 class RowCovariance:
     """The datasets are interleaved into one sparse problem, in which no group belongs to two of them. A design with a
-    sparse factor takes one at a time.
+    sparse factor or related levels takes one at a time.
 
     `factor` has shape (datasets, K, K). Each grouping's `values` and the columns `fixed` have shape
     (columns, rows, datasets), and are whitened. Vectors have shape (rows, datasets, ...).
@@ -32,7 +32,7 @@ class RowCovariance:
         parts = []
         for index in (*order.nested, *order.crossed):
             group, root = design.groupings[index], factor[:, design.spans[index], design.spans[index]]
-            parts.append(columns(group.codes, np.einsum("dab,ard->brd", root, values[index]), group.count))
+            parts.append(columns(group.codes, np.einsum("dab,ard->brd", root, values[index]), group.levels))
         effects = sum(part.shape[1] for part in parts)
         if fixed is not None and len(fixed):
             parts.append(columns(np.zeros(fixed.shape[1], int), fixed, 1))
@@ -48,6 +48,8 @@ class RowCovariance:
         flat = vectors.reshape(matrix.shape[0], -1)
         solution = solve(matrix.T @ flat)
         rest = flat - matrix @ solution
+        if self._design.has_related:
+            return rest.reshape(vectors.shape)
         # Where the variances dwarf σ², what is left along Z is tiny, and one refinement restores its digits.
         solution[self._solver.effects :] = 0.0
         return (rest - matrix @ solve(matrix.T @ rest - solution)).reshape(vectors.shape)
@@ -57,12 +59,14 @@ class RowCovariance:
         flat = vectors.reshape(self._z[0].shape[0], -1)
         total = np.zeros_like(flat)
         for z, group, span in zip(self._z, self._design.groupings, self._design.spans, strict=True):
-            sums = (z.T @ flat).reshape(group.width, group.count, self._count, -1)
+            sums = group.related(z.T @ flat).reshape(group.width, group.count, self._count, -1)
             total += z @ np.einsum("dab,bgdk->agdk", direction[:, span, span], sums).reshape(z.shape[1], -1)
         return total.reshape(vectors.shape)
 
     def hat_trace(self) -> Floats:
         """The trace of I − `solve`, for each dataset."""
+        if self._design.has_related:
+            return self._solver.variances(self._solver.matrix).sum(keepdims=True)
         unknowns, effects = self._solver.matrix.shape[1], self._solver.effects
         shrunk = self._solver.variances(sparse.eye_array(effects, unknowns, format="csr"))
         return unknowns // self._count - shrunk.reshape(-1, self._count).sum(0)

@@ -22,9 +22,14 @@ _FARTHEST_LOG = 30.0
 
 
 class LinearRegion:
-    """The coordinates are z = (x, τ, δ), around maximum-likelihood estimates whose log-likelihood is `loglik`."""
+    """The coordinates are z = (x, τ, δ), around maximum-likelihood estimates whose log-likelihood is `loglik`.
 
-    def __init__(self, estimates: LinearEstimates, loglik: float, criterion: Criterion) -> None:
+    Around REML estimates, whose σ² has `df` in place of the rows, it serves only for the variances. A fixed σ has an
+    infinite `df`, and no τ moves it.
+    """
+
+    def __init__(self, estimates: LinearEstimates, loglik: float, criterion: Criterion, df: float) -> None:
+        self._df = df if df < np.inf else 0.0
         self._design, self._loglik, self._criterion = estimates.design, loglik, criterion
         self._information = information = estimates.information
         spectrum = information.covariance.spectrum_of_root(estimates.factor[..., None])
@@ -42,9 +47,9 @@ class LinearRegion:
         return np.repeat([_FARTHEST, _FARTHEST_LOG], [len(self._centre), 1 + len(coefficients)])
 
     def evaluate(self, points: Floats, coefficients: Sequence[int]) -> tuple[Estimands, float, Floats]:
-        design, size, rows = self._design, len(self._centre), len(self._design.source.rows)
+        design, size, rows = self._design, len(self._centre), self._df
         x, bases = (self._centre + self._scale * points[: size + 1, :size]).T, self._basis.repeat(size + 1, axis=2)
-        found, rate = self._criterion(bases, x), np.sqrt(2 / rows)
+        found, rate = self._criterion(bases, x), np.sqrt(2 / rows) if rows else 0.0
         # The points that move τ or δ share the first one's x.
         source = np.where(np.arange(len(points)) <= size, np.arange(len(points)), 0)
         tau, delta = rate * points[:, size], points[:, size + 1 :]

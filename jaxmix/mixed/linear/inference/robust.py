@@ -19,11 +19,14 @@ from jaxmix.formula.design import MOST_CELLS
 from jaxmix.inference.uncertainty import Uncertainty
 from jaxmix.mixed.base.new_rows import find_grouping
 from jaxmix.mixed.linear.inference.estimates import LinearEstimates
+from jaxmix.mixed.solvers.planning import choose_order
 from jaxmix.numerics.arrays import Floats, Ints
 from jaxmix.numerics.blas import single_threaded_blas
+from jaxmix.numerics.random import generator
 
 MOST_EFFECTS_IN_A_CLUSTER = 3000
 
+_UNRELATED = 1e-8
 _FULL_LEVERAGE = 1e-10
 _VALUES_AT_ONCE = 1 << 22
 
@@ -36,9 +39,11 @@ class ClusterRobust(Uncertainty):
 
     def __init__(self, fit: LinearEstimates, effects: sparse.csr_array, cluster: Any) -> None:
         self._root = np.linalg.cholesky(fit.unscaled_vcov)
+        codes = _cluster_codes(fit, cluster)
+        effects = _of_independent_effects(fit, effects, codes) if fit.design.has_related else effects
         # Threads only wait for each other on so many small decompositions, and on a busy machine they wait long.
         with single_threaded_blas():
-            parts = [_adjust(reduced, self._root) for reduced in _reduce(fit, effects, _cluster_codes(fit, cluster))]
+            parts = [_adjust(reduced, self._root) for reduced in _reduce(fit, effects, codes)]
         self._blocks = [(x, adjusted) for x, adjusted, _ in parts]
         score = np.vstack([(adjusted * residuals).sum(1) for _, adjusted, residuals in parts]) @ self._root.T
         super().__init__(fit.coef, score.T @ score, fit.design.to_coef)
@@ -120,6 +125,26 @@ def _cluster_codes(fit: LinearEstimates, cluster: Any) -> Ints:
                 "Cluster by a factor in which every grouping factor is nested."
             )
     return codes
+
+
+def _of_independent_effects(fit: LinearEstimates, effects: sparse.csr_array, codes: Ints) -> sparse.csr_array:
+    """ZΛ times a root of the relationships, which may join only levels of one cluster, as those of a family."""
+    order, roots = choose_order(fit.nesting), []
+    for grouping in (fit.design.groupings[index] for index in (*order.nested, *order.crossed)):
+        root = sparse.eye_array(grouping.levels)
+        if (related := grouping.relatedness) is not None:
+            cluster, probe = np.zeros(grouping.count), generator(0).standard_normal(grouping.count)
+            cluster[grouping.codes] = generator(1).random(codes.max() + 1)[codes]
+            mixed, plain = related.times(np.column_stack([cluster * probe, probe])).T
+            if abs(mixed - cluster * plain).max() > _UNRELATED:
+                raise ModelError(
+                    f"Levels of '{grouping.name}' in different clusters are related, so those are not independent and "
+                    "cluster-robust errors have no meaning. Cluster by families that are unrelated."
+                )
+            root = sparse.csr_array(related.symmetric_root * (cluster[:, None] == cluster))
+            root.resize(grouping.levels, grouping.count)
+        roots += [root] * grouping.width
+    return effects @ sparse.block_diag(roots, format="csr")
 
 
 def _reduce(fit: LinearEstimates, effects: sparse.csr_array, codes: Ints) -> Iterator[Floats]:

@@ -21,7 +21,8 @@ class Satterthwaite(Uncertainty):
 
     def _df(self, rows: Floats) -> Floats:
         slopes = [quadratic(rows, slope.reshape(self._unscaled_vcov.shape)) for slope in self._curvature.tracked]
-        return self._curvature.satterthwaite((slopes / quadratic(rows, self._unscaled_vcov))[..., None])[:, 0]
+        relative = np.reshape(slopes, (len(slopes), len(rows))) / quadratic(rows, self._unscaled_vcov)
+        return self._curvature.satterthwaite(relative[..., None])[:, 0]
 
     def _denominator(self, rows: Floats) -> tuple[float, float]:
         axes = np.linalg.svd(rows @ np.linalg.cholesky(self._unscaled_vcov), full_matrices=False)[0]
