@@ -1,4 +1,4 @@
-"""Small published tables, so that every example runs as it stands."""
+"""Small tables, so that every example runs as it stands."""
 
 from pathlib import Path
 
@@ -14,6 +14,7 @@ CREDITS = {
     "pastes": "Davies and Goldsmith (1972), Statistical Methods in Research and Production, as in R's lme4",
     "penicillin": "Davies and Goldsmith (1972), Statistical Methods in Research and Production, as in R's lme4",
     "sleepstudy": "Belenky et al. (2003), Journal of Sleep Research 12, as in R's lme4; the weights w are made up",
+    "trial": "Simulated: a two-arm trial with four visits, dropout and missed visits",
 }
 
 

@@ -55,7 +55,7 @@ class GLSBatch(MixedBatch):
             variances, slopes, _ = _of_pairs(found, Pairs(to_coef, *np.diag_indices(len(to_coef))))
             with np.errstate(all="ignore"):
                 df = 2 * variances**2 / (0.0 if slopes is None else (slopes**2).sum(0))
-            return found._replace(vcov=None, vcov_slopes=None, errors=None), np.sqrt(variances).T, df.T
+            return found._replace(vcov_slopes=None, errors=None), np.sqrt(variances).T, df.T
 
         self.estimates, se, self._own_df = found, *_ = map_chunks(fit, count, self._size)
         columns = _Columns(

@@ -59,7 +59,7 @@ def _places(gls: GLS, newdata: Data | None, rows: NewRows) -> tuple[Floats, Ints
     factors = [visits.arms if sds else None, visits.labels if sds > 1 else None]
     names = [*(str(own.name) for own in factors if own is not None), *(log_sd.recipe.variables if log_sd else ())]
     known, codes = np.full(len(rows.index), np.nan if names else 1.0), np.zeros((2, len(rows.index)), int)
-    columns = np.zeros((len(log_sd.values) if log_sd else 0, len(rows.index)))
+    columns = np.tile(log_sd.values[:, :1] if log_sd else np.zeros((0, 1)), len(rows.index))
     if names and (complete := rows_to_predict(newdata, names)[1]) is not None:
         known[complete.kept] = 1.0
         for own, levels in zip(codes, factors, strict=True):
