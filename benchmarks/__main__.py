@@ -14,6 +14,7 @@ MODULES = [
     "first_call",
     "single_fits",
     "growth",
+    "crossings",
     "exploring",
     "batches",
     "many_responses",
