@@ -119,7 +119,7 @@ class Pattern:
     def _columns(self) -> Ints:
         terms = zip(self.terms, self._ends, strict=False)
         columns = [term.codes + end + effect * term.groups for term, end in terms for effect in range(term.width)]
-        return np.stack(columns, axis=1).astype(np.min_scalar_type(-max(len(columns) * len(columns[0]), 1 << 31)))
+        return np.stack(columns, axis=1).astype(sparse.get_index_dtype(maxval=len(columns) * len(columns[0])))
 
     def products(self, values: Sequence[Floats], weights: Floats | float = 1.0) -> list[Floats]:
         """Each block of Z'WZ, (k₁, k₂, cells)."""

@@ -31,8 +31,10 @@ _BYTES_PER_VALUE = 64
 _BYTES_PER_PAIR = 48
 _COPIES_FROM_ROWS = 1.5
 _FEWEST_SPARSE = 400
-_PROBES = 4
-_FILLED_SHARE = 0.4
+_PROBES = 6
+_FILLED_SHARE = 0.5
+# A dense block has two threads and no analysis, so a sparse factor must save this much of its work.
+_LEAST_SAVING = 2.0
 
 
 class Plan(NamedTuple):
@@ -78,7 +80,8 @@ def choose_order(nesting: Nesting) -> Order:
 def plan_sparse(nesting: Nesting) -> Plan | None:
     """The plan that gives all the effects to a sparse factor, or None where a dense block is less work."""
     if nesting not in _sparse_plans:
-        _sparse_plans[nesting] = _weigh_sparse(nesting)
+        # Of two threads that get here, both must take the plan that is kept.
+        _sparse_plans.setdefault(nesting, _weigh_sparse(nesting))
     return _sparse_plans[nesting][0]
 
 
@@ -96,7 +99,7 @@ def _weigh_sparse(nesting: Nesting) -> tuple[Plan | None, Host | None]:
         memory = min(memory, *(plan.memory for plan in plans))
         names = listed(grouping.name for grouping in design.groupings)
         raise _refusal(f"Crossing {names} joins so many levels that a sparse factor fills in", memory, "a crossed term")
-    if memory > MOST_BYTES or flops > dense:
+    if memory > MOST_BYTES or _LEAST_SAVING * flops > dense:
         return None, None
     host, by_rows = Host(pattern), len(design.source.rows) * (design.spans[-1].stop + len(design.names))
     order = Order((), tuple(range(len(order.counts))), order.counts, Sparse.of(host))
@@ -104,7 +107,7 @@ def _weigh_sparse(nesting: Nesting) -> tuple[Plan | None, Host | None]:
 
 
 def _share_reached(nesting: Nesting, order: Order) -> float:
-    """The share of the largest crossed grouping's levels that the leading groups join to a few typical ones.
+    """The share of the rows whose level of the largest crossed grouping is joined to one of a few typical levels.
 
     Where it is large the factor is all but dense, and need not be analysed.
     """
@@ -112,7 +115,8 @@ def _share_reached(nesting: Nesting, order: Order) -> float:
     is_probe, is_joined = np.zeros(crossed.count, bool), np.zeros(leading.count, bool)
     is_probe[crossed.codes[generator(0).integers(len(crossed.codes), size=_PROBES)]] = True
     is_joined[leading.codes[is_probe[crossed.codes]]] = True
-    return np.count_nonzero(np.bincount(crossed.codes[is_joined[leading.codes]])) / crossed.count
+    is_probe[crossed.codes[is_joined[leading.codes]]] = True
+    return float(is_probe[crossed.codes].mean())
 
 
 def plan_elimination(nesting: Nesting, fixed: int) -> Plan:

@@ -139,6 +139,11 @@ def test_a_generalized_model_is_that_of_the_dense_block(data):
         pd.testing.assert_frame_equal(ask(fit), ask(dense), rtol=1e-3, atol=1e-5)
 
 
+def test_a_crossing_whose_factor_fills_in_keeps_its_dense_block():
+    raters, items = np.random.default_rng(0).integers([[900], [500]], size=(2, 12_000))
+    assert not is_sparse(jm.LMM("y ~ (1 | rater) + (1 | item)", {"rater": raters, "item": items}))
+
+
 def test_a_vast_balanced_crossing_has_its_effects():
     site, a, b = np.indices((10_000, 3, 2)).reshape(3, -1)
     rng, groups = np.random.default_rng(0), {"a": 3 * site + a, "b": 2 * site + b}

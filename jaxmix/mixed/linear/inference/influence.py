@@ -11,6 +11,7 @@ from jaxmix.errors import ModelError, SizeLimitError, listed
 from jaxmix.mixed.base.new_rows import find_grouping
 from jaxmix.mixed.design.nesting import Nesting
 from jaxmix.mixed.linear.inference.estimates import LinearEstimates
+from jaxmix.mixed.solvers.planning import plan_sparse
 from jaxmix.numerics.arrays import Ints
 from jaxmix.results.batch import BatchFit
 from jaxmix.results.noted import NotedTable
@@ -34,6 +35,8 @@ def groups_of(nesting: Nesting, group: str | None) -> Units:
     order = nesting.order()
     dense = len(design.names) + nesting.crossed_effects(order)
     cost = len(design.source.rows) + (sum(design.groupings[own].size for own in order.nested[:1]) + dense) * dense
+    if plan := plan_sparse(nesting):
+        cost = plan.memory / 8
     return Units(design.groupings[index].codes, design.labels[index], cost)
 
 
