@@ -41,6 +41,7 @@ class Pattern:
 
     def __init__(self, terms: Sequence[Term], most_bytes: float) -> None:
         self.terms, self.size = terms, sum(term.groups * term.width for term in terms)
+        self.is_related = any(term.precision is not None for term in terms)
         self._ends = np.cumsum([0, *(term.groups * term.width for term in terms)])
         self._meetings = {(i, j): _meeting(terms[i], terms[j]) for j in range(len(terms)) for i in range(j)}
         grid = [[self._graph(i, j) for j in range(len(terms))] for i in range(len(terms))]
@@ -138,7 +139,9 @@ class Pattern:
         return SparseFactor(self, Cholesky(self.layout, values))
 
     def factor_matrix(self, matrix: sparse.csr_array) -> "SparseFactor":
-        """Factor H itself."""
+        """Factor H, given as it would be with the identity for P."""
+        if self.is_related:
+            matrix = matrix + (self.precision - sparse.eye_array(self.size))
         values, (places, entries) = np.zeros(self.layout.entries), self._lower_entries(matrix)
         values[places] = entries
         return SparseFactor(self, Cholesky(self.layout, values))

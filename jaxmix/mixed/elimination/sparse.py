@@ -96,7 +96,7 @@ class Sparse(Factorization):
 
     def cost(self, size: float) -> tuple[float, float]:
         analysis = self.pattern.analysis
-        return analysis.flops, analysis.values + (size - self.pattern.size) * size
+        return analysis.flops, analysis.values + max(size - self.pattern.size, 0) * size
 
     def eliminate(self, matrix: Rows, size: int) -> tuple[Array, Array]:
         quadratic, logdet = _eliminate(self.key, *matrix[:3])

@@ -78,7 +78,8 @@ def _iterate(structure: Structure, data: Observations) -> Guess:
         # The derivative in a diagonal entry of Λ is u'u − edf, and those in the last column are the solution.
         arguments = identities(loadings), groups.collect(loadings, working), jnp.sum(columns.x * working, axis=(1, 2))
         (gains, effects, coef), vcov = jax.grad(linear_model, (0, 1, 2), has_aux=True)(*arguments)
-        squares = jnp.concatenate([full(0, 0), *(jnp.sum(u * u, axis=1) for u in effects)])
+        pairs = zip(effects, groups.penalized(effects), strict=True)
+        squares = jnp.concatenate([full(0, 0), *(jnp.sum(u * own, axis=1) for u, own in pairs)])
         edf = squares - jnp.concatenate([full(0, 0), *(jnp.diagonal(gain).T for gain in gains)])
         variances = jnp.clip(old.variances * jnp.clip(squares / (edf + 1e-300), 0.1, 10.0), 1e-8, 25.0)
         target = columns.fixed_part(coef) + groups.random_part(loadings, effects)

@@ -109,7 +109,7 @@ def deviance_at(
     if family.dispersion is not None:
         rows = rows + response.weight * family.dispersion.term(data.y, **others)
     total = groups.eliminate(identities(loadings), products)[1] - 2 * (sum_lanes(rows) + data.constant)
-    total = total + sum(jnp.sum(u * u, axis=(0, 1)) for u in modes)
+    total = total + sum(jnp.sum(u * own, axis=(0, 1)) for u, own in zip(modes, groups.penalized(modes), strict=True))
     if rule is not None:
         total = total - 2 * correction(rule, groups, response, predictor, loadings[0], modes[0], products.chain)
     return total, predictor

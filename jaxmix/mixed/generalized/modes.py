@@ -50,6 +50,10 @@ class Groups(NamedTuple):
         """A' times a vector over the rows."""
         return [sum_rows(a * rows, c, n) for a, c, n in zip(loadings, self.codes, self.order.counts, strict=True)]
 
+    def penalized(self, effects: Effects) -> Effects:
+        """The precision of u times the effects. That is the identity here, and for a pedigree its sparse inverse."""
+        return effects
+
     def products(self, loadings: Sequence[Array], weights: Array, border: Array | None = None) -> Products:
         """The cross-products of [A border] under the weights."""
         border = weights[None][:0] if border is None else border
@@ -134,7 +138,9 @@ def conditional_modes(groups: Groups, response: Response, fixed: Array, loadings
         # Solving for the change in u, not for u, lets each step correct the rounding of the one before.
         current = fixed + groups.random_part(loadings, base := previous if can_be_confounded else zeros)
         pull = groups.collect(loadings, curvature * (predictor - current) + score)
-        changes = groups.solve(groups.products(loadings, curvature), jax.tree.map(jnp.subtract, pull, base))
+        changes = groups.solve(
+            groups.products(loadings, curvature), jax.tree.map(jnp.subtract, pull, groups.penalized(base))
+        )
         # A lane that has settled stays as it is, so that no dataset's result depends on its neighbours.
         effects = jax.tree.map(lambda u, change, old: jnp.where(moving, u + change, old), base, changes, previous)
         target = fixed + groups.random_part(loadings, effects)
@@ -167,7 +173,9 @@ def _conditional_modes_jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) 
         return groups.collect(loadings, score)
 
     def multiply(u: Effects) -> Effects:
-        return jax.tree.map(jnp.add, u, groups.collect(loadings, curvature * groups.random_part(loadings, u)))
+        return jax.tree.map(
+            jnp.add, groups.penalized(u), groups.collect(loadings, curvature * groups.random_part(loadings, u))
+        )
 
     _, change = jax.jvp(pull, (response.others, fixed, loadings), (tangents[1].others, *tangents[2:4]))
     _, curvature = response.derivatives(fixed + groups.random_part(loadings, effects))

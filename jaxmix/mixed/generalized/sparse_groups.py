@@ -7,21 +7,31 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxmix.mixed.elimination.effects import Order
+from jaxmix.mixed.elimination.effects import Order, sum_groups
 from jaxmix.mixed.elimination.sparse import Rows, Sparse
 from jaxmix.mixed.generalized.modes import Effects, Groups
 from jaxmix.numerics.lanes import extended, matmul, transpose
 
 
 class SparseGroups(NamedTuple):
-    """It has the methods of `Groups`, with `Rows` in place of the products."""
+    """It has the methods of `Groups`, with `Rows` in place of the products.
+
+    `precisions` has for each pedigree the rows, columns and values of its inverse relationship matrix, or None.
+    """
 
     order: Order
     codes: tuple[Any, ...]
     factorization: Sparse
+    precisions: tuple[Any, ...]
 
     random_part = Groups.random_part
     collect = Groups.collect
+
+    def penalized(self, effects: Effects) -> Effects:
+        return [
+            u if own is None else sum_groups(u[:, own[1]] * own[2][:, None], own[0], u.shape[1])
+            for u, own in zip(effects, self.precisions, strict=True)
+        ]
 
     def products(self, loadings: Sequence[Array], weights: Array, border: Array | None = None) -> Rows:
         lanes, flat = weights.shape[-1], [own[:, 0] for own in loadings]

@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+from scipy.sparse import find
 
 from jaxmix.mixed.design.nesting import Nesting
 from jaxmix.mixed.elimination.effects import Order
@@ -46,8 +47,9 @@ class Tiling:
         codes = tuple(grouping.codes[self.source].astype(np.int32) for grouping in design.groupings)
         if not plan_sparse(nesting):
             return Groups(plan.order, codes, (), (), None)
+        precisions = tuple(None if t.precision is None else find(t.precision) for t in plan.sparse.pattern.terms)
         # The key stays out of the order, which the kernel is compiled for.
-        return SparseGroups(Order((), plan.order.crossed, plan.order.counts), codes, plan.sparse)
+        return SparseGroups(Order((), plan.order.crossed, plan.order.counts), codes, plan.sparse, precisions)
 
     def _by_group(self, nesting: Nesting, plan: Plan) -> Groups:
         design, order = nesting.design, plan.order

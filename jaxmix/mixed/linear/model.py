@@ -143,7 +143,7 @@ class LMM(MixedModel):
 
     def _shared(self, batch: bool) -> tuple[Estimator, Placed[SharedReduction]]:
         with blas_for(self.design.basis.q.size):
-            special = StrataRoute.detect(self.design) or SparseRoute.detect(self.nesting)
+            special = StrataRoute.detect(self.design) or SparseRoute.detect(self.nesting, batch)
             route = special or BlockedRoute(self.nesting, roomy=not batch)
             estimator = Estimator(self.nesting, route, self.reml, self.held, batch)
         return estimator, Placed(SharedReduction.of(self.design, route.reducer, self.reml))

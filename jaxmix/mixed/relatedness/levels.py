@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
-from scipy import linalg
+from scipy import linalg, sparse
 
 from jaxmix.data.columns import positions
 from jaxmix.errors import DataError, SizeLimitError, listed
@@ -71,6 +71,12 @@ class Relatedness:
         full, fitted = np.zeros((self.levels, columns.shape[1])), self.places[: self.count]
         full[fitted] = columns
         return self.source.times(full)[fitted] / self.unit
+
+    @property
+    def inverse(self) -> tuple[sparse.csr_array, float]:
+        """A pedigree's K⁻¹ among all the levels, and its log determinant."""
+        assert isinstance(self.source, Pedigree)
+        return self.source.inverse[self.places][:, self.places], -self.source.logdet
 
     def dense(self) -> Floats:
         """K among the levels that have rows."""

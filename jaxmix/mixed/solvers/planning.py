@@ -8,6 +8,7 @@ import numpy as np
 from scipy import sparse
 
 from jaxmix.errors import SizeLimitError, listed
+from jaxmix.mixed.design.matrices import Grouping
 from jaxmix.mixed.design.nesting import Nesting
 from jaxmix.mixed.elimination.effects import Order
 from jaxmix.mixed.elimination.factorization import Dense
@@ -31,6 +32,7 @@ _BYTES_PER_VALUE = 64
 _BYTES_PER_PAIR = 48
 _COPIES_FROM_ROWS = 1.5
 _FEWEST_SPARSE = 400
+_FLOPS_WORTH_ANALYSIS = 3000.0
 _PROBES = 6
 _FILLED_SHARE = 0.5
 # A dense block has two threads and no analysis, so a sparse factor must save this much of its work.
@@ -86,37 +88,47 @@ def plan_sparse(nesting: Nesting) -> Plan | None:
 
 
 def _weigh_sparse(nesting: Nesting) -> tuple[Plan | None, Host | None]:
-    design, order = nesting.design, nesting.order()
-    if design.has_related or nesting.crossed_effects(order) < _FEWEST_SPARSE:
+    design, order, groupings = nesting.design, nesting.order(), nesting.design.groupings
+    related = [grouping.relatedness for grouping in groupings if grouping.relatedness]
+    size = nesting.crossed_effects(order) + sum(own.levels - own.count for own in related)
+    if size < _FEWEST_SPARSE or not all(own.is_pedigree for own in related):
         return None, None
     plans = _chained_plans(nesting, len(design.names) + 1)
     dense = min((plan.flops for plan in plans if _COPIES_FROM_ROWS * plan.memory <= MOST_BYTES), default=np.inf)
-    if dense < np.inf and _share_reached(nesting, order) > _FILLED_SHARE:
+    if not related and _is_plainly_dense(nesting, order, dense):
         return None, None
-    pattern = Pattern([Term(group.codes, group.count, group.width) for group in design.groupings], MOST_BYTES)
+    pattern = Pattern([_term(grouping) for grouping in groupings], MOST_BYTES)
     flops, memory = pattern.analysis.flops, pattern.analysis.memory
-    if memory > MOST_BYTES and min(plan.memory for plan in plans) > MOST_BYTES:
-        memory = min(memory, *(plan.memory for plan in plans))
-        names = listed(grouping.name for grouping in design.groupings)
-        raise _refusal(f"Crossing {names} joins so many levels that a sparse factor fills in", memory, "a crossed term")
+    if (least := min(memory, *(plan.memory for plan in plans))) > MOST_BYTES:
+        names = listed(grouping.name for grouping in groupings)
+        cause, dispensable = ("The pedigree with", "distant ancestors") if related else ("Crossing", "a crossed term")
+        raise _refusal(f"{cause} {names} joins so many levels that a sparse factor fills in", least, dispensable)
     if memory > MOST_BYTES or _LEAST_SAVING * flops > dense:
         return None, None
-    host, by_rows = Host(pattern), len(design.source.rows) * (design.spans[-1].stop + len(design.names))
-    order = Order((), tuple(range(len(order.counts))), order.counts, Sparse.of(host))
+    host, by_rows = Host(pattern), len(design.source.rows) * (design.covariance.size + len(design.names))
+    order = Order((), tuple(range(len(groupings))), tuple(grouping.levels for grouping in groupings), Sparse.of(host))
     return Plan(flops, memory + _BYTES_PER_VALUE * by_rows, order, 0), host
 
 
-def _share_reached(nesting: Nesting, order: Order) -> float:
-    """The share of the rows whose level of the largest crossed grouping is joined to one of a few typical levels.
+def _term(grouping: Grouping) -> Term:
+    prior = grouping.relatedness.inverse if grouping.relatedness else ()
+    return Term(grouping.codes, grouping.levels, grouping.width, *prior)
 
-    Where it is large the factor is all but dense, and need not be analysed.
+
+def _is_plainly_dense(nesting: Nesting, order: Order, flops: float) -> bool:
+    """Whether to spare an analysis that would take a good part of the dense block's `flops`, and find no sparsity.
+
+    There is none where a few typical levels of the largest crossed grouping are joined to those of most rows.
     """
+    met = _effects_met(nesting, order.nested[0], order)
+    if flops > _FLOPS_WORTH_ANALYSIS * float(met @ met):
+        return False
     leading, crossed = (nesting.design.groupings[index] for index in (order.nested[0], order.crossed[0]))
-    is_probe, is_joined = np.zeros(crossed.count, bool), np.zeros(leading.count, bool)
-    is_probe[crossed.codes[generator(0).integers(len(crossed.codes), size=_PROBES)]] = True
-    is_joined[leading.codes[is_probe[crossed.codes]]] = True
-    is_probe[crossed.codes[is_joined[leading.codes]]] = True
-    return float(is_probe[crossed.codes].mean())
+    is_reached, is_joined = np.zeros(crossed.count, bool), np.zeros(leading.count, bool)
+    is_reached[crossed.codes[generator(0).integers(len(crossed.codes), size=_PROBES)]] = True
+    is_joined[leading.codes[is_reached[crossed.codes]]] = True
+    is_reached[crossed.codes[is_joined[leading.codes]]] = True
+    return bool(is_reached[crossed.codes].mean() > _FILLED_SHARE)
 
 
 def plan_elimination(nesting: Nesting, fixed: int) -> Plan:

@@ -17,9 +17,13 @@ from jaxmix.mixed.likelihood import KnownVariance, Solution
 from jaxmix.mixed.solvers.group_basis import GroupBasis
 from jaxmix.mixed.solvers.moments import Moments
 from jaxmix.mixed.solvers.planning import Plan, plan_sparse
+from jaxmix.mixed.solvers.related import may_lead
 from jaxmix.mixed.solvers.route import Readout, Reduced
 from jaxmix.numerics.arrays import Floats
 from jaxmix.numerics.lanes import sum_squares
+
+_MOST_DECOMPOSED = 3000
+_SATURATED_SHARE = 0.25
 
 
 class Effects(NamedTuple):
@@ -152,6 +156,8 @@ class _SparseReducer(NamedTuple):
         between, inside = self.leading.split(residuals)
         squares, within = sum_squares(residuals), sum_squares(inside)
         guess = self.moments.guess(residuals, between, squares, within)
+        # With a row to an effect, as in an animal model, moments cannot tell the effects from the residual.
+        guess = _SATURATED_SHARE * guess if self.is_saturated else guess
         return Reduced(residuals * np.sqrt(len(q) / squares), guess, squares, squares if self.is_saturated else within)
 
 
@@ -169,7 +175,11 @@ class SparseRoute:
         self.reducer = _SparseReducer(Moments.of(nesting, bases), leading, is_saturated)
 
     @classmethod
-    def detect(cls, nesting: Nesting) -> Self | None:
+    def detect(cls, nesting: Nesting, batch: bool) -> Self | None:
+        design, (first, *others) = nesting.design, nesting.design.groupings
+        # The datasets of a batch repay the eigenvectors of a lone pedigree, after which each costs next to nothing.
+        if batch and not others and first.count <= _MOST_DECOMPOSED and may_lead(design, first):
+            return None
         return cls(nesting, plan) if (plan := plan_sparse(nesting)) else None
 
     def structure(self, reml: bool) -> SparseStructure:

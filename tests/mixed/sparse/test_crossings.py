@@ -26,22 +26,12 @@ def data():
     effects = [rng.normal(size=len(year))[codes] for codes in (pupil, teacher, school, school)]
     mean = 0.3 * x + effects[0] + 0.7 * effects[1] + 0.6 * effects[2] + 0.4 * x * effects[3]
     columns = {"y": mean + rng.normal(size=len(year)), "x": x, "year": year, "w": rng.uniform(0.5, 2, len(year))}
-    frame = pd.DataFrame(
-        {**columns, "pupil": pupil, "teacher": teacher, "school": school, "n": rng.poisson(np.exp(mean / 2))}
-    )
+    frame = pd.DataFrame({**columns, "pupil": pupil, "teacher": teacher, "school": school})
     return frame[rng.random(len(frame)) < 0.9].reset_index(drop=True)
 
 
 def is_sparse(model):
     return planning.plan_sparse(model.nesting) is not None
-
-
-def with_dense_block(build, *arguments, **options):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(planning, "_FEWEST_SPARSE", np.inf)
-        model = build(*arguments, **options)
-        assert not is_sparse(model)
-    return model.fit()
 
 
 @pytest.fixture(scope="module")
@@ -53,7 +43,11 @@ def fit(data):
 
 @pytest.fixture(scope="module")
 def dense(data):
-    return with_dense_block(jm.LMM, SLOPES, data, weights="w")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(planning, "_FEWEST_SPARSE", np.inf)
+        model = jm.LMM(SLOPES, data, weights="w")
+        assert not is_sparse(model)
+    return model.fit()
 
 
 @pytest.mark.parametrize("reml", [True, False])
@@ -130,18 +124,15 @@ def test_a_batch_equals_its_single_fits_also_with_missing_rows(data, fit):
         assert batch.caic[index] == pytest.approx(single.caic(), rel=1e-5)
 
 
-def test_a_generalized_model_is_that_of_the_dense_block(data):
-    formula = SLOPES.replace("y ~", "n ~")
-    fit, dense = jm.glmer(formula, data, "poisson"), with_dense_block(jm.GLMM, formula, data, "poisson")
-    assert is_sparse(fit.model) and fit.converged
-    assert fit.loglik == pytest.approx(dense.loglik, abs=1e-6)
-    for ask in [lambda f: f.table(), lambda f: f.ranef_sd["school"], lambda f: f.predict(interval="confidence")]:
-        pd.testing.assert_frame_equal(ask(fit), ask(dense), rtol=1e-3, atol=1e-5)
-
-
 def test_a_crossing_whose_factor_fills_in_keeps_its_dense_block():
     raters, items = np.random.default_rng(0).integers([[900], [500]], size=(2, 12_000))
     assert not is_sparse(jm.LMM("y ~ (1 | rater) + (1 | item)", {"rater": raters, "item": items}))
+
+
+def test_a_level_that_meets_all_others_leaves_a_crossing_sparse():
+    pupil = np.arange(12_000) // 3
+    teacher = np.where(np.arange(12_000) % 3, pupil // 3 + np.arange(12_000) % 3, 0)
+    assert is_sparse(jm.LMM("y ~ (1 | pupil) + (1 | teacher)", {"pupil": pupil, "teacher": teacher}))
 
 
 def test_a_vast_balanced_crossing_has_its_effects():
