@@ -49,7 +49,7 @@ class TermHypotheses(NamedTuple):
 def term_hypotheses(fixed: FixedEffects, third: bool) -> TermHypotheses:
     """Those of type III, or else of type II."""
     terms = _terms(fixed)
-    rows = {term.name: np.zeros((0, len(fixed.names))) for term in terms if term.factors}
+    rows: dict[str, Floats] = {term.name: np.zeros((0, len(fixed.names))) for term in terms if term.factors}
     # A term that lost all its columns is not in the fitted model, so it takes nothing from the others' tests.
     terms = [term for term in terms if term.kept]
     rows |= {name: own @ fixed.basis.r for name, own in _hypotheses(terms, third)}

@@ -69,7 +69,9 @@ def among(names: Sequence[str], method: str, ref: str | None, sign: str) -> Comp
         later = np.arange(1, size)
         earlier = later - 1 if method == "consecutive" else 0 * later
     earlier, later = order[earlier], order[later]
-    labels = [f"{names[one]} {sign} {names[other]}" for one, other in zip(later, earlier, strict=True)]
+    labels = [
+        f"{names[one]} {sign} {names[other]}" for one, other in zip(later.tolist(), earlier.tolist(), strict=True)
+    ]
     return Comparisons(labels, differences(later, earlier, size))
 
 

@@ -1,6 +1,6 @@
 """Compact letters: two means share a letter exactly when their difference is not significant."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from string import ascii_letters
 
 from jaxmix.errors import SizeLimitError
@@ -8,7 +8,7 @@ from jaxmix.errors import SizeLimitError
 _MOST_GROUPS_ON_THE_WAY = 1000
 
 
-def compact_letters(size: int, different: Iterable[tuple[int, int]]) -> list[str]:
+def compact_letters(size: int, different: Iterable[Sequence[int]]) -> list[str]:
     """Piepho's (2004) insert-and-absorb method, for means in the order in which the letters should run."""
     unlike = [0] * size
     for one, other in different:

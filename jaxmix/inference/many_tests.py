@@ -12,6 +12,7 @@ import numpy as np
 from jaxmix.inference.uncertainty import combined_df
 from jaxmix.numerics.arrays import AnyArray, Floats
 from jaxmix.numerics.eigen import inverse_root, principal_axes
+from jaxmix.numerics.lanes import identity, matmul, transpose
 
 _SINGULAR = 1e-14
 
@@ -51,29 +52,65 @@ class Answer(NamedTuple):
     f: Floats
 
 
-class Hypotheses:
-    """Each of `blocks` has linearly independent rows of weights on the coefficients, which are `to_coef` @ γ."""
+class Hypothesis(NamedTuple):
+    """Linearly independent rows of weights on the coefficients.
 
-    def __init__(self, blocks: Sequence[Floats], to_coef: Floats) -> None:
-        self._blocks = blocks
+    The first `ignored` are not tested. In a type II test they are the hypotheses of the terms that contain this one,
+    and the other rows are made orthogonal to them in each dataset's own X.
+    """
+
+    rows: Floats
+    ignored: int = 0
+
+
+class Hypotheses:
+    """Some hypotheses on coefficients that are `to_coef` @ γ."""
+
+    def __init__(self, hypotheses: Sequence[Hypothesis], to_coef: Floats) -> None:
+        self._hypotheses, sizes = hypotheses, [len(rows) for rows, _ in hypotheses]
         # As in a single fit, orthonormal rows keep the digits that nearly parallel contrasts would lose.
-        self._bases = [np.linalg.qr((block @ to_coef).T) for block in blocks]
-        starts = np.cumsum([0, *map(len, blocks)])
-        pairs = [np.add(np.tril_indices(len(block)), start) for block, start in zip(blocks, starts, strict=False)]
+        self._bases = [np.linalg.qr((rows @ to_coef).T) for rows, _ in hypotheses]
+        pairs = [
+            np.add(np.tril_indices(size), start) for size, start in zip(sizes, np.cumsum([0, *sizes]), strict=False)
+        ]
         self._ends = np.cumsum([0, *(own.shape[1] for own in pairs)])
         self.pairs = Pairs(np.vstack([q.T for q, _ in self._bases]), *np.hstack(pairs))
 
-    def answers(self, coef: Floats, covariances: Covariances) -> Floats:
-        """The fields of `Answer`, (hypotheses, fields, datasets), from coefficients of shape (columns, datasets)."""
-        answers = np.full((len(self._blocks), len(Answer._fields), coef.shape[1]), np.nan)
+    @np.errstate(all="ignore")
+    def answers(self, coef: Floats, covariances: Covariances, gram: Floats | None = None) -> Floats:
+        """The fields of `Answer`, (hypotheses, fields, datasets), from coefficients of shape (columns, datasets).
+
+        Rows that are `ignored` need the `gram` matrix X'X of the columns of γ.
+        """
+        answers = np.full((len(self._hypotheses), len(Answer._fields), coef.shape[1]), np.nan)
         values, slopes, df = covariances
-        for index, (block, (_, r)) in enumerate(zip(self._blocks, self._bases, strict=True)):
-            if len(block):
-                place = self._ends[index] + symmetric_places(len(block))
-                with np.errstate(all="ignore"):
-                    own = Covariances(values[place], None if slopes is None else slopes[:, place], df)
-                    answers[index] = _answer(block @ coef, r, own)
+        for index, ((rows, ignored), (q, r)) in enumerate(zip(self._hypotheses, self._bases, strict=True)):
+            if len(rows) > ignored:
+                place, estimates = self._ends[index] + symmetric_places(len(rows)), np.linalg.inv(r.T) @ (rows @ coef)
+                own = Covariances(values[place], None if slopes is None else slopes[:, place], df)
+                if ignored and gram is not None:
+                    estimates, own = _combined(_orthogonal(q, ignored, gram), estimates, own)
+                answers[index] = _answer(estimates, r[ignored:, ignored:], own)
         return answers
+
+
+def _orthogonal(q: Floats, ignored: int, gram: Floats) -> Floats:
+    """Weights that free each later column of q from the `ignored` ones, in the metric (X'X)⁻¹."""
+    half = np.tensordot(q.T, inverse_root(gram, _SINGULAR)[0], 1)
+    metric = matmul(half, transpose(half))
+    root = inverse_root(metric[:ignored, :ignored], _SINGULAR)[0]
+    regression = matmul(matmul(metric[ignored:, :ignored], root), transpose(root))
+    kept = len(regression)
+    return np.hstack([-regression, np.broadcast_to(identity(kept), (kept, kept, gram.shape[-1]))])
+
+
+def _combined(weights: Floats, estimates: Floats, covariances: Covariances) -> tuple[Floats, Covariances]:
+    def both_sides(matrices: Floats) -> Floats:
+        return np.einsum("...ajl,bjl->...abl", np.einsum("ail,...ijl->...ajl", weights, matrices), weights)
+
+    values, slopes, df = covariances
+    own = Covariances(both_sides(values), None if slopes is None else both_sides(slopes), df)
+    return np.einsum("ail,il->al", weights, estimates), own
 
 
 def symmetric_places(size: int) -> AnyArray:
@@ -84,13 +121,13 @@ def symmetric_places(size: int) -> AnyArray:
 
 
 def _answer(estimates: Floats, r: Floats, covariances: Covariances) -> Floats:
-    """The contrasts are r' times the orthonormal rows whose `covariances` are given as matrices."""
+    """The contrasts are r' times those whose `estimates` and `covariances`, as matrices, are given."""
     vcov, count, blank = covariances.values, len(r), np.full(estimates.shape[1], np.nan)
     root, pivots = inverse_root(vcov, _SINGULAR)
-    whitened = np.einsum("ijl,il->jl", root, np.linalg.inv(r.T) @ estimates)
+    whitened = np.einsum("ijl,il->jl", root, estimates)
     is_definite = (pivots > _SINGULAR * np.abs(np.diagonal(vcov).T)).all(0)
     f = np.where(is_definite, (whitened**2).sum(0) / count, np.nan)
-    single = (estimates[0], abs(r[0, 0]) * np.sqrt(vcov[0, 0])) if count == 1 else (blank, blank)
+    single = (r[0, 0] * estimates[0], abs(r[0, 0]) * np.sqrt(vcov[0, 0])) if count == 1 else (blank, blank)
     return np.array([*single, np.full_like(f, count), _denominator(r, covariances), f])
 
 

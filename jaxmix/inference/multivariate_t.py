@@ -42,7 +42,7 @@ class LargestT:
             )
         variances, axes = np.linalg.eigh(correlation)
         root = (axes * np.sqrt(np.maximum(variances, 0)))[:, variances > 1e-10 * variances[-1]][:, ::-1]
-        self._count, self._rank, self._tails = *root.shape, tails
+        self._count, self._rank, self._tails = len(root), len(root.T), tails
         counts = np.zeros((2, 2 * _BINS + 1))
         for directions in np.split(_directions(self._rank), _POINTS // _POINTS_AT_ONCE):
             each = np.rint(_BINS * (root @ directions.T)).astype(int)

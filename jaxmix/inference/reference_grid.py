@@ -180,7 +180,7 @@ def slope_step(fixed: FixedEffects, name: str) -> tuple[Any, Any, float, float]:
     values = numeric(column)
     extent = float(values.std()) or 1.0
     # Values that lie far from zero need a longer step, or rounding would hide it.
-    length = max(_SLOPE_STEP * extent, min(_LEAST_RELATIVE_STEP * abs(values.mean()), extent / 10))
+    length = max(_SLOPE_STEP * extent, min(_LEAST_RELATIVE_STEP * abs(float(values.mean())), extent / 10))
     if column.dtype.kind in "Mm":
         step = pd.Timedelta(days=length)
         return column.mean(), step, step / pd.Timedelta(days=1), extent

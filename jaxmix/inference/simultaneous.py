@@ -84,7 +84,7 @@ def _largest_t(evidence: Floats, df: Floats, correlation: Floats, tails: int, le
     from jaxmix.inference.multivariate_t import LargestT
 
     largest, (distinct, position) = LargestT(correlation, tails), np.unique(df.round(6), return_inverse=True)
-    critical = np.array([largest.quantile(level, own) for own in distinct])
+    critical = np.array([largest.quantile(level, own) for own in distinct.tolist()])
     return np.array(list(map(largest.tail, evidence, df))), critical[position]
 
 

@@ -101,7 +101,7 @@ class MarginalMeans(Summarized, pd.DataFrame):
             cells = cells[np.argsort(means.linear.value[cells], kind="stable")]
             pairs, differ = np.array(np.triu_indices(len(cells), 1)), np.zeros(0, bool)
             if len(cells) > 1:
-                weights = comparisons.differences(*pairs, len(cells))
+                weights = comparisons.differences(pairs[0], pairs[1], len(cells))
                 differ = family_table(means, cells, weights, claim, method, 1 - alpha)["p_adjusted"] < alpha
             letters[cells] = compact_letters(len(cells), pairs.T[differ].tolist())
         table = NotedTable(self.means.assign(letters=pd.Series(letters, means.index)))

@@ -11,7 +11,7 @@ from jaxmix.errors import DataError, ModelError, suggestion
 from jaxmix.inference.adjustments import NAMES, adjusted, read_adjustment
 from jaxmix.inference.alternatives import Alternative
 from jaxmix.inference.contrasts import independent_rows, read_contrasts
-from jaxmix.inference.many_tests import Answer, Covariances, Hypotheses, Pairs, symmetric_places
+from jaxmix.inference.many_tests import Answer, Covariances, Hypotheses, Hypothesis, Pairs, symmetric_places
 from jaxmix.inference.uncertainty import f_tail
 from jaxmix.inference.wald import Wald
 from jaxmix.numerics.arrays import Bools, Floats, Ints
@@ -45,7 +45,7 @@ class RegressionBatch(BatchFit):
     def _covariances(self, pairs: Pairs, reduce: Reduce) -> Floats:
         """Join what `reduce` makes of the covariances, a chunk of datasets at a time."""
         step = max(1, _VALUES_AT_ONCE // (len(pairs.first) * len(self.names)))
-        chunks = (slice(first, first + step) for first in range(0, len(self), step))
+        chunks = (slice(first, min(first + step, len(self))) for first in range(0, len(self), step))
         return np.concatenate([reduce(own, Covariances(pairs.of(self._vcov[..., own]))) for own in chunks], axis=-1)
 
     def name_datasets(self, labels: pd.Index, fit_one: Callable[[int, Any], Any]) -> None:
@@ -91,11 +91,15 @@ class RegressionBatch(BatchFit):
 
     def _answers(self, questions: Sequence[Question], kind: int | str) -> Floats:
         def own() -> Floats:
-            blocks = [self._hypothesis(one, kind) if isinstance(one, str) else one for one in questions]
-            if not any(map(len, blocks)):
-                return np.full((len(blocks), len(Answer._fields), len(self)), np.nan)
-            tests = Hypotheses(blocks, self._to_coef)
-            return self._covariances(tests.pairs, lambda some, found: tests.answers(self.coef[some].T, found))
+            asked = [self._hypothesis(one, kind) if isinstance(one, str) else Hypothesis(one) for one in questions]
+            if not any(len(one.rows) for one in asked):
+                return np.full((len(asked), len(Answer._fields), len(self)), np.nan)
+            tests, needs_gram = Hypotheses(asked, self._to_coef), any(one.ignored for one in asked)
+
+            def reduce(some: slice, found: Covariances) -> Floats:
+                return tests.answers(self.coef[some].T, found, self._gram(some) if needs_gram else None)
+
+            return self._covariances(tests.pairs, reduce)
 
         def again(which: Ints, refit: Self) -> Floats:
             asked = [one if isinstance(one, str) else self._translated(one, which, refit) for one in questions]
@@ -103,13 +107,20 @@ class RegressionBatch(BatchFit):
 
         return self._gathered((len(questions), len(Answer._fields)), own, again)
 
-    def _hypothesis(self, term: str, kind: int | str) -> Floats:
-        if kind in (2, "II") and not self.shares_design and self.model.has_interactions:
-            raise ModelError(
-                "With interactions, a type II hypothesis depends on a dataset's own rows and predictors, which differ "
-                "in this batch. Use type=3, or fit the model without its interactions for the main effects."
-            )
-        return self.model.hypotheses(kind).rows[term]
+    def _hypothesis(self, term: str, kind: int | str) -> Hypothesis:
+        rows = self.model.hypotheses(kind).rows
+        if kind in (3, "III") or self.shares_design:
+            return Hypothesis(rows[term])
+        factors = {own.name: set(own.factors) for own in self.model.fixed_effects.design.terms}
+        larger = [own for name, own in rows.items() if factors[name] > factors[term]]
+        return Hypothesis(np.vstack([*larger, rows[term]]), sum(map(len, larger)))
+
+    def _gram(self, some: slice) -> Floats:
+        """X'X of some datasets, on the columns of γ."""
+        raise ModelError(
+            "With interactions, a type II hypothesis depends on a dataset's own rows and predictors, which differ "
+            "in this batch. Use type=3, or fit the model without its interactions for the main effects."
+        )
 
     def t_tests(self, answer: Answer, level: float, alternative: Alternative | None = None) -> Wald:
         """The test and the interval of one contrast."""

@@ -92,7 +92,8 @@ class RegressionFit(Fit):
         from jaxmix.inference.simple_effects import simple_effects
 
         if not by and not at:
-            return NotedTable.of(anova(*self.model.hypotheses(kind), test))
+            terms = self.model.hypotheses(kind)
+            return NotedTable.of(anova(terms.rows, terms.notes, test))
         if not by or kind not in (3, "III"):
             raise ModelError("at= needs by=, and the tests at each level of by= are of type III.")
         rows, names, notes = simple_effects(self.model.fixed_effects, by, at or {})

@@ -4,7 +4,6 @@ import inspect
 from abc import abstractmethod
 from collections.abc import Mapping
 from functools import cached_property
-from itertools import permutations
 from typing import Any, ClassVar, Self
 
 import pandas as pd
@@ -150,12 +149,6 @@ class RegressionModel(Model):
             rows, notes = term_hypotheses(self.fixed_effects, third)
             self._hypotheses[third] = TermHypotheses({term: self.on_coefficients(r) for term, r in rows.items()}, notes)
         return self._hypotheses[third]
-
-    @property
-    def has_interactions(self) -> bool:
-        """Whether any term is contained in another."""
-        terms = [set(term.factors) for term in self.fixed_effects.design.terms if term.factors]
-        return any(one < other for one, other in permutations(terms, 2))
 
 
 def _snapshot(value: Any) -> Any:

@@ -61,7 +61,8 @@ def _named(name: str, stated: Any) -> dict[str, Any]:
 
 
 def _alternative(test: Test) -> Alternative:
-    return Alternative() if isinstance(test, str) else Alternative.read(*(test.get(option) for option in _OPTIONS))
+    options = {} if isinstance(test, str) else test
+    return Alternative.read(options.get("alternative"), options.get("null"), options.get("margin"))
 
 
 def name_of(test: Test) -> str:

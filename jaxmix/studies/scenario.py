@@ -144,7 +144,7 @@ class Setup:
         values = self.model_values(scenario)
         for name in self.candidates:
             scenario.stated_truth(name)
-        terms = [getattr(model, "names", values if model is self.model else ()) for model in self.candidates.values()]
+        terms = [[*getattr(own, "names", values if own is self.model else ())] for own in self.candidates.values()]
         if all(terms):
             questions.check_tests(scenario.analysis.listed, list(zip(self.candidates.values(), terms, strict=True)))
 

@@ -43,6 +43,7 @@ def sample_size(
     if stated.get("out"):
         raise ModelError("A search keeps no folder. Run jaxmix.study at the size that it finds, with out=.")
     grid = keys.table(stated.pop("grid", None) or read_source(source)[0].get("grid", {}), "grid")
+    stated.pop("report", None)
     axes = {name: keys.as_list(values) for name, values in grid.items() if name != keys.text(along, "along")}
     first = min(max(step * math.ceil(keys.whole(start, "start") / step), limits[0]), limits[1] - step)
     tables, others, alpha = [], list[str](), 0.05
@@ -50,7 +51,7 @@ def sample_size(
         point = {name: [entry] for name, entry in zip(axes, entries, strict=True)}
         sizes, tried = [first, min(2 * first, limits[1])], list[pd.DataFrame]()
         while sizes and len(tried) < _MOST_ROUNDS:
-            result = study(source, **stated | {"grid": {**point, along: sizes}, "report": {}})
+            result = study(source, grid={**point, along: sizes}, report={}, **stated)
             others = [name for names in result.manifest["axes"].values() for name in names if name != along]
             tried.append(result.power_curves(term))
             alpha = result.manifest["alpha"]

@@ -1,9 +1,11 @@
 import json
 
 import numpy as np
+import pandas as pd
 import pytest
 
 import jaxmix as jm
+from jaxmix.cli import build_app
 
 FORMULA = "Reaction ~ Days + (Days | Subject)"
 
@@ -51,3 +53,28 @@ def test_a_mistake_ends_in_one_message(run_cli, sleep, arguments, message):
     assert (
         result.returncode == 1 and message in result.stderr and "Traceback" not in result.stderr and not result.stdout
     )
+
+
+def test_each_and_scan_take_the_columns_of_a_wide_file(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("jaxmix.cli.commands.fit.start_engine", lambda: None)
+    data, rng = jm.layouts.crossed({"subject": 16, "visit": ["v1", "v2", "v3", "v4"]}), np.random.default_rng(0)
+    genes = pd.DataFrame(rng.normal(size=(64, 3)) + rng.normal(size=16).repeat(4)[:, None], columns=["g1", "g2", "=g3"])
+    data.join(genes).assign(flat=1).to_csv(tmp_path / "wide.csv", index=False)
+    formula, out = "g1 ~ visit + (1 | subject)", tmp_path / "terms.csv"
+
+    def run(*options):
+        build_app()(["fit", str(tmp_path / "wide.csv"), formula, *map(str, options)], standalone_mode=False)
+        return capsys.readouterr()
+
+    assert "1 failed because" in run("--each", "*", "--out", out).err
+    terms, fit = pd.read_csv(out), jm.lmer(formula, data.join(genes))
+    assert terms["dataset"].tolist() == ["g1", "g2", "'=g3", "flat"] and "constant" in terms["reason"][3]
+    assert terms["p"][0] == pytest.approx(fit.anova()["p"].item(), 1e-4)
+    shares = json.loads(run("--each", "g1:g2", "--table", "variances", "--json").out)
+    assert shares[0]["subject"] == pytest.approx(fit.r2()["icc_unadjusted"], 1e-4)
+    scanned = json.loads(run("--scan", "g*", "--json").out)
+    assert [(row["predictor"], row["estimate"]) for row in scanned] == [
+        ("g2", pytest.approx(fit.update("~ . + g2").coef["g2"], 1e-4))
+    ]
+    with pytest.raises(jm.DataError, match="already exists"):
+        run("--each", "g1", "--out", out)

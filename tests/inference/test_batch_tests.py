@@ -32,6 +32,11 @@ def check_equal(batch, index, fit, contrast, rtol=2e-4):
     np.testing.assert_allclose(batch.vcov[index][kept][:, kept], fit.vcov, rtol=rtol, atol=1e-7)
 
 
+def check_shares(shares, fit):
+    r2 = fit.r2()
+    np.testing.assert_allclose(shares, [r2["marginal"], r2["icc_unadjusted"], 1 - r2["conditional"]], atol=1e-4)
+
+
 def test_a_linear_batch_has_the_tests_of_its_single_fits(design):
     model = jm.LMM(FORMULA, design)
     Y = model.simulate(PARAMS, 8, seed=1)
@@ -57,15 +62,20 @@ def test_a_linear_batch_has_the_tests_of_its_single_fits(design):
     joint = batch.joint_test(["visit[T.v2]", "visit[T.v3]"]).iloc[1]
     np.testing.assert_allclose(joint[["den_df", "f"]], fits[1].joint_test(["visit[T.v2]", "visit[T.v3]"])[1:3], 2e-4)
     np.testing.assert_allclose(batch.to_frame()["p[arm[T.drug]]"][0], fits[0].table()["p"]["arm[T.drug]"], 2e-4)
-    with pytest.raises(jm.ModelError, match="type II hypothesis depends"):
-        batch.anova(2)
-    np.testing.assert_allclose(model.fit_many(Y[:1]).anova(2)["f"], fits[0].anova(2)["f"], 2e-4)
+    second, shares = batch.anova(2).set_index(["dataset", "term"]).iloc[:, :4], batch.variance_shares()
+    for index, fit in fits.items():
+        np.testing.assert_allclose(second.loc[index], fit.anova(2), rtol=2e-4)
+        check_shares(shares.loc[index], fit)
 
 
 def test_a_generalized_batch_has_the_tests_of_its_single_fits(design):
     model = jm.GLMM(FORMULA, design, "poisson", nagq=1)
     Y = model.simulate({"coef": PARAMS["coef"], "sd": {"subject": 0.5}}, 2, seed=1)
-    check_equal(model.fit_many(Y), 1, model.fit(Y[1]), LAST, 2e-3)
+    Y[:, ::7] = np.nan
+    batch, fit = model.fit_many(Y), jm.glmer(FORMULA, design.assign(y=Y[1]), "poisson", nagq=1)
+    check_equal(batch, 1, fit, LAST, 2e-3)
+    check_shares(batch.variance_shares().loc[1], fit)
+    np.testing.assert_allclose(batch.anova(2)["f"][3:], fit.anova(2)["f"], 2e-3)
 
 
 def test_adjustments_are_those_of_r():

@@ -3,7 +3,7 @@
 import os
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -57,7 +57,13 @@ def command(
 
         start_engine()
         wanted = sources.read_source(source)[0].get("report", {}).get("sample_size", {})
-        options = {"out": out, "scheduler": scheduler, "chunk": chunk, "replicates": replicates, "seed": seed}
+        options: dict[str, Any] = {
+            "out": out,
+            "scheduler": scheduler,
+            "chunk": chunk,
+            "replicates": replicates,
+            "seed": seed,
+        }
         found = sample_size(source, **wanted | {"along": search}, step=step, progress=progress, **options)
         print("\n".join([found.to_string(index=False), *found.attrs.get("notes", ())]))
         return

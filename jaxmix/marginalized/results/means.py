@@ -28,7 +28,7 @@ def marginal_means(parameters: Parameters, uncertainty: Uncertainty, cells: Cell
     if family == "binary":
         return Means(uncertainty, index, by, linear, LOGIT)
     p, gradient = probabilities_at(parameters, estimates, x, cells.offset)
-    shares = Linearized(p.T.ravel(), np.vstack(gradient.swapaxes(0, 1)), np.tile(cells.gap, (len(labels), 1)))
+    shares = Linearized(p.T.ravel(), gradient.swapaxes(0, 1).reshape(p.size, -1), np.tile(cells.gap, (len(labels), 1)))
     each = Means(uncertainty, _for_each(labels, response, cells.index), cells.by + 1, shares.through(logit), LOGIT)
     return Means(uncertainty, index, by, linear, LOGIT, each)
 

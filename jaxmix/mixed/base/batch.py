@@ -2,22 +2,27 @@
 
 import threading
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, Self
 
 import jax
 import numpy as np
+import pandas as pd
 from numpy.typing import ArrayLike
 
 from jaxmix.data.conditioning import is_estimable
+from jaxmix.mixed.base.variances import share_names
+from jaxmix.mixed.design.columns import RowValues
 from jaxmix.mixed.design.lost_rows import RecodedDesign
 from jaxmix.mixed.solvers.planning import MOST_BYTES
 from jaxmix.numerics.arrays import Floats, Ints
 from jaxmix.numerics.batching import map_chunks, most_per_chunk, power_of_four, threads_at_hand
-from jaxmix.results.datasets import Source
+from jaxmix.results.datasets import Datasets, Source
 from jaxmix.results.regression_batch import RegressionBatch
 
 _BYTES_PER_CHUNK = 1e9
 _TILES_PER_CHUNK = 32
+_VALUES_AT_ONCE = 1 << 21
 
 
 class Chunks:
@@ -54,6 +59,8 @@ class MixedBatch(RegressionBatch):
     """`found` is the estimator's result for all the datasets, which it has on the last axis."""
 
     source: Source
+    _weighs_rows = True
+    """Whether the weights are those of least squares."""
 
     def __init__(
         self,
@@ -85,3 +92,52 @@ class MixedBatch(RegressionBatch):
         conditioned, seen = rows @ self.model.design.to_coef, np.linalg.qr(design.recoding)[0]
         estimable = is_estimable(conditioned, np.eye(len(seen)) - seen @ seen.T).all()
         return (conditioned if estimable else conditioned[:0]) @ design.recoding
+
+    def _by_rows(self, some: slice, compute: Callable[[slice, RowValues, Floats, Floats], Floats]) -> Floats:
+        """Join what `compute` makes of a few datasets at a time: their columns, their responses, and 1 or 0 for
+        whether they have each row."""
+        model, parts = self.model, []
+        step = max(1, _VALUES_AT_ONCE // (model.nobs * (len(self.names) + 1)))
+        for own in (slice(first, min(first + step, some.stop)) for first in range(some.start, some.stop, step)):
+            datasets = model.without_empty_rows(Datasets.read_from(self.source.take(own)))
+            tile = datasets.tile(0, datasets.count)
+            with np.errstate(all="ignore"):
+                rows = model.columns(datasets.varied).at(tile.covariates)
+                present = (rows.weights != 0) & np.isfinite(tile.responses) & (tile.observed is None or tile.observed)
+                x, *values = (np.nan_to_num(part) for part in (rows.x, *rows.values))
+                parts.append(compute(own, rows._replace(x=x, values=values), tile.responses, 1.0 * present))
+        return np.concatenate(parts, axis=-1)
+
+    def _gram(self, some: slice) -> Floats:
+        def compute(_: slice, rows: RowValues, __: Floats, present: Floats) -> Floats:
+            weighted = (rows.x * present * (rows.weights if self._weighs_rows else 1.0)).T
+            return (weighted.mT @ rows.x.T).T
+
+        return self._by_rows(some, compute)
+
+    def variance_shares(self) -> pd.DataFrame:
+        """The shares of the fixed part, of each grouping factor and of the residual in each dataset's variance."""
+        variances = self._variances()
+        return pd.DataFrame((variances / variances.sum(0)).T, self.labels, share_names(self.model.design))
+
+    def _variances(self) -> Floats:
+        design = self.model.design
+
+        def compute(own: slice, rows: RowValues, responses: Floats, present: Floats) -> Floats:
+            count, (root, residual) = present.sum(0), self._components(own, rows, responses, present)
+            fixed = (rows.x * (design.basis.r @ self.coef[own].T)[:, None]).sum(0)
+            fixed = (present * (fixed - (present * fixed).sum(0) / count) ** 2).sum(0) / (count - 1)
+            loadings = (
+                np.einsum("il,irl->rl", column, values)
+                for span, values in zip(design.spans, rows.values, strict=True)
+                for column in root[span, span].swapaxes(0, 1)
+            )
+            each = np.reshape([(present * own**2).sum(0) / count for own in loadings], (-1, len(count)))
+            return np.array([fixed, *(each[span].sum(0) for span in design.spans), residual])
+
+        own = partial(self._by_rows, slice(0, len(self)), compute)
+        return self._gathered((len(design.groupings) + 2,), own, lambda _, refit: refit._variances())
+
+    def _components(self, own: slice, rows: RowValues, responses: Floats, present: Floats) -> tuple[Floats, Floats]:
+        """A square root of some datasets' conditioned covariances, and the mean variance of their residuals."""
+        raise NotImplementedError

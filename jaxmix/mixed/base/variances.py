@@ -39,3 +39,9 @@ def r_squared(design: MixedDesign, coef: Floats, root: Floats, residual: float) 
     total = fixed + random + residual
     shares = [fixed / total, (fixed + random) / total, random / (random + residual), random / total]
     return pd.Series(shares, index=["marginal", "conditional", "icc_adjusted", "icc_unadjusted"], name="r2")
+
+
+def share_names(design: MixedDesign) -> list[str]:
+    """A grouping factor that has the name of another part is marked as random."""
+    groups = [grouping.name for grouping in design.groupings]
+    return ["fixed", *(f"{name} (random)" if name in ("fixed", "residual") else name for name in groups), "residual"]

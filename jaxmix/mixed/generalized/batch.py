@@ -5,9 +5,11 @@ from typing import Any
 import numpy as np
 
 from jaxmix.mixed.base.batch import Chunks, MixedBatch
-from jaxmix.mixed.design.parameters import name_components
+from jaxmix.mixed.design.columns import RowValues
+from jaxmix.mixed.design.parameters import name_components, to_user_units
 from jaxmix.mixed.generalized.estimator import Estimator
 from jaxmix.numerics.arrays import Bools, Floats
+from jaxmix.numerics.eigen import principal_axes
 from jaxmix.results.batch import Failure
 from jaxmix.results.datasets import Source
 
@@ -19,6 +21,7 @@ class GLMMBatch(MixedBatch):
     """Fits the datasets. `nagq` has each one's nodes per effect."""
 
     per_dataset = (*MixedBatch.per_dataset, "nagq")
+    _weighs_rows = False
 
     def __init__(self, model: Any, estimator: Estimator, source: Source, on_device: bool) -> None:
         chunks = Chunks(source, estimator.lanes, estimator.tiling.memory, on_device, _TILES_PER_CHUNK)
@@ -28,6 +31,15 @@ class GLMMBatch(MixedBatch):
         nobs = found.nobs if source.lacks_rows or estimator.preparation.outcome.terms else model.nobs
         super().__init__(model, found, nobs, parameters | model.named_shape(found.dispersion), on_device)
         self._vcov, self._to_coef = found.vcov, estimator.to_coef
+        self._found = found
+
+    def _components(self, own: slice, rows: RowValues, responses: Floats, present: Floats) -> tuple[Floats, Floats]:
+        deviations, link = self._found.deviations[:, own], self.model.family.link
+        variances, axes = principal_axes(self._found.correlations[..., own])
+        root = deviations[:, None] * axes * np.sqrt(np.maximum(variances, 0.0))
+        mean = np.where(present, responses, 0.0).sum(0) / present.sum(0)
+        latent = np.broadcast_to(link.latent_variance(mean, self._found.dispersion[own]), mean.shape)
+        return np.tensordot(np.linalg.inv(to_user_units(self.model.design)[..., 0]), root, 1), latent
 
     @property
     def separated(self) -> Bools:

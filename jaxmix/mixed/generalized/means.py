@@ -23,7 +23,7 @@ def population_means(fit: Predictor, means: Means, grid: ReferenceGrid) -> Means
 
     def at(shift: float, factor: Floats) -> Floats:
         parts = zip(moments, (factor[span, span] for span in design.spans), strict=True)
-        return averaged(fit.link, eta + shift, sum((own @ root * root).sum((1, 2)) for own, root in parts))
+        return averaged(fit.link, eta + shift, np.sum([(own @ root * root).sum((1, 2)) for own, root in parts], 0))
 
     def slope(moved: Callable[[float], Floats]) -> Floats:
         return (moved(_STEP) - moved(-_STEP)) / (2 * _STEP)

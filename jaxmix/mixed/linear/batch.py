@@ -10,6 +10,7 @@ from jaxmix.errors import DataError
 from jaxmix.inference.many_tests import Pairs
 from jaxmix.mixed.base.batch import Chunks, MixedBatch
 from jaxmix.mixed.base.variances import heritabilities
+from jaxmix.mixed.design.columns import RowValues
 from jaxmix.mixed.design.parameters import name_components
 from jaxmix.mixed.linear.contrast_covariances import contrast_covariances
 from jaxmix.mixed.linear.estimator import Estimates, Estimator
@@ -62,6 +63,10 @@ class LMMBatch(MixedBatch):
         if not np.allclose(fingerprint, self.estimates.fingerprint[own], rtol=1e-7, atol=0, equal_nan=True):
             raise DataError("Y was changed after it was fitted. Call fit_many again.")
         return prepared
+
+    def _components(self, own: slice, rows: RowValues, responses: Floats, present: Floats) -> tuple[Floats, Floats]:
+        noise = np.where(present, 1 / rows.weights, 0.0).sum(0) / present.sum(0)
+        return self.estimates.factor[..., own] * self.estimates.sigma[own], self.sigma[own] ** 2 * noise
 
     def _prepared(self, own: slice) -> Prepared:
         return self._kept.get(own.start) or self._prepare_again(own, self._chunks.device_size)

@@ -24,7 +24,8 @@ def _relative(search: Search, readout: Readout, prepared: Prepared, factor: AnyA
 
 def _in_tiles(search: Search, readout: Readout, datasets: Any, pairs: Pairs, count: AnyArray) -> Covariances:
     def compute(first: AnyArray, lanes: int) -> Covariances:
-        return _relative(search, readout, *tile_of(datasets, first, lanes), pairs)
+        prepared, factor = tile_of(datasets, first, lanes)
+        return _relative(search, readout, prepared, factor, pairs)
 
     return map_tiles(compute, count, datasets[1].shape[-1], search.criterion.lanes)
 
