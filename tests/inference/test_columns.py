@@ -156,3 +156,35 @@ def test_each_group_has_its_own_coefficients(data):
     own = fit.group_coef["subject"].iloc[data["subject"].cat.codes]
     np.testing.assert_allclose((own * fit.design.x).sum(axis=1), fit.fitted)
     assert "Kenward" in fit.summary(df="kenward_roger") and "robust" in fit.summary(cluster="subject")
+
+
+@pytest.mark.parametrize(
+    ("formula", "options"),
+    [
+        ("y ~ arm * visit", {"residual": "us(visit | subject)"}),
+        ("y ~ arm * visit + (1 | subject)", {"log_sd": "~ arm", "weights": "age"}),
+        ("y ~ arm * visit + (1 | subject)", {"sigma": 1.2}),
+    ],
+)
+def test_other_residuals_give_a_batch_the_answers_of_its_single_fits(data, genes, formula, options):
+    batch, weights = jm.LMM(formula, data, **options).fit_each(genes), {"arm[T.drug]": 1, "arm[T.drug]:visit[T.v4]": 1}
+    fit, columns = batch["MYC"], ["estimate", "se", "df", "p"]
+    for kind in (2, 3):
+        np.testing.assert_allclose(batch.anova(kind).iloc[-3:, 2:6], fit.anova(kind), rtol=1e-3)
+    np.testing.assert_allclose(batch.contrast(weights)[columns][-1:], fit.contrast(weights)[columns], rtol=1e-3)
+    shares = batch.variance_shares().loc["MYC", ["fixed", "residual"]]
+    np.testing.assert_allclose(shares, [fit.r2()["marginal"], 1 - fit.r2()["conditional"]], atol=1e-4)
+    assert fit.drop1().loc["arm:visit", "df"] == 3
+
+
+def test_a_scan_allows_for_kinship():
+    rng, lines = np.random.default_rng(2), [f"line{index}" for index in range(60)]
+    markers = rng.binomial(2, rng.uniform(0.2, 0.8, (3, 100)).repeat(20, axis=0)).astype(float)
+    centred = markers - markers.mean(0)
+    kinship = pd.DataFrame(centred @ centred.T / 50, lines, lines)
+    data = pd.DataFrame({"line": lines, "y": centred @ rng.normal(0, 0.2, 100) + rng.normal(size=60)})
+    markers[3, 1] = np.nan
+    table = jm.LMM("y ~ 1 + (1 | line)", data, known={"line": kinship}).scan(pd.DataFrame(markers[:, :8]))
+    for index in range(2):
+        own = jm.lmer("y ~ x + (1 | line)", data.assign(x=markers[:, index]), known={"line": kinship}).table().loc["x"]
+        np.testing.assert_allclose(table.loc[index, own.index].astype(float), own, rtol=1e-3)

@@ -1,4 +1,4 @@
-"""Contrasts of marginal means, against emmeans 1.8.4 (in emmeans.json), quadrature and the delta method."""
+"""Contrasts of marginal means, against R's emmeans (in emmeans.json), quadrature and the delta method."""
 
 import json
 import pickle
@@ -94,6 +94,12 @@ def test_linear_contrasts_are_those_of_emmeans(linear, name, factor, by, method,
 )
 def test_generalized_contrasts_are_those_of_emmeans(logistic, name, method, options):
     check(logistic.emmeans("arm").contrast(method, **options), name)
+
+
+@pytest.mark.parametrize("df", ["satterthwaite", "kenward_roger"])
+def test_repeated_measures_have_the_contrasts_of_mmrm_and_emmeans(trial, df):
+    fit = jm.mmrm("y ~ arm * visit + sex + age + us(visit | id)", trial)
+    check(fit.emmeans("arm", by="visit", weights="proportional", df=df).contrast("dunnett"), df)
 
 
 def test_proportional_weights_and_slopes_are_those_of_emmeans(linear, sloped):

@@ -132,7 +132,7 @@ class MixedBatch(RegressionBatch):
                 for span, values in zip(design.spans, rows.values, strict=True)
                 for column in root[span, span].swapaxes(0, 1)
             )
-            each = np.reshape([(present * own**2).sum(0) / count for own in loadings], (-1, len(count)))
+            each = np.reshape([(present * own**2).sum(0) / count for own in loadings], (len(root), len(count)))
             return np.array([fixed, *(each[span].sum(0) for span in design.spans), residual])
 
         own = partial(self._by_rows, slice(0, len(self)), compute)

@@ -42,6 +42,8 @@ _LOST_IN_GROUP = 1e-13
 _GUESS = 0.5
 _MOST_PADDING = 4
 _MOST_COLUMNS_UNROLLED = 16
+# The other route would factor a dense matrix of the related groups at every step.
+_MOST_COLUMNS_IF_RELATED = 64
 _VALUES_PER_CALL = 1 << 15
 _RELATED_LANES = 8
 
@@ -120,8 +122,9 @@ class VaryingRoute:
         self.lanes = 1 << min(7, max(fitting.bit_length() - 1, 3 if fitting else 0))
         self._fields = order, nesting.chain_parents(order), pairs
         self.sums: _AnyGroupings | _LoneGrouping | RelatedGrouping
-        is_small = len(design.groupings) == 1 and nested <= LARGEST_ENTRYWISE and columns <= _MOST_COLUMNS_UNROLLED
-        if is_small and (related := RelatedGrouping.of(design.groupings[0])):
+        is_lone = len(design.groupings) == 1 and nested <= LARGEST_ENTRYWISE
+        is_small = is_lone and columns <= _MOST_COLUMNS_UNROLLED
+        if is_lone and columns <= _MOST_COLUMNS_IF_RELATED and (related := RelatedGrouping.of(design.groupings[0])):
             # The lanes of a tile take their decompositions in turn.
             self.sums, self.lanes, self.memory = related, _RELATED_LANES, plan.memory / _RELATED_LANES**2
         elif is_small and order.nested and (rows := _rows_by_group(design.groupings[0])) is not None:

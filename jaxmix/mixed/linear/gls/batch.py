@@ -9,6 +9,7 @@ import numpy as np
 from jaxmix.errors import DataError
 from jaxmix.inference.many_tests import Covariances, Pairs
 from jaxmix.mixed.base.batch import MixedBatch
+from jaxmix.mixed.design.columns import RowValues
 from jaxmix.mixed.linear.gls.estimator import Estimates
 from jaxmix.mixed.linear.gls.inference import unconditional_parts
 from jaxmix.mixed.linear.gls.model import GLS
@@ -82,6 +83,14 @@ class GLSBatch(MixedBatch):
             return self._gls.residuals.typical_sd(Stated(*(part[own] for part in self.estimates.stated)))
 
         return map_chunks(compute, len(self), self._size)
+
+    def _components(self, own: slice, rows: RowValues, responses: Floats, present: Floats) -> tuple[Floats, Floats]:
+        stated, residuals = Stated(*(part[own] for part in self.estimates.stated)), self._gls.residuals
+        if rows.log_sd is None:
+            sd = residuals.own_sd(stated).T
+        else:
+            sd = residuals.scale * np.exp((rows.log_sd * stated.log_sd.T[:, None]).sum(0))
+        return stated.factor.transpose(1, 2, 0), np.where(present, sd**2 / rows.weights, 0.0).sum(0) / present.sum(0)
 
     def _covariances(self, pairs: Pairs, reduce: Reduce) -> Floats:
         room = threading.Semaphore(self._room)
