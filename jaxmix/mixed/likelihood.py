@@ -200,7 +200,26 @@ class VaryingGroups(NamedTuple):
         return _profile(within + between, logdet, self.reml, df)
 
 
-Structure = Strata | Pooled | Entrywise | Grouped | Varying | VaryingGroups
+class VaryingSizes(NamedTuple):
+    """`Varying` for a leading intercept, whose groups of 1, 2, ... rows each form one class, as in `Pooled`.
+
+    With s_g the sums of [crossed effects, X, y] in a group, the statistics are those columns' products, each class's
+    Σ s_g s_g' and number of groups, and df.
+    """
+
+    order: Order
+    reml: Any
+
+    def solve(self, factors: Sequence[Array], statistics: tuple[Array, ...]) -> tuple[Array, Array, Solution]:
+        (dense, outer, members, df), variance = statistics, factors[self.order.nested[0]][0, 0] ** 2
+        growth = 1 + np.arange(1, len(outer) + 1)[:, None] * variance
+        left = dense - total(own * gain for own, gain in zip(outer, variance / growth, strict=True))
+        border, logdet = eliminate_effects(factors, replace(self.order, nested=()), (), Products(left))
+        return _profile(border, logdet + jnp.sum(members * jnp.log(growth), axis=0), self.reml, df)
+
+
+VaryingStructure = Varying | VaryingGroups | VaryingSizes
+Structure = Strata | Pooled | Entrywise | Grouped | VaryingStructure
 
 
 @pure

@@ -188,3 +188,12 @@ def test_a_scan_allows_for_kinship():
     for index in range(2):
         own = jm.lmer("y ~ x + (1 | line)", data.assign(x=markers[:, index]), known={"line": kinship}).table().loc["x"]
         np.testing.assert_allclose(table.loc[index, own.index].astype(float), own, rtol=1e-3)
+
+
+def test_groups_pooled_by_size_give_the_single_fits(data, genes):
+    plates = data.assign(plate=np.random.default_rng(3).permutation(64) % 4)
+    model = jm.LMM("y ~ arm + (1 | subject) + (1 | plate)", plates)
+    batch = model.fit_each(genes.add(plates["plate"] / 2, axis=0).mask(data["subject"] == "3"))
+    assert type(model.pipeline(frozenset())[0].search.criterion.structure).__name__ == "VaryingSizes"
+    assert batch.loglik[-1] == pytest.approx(batch["MYC"].loglik, abs=1e-6)
+    np.testing.assert_allclose(batch.anova().iloc[-1:, 2:6], batch["MYC"].anova(), rtol=1e-3)

@@ -22,7 +22,7 @@ from jaxmix.numerics.tiles import take_lanes
 from jaxmix.results.datasets import Datasets, Source
 from jaxmix.results.regression_batch import Reduce
 
-_MOST_BYTES_KEPT = 1 << 26
+_MOST_BYTES_KEPT = 1 << 28
 
 
 class LMMBatch(MixedBatch):

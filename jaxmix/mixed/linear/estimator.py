@@ -162,7 +162,7 @@ class Estimator:
             structure, _deviance, information.covariance, self.lanes
         )
         effects = sum(grouping.size for grouping in self.design.groupings) + len(self.design.names)
-        self.varies = isinstance(structure, likelihood.Varying | likelihood.VaryingGroups)
+        self.varies = isinstance(structure, likelihood.VaryingStructure)
         self.varies |= self.on_host and structure.shared is None
         may_saturate = (effects >= self.rows or self.varies) and self.design.source.sigma is None
         self.search = Search.plan(

@@ -19,7 +19,7 @@ from jaxmix.mixed.elimination.effects import Order
 from jaxmix.mixed.elimination.pattern import Pattern
 from jaxmix.mixed.elimination.products import Cells, cross_products
 from jaxmix.mixed.elimination.related import Roots
-from jaxmix.mixed.likelihood import Varying, VaryingGroups
+from jaxmix.mixed.likelihood import Varying, VaryingGroups, VaryingSizes, VaryingStructure
 from jaxmix.mixed.linear.reduction import Prepared, failure_of, reml_constants
 from jaxmix.mixed.linear.varying_related import RelatedGrouping
 from jaxmix.mixed.solvers.moments import GroupMoments
@@ -46,6 +46,8 @@ _MOST_COLUMNS_UNROLLED = 16
 _MOST_COLUMNS_IF_RELATED = 64
 _VALUES_PER_CALL = 1 << 15
 _RELATED_LANES = 8
+_MOST_SIZES = 10
+_MOST_COLUMNS_BY_SIZE = 48
 
 
 class _AnyGroupings(NamedTuple):
@@ -64,6 +66,34 @@ class _AnyGroupings(NamedTuple):
         products = cross_products(self.order, self.codes, values, border, ones, self.cells)
         dense, chain, sparse = self.roots.products(products) if self.roots else products
         return (dense, chain, sparse and sparse.values), _blind_guess(values, nobs)
+
+
+class _BySize(NamedTuple):
+    """The statistics of `VaryingSizes`, for groups of the `sizes` 1, 2, ..., of shape (classes, 1, 1)."""
+
+    order: Order
+    codes: list[AnyArray]
+    sizes: AnyArray
+
+    @classmethod
+    def of(cls, design: MixedDesign, order: Order) -> Self | None:
+        """If an intercept leads, beside crossed effects, and its groups far outnumber the sizes that they can have."""
+        if len(order.nested) != 1 or not order.crossed or design.has_related or design.source.weights is not None:
+            return None
+        leading = design.groupings[order.nested[0]]
+        largest = np.bincount(leading.codes).max()
+        if leading.effects != ("Intercept",) or largest > min(_MOST_SIZES, leading.count / 4):
+            return None
+        return cls(order, [own.codes for own in design.groupings], np.arange(1.0, largest + 1)[:, None, None])
+
+    def arrange(self, rows: RowValues, responses: Array, observed: Any) -> tuple[RowValues, Array, Any]:
+        return rows, responses, observed
+
+    def statistics(self, values: list[Array], border: Array, nobs: Array) -> tuple[tuple[Any, ...], Array]:
+        dense, chain, _ = cross_products(self.order, self.codes, values, border, jnp.ones((border.shape[1], 1)), None)
+        is_member, sums = jnp.rint(chain[0, 0]) == self.sizes, chain[0, 1:]
+        outer = jnp.einsum("cigl,jgl->cijl", is_member[:, None] * sums, sums)
+        return (dense, outer, jnp.sum(is_member, axis=1, dtype=float)), _blind_guess(values, nobs)
 
 
 def _blind_guess(values: list[Array], nobs: Array) -> Array:
@@ -121,7 +151,7 @@ class VaryingRoute:
         fitting = _VALUES_PER_CALL // (nested * coupling + dense**2)
         self.lanes = 1 << min(7, max(fitting.bit_length() - 1, 3 if fitting else 0))
         self._fields = order, nesting.chain_parents(order), pairs
-        self.sums: _AnyGroupings | _LoneGrouping | RelatedGrouping
+        self.sums: _AnyGroupings | _BySize | _LoneGrouping | RelatedGrouping
         is_lone = len(design.groupings) == 1 and nested <= LARGEST_ENTRYWISE
         is_small = is_lone and columns <= _MOST_COLUMNS_UNROLLED
         if is_lone and columns <= _MOST_COLUMNS_IF_RELATED and (related := RelatedGrouping.of(design.groupings[0])):
@@ -129,10 +159,14 @@ class VaryingRoute:
             self.sums, self.lanes, self.memory = related, _RELATED_LANES, plan.memory / _RELATED_LANES**2
         elif is_small and order.nested and (rows := _rows_by_group(design.groupings[0])) is not None:
             self.sums = _LoneGrouping(design.covariance, rows)
+        elif not cells and dense <= _MOST_COLUMNS_BY_SIZE and (by_size := _BySize.of(design, order)):
+            self.sums = by_size
         else:
             self.sums = _AnyGroupings(order, [g.codes for g in design.groupings], cells, crossed_roots(design, order))
 
-    def structure(self, reml: bool) -> Varying | VaryingGroups:
+    def structure(self, reml: bool) -> VaryingStructure:
+        if isinstance(self.sums, _BySize):
+            return VaryingSizes(self.sums.order, np.float64(reml))
         is_lone = not isinstance(self.sums, _AnyGroupings)
         return VaryingGroups(np.float64(reml)) if is_lone else Varying(*self._fields, np.float64(reml))
 
@@ -166,7 +200,7 @@ class SparseVaryingRoute:
 
 class VaryingReduction(NamedTuple):
     columns: Columns
-    sums: _AnyGroupings | _LoneGrouping | RelatedGrouping | _WholeRows
+    sums: _AnyGroupings | _BySize | _LoneGrouping | RelatedGrouping | _WholeRows
     constants: AnyArray
     sigma: AnyArray
 
