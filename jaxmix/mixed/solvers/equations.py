@@ -96,16 +96,19 @@ class Equations(Solver):
     """
 
     def __init__(self, nesting: Nesting, factor: Floats, residual: Residual, fixed: Floats | None = None) -> None:
-        design, order = nesting.design, choose_order(nesting)
+        design, codes = nesting.design, [own.codes for own in nesting.design.groupings]
+        # Whitening across groups joins effects that a sparse factor has no place for.
+        stays_within = all(map(residual.stays_within, codes))
+        order = choose_order(nesting) if stays_within else nesting.order()
         self._design, self._factor, self._sequence = design, factor, (*order.nested, *order.crossed)
         ends = np.cumsum(
             [0, *(design.groupings[index].width * design.groupings[index].levels for index in self._sequence)]
         )
         by_index = dict(zip(self._sequence, map(slice, ends, ends[1:]), strict=True))
         self.positions = [by_index[index] for index in range(len(by_index))]
-        codes, values = [own.codes for own in design.groupings], [own.values for own in design.groupings]
+        values = [own.values for own in design.groupings]
         nested = list(takewhile(lambda index: residual.stays_within(codes[index]), order.nested))
-        if all(map(residual.stays_within, codes)):
+        if stays_within:
             matrix = self.rows(codes, [residual.whiten(own.T).T for own in values], fixed)
             factorization = order.factorization
         else:
