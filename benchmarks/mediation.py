@@ -1,5 +1,6 @@
-"""Mediation beside plain NumPyro and pyprocessmacro. Run as `python -m benchmarks.mediation`."""
+"""Mediation beside plain NumPyro, pyprocessmacro and lavaan. Run as `python -m benchmarks.mediation`."""
 
+import subprocess
 import sys
 import time
 from functools import partial
@@ -116,16 +117,39 @@ def bootstrap():
     return [*found, Ratio("1,000 resamples of 150 rows, each of a batch", each, "pyprocessmacro", peer_time, 10)]
 
 
+LAVAAN = """
+suppressMessages(library(lavaan))
+model <- "m ~ a*x; y ~ x + b*m; indirect := a*b"
+fit <- sem(model, read.csv(file("stdin")), missing = "fiml", fixed.x = FALSE)
+time <- system.time(bootstrapLavaan(fit, R = 50))[["elapsed"]]
+cat(time / 50, logLik(fit), tail(parameterEstimates(fit)$est, 1))
+"""
+
+
+def missing_data():
+    """lavaan's time for 50 resamples is scaled up, and leaves out its first fit."""
+    data = simulated(300).mask(np.random.default_rng(1).random((300, 3)) < 0.15)
+
+    def ours():
+        return jm.mediate(data, "x", "m", "y", missing="fiml", method="bootstrap")
+
+    peer = subprocess.run(["Rscript", "-e", LAVAAN], input=data.to_csv(), capture_output=True, text=True, check=True)
+    (each, *theirs), fit = map(float, peer.stdout.split()), ours()
+    np.testing.assert_allclose([fit.loglik, fit.coef["indirect"]], theirs, rtol=1e-4)
+    return [Ratio("5,000 FIML resamples of 300 rows, warm", best_time(ours, 2, 0.2), "lavaan", 5000 * each, 50)]
+
+
 def many_rows():
     """Sampling sees only cross-products. The whole fit also reads the rows once."""
-    from jaxmix.mediation.methods.dispatch import fit_equations, infer
+    from jaxmix.mediation.methods.dispatch import infer
+    from jaxmix.mediation.methods.problem import fit_equations
     from jaxmix.numerics.precision import in_float64
 
     @in_float64
     def sampling(data):
         model = jm.Mediation(data, "x", "m", "y")
-        problem, columns = model._pose(data[["m", "y"]].to_numpy())
-        return partial(in_float64(infer), model.method, problem, columns, fit_equations(problem), 0)
+        problem, units = model._pose(data[["m", "y"]].to_numpy())
+        return partial(in_float64(infer), model.method, problem, units, fit_equations(problem), 0)
 
     datasets = [simulated(1_000_000), simulated(1000)]
     large, small = in_turns(*map(sampling, datasets), turns=5)
@@ -137,7 +161,7 @@ def many_rows():
 
 
 def ratios() -> list[Ratio]:
-    return [*bayes(), *bootstrap(), *many_rows()]
+    return [*bayes(), *bootstrap(), *missing_data(), *many_rows()]
 
 
 if __name__ == "__main__":

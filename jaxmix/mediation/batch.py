@@ -1,31 +1,41 @@
 """Many datasets of one design, for power and coverage studies."""
 
-import zlib
-from collections.abc import Mapping
 from functools import cache
-from operator import itemgetter
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
+import jax
 import numpy as np
-from numpy.typing import NDArray
 
+from jaxmix.data.columns import compact
 from jaxmix.inference.wald import Wald
-from jaxmix.mediation.design.checks import least_groups, least_rows
-from jaxmix.mediation.design.estimands import Comparison
-from jaxmix.mediation.equations.estimate import Status, is_singular
-from jaxmix.mediation.methods import kernels
-from jaxmix.mediation.methods.dispatch import Method, fit_equations, infer, pose
+from jaxmix.mediation.design import checks
+from jaxmix.mediation.design.comparison import Comparison
+from jaxmix.mediation.design.estimands import Estimands
+from jaxmix.mediation.design.groups import Groups, Layout
+from jaxmix.mediation.design.simulation import Template
+from jaxmix.mediation.design.variables import Design
+from jaxmix.mediation.equations.estimate import is_singular
+from jaxmix.mediation.equations.records import Status
+from jaxmix.mediation.methods import pipeline
+from jaxmix.mediation.methods.dispatch import MOST_FAILED_SHARE, closed_form, infer
 from jaxmix.mediation.methods.draws import bartlett_polynomials
-from jaxmix.mediation.methods.intervals import GRID, percentile_curve, read_tests
-from jaxmix.mediation.methods.resampling import Weigher, bootstrap_weights
-from jaxmix.numerics.arrays import Bools, Floats, Ints
-from jaxmix.numerics.batching import chunk_size, map_chunks, take_chunk
+from jaxmix.mediation.methods.intervals import GRID, bca_curve, percentile_curve, read_tests
+from jaxmix.mediation.methods.omnibus import Omnibus, compiled_statistics
+from jaxmix.mediation.methods.options import Method
+from jaxmix.mediation.methods.problem import fit_equations, pose, residual_df
+from jaxmix.mediation.methods.resampling import Weigher, bootstrap_weights, jackknife_weights
+from jaxmix.numerics.arrays import Bools, Floats, Ints, pad
+from jaxmix.numerics.batching import chunk_size, map_chunks, on_accelerator
+from jaxmix.numerics.stages import Placed
 from jaxmix.numerics.streams import stream_key
 from jaxmix.results.batch import BatchFit, Failure
+from jaxmix.results.datasets import Datasets, Source
 
 _DATASETS_A_TASK = 4
 _MOST_KEPT_WEIGHTS = 1 << 24
-_FAILURES = np.array([Failure[status.name] if status else Failure.NONE for status in Status])
+_MOST_RESAMPLED_VALUES = 1 << 22
+_FEWEST_REDUCED_ON_DEVICE = 1024
+_VALUES_A_TILE = 1 << 15
 
 
 class MediationBatch(BatchFit):
@@ -38,127 +48,217 @@ class MediationBatch(BatchFit):
 
     def put(self, which: Ints, refit: Self, estimable: Bools | None = None) -> None:
         super().put(which, refit, estimable)
-        if refit._curve is not None:
-            self._place("_curve", which, self._by_name(refit, refit._curve))
+        self._place_by_key("joint_tests", which, refit.joint_tests)
+        for name in ("_curve", "_df"):
+            if getattr(refit, name) is not None:
+                self._place(name, which, self._by_name(refit, getattr(refit, name)))
 
     def tests(self, level: float = 0.95) -> Wald:
         """The method's interval of every effect, and the p-value at whose level that interval reaches zero."""
-        return read_tests(self.coef, self.se, self._curve, self._draws, level)
+        return read_tests(self.coef, self.se, self._curve, self._draws, level, self.df)
 
 
-def fit_batch(
-    estimands: Comparison,
-    method: Method,
-    responses: Floats,
-    covariates: Mapping[str, NDArray[Any]],
-    observed: Bools | None,
-) -> MediationBatch:
-    """Fit responses of shape (datasets, rows, responses). `covariates` are encoded as in `Design.values`."""
-    design, total = estimands.design, len(responses)
-    system, rows = design.system, responses.shape[1]
-    nobs = np.full(total, rows) if observed is None else observed.sum(axis=1)
-    varying = {**covariates, **{name: responses[..., own] for own, name in enumerate(design.roles.responses)}}
-    flaw = np.zeros(total, int)
-    for name, values in varying.items():
-        absent = False if observed is None else ~observed
-        if name in design.roles.responses and system.families[design.roles.responses.index(name)] != "gaussian":
-            flaw[~((values == 0) | (values == 1) | absent).all(axis=1)] = Failure.IMPOSSIBLE_VALUE
+class _Results(NamedTuple):
+    """By dataset. `rows` counts what the equations were fitted to."""
+
+    coef: Any
+    se: Any
+    loglik: Any
+    failure: Any
+    singular: Any
+    rows: Any
+    curve: Any
+    statistics: Any
+
+
+def omnibus_of(estimands: Comparison) -> Omnibus | None:
+    """The tests that a batch adds where the exposure has more than two levels."""
+    several = len(estimands.design.columns.exposure) > 1
+    return Omnibus(estimands) if several and isinstance(estimands, Estimands) else None
+
+
+def fits_together(design: Design, method: Method, lacks_rows: bool) -> bool:
+    """Whether the stages of `pipeline` serve. Otherwise each dataset is fitted alone."""
+    system, rows = design.system, len(design.values[design.roles.x])
+    if design.layout is not Layout.ROWS or system.pooled or method.runs_chains_in_a_batch(system):
+        return False
+    is_small = (
+        rows * method.draws <= _MOST_KEPT_WEIGHTS
+        and system.width**2 * max(method.draws, rows) <= _MOST_RESAMPLED_VALUES
+    )
+    return method.name != "bootstrap" or (is_small and not system.discrete and not lacks_rows)
+
+
+def fit_batch(estimands: Comparison, method: Method, source: Source) -> MediationBatch:
+    """Fit responses of shape (datasets, rows, responses), whose covariates are encoded as in `Design.values`."""
+    design, system, omnibus = estimands.design, estimands.design.system, omnibus_of(estimands)
+    with np.errstate(all="ignore"):
+        if isinstance(estimands, Estimands) and fits_together(design, method, source.lacks_rows):
+            found = _together(estimands, method, omnibus, source)
         else:
-            flaw[~(np.isfinite(values) | absent).all(axis=1)] = Failure.NOT_FINITE
-    flaw[nobs < least_rows(design)] = Failure.TOO_FEW_ROWS
-    if design.groups is not None and observed is not None:
-        groups = np.array([len(np.unique(design.groups.codes[present])) for present in observed])
-        flaw[(groups < least_groups(design)) | (nobs <= 2 * groups)] = Failure.TOO_FEW_ROWS
+            assert isinstance(source, Datasets)
+            found = _one_by_one(estimands, method, omnibus, source)
+    failure, clusters = np.where(found.rows < checks.least_rows(system), Failure.TOO_FEW_ROWS, found.failure), 0
+    if design.groups is not None:
+        clusters = design.groups.count
+        if isinstance(source, Datasets) and source.lacks_rows and design.pairs is None:
+            sizes = design.groups.sums(1.0 * source.observed).astype(int)
+            failure[[checks.shortage(design, own) is not None for own in sizes]] = Failure.TOO_FEW_ROWS
+            clusters = np.count_nonzero(sizes, axis=1)
+    failure[(failure == Failure.NONE) & ~np.isfinite(found.se).all(axis=1)] = Failure.NOT_FINITE
+    for values in jax.tree.leaves([found.coef, found.se, found.loglik, found.curve, found.statistics]):
+        values[(failure != Failure.NONE) & (failure != Failure.POOR_DRAWS)] = np.nan
+    nobs = np.rint(found.rows).astype(int) * (1 if design.pairs is None else 2)
+    df = None if design.roles.m else residual_df(system, found.rows, clusters) + 0 * found.se
+    facts = {"loglik": found.loglik, "npar": system.npar, "nobs": nobs, "failure": failure, "singular": found.singular}
+    batch = MediationBatch(
+        estimands, found.coef, found.se, curve=found.curve, draws=method.draws, df=df, converged=failure == 0, **facts
+    )
+    if omnibus is not None:
+        p = omnibus.tests(found.statistics, found.rows, clusters)["p"]
+        batch.joint_tests = dict(zip(joint_names(omnibus), p.T, strict=True))
+    return batch
 
-    shared = observed is None and rows * method.draws <= _MOST_KEPT_WEIGHTS
-    resamples = cache(bootstrap_weights(rows, method.seed)) if shared else None
 
-    def variables_of(take: Any) -> tuple[Floats, Floats | None]:
-        used = None if observed is None else take(observed)
-        own = {name: take(v) if used is None else np.where(used, take(v), 0) for name, v in varying.items()}
-        weights = None if used is None else used.astype(float)
-        return design.matrix({**design.values, **own}, weights), weights
+def joint_names(omnibus: Omnibus | None) -> tuple[str, ...]:
+    return () if omnibus is None else tuple(f"omnibus:{name}" for name in omnibus.names)
+
+
+def _failures(design: Design, status: Any) -> Ints:
+    undetermined = Failure.UNIDENTIFIED if design.system.latent else Failure.TOO_FEW_ROWS
+    named = {"CONVERGED": Failure.NONE, "UNDETERMINED": undetermined}
+    return np.array([named[own.name] if own.name in named else Failure[own.name] for own in Status])[status]
+
+
+def _together(estimands: Estimands, method: Method, omnibus: Omnibus | None, source: Source) -> _Results:
+    design, system, effects = estimands.design, estimands.design.system, len(estimands.names)
+    count, resampled = 0 if method.name == "sobel" else method.draws, method.name == "bootstrap"
+    job, template = (
+        pipeline.Job(system, count, resampled, omnibus.hypotheses if omnibus else None),
+        Template.of(design, source.varied),
+    )
+    rows, on_device = template.fixed.shape[1], source.count >= _FEWEST_REDUCED_ON_DEVICE or on_accelerator()
+    on_device |= not isinstance(source, Datasets)
+    each = rows * (system.width if system.needs_rows or resampled or not on_device else 1) + len(system.column_of) ** 2
+    each += count * (effects + (rows if system.discrete and system.covariates else 1))
+    size = chunk_size(source.count, 8 * each)
+    lanes = (
+        size if on_accelerator() else min(size, 1 << max(_VALUES_A_TILE // (rows * system.width), 1).bit_length() - 1)
+    )
+    weights, key = Placed(_resampling_weights(design, method) if resampled else None), stream_key(method.seed)
 
     @np.errstate(all="ignore")
-    def together(chunk: slice) -> tuple[Any, ...]:
-        variables, weights = variables_of(lambda array: take_chunk(array, chunk, size))
-        streams = []
-        if count:
-            chi = bartlett_polynomials(system, take_chunk(nobs, chunk, size)) if method.name == "bayes" else None
-            streams = [stream_key(method.seed) ^ _checksums(variables), chi]
-        problem, _ = pose(estimands, variables, weights)
-        coef, se, loglik, status, draws = kernels.fit_many(system, count, problem.sample, problem.scenarios, *streams)
-        # XLA sorts many times more slowly than NumPy.
-        curve = percentile_curve(np.asarray(draws).reshape(-1, count).T).reshape(size, -1, len(GRID)) if count else None
-        return (
-            coef,
-            se,
-            problem.in_units(np.asarray(loglik)),
-            _FAILURES[np.asarray(status)],
-            np.zeros(size, bool),
-            curve,
+    def work(chunk: slice) -> _Results:
+        datasets = source.take(chunk).on_device(size)
+        if on_device:
+            sample, scaling, flaw = pipeline.reduce_tiles(job, template, datasets, size, lanes)
+        else:
+            sample, scaling, flaw = pipeline.reduce_tile(job, template, datasets.tile(0, size))
+        nobs = np.asarray(sample.gram)[:, 0, 0]
+        chi = bartlett_polynomials(system, nobs) if method.name == "bayes" else None
+        cluster = None if design.groups is None else pad(design.groups.codes, sample.weights.shape[1])
+        shared = pipeline.Shared(estimands.plan, key, cluster, weights.device if resampled else None)
+        coef, se, loglik, status, singular, draws, statistics = jax.device_get(
+            pipeline.answer(job, shared, sample, scaling, chi)
         )
+        failure, curve = np.where(flaw, flaw, _failures(design, status)), None
+        if count:
+            # XLA sorts many times more slowly than NumPy.
+            own, jackknife = np.split(draws.reshape(size * effects, -1).T, [count])
+            curve = bca_curve(own, coef.ravel(), jackknife) if len(jackknife) else percentile_curve(own)
+            curve = curve.reshape(size, effects, len(GRID))
+        if resampled:
+            failure[(failure == Failure.NONE) & (np.isnan(draws[:, 0, :count]).mean(axis=1) > MOST_FAILED_SHARE)] = (
+                Failure.POOR_DRAWS
+            )
+        return _Results(coef, se, loglik, failure, singular, nobs, curve, statistics)
 
-    def one_by_one(chunk: slice) -> tuple[Any, ...]:
-        results = []
-        for index in range(chunk.start, chunk.stop):
-            with np.errstate(all="ignore"):
-                variables, weights = variables_of(itemgetter(index))
-            results.append(_fit_one(estimands, method, variables, weights, flaw[index], resamples))
-        return tuple(np.array(part) for part in zip(*results, strict=True))
-
-    chains = method.name == "bayes" and bool(system.binary or system.random or method.priors)
-    iterates, count = chains or method.name == "bootstrap", 0 if method.name == "sobel" else method.draws
-    each = 2 * rows * system.width + len(system.column_of) ** 2
-    each += count * (len(estimands.names) + (rows if system.binary and system.covariates else 1))
-    size = _DATASETS_A_TASK if iterates else chunk_size(total, 8 * each)
-    coef, se, loglik, failure, singular, curve = map_chunks(one_by_one if iterates else together, total, size)
-    failure = np.where(flaw, flaw, failure)
-    failure[(failure == Failure.NONE) & ~np.isfinite(se).all(axis=1)] = Failure.NOT_FINITE
-    for values in [coef, se, loglik, *([] if curve is None else [curve])]:
-        values[(failure != Failure.NONE) & (failure != Failure.POOR_DRAWS)] = np.nan
-    facts = {"loglik": loglik, "npar": system.npar, "nobs": nobs, "failure": failure, "singular": singular}
-    return MediationBatch(estimands, coef, se, curve=curve, draws=method.draws, converged=failure == 0, **facts)
+    return map_chunks(work, source.count, size)
 
 
-def _checksums(variables: Floats) -> NDArray[np.uint32]:
-    """Name each dataset's stream by its own bytes, so that it is independent of the others and of a study's chunks.
+def _resampling_weights(design: Design, method: Method) -> Floats:
+    units = len(design.values[design.roles.x]) if design.groups is None else design.groups.count
+    weights = bootstrap_weights(units, method.seed)(0, method.draws)
+    if method.interval == "bca":
+        weigh, count = jackknife_weights(units, method.seed)
+        weights = np.vstack([weights, weigh(0, count)])
+    return np.ascontiguousarray(weights.T) if design.groups is None else weights.T[design.groups.codes]
 
-    Shared random numbers would give every dataset the same Monte Carlo error, which no study averages away.
-    """
-    return np.array([[zlib.crc32(one.data), 0] for one in variables], np.uint32)
+
+def _one_by_one(estimands: Comparison, method: Method, omnibus: Omnibus | None, datasets: Datasets) -> _Results:
+    @cache
+    def resamples(units: int) -> Weigher:
+        weigh = bootstrap_weights(units, method.seed)
+        return cache(weigh) if not datasets.lacks_rows and units * method.draws <= _MOST_KEPT_WEIGHTS else weigh
+
+    @np.errstate(all="ignore")
+    def work(chunk: slice) -> _Results:
+        own = [
+            _fit_one(estimands, method, omnibus, datasets.take(index), resamples)
+            for index in range(chunk.start, chunk.stop)
+        ]
+        return jax.tree.map(lambda *parts: np.array(parts), *own)
+
+    return map_chunks(work, datasets.count, _DATASETS_A_TASK)
+
+
+def _variables(design: Design, dataset: Datasets) -> tuple[Floats, Groups | None, Failure]:
+    """One dataset's variables and groups, without the rows that it lacks, and any flaw that they show."""
+    used, groups = dataset.observed, design.groups
+    values = {
+        **design.values,
+        **dataset.covariates,
+        **dict(zip(design.roles.responses, dataset.responses.T, strict=True)),
+    }
+    values = values if used is None else {name: np.where(used, own, 0) for name, own in values.items()}
+    weights = None if used is None else 1.0 * used
+    variables = design.matrix(values, weights)
+    if used is not None:
+        variables = variables[:, used if design.pairs is None else used[design.pairs].all(axis=0)]
+        groups = Groups(compact(groups.codes[used], groups.count)[0]) if groups is not None and used.any() else None
+    flaw = Failure(
+        pipeline.flaw_of(design.system, variables, ~np.isnan(variables) if design.system.incomplete else None)
+    )
+    if variables.shape[1] < checks.least_rows(design.system):
+        flaw = Failure.TOO_FEW_ROWS
+    elif not flaw and checks.wrong_level(design, values, weights):
+        flaw = Failure.WRONG_LEVEL
+    return variables, groups, flaw
 
 
 def _fit_one(
-    estimands: Comparison,
-    method: Method,
-    variables: Floats,
-    weights: Floats | None,
-    flaw: int,
-    resamples: Weigher | None,
-) -> tuple[Floats, Floats, float, int, bool, Floats]:
-    system, count = estimands.design.system, len(estimands.names)
-    blank = np.full((count, len(GRID)), np.nan)
+    estimands: Comparison, method: Method, omnibus: Omnibus | None, dataset: Datasets, resamples: Any
+) -> _Results:
+    design, system = estimands.design, estimands.design.system
+    variables, groups, flaw = _variables(design, dataset)
+    blank = np.full((len(estimands.names), len(GRID)), np.nan)
+    statistics = omnibus and np.full(len(omnibus.hypotheses.sets) + bool(omnibus.hypotheses.totals), np.nan)
+    curve = None if method.name == "sobel" else blank
+    failed = _Results(blank[:, 0], blank[:, 0], np.nan, flaw, False, variables.shape[1], curve, statistics)
     if flaw:
-        return blank[:, 0], blank[:, 0], np.nan, flaw, False, blank
-    if weights is not None and not system.random:
-        variables, weights = np.ascontiguousarray(variables[:, weights > 0]), None
-    seed = method.seed
-    if method.name != "bootstrap":
-        seed = [*np.atleast_1d(seed).tolist(), _checksums(variables[None])[0, 0]]
-    with np.errstate(all="ignore"):
-        problem, columns = pose(estimands, variables, weights)
+        return failed
+    problem, units = pose(estimands, variables, groups)
     fitted = fit_equations(problem)
     if fitted.status != Status.CONVERGED:
-        return blank[:, 0], blank[:, 0], np.nan, _FAILURES[fitted.status], False, blank
-    result = infer(method, problem, columns, fitted, seed, resamples)
-    curve = blank if result.curve is None else result.curve
-    se, loglik = np.sqrt(np.diagonal(result.vcov)), problem.in_units(fitted.loglik)
-    return (
+        return failed._replace(failure=_failures(design, fitted.status))
+    problem, seed = problem.completed(fitted), method.seed
+    if method.name != "bootstrap":
+        seed = [*np.atleast_1d(seed).tolist(), *pipeline.stream_name(fitted).tolist()]
+    if method.name == "bayes" and not method.runs_chains_in_a_batch(system):
+        result = closed_form(problem, fitted, seed, method.draws, posterior=True)
+    else:
+        result = infer(method, problem, units, fitted, seed, resamples(units.count))
+    if omnibus is not None:
+        statistics = np.asarray(
+            compiled_statistics(system, omnibus.hypotheses, fitted, problem.sample, problem.scenarios)
+        )
+    return _Results(
         result.estimate,
-        se,
-        loglik,
-        0 if result.trusted else Failure.POOR_DRAWS,
-        is_singular(fitted.parameters),
-        curve,
+        np.sqrt(np.diagonal(result.vcov)),
+        problem.in_units(fitted.loglik),
+        Failure.NONE if result.trusted else Failure.POOR_DRAWS,
+        is_singular(system, fitted.parameters),
+        failed.rows,
+        curve if result.curve is None else result.curve,
+        statistics,
     )

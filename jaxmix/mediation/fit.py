@@ -2,12 +2,16 @@
 
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+import pandas as pd
 from numpy.typing import ArrayLike
 
-from jaxmix.errors import check_choice, import_extra
-from jaxmix.mediation.results import report
+from jaxmix.arguments import whole_number
+from jaxmix.errors import check_choice
+from jaxmix.mediation.results import export, moderation, predictive, report
 from jaxmix.mediation.results.sensitivity import Sensitivity, sensitivity
 from jaxmix.mediation.results.tables import Tables
+from jaxmix.numerics.random import Seed, generator
 from jaxmix.results.summary import Summary
 
 if TYPE_CHECKING:
@@ -24,8 +28,31 @@ class MediationFit(Tables):
         """The indirect effect if the errors of the mediator and the outcome had each correlation in `rho`."""
         return sensitivity(self.model.method, self._problem, self._fitted, self._inference, rho, level)
 
-    def summary(self) -> Summary:
-        return report.summary(self)
+    def simple_slopes(self, *, level: float = 0.95) -> pd.DataFrame:
+        """The slope of each moderated arrow at the moderators' values, tested as in `equations()`."""
+        return moderation.simple_slopes(self, level)
+
+    def johnson_neyman(
+        self, effect: str | None = None, *, moderator: str | None = None, level: float = 0.95
+    ) -> moderation.JohnsonNeyman:
+        """Where along a continuous moderator an effect is significant: the indirect one, unless another is named."""
+        return moderation.johnson_neyman(self, effect, moderator, level)
+
+    def posterior_predictive(self, n: int = 500, seed: Seed = 0) -> predictive.PredictiveCheck:
+        """Set the data beside `n` datasets, each drawn from one draw of the posterior."""
+        count, draws = self._run("Predictive checks").diverging.size, self._inference.parameters
+        assert draws is not None
+        whole_number("n", n, 1)
+        chosen = np.resize(generator(seed, 0, 4).permutation(count), n)
+        return predictive.check(self._problem, self.response, draws.at(chosen), seed, "posterior")
+
+    def prior_predictive(self, n: int = 500, seed: Seed = 0) -> predictive.PredictiveCheck:
+        """The same for draws of the priors."""
+        draws = predictive.prior_draws(self.model.method, self._problem, self._fitted, n, seed)
+        return predictive.check(self._problem, self.response, draws, seed, "prior")
+
+    def summary(self, *, standardized: bool | str = False) -> Summary:
+        return report.summary(self, standardized)
 
     def plot(self, kind: str = "paths") -> "Figure":
         """Draw the path diagram, or the `effects` with their intervals, their `posterior` or their `trace`."""
@@ -36,21 +63,12 @@ class MediationFit(Tables):
             self._run("Trace plots")
         return super().plot() if kind == "effects" else getattr(plots, kind)(self)
 
-    def to_arviz(self) -> Any:
-        """The posterior and the sampler's records: an `InferenceData` on ArviZ 0.x, and a `DataTree` on 1.x."""
-        run, arviz = self._run("ArviZ exports"), import_extra("arviz", "arviz")
-        # xarray reads a slash as a path.
-        names = [name.replace("/", "∕") for name in self.draws]
-        chains = self.draws.to_numpy().T.reshape(len(names), *run.diverging.shape).copy()
-        groups = {
-            "posterior": dict(zip(names, chains, strict=True)),
-            "sample_stats": {
-                "diverging": run.diverging.copy(),
-                "energy": run.energy.copy(),
-                "n_steps": run.steps.copy(),
-            },
-        }
-        return arviz.from_dict(**groups) if arviz.__version__.startswith("0.") else arviz.from_dict(groups)
+    def to_arviz(self, *, predictive: bool = True) -> Any:
+        """The posterior and the sampler's records: an `InferenceData` on ArviZ 0.x, and a `DataTree` on 1.x.
+
+        With `predictive` it also holds the data, their replicates and the pointwise log-likelihood.
+        """
+        return export.to_arviz(self, predictive)
 
     def to_dict(self) -> dict[str, Any]:
         extra: dict[str, Any] = (
@@ -58,11 +76,20 @@ class MediationFit(Tables):
         )
         if self._inference.run is not None:
             extra = {"diagnostics": self.diagnostics.to_dict("index"), "divergences": self.divergences}
+        tables = {"equations": self.equations()}
+        if not self.model.design.system.random:
+            tables |= {"regressions": self.regressions(), "anova": self.anova()}
+        if len(self.model.design.columns.exposure) > 1:
+            tables["omnibus"] = self.omnibus().rename_axis("test")
+        if self.model.roles.moderators:
+            tables["simple_slopes"] = self.simple_slopes()
         return {
             "method": self.model.method.name,
             "exposure": self.model.estimands.comparison,
             "effects": self.table().to_dict("index"),
             "proportion_mediated": self.proportion_mediated.to_dict("index"),
+            "errors": {"effects": self.effect_errors, "equations": self.equation_errors},
+            **{name: table.reset_index().to_dict("records") for name, table in tables.items()},
             **super().to_dict(),
             **extra,
         }

@@ -1,6 +1,7 @@
 """The mediation model: column names and a frame in, labelled fits out."""
 
-from collections.abc import Iterable, Mapping, Sequence
+import copy
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -8,32 +9,40 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike, NDArray
 
-from jaxmix.data.columns import check_not_numbers, is_numeric
-from jaxmix.data.frames import Data, as_frame, complete_rows, without_missing
+from jaxmix.arguments import whole_number
+from jaxmix.data.frames import Data, as_frame, without_missing
 from jaxmix.data.params import Params
 from jaxmix.errors import ConvergenceWarning, DataError, DataWarning, ModelError, listed, silenced, suggestion, warn
 from jaxmix.inference.likelihood_ratio import NullDistribution, chi_square
-from jaxmix.mediation.batch import MediationBatch, fit_batch
+from jaxmix.mediation.batch import MediationBatch, fit_batch, joint_names, omnibus_of
 from jaxmix.mediation.bayes.priors import Priors, assign
-from jaxmix.mediation.design import checks, nesting
+from jaxmix.mediation.design import checks, nesting, reading
+from jaxmix.mediation.design.comparison import Comparison
 from jaxmix.mediation.design.estimands import Estimands, MultilevelEstimands
-from jaxmix.mediation.design.params import read_params, simulate
-from jaxmix.mediation.design.roles import Roles, as_names
-from jaxmix.mediation.design.scaling import Scaling, summarize
+from jaxmix.mediation.design.groups import Layout
+from jaxmix.mediation.design.params import read_params
+from jaxmix.mediation.design.roles import Names, Roles, as_names, read_covariates, read_family, read_moderation
+from jaxmix.mediation.design.samples import Units, summarize_rows
+from jaxmix.mediation.design.scaling import Scaling
+from jaxmix.mediation.design.simulation import Noise, Sampler, Template, simulate
 from jaxmix.mediation.design.variables import Design
-from jaxmix.mediation.equations.estimate import Status
+from jaxmix.mediation.equations.records import Estimate, Status
 from jaxmix.mediation.fit import MediationFit
 from jaxmix.mediation.methods import kernels
-from jaxmix.mediation.methods.dispatch import Method, Problem, fit_equations, infer, pose
-from jaxmix.mediation.results import report
+from jaxmix.mediation.methods.dispatch import infer
+from jaxmix.mediation.methods.options import Method
+from jaxmix.mediation.methods.problem import Problem, fit_equations, pose
+from jaxmix.mediation.results import predictive, report
 from jaxmix.mediation.results.tables import Analysis, formulas
 from jaxmix.numerics.arrays import Bools, Floats
 from jaxmix.numerics.random import Seed
+from jaxmix.numerics.streams import stream_key
 from jaxmix.results.batch import Failure
+from jaxmix.results.datasets import Datasets, Source
 from jaxmix.results.model import Covariates, Model
 from jaxmix.results.response import Pairing, ResponseForm
 
-Names = str | Iterable[str] | None
+_EXPOSURES_CHECKED = 256
 
 
 class Mediation(Analysis):
@@ -50,23 +59,28 @@ class Mediation(Analysis):
         self,
         data: Data,
         x: str,
-        m: Names,
-        y: str,
-        covariates: Names = (),
-        method: str = "bayes",
+        m: Names = None,
+        y: str | None = None,
+        covariates: Names | Mapping[str, Names] = (),
+        method: str | None = None,
         seed: Seed = 0,
         *,
         serial: bool = False,
-        moderator: str | None = None,
-        moderates: Names = ("a",),
+        moderator: Names | Mapping[str, Names] = None,
+        moderates: Names = None,
         interaction: bool = False,
         family: str = "gaussian",
         mediator_family: str = "gaussian",
         x_values: Any = None,
-        w_values: Sequence[Any] | None = None,
+        w_values: Any = None,
         categorical: Names = (),
+        centre: bool = False,
+        missing: str = "drop",
+        se: str = "model",
+        cluster: str | None = None,
         group: str | None = None,
         separate: bool = True,
+        group_level: Names = (),
         priors: Priors = None,
         interval: str = "percentile",
         draws: int | None = None,
@@ -74,32 +88,44 @@ class Mediation(Analysis):
         warmup: int | None = None,
     ) -> None:
         self._arguments = {name: value for name, value in locals().items() if name not in ("self", "data")}
+        if not isinstance(y, str):
+            raise ModelError(
+                f"y must be the name of one column, not {'None' if y is None else f'a {type(y).__name__}'}."
+            )
+        mediators = as_names(m, "m")
         self.roles = roles = Roles(
             x=x,
-            m=as_names(m, "m"),
+            m=mediators,
             y=y,
-            covariates=as_names(covariates, "covariates"),
+            adjusted_for=read_covariates(covariates, mediators, y),
             serial=serial,
-            moderator=moderator,
-            moderates=as_names(moderates, "moderates"),
+            moderation=read_moderation(moderator, moderates, bool(mediators)),
             interaction=interaction,
-            family=family,
-            mediator_family=mediator_family,
+            family=read_family(family, "family"),
+            mediator_family=read_family(mediator_family, "mediator_family"),
             group=group,
             separate=separate,
+            group_level=as_names(group_level, "group_level"),
+            cluster=cluster,
+            missing=str(missing).lower(),
+            se=str(se).lower(),
         )
         frame = as_frame(data)
-        present = [name for name in roles.responses if name in frame.columns]
-        self.rows = complete_rows(
-            frame, [*roles.predictors, *present, *([] if group is None else [group])], to_fit=True
+        self.rows, self._row_notes = reading.read_rows(roles, frame)
+        self._columns, frame = tuple(frame.columns), self.rows.frame
+        has_responses = all(name in self._columns for name in roles.responses)
+        self._responses, self._notes = reading.read_responses(roles, frame) if has_responses else (None, [])
+        self.design = Design(
+            roles, frame, reading.read_categorical(roles, frame, categorical), self._responses, x_values
         )
-        self._columns = tuple(frame.columns)
-        self._responses, self._notes = self._read_responses() if len(present) == len(roles.responses) else (None, [])
-        self.design = Design(roles, self.rows.frame, self._categorical(categorical), self._responses, x_values)
-        checks.check_size(self.design, self.nobs, self.rows.notes)
-        self.estimands = (Estimands if group is None else MultilevelEstimands)(self.design, x_values, w_values)
-        self.priors = priors
+        checks.check_size(self.design, self.nobs, self._row_notes)
         system = self.design.system
+        self.estimands = (MultilevelEstimands if system.random else Estimands)(self.design, x_values, w_values)
+        if centre and not system.products:
+            raise ModelError(
+                "centre=True centres the variables of products, but this model has no moderator or interaction."
+            )
+        self.priors, self.centre = priors, bool(centre)
         self.method = Method.of(system, method, interval, draws, chains, warmup, seed, assign(self.design, priors))
         if note := self.estimands.unsuited(self.design.values[x]):
             self._notes.append(note)
@@ -109,20 +135,27 @@ class Mediation(Analysis):
     def estimand_notes(self) -> tuple[str, ...]:
         return (self.estimands.note,)
 
+    @property
+    def joint_tests(self) -> tuple[str, ...]:
+        return joint_names(omnibus_of(self.estimands))
+
     def fit(self, y: ArrayLike | None = None) -> MediationFit:
         """Fit the data's mediators and outcome, or new ones of shape (rows, mediators + 1)."""
         responses = self._own_responses() if y is None else self._new_responses(y)
-        problem, columns = self._pose(responses)
-        fitted = fit_equations(problem)
-        if fitted.status != Status.CONVERGED and not (self.roles.group and fitted.status == Status.NOT_CONVERGED):
-            fitted_to = dict(zip(self.roles.responses, responses.T, strict=True))
-            checks.explain_failure(self.design, columns, self.rows.frame.assign(**fitted_to))
-        inference = infer(self.method, problem, columns, fitted, self.method.seed)
+        problem, units, fitted = self._estimate(responses)
+        inference = infer(self.method, problem, units, fitted, self.method.seed)
+        report.check_finite(self, inference)
         concerns = report.concerns(self, fitted, inference)
         for concern in concerns:
             warn(concern, ConvergenceWarning)
-        notes = [*self.rows.notes, *(self._notes if y is None else []), *concerns]
+        notes = [*self._row_notes, *(self._notes if y is None else []), *concerns]
         return MediationFit(self, responses, problem, fitted, inference, notes)
+
+    def prior_predictive(self, n: int = 500, seed: Seed = 0) -> predictive.PredictiveCheck:
+        """Set the data beside `n` datasets drawn from the priors. The default priors take their units from the data."""
+        problem, _, fitted = self._estimate(self._own_responses())
+        draws = predictive.prior_draws(self.method, problem, fitted, n, seed)
+        return predictive.check(problem, self._own_responses(), draws, seed, "prior")
 
     def fit_many(
         self, Y: ArrayLike, *, covariates: Covariates | None = None, observed: ArrayLike | None = None
@@ -130,14 +163,14 @@ class Mediation(Analysis):
         """Fit every dataset of `Y`, of shape (datasets, rows, mediators + 1). NaN is a missing value."""
         responses = self._aligned(Y, "Y", leading=1)
         given, used = self._variation(len(responses), covariates, observed)
-        varied = self._encoded(given)
-        used = without_missing(used, responses, *given.values())
-        if (x := varied.get(self.roles.x)) is not None and self.roles.x not in self.design.levels:
-            seen = np.isfinite(x) if used is None else np.isfinite(x) & used
-            if reason := self.estimands.unsuited(x if seen.all() else x[seen], reach=0):
-                raise ModelError(f"The exposures of this batch are unlike those of the model's data. {reason}")
-        batch = fit_batch(self.estimands, self.method, responses, varied, used)
-        for index in np.flatnonzero(batch.failure == Failure.COLLINEAR)[:, None] if given or used is not None else ():
+        varied, optional = self._encoded(given), self.roles.may_be_missing
+        required = [values for name, values in varied.items() if name not in optional]
+        used = without_missing(used, *required, *([] if optional else [responses]))
+        self._check_exposures(varied, used)
+        gappy = [name for name in varied if name in optional and np.isnan(varied[name]).any()]
+        batch = fit_batch(self._allowing_gaps(gappy), self.method, Datasets(responses, varied, used))
+        lacking = (batch.failure == Failure.COLLINEAR) & bool(given or used is not None)
+        for index in np.flatnonzero(lacking)[:, None]:
             present = np.ones((1, self.nobs), bool) if used is None else used[index]
             own = {name: values[index] for name, values in given.items()}
             with silenced(), suppress(DataError, ModelError):
@@ -145,6 +178,38 @@ class Mediation(Analysis):
                     own = {name: np.where(present, own[name], twin.rows.frame[name].to_numpy()) for name in own}
                     batch.put(index, twin.fit_many(responses[index], covariates=own, observed=present))
         return batch
+
+    def has_pipeline(self, varied: Mapping[str, Any]) -> bool:
+        """Drawing the data is a large share of the work only under the delta method."""
+        design, roles = self.design, self.roles
+        is_plain = design.groups is None and not design.system.pooled and self.method.name == "sobel"
+        numbers = all(levels is None and name not in design.levels for name, levels in varied.items())
+        return is_plain and numbers and design.levels.keys().isdisjoint(roles.covariates)
+
+    def sampler(self, params: Params, varied: Collection[str] = ()) -> Sampler:
+        return Sampler(
+            Template.of(self.design, varied), read_params(self.design, params).parameters, self.design.system
+        )
+
+    def fit_source(self, source: Source, on_device: bool) -> MediationBatch:
+        if self.roles.x in source.varied:
+            self._check_exposures(Datasets.read_from(source.take(slice(_EXPOSURES_CHECKED))).covariates, None)
+        return fit_batch(self.estimands, self.method, source)
+
+    def _check_exposures(self, varied: Mapping[str, NDArray[Any]], used: Bools | None) -> None:
+        if (x := varied.get(self.roles.x)) is None:
+            return
+        if self.design.pairs is not None:
+            raise ModelError(
+                "In the two-condition design the exposure pairs the rows, so it cannot differ between datasets."
+            )
+        if reason := self.estimands.unsuited(x if used is None else x[used], reach=0):
+            raise ModelError(f"The exposures of this batch are unlike those of the model's data. {reason}")
+
+    def _allowing_gaps(self, predictors: list[str]) -> Comparison:
+        estimands = copy.copy(self.estimands)
+        estimands.design = self.design.allowing_gaps(predictors) if predictors else self.design
+        return estimands
 
     def _without_absent_levels(self, given: Mapping[str, NDArray[Any]], present: Bools) -> "Mediation | None":
         """This model without the covariates' levels that a dataset lacks, if it lacks any.
@@ -154,34 +219,43 @@ class Mediation(Analysis):
         frame, changed = self.rows.frame, {}
         for name in self.design.levels.keys() & self.roles.covariates:
             labels = (given[name][0] if name in given else frame[name].to_numpy())[present]
-            if not (seen := frame[name].isin(labels)).all():
-                changed[name] = frame[name].where(seen, labels[0])
+            if not (seen := frame[name].isin(labels) | frame[name].isna()).all():
+                changed[name] = frame[name].where(seen, labels[~pd.isna(labels)][0])
         return Mediation(frame.assign(**changed), **self._arguments) if changed else None
 
     def simulate(
         self, params: Params, n: int = 1, seed: Seed = 0, *, start: int = 0, covariates: Covariates | None = None
     ) -> Floats:
         """Draw datasets of shape (n, rows, mediators + 1): the mediators in their order, and then the outcome."""
-        given = self._variation(n, covariates)[0]
-        values = {**self.design.values, **self._encoded(given)}
-        drawn = simulate(self.design, read_params(self.design, params), values, n, seed, start)
+        whole_number("The number of datasets", n, 1)
+        given, noise = self._encoded(self._variation(n, covariates)[0]), Noise(stream_key(seed), start, n)
+        if self.design.pairs is not None:
+            self._check_exposures(given, None)
+        own = {} if self._responses is None else dict(zip(self.roles.responses, self._responses.T, strict=True))
+        with np.errstate(invalid="ignore"):
+            drawn = simulate(
+                self.design, read_params(self.design, params), {**self.design.values, **own, **given}, noise
+            )
         complete = without_missing(None, *given.values())
         return drawn if complete is None else np.where(complete[..., None], drawn, np.nan)
 
     def true_values(self, params: Params) -> dict[str, float]:
         """The effects that `params` imply, averaged over this design's covariates."""
-        system = self.design.system
+        system, variables = self.design.system, self.design.matrix(self.design.values)
+        variables = np.where(np.isnan(variables), np.nanmean(variables, axis=1, keepdims=True), variables)
         plain = Scaling(np.zeros(system.variables), np.ones(system.variables))
-        sample = summarize(system, system.expand(self.design.matrix(self.design.values)))
-        scenarios = self.estimands.scenarios(plain) if isinstance(self.estimands, Estimands) else None
-        values = Problem(self.estimands, plain, sample, scenarios).effects_at(read_params(self.design, params))
+        problem = Problem.of(self.estimands, plain, summarize_rows(system.plain, system.expand(variables)))
+        values = problem.effects_at(read_params(self.design, params).parameters)
         return dict(zip(self.estimands.names, values.tolist(), strict=True))
 
     def loglik(self, params: Params) -> float:
-        """The joint log-likelihood of the mediators and the outcome."""
+        """The joint log-likelihood of the mediators and the outcome. Incomplete predictors keep their fitted model."""
         problem, _ = self._pose(self._own_responses())
-        parameters = problem.scaling.to_standard(problem.system, read_params(self.design, params))
-        return float(problem.in_units(float(kernels.log_likelihood(problem.system, parameters, problem.sample))))
+        system = problem.system
+        parameters = problem.scaling.to_standard(system, read_params(self.design, params).parameters)
+        if system.auxiliary and not system.latent:
+            parameters = parameters._replace(auxiliary=fit_equations(problem).parameters.auxiliary)
+        return float(problem.in_units(float(kernels.log_likelihood(system, parameters, problem.sample))))
 
     @property
     def response_form(self) -> ResponseForm:
@@ -189,15 +263,16 @@ class Mediation(Analysis):
 
     def check_same_measure(self, other: Model) -> None:
         super().check_same_measure(other)
-        if isinstance(other, Mediation) and len(other.design.system.gaussian) != len(self.design.system.gaussian):
-            raise ModelError(
-                "The models have different responses, or one takes as normal what the other takes as binary. A "
-                "density cannot be compared with a probability."
-            )
+        if isinstance(other, Mediation):
+            nesting.check_same_measure(self.design, other.design)
 
     def check_contains(self, smaller: Model, pairing: Pairing) -> None:
         if not isinstance(smaller, Mediation):
             raise ModelError("The models are of different kinds, so they are not nested. Use jaxmix.compare.")
+        if self.roles.cluster or smaller.roles.cluster:
+            raise ModelError(
+                "A likelihood ratio takes the rows as independent, but cluster= says they are not. Use anova()."
+            )
         nesting.check_contains(self.design, smaller.design, pairing)
 
     def null_distribution(self, smaller: "Mediation", pairing: Pairing, df: int, seed: Seed) -> NullDistribution | None:
@@ -206,20 +281,23 @@ class Mediation(Analysis):
     def __repr__(self) -> str:
         return f"Mediation({'; '.join(formulas(self.design))}; {self.nobs} rows; method='{self.method.name}')"
 
-    def _pose(self, responses: Floats) -> tuple[Problem, Floats]:
+    def _pose(self, responses: Floats) -> tuple[Problem, Units]:
         values = {**self.design.values, **dict(zip(self.roles.responses, responses.T, strict=True))}
-        checks.check_variation(self.design, values)
-        problem, columns = pose(self.estimands, self.design.matrix(values))
+        if reason := checks.wrong_level(self.design, values):
+            raise DataError(reason)
+        problem, units = pose(self.estimands, self.design.matrix(values), self.design.groups)
         checks.check_scales(self.design, problem.scaling)
-        return problem, columns
+        return problem, units
 
-    def _read_responses(self) -> tuple[Floats, list[str]]:
-        roles = self.roles
-        read = [
-            checks.read_response(self.rows.frame[name], roles.mediator_family, "mediator_family") for name in roles.m
-        ]
-        read.append(checks.read_response(self.rows.frame[roles.y], roles.family, "family"))
-        return np.array([values for values, _ in read]).T, [note for _, notes in read for note in notes]
+    def _estimate(self, responses: Floats) -> tuple[Problem, Units, Estimate]:
+        """A multilevel posterior needs no maximum of the likelihood."""
+        problem, units = self._pose(responses)
+        fitted = fit_equations(problem)
+        is_multilevel = self.design.layout in (Layout.SLOPES, Layout.LATENT) and self.method.name == "bayes"
+        if fitted.status > (Status.NOT_CONVERGED if is_multilevel else Status.CONVERGED):
+            fitted_to = dict(zip(self.roles.responses, responses.T, strict=True))
+            checks.explain_failure(self.design, problem.sample, units, self.rows.frame.assign(**fitted_to))
+        return problem.completed(fitted), units, fitted
 
     def _own_responses(self) -> Floats:
         if self._responses is None:
@@ -240,8 +318,10 @@ class Mediation(Analysis):
     def _new_responses(self, y: ArrayLike) -> Floats:
         responses = self._aligned(y, "y", leading=0).copy()
         for name, family, values in zip(self.roles.responses, self.design.system.families, responses.T, strict=True):
-            if not (np.isfinite(values) if family == "gaussian" else (values == 0) | (values == 1)).all():
-                raise DataError(f"The new values of '{name}' must be {'finite' if family == 'gaussian' else '0 or 1'}.")
+            known = values[~np.isnan(values)] if name in self.roles.may_be_missing else values
+            if not np.isfinite(known).all() or (family != "gaussian" and reading.impossible(family, known).any()):
+                kind = "finite" if family == "gaussian" else "0 or 1" if family in ("logit", "probit") else "counts"
+                raise DataError(f"The new values of '{name}' must be {kind}.")
         return responses
 
     def _encoded(self, covariates: dict[str, NDArray[Any]]) -> dict[str, NDArray[Any]]:
@@ -250,27 +330,20 @@ class Mediation(Analysis):
             if name not in self.roles.predictors:
                 raise DataError(f"Only {listed(self.roles.predictors)} can differ between datasets, not '{name}'.")
             if name in self.design.levels or values.dtype.kind not in "biuf":
-                known = ~pd.isna(values)
-                codes = self.design.encode(name, pd.Series(values[known], name=name))
-                values = np.zeros(values.shape, codes.dtype)
-                values[known] = codes
+                values = self.design.encode(name, pd.Series(values.ravel(), name=name)).reshape(values.shape)
             encoded[name] = values if name in self.design.levels else values.astype(float, copy=False)
         return encoded
 
-    def _categorical(self, declared: Names) -> list[str]:
-        names = as_names(declared, "categorical")
-        for name in names:
-            if name not in self.roles.predictors:
-                raise ModelError(f"categorical names '{name}', which is not the exposure, moderator or a covariate.")
-        frame = self.rows.frame
-        others = [name for name in self.roles.predictors if name not in names and not is_numeric(frame[name])]
-        for name in others:
-            check_not_numbers(frame[name], "name the column in `categorical`")
-        return [*names, *others]
-
 
 def mediate(
-    data: Data, x: str, m: Names, y: str, covariates: Names = (), method: str = "bayes", seed: Seed = 0, **options: Any
+    data: Data,
+    x: str,
+    m: Names = None,
+    y: str | None = None,
+    covariates: Names | Mapping[str, Names] = (),
+    method: str | None = None,
+    seed: Seed = 0,
+    **options: Any,
 ) -> MediationFit:
     """Estimate the indirect and direct effects of `x` on `y`. The further options are those of `Mediation`."""
     return Mediation(data, x, m, y, covariates, method, seed, **options).fit()

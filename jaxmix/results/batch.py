@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from enum import IntEnum
 from functools import cached_property
+from types import MappingProxyType
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -32,6 +33,7 @@ class Failure(IntEnum):
     UNSUITED_RUNS = 10
     UNIDENTIFIED = 11
     EMPTY_CATEGORY = 12
+    WRONG_LEVEL = 13
 
 
 REASONS = {
@@ -48,6 +50,7 @@ REASONS = {
     Failure.UNSUITED_RUNS: "the runs that are left do not suit the method",
     Failure.UNIDENTIFIED: "the rows that are left cannot tell the variances apart",
     Failure.EMPTY_CATEGORY: "no row has one of the response's categories",
+    Failure.WRONG_LEVEL: "a column varies within groups where the model takes it as constant, or the reverse",
 }
 
 
@@ -63,6 +66,8 @@ class BatchFit(Summarized):
     """
 
     notes: Sequence[str] = ()
+    joint_tests: Mapping[str, Floats] = MappingProxyType({})
+    """The p-values of the model's `joint_tests`."""
     # What `put` replaces: arrays of shape (datasets,), those of the shape of `coef`, and dicts like `parameters`.
     per_dataset: ClassVar[tuple[str, ...]] = ("loglik", "nobs", "sample_size", "converged", "singular", "failure")
     per_term: ClassVar[tuple[str, ...]] = ("coef", "se")

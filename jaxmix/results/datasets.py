@@ -11,7 +11,10 @@ from jaxmix.numerics.batching import take_chunk
 
 
 class Tile(NamedTuple):
-    """Each array has shape (rows, lanes). `covariates` are encoded as in `formula.varying`."""
+    """Each array has shape (rows, lanes). `covariates` are encoded as in `formula.varying`.
+
+    Several responses lie along a further first axis, with the outcome last.
+    """
 
     responses: AnyArray
     covariates: Mapping[str, AnyArray]

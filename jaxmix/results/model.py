@@ -51,6 +51,11 @@ class Model(Immutable, ABC):
         """What a reader of a study must know of the quantities that this model estimates."""
         return ()
 
+    @property
+    def joint_tests(self) -> tuple[str, ...]:
+        """The names of the tests of several estimates at once that a batch gives, and a study's `tests` may list."""
+        return ()
+
     @abstractmethod
     def fit(self, y: ArrayLike | None = None) -> Any:
         """Fit the data's response, or a new one, and return a `Fit`."""

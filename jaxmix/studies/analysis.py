@@ -76,7 +76,10 @@ def analyse(
     true_values: Callable[[str, BatchFit], Mapping[str, float]],
 ) -> Chunk:
     """Gather a chunk from each candidate's fits. Criteria come from the `comparable` ones."""
-    questions.check_tests(analysis.listed, [(getattr(batch, "model", None), batch.names) for batch in batches.values()])
+    questions.check_tests(
+        analysis.listed,
+        [(getattr(batch, "model", None), [*batch.names, *batch.joint_tests]) for batch in batches.values()],
+    )
     truth = {name: dict(true_values(name, batch)) for name, batch in batches.items()}
     found: dict[Column, Any] = {}
     for name, batch in batches.items():
@@ -108,6 +111,7 @@ def _estimates(batch: BatchFit, analysis: Analysis) -> Iterator[tuple[str, str, 
         estimable = batch.estimable[:, index]
         for quantity, values in by_quantity.items():
             yield quantity, name, values[:, index] if estimable.all() else np.where(estimable, values[:, index], np.nan)
+    yield from (("p", name, p) for name, p in batch.joint_tests.items() if name in analysis.listed)
     for name, values in batch.parameters.items():
         if name not in batch.names and np.ndim(values) == 1 and values.dtype.kind in "biuf":
             yield "estimate", name, values

@@ -28,7 +28,8 @@ class _Drawing(NamedTuple):
         (columns, (sampler, key), loss), first = self.samplers, self.start + first
         covariates = {name: column.draw(own, first, lanes) for name, (column, own) in columns.items()}
         responses = sampler.draw(key, first, lanes, covariates)
-        return Tile(responses, covariates, loss and loss[0].observed(responses, loss[1], first))
+        outcome = responses[-1] if responses.ndim > 2 else responses
+        return Tile(responses, covariates, loss and loss[0].observed(outcome, loss[1], first))
 
 
 @dataclass(frozen=True)

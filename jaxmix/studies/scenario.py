@@ -146,7 +146,8 @@ class Setup:
             scenario.stated_truth(name)
         terms = [[*getattr(own, "names", values if own is self.model else ())] for own in self.candidates.values()]
         if all(terms):
-            questions.check_tests(scenario.analysis.listed, list(zip(self.candidates.values(), terms, strict=True)))
+            known = zip(self.candidates.values(), terms, strict=True)
+            questions.check_tests(scenario.analysis.listed, [(m, [*own, *m.joint_tests]) for m, own in known])
 
     def sure_terms(self, scenario: Scenario) -> set[str]:
         """The terms that the fits are known to have. Only a fit tells whether there are others."""

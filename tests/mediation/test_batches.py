@@ -145,3 +145,21 @@ def test_a_missing_label_drops_its_row_and_too_few_groups_fail():
     assert batch.loglik[0] == pytest.approx(single.loglik)
     grouped = jm.Mediation(data, "x", "m", "y", group="g").fit_many(Y, observed=[data["g"] < 4])
     assert "too few" in grouped.reason[0]
+
+
+def test_a_compiled_study_draws_and_fits_what_the_host_does(monkeypatch):
+    def run():
+        return jm.study(
+            design={"layout": "independent", "rows": 40},
+            covariates={"x": {"distribution": "normal"}},
+            missing={"at_random": 0.1},
+            model={"type": "mediation", "x": "x", "m": "m", "y": "y", "method": "sobel"},
+            params=PARAMS,
+            replicates=200,
+        ).estimates
+
+    on_host, sources, fit_source = run(), [], jm.Mediation.fit_source
+    monkeypatch.setattr("jaxmix.numerics.stages.FEWEST_COMPILED", 1)
+    monkeypatch.setattr(jm.Mediation, "fit_source", lambda *a, **k: sources.append(a) or fit_source(*a, **k))
+    pd.testing.assert_frame_equal(run(), on_host, rtol=1e-9)
+    assert sources

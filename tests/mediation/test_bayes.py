@@ -6,8 +6,8 @@ import pytest
 from scipy import special, stats
 
 import jaxmix as jm
-from jaxmix.mediation.bayes.coordinates import correlation_factor
 from jaxmix.mediation.bayes.diagnostics import diagnose
+from jaxmix.mediation.equations.coordinates import correlation_factor
 
 IRIS = ("sepal_length", "sepal_width", "petal_length")
 

@@ -4,9 +4,9 @@ import pytest
 from scipy import linalg, stats
 
 import jaxmix as jm
-from jaxmix.mediation.equations.estimate import Status
+from jaxmix.mediation.equations.records import Status
 from jaxmix.mediation.methods import kernels
-from jaxmix.mediation.methods.dispatch import fit_equations
+from jaxmix.mediation.methods.problem import fit_equations
 
 SD = {"a": 0.4, "b": 0.3, "direct": 0.2, "intercept_m": 1.0, "intercept_y": 0.7}
 PARAMS = {

@@ -75,6 +75,39 @@ def test_the_command_reads_missing_codes_and_numbered_categories(command, data, 
     assert json.loads(capsys.readouterr().out)["coef"] == pytest.approx(fit.coef.to_dict()) and fit.nobs == 157
 
 
+def test_the_command_gives_the_whole_results_paragraph(command, data, tmp_path, capsys):
+    options = [
+        "--x",
+        "x",
+        "--m",
+        "m",
+        "--moderator",
+        "a=w",
+        "--moderator",
+        "b=c",
+        "--w-values",
+        "w=2,4",
+        "--w-values",
+        "c=30",
+    ]
+    assert not command(*options, "--centre", "--standardized", "--plot-regions", tmp_path / "regions.png", "--json")
+    found = json.loads(capsys.readouterr().out)
+    moderation = {"moderator": {"a": "w", "b": "c"}, "w_values": {"w": [2, 4], "c": [30]}}
+    fit = jm.mediate(data, "x", "m", "y", method="sobel", **moderation)
+    assert found["standardized"]["index[w:c]"] == pytest.approx(
+        fit.table(standardized=True).loc["index[w:c]"].to_dict()
+    )
+    assert found["johnson_neyman"]["boundaries"] == pytest.approx(fit.johnson_neyman().boundaries)
+    assert (
+        found["regressions"][0]["r2"] == pytest.approx(fit.regressions()["r2"]["m"])
+        and (tmp_path / "regions.png").exists()
+    )
+    assert not command("--x", "x", "--m", "m", "-c", "m=c", "-c", "y=w") and "R²" in capsys.readouterr().out
+    data.assign(m=data.m.mask(data.index < 9)).to_csv(tmp_path / "data.csv", index=False)
+    for option in [["--fiml"], ["--missing", "fiml"]]:
+        assert not command("--x", "x", "--m", "m", *option) and "9 incomplete rows are used" in capsys.readouterr().out
+
+
 def test_no_label_of_a_chain_covers_another(data):
     options = {"serial": True, "moderator": "w", "moderates": ["a", "b"], "method": "sobel"}
     plot = jm.mediate(data, "x", ["m", "m2"], "y", **options).plot()

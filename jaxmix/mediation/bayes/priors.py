@@ -9,18 +9,21 @@ import numpy as np
 from jax import Array
 
 from jaxmix.errors import ModelError, suggestion
-from jaxmix.mediation.bayes.coordinates import layout
-from jaxmix.mediation.design.scaling import Scaling, lost_to_centring
+from jaxmix.mediation.design.samples import lost_to_centring
+from jaxmix.mediation.design.scaling import Scaling
 from jaxmix.mediation.design.variables import Design
-from jaxmix.mediation.equations.likelihood import Sample
+from jaxmix.mediation.equations.coordinates import layout
+from jaxmix.mediation.equations.records import Sample
 from jaxmix.mediation.equations.system import RANDOM_EFFECTS, System
-from jaxmix.numerics.arrays import Floats
+from jaxmix.numerics.arrays import Bools, Floats
 
 Priors = str | Mapping[str, Any] | None
 
 _WEAK_SD = 10.0
 _GROUP_SD = 2.0
 _UNBOUNDED = 1e100
+_LARGEST_LOG = 700.0
+_MOST_ATTEMPTS = 200
 
 
 class Given(NamedTuple):
@@ -57,17 +60,60 @@ class Prior(NamedTuple):
 def log_prior(system: System, prior: Prior, vector: Array) -> Array:
     """The log density of all coordinates but the correlations, up to a constant."""
     places = layout(system)
-    normal = slice(places.log_sigma.stop)
-    total = -0.5 * jnp.sum(prior.default[normal] * (vector[normal] / _WEAK_SD) ** 2)
+    normal, half_normal = _default_kinds(system)
+    total = -0.5 * jnp.sum(prior.default * normal * (vector / _WEAK_SD) ** 2)
+    if half_normal.any():
+        log_sd = vector[half_normal]
+        total += jnp.sum(prior.default[half_normal] * (log_sd - 0.5 * (jnp.exp(log_sd) / _GROUP_SD) ** 2))
     if system.random:
-        log_sd = vector[places.log_sd]
-        total += jnp.sum(prior.default[places.log_sd] * (log_sd - 0.5 * (jnp.exp(log_sd) / _GROUP_SD) ** 2))
         total += jnp.sum(prior.lost * vector[places.log_sigma])
     for given in prior.given:
         value = given.matrix @ vector + given.offset
         log_slope = value * given.logged
         total += jnp.sum(given.distribution.log_prob(jnp.where(given.logged, jnp.exp(log_slope), value)) + log_slope)
     return total
+
+
+def draw_prior(system: System, prior: Prior, count: int, rng: np.random.Generator) -> Floats:
+    """Independent draws of the coordinates, (count, coordinates)."""
+    places, (normal, half_normal) = layout(system), _default_kinds(system)
+    z = rng.standard_normal((count, places.size))
+    draws = np.where(half_normal, np.log(_GROUP_SD * np.abs(z)), _WEAK_SD * z * normal)
+    draws[:, normal] /= np.sqrt(np.where(prior.default > 0, prior.default, 1))[normal]
+    for own, size in zip(places.correlations, (system.correlated, *system.blocks), strict=True):
+        # Under LKJ(1) the partial correlations are independent, and beta distributed.
+        shape = (size - np.tril_indices(size, -1)[1]) / 2
+        draws[:, own] = np.arctanh(2 * rng.beta(shape, shape, (count, len(shape))) - 1)
+    if prior.given:
+        values = []
+        for given in prior.given:
+            key = jax.random.key(int(rng.integers(1 << 31)), impl="threefry2x32")
+            values.append(_draw_given(given, key, count) - given.offset)
+        matrix, own = np.vstack([given.matrix for given in prior.given]), prior.default == 0
+        rest = np.hstack(values) - draws[:, ~own] @ matrix[:, ~own].T
+        draws[:, own] = np.linalg.solve(matrix[:, own], rest.T).T
+    return draws
+
+
+def _draw_given(given: Given, key: Array, count: int) -> Floats:
+    """A prior that allows a standard deviation to be negative is cut off at zero, as in the posterior."""
+    values = np.full((count, len(given.offset)), np.nan)
+    for attempt in range(_MOST_ATTEMPTS):
+        drawn = np.asarray(given.distribution.sample(jax.random.fold_in(key, attempt), values.shape), float)
+        with np.errstate(divide="ignore", invalid="ignore"):
+            values = np.where(np.isnan(values), np.where(given.logged, np.log(drawn), drawn), values)
+        if not np.isnan(values).any():
+            return np.where(given.logged, np.maximum(values, -_LARGEST_LOG), values)
+    raise ModelError("The prior of a standard deviation has hardly any mass above zero, so it cannot be drawn from.")
+
+
+def _default_kinds(system: System) -> tuple[Bools, Bools]:
+    """The coordinates whose default prior is normal, and the logarithms of those whose default is half-normal."""
+    places = layout(system)
+    normal, half_normal = np.zeros((2, places.size), bool)
+    normal[: places.log_sigma.stop] = normal[places.auxiliary] = True
+    half_normal[places.log_sd] = half_normal[places.log_sigma.start + system.may_vanish] = True
+    return normal & ~half_normal, half_normal
 
 
 def confine(walls: Walls, vector: Array) -> tuple[Array, Array]:
@@ -123,7 +169,7 @@ def build_prior(
         return Prior(default, lost), centre
     matrix, offset = np.eye(places.size), np.zeros(places.size)
     matrix[places.coef, places.coef], offset[places.coef] = scaling.coefficient_map(system)
-    offset[places.log_sigma] = np.log(scaling.scale[list(system.responses)][system.gaussian])
+    offset[places.log_sigma] = np.log(scaling.scale[list(system.responses)][system.scaled])
     offset[places.log_sd] = np.log(np.diagonal(matrix)[list(system.random)])
     logged = np.arange(places.size) >= places.coef.stop
     bounds = np.full((2, places.size), [[-np.inf], [np.inf]])
@@ -166,14 +212,15 @@ def _support(distribution: Any) -> tuple[float, float]:
 def _targets(design: Design) -> dict[str, list[int]]:
     """The coordinates that each key of `priors` stands for. A later, narrower key overrides an earlier one."""
     system, responses, places = design.system, design.roles.responses, layout(design.system)
-    x, m = design.index(design.exposure), design.index(design.mediators)
-    sigmas = {responses[own]: index for index, own in enumerate(system.gaussian, places.log_sigma.start)}
+    x, m = design.columns.exposure, design.columns.mediators
+    scales = enumerate(system.scaled, places.log_sigma.start)
+    sigmas = {responses[own]: index for index, own in scales if own in system.gaussian}
     sds = {name: index for index, name in enumerate(RANDOM_EFFECTS[:3], places.log_sd.start) if system.random}
     terms = zip(system.response_of, system.column_of, strict=True)
     targets = {
         "slopes": np.flatnonzero(system.column_of).tolist(),
         "a": system.position[:-1, x].ravel().tolist(),
-        "b": system.position[-1, m].tolist(),
+        "b": [system.position[-1, own] for own in m],
         "direct": system.position[-1, x].tolist(),
         "sigma": list(sigmas.values()),
         "sigma_m": [index for name, index in sigmas.items() if name != design.roles.y],

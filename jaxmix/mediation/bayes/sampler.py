@@ -7,10 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxmix.mediation.bayes.coordinates import layout, unpack
 from jaxmix.mediation.bayes.priors import Prior, confine, log_prior
-from jaxmix.mediation.equations.estimate import Estimate, covariance_roots
-from jaxmix.mediation.equations.likelihood import Parameters, Sample, loglik, times
+from jaxmix.mediation.equations.coordinates import layout, starting_point, unpack
+from jaxmix.mediation.equations.estimate import covariance_roots
+from jaxmix.mediation.equations.likelihood import loglik, times
+from jaxmix.mediation.equations.records import Estimate, Parameters, Sample
 from jaxmix.mediation.equations.system import System, runs
 from jaxmix.numerics.arrays import Floats, pad
 from jaxmix.numerics.batching import map_lanes
@@ -18,7 +19,6 @@ from jaxmix.numerics.batching import map_lanes
 _LARGEST_DENSE = 40
 _LARGEST_UNFACTORED = 64
 _START_ENERGY = 1e30
-_LEAST_START_SD = 0.02
 
 
 class Chains(NamedTuple):
@@ -32,25 +32,23 @@ class Chains(NamedTuple):
 
 def approximate_posterior(system: System, fitted: Estimate, sample: Sample) -> tuple[Floats, Floats]:
     """Return c and R for which c + Rz, with z standard normal, is near the posterior under weak priors."""
-    places, parameters, n = layout(system), fitted.parameters, sample.gram[0, 0]
-    centre, spread = np.zeros(places.size), np.full(places.size, 0.3)
-    centre[places.coef] = parameters.coef
-    centre[places.log_sigma] = np.log(parameters.sigma[system.gaussian])
-    spread[places.log_sigma] = 1 / np.sqrt(2 * (n - np.bincount(system.response_of)[system.gaussian]))
-    floor = _LEAST_START_SD * parameters.sigma[system.response_of[list(system.random)]]
-    centre[places.log_sd] = np.log(np.maximum(np.linalg.norm(parameters.random, axis=1), floor))
-    factor, below = parameters.correlation, np.tril_indices(system.correlated, -1)
-    rest = np.sqrt(np.cumsum(factor[:, ::-1] ** 2, axis=1)[:, ::-1])
-    centre[places.correlations[0]] = np.arctanh(factor[below] / rest[below])
-    spread[places.correlations[0]] = 1 / np.sqrt(n)
-    root = np.diag(spread)
-    root[places.coef, places.coef] = np.linalg.cholesky(fitted.vcov)
+    # The maximum for latent means may lie on a boundary, far from the posterior's bulk. The observed means do not.
+    if (found := fitted.start if system.latent else fitted.end) is not None:
+        return found.centre, np.linalg.cholesky((found.covariance + found.covariance.T) / 2)
+    centre, spread = starting_point(system, fitted.parameters, sample.gram[0, 0])
+    root, coef = np.diag(spread), layout(system).coef
+    root[coef, coef] = np.linalg.cholesky(fitted.vcov)
     return centre, root
+
+
+def adapts(system: System) -> bool:
+    """Whether `approximate_posterior` is too rough to sample with as it is, even under the default priors."""
+    return bool(system.random or len(system.may_vanish))
 
 
 def factored(system: System, fitted: Estimate, root: Floats) -> Any:
     """A large R as Kronecker factors by equation and the rest of its diagonal, which multiply far faster."""
-    if system.random or len(root) <= _LARGEST_UNFACTORED:
+    if not system.separable or len(root) <= _LARGEST_UNFACTORED:
         return root
     return covariance_roots(system, fitted), np.diagonal(root)[len(fitted.vcov) :]
 
@@ -80,15 +78,15 @@ def run_chains(
 
     Where that approximation holds, warm-up has only the step size to find, and scaling the coefficients by their
     residual standard deviation removes the funnel of a small sample. Otherwise it also learns a mass matrix,
-    a dense one only under the user's priors, which can tilt the posterior in any direction.
+    a dense one only for latent means and under the user's priors, which can tilt the posterior in any direction.
     """
     from numpyro.infer.hmc import hmc
     from numpyro.infer.util import ParamInfo
 
     centre, root = approximation
-    places, approximated = layout(system), not (system.random or prior.given)
+    places, approximated = layout(system), not (adapts(system) or prior.given)
     # Row i picks the log σ that scales coordinate i.
-    scaled_by = pad(1.0 * (system.response_of[:, None] == system.gaussian), places.size)
+    scaled_by = pad(1.0 * (system.response_of[:, None] == system.scaled), places.size)
 
     def locate(z: Array) -> tuple[Array, Array]:
         step = _scale(root, z)
@@ -115,7 +113,7 @@ def run_chains(
             warmup,
             step_size=0.5,
             adapt_mass_matrix=not approximated,
-            dense_mass=bool(prior.given) and places.size <= _LARGEST_DENSE,
+            dense_mass=bool(prior.given or system.latent) and places.size <= _LARGEST_DENSE,
             target_accept_prob=target_accept,
             trajectory_length=None,
             rng_key=jax.random.wrap_key_data(start[1], impl="threefry2x32"),

@@ -6,85 +6,83 @@ from typing import NoReturn
 import numpy as np
 import pandas as pd
 
-from jaxmix.data.columns import factor, is_numeric, numeric
 from jaxmix.data.separation import check_separation
 from jaxmix.errors import DataError, listed
+from jaxmix.mediation.design.groups import Layout
+from jaxmix.mediation.design.samples import Units
 from jaxmix.mediation.design.scaling import Scaling
 from jaxmix.mediation.design.variables import Design
-from jaxmix.mediation.equations.estimate import LEAST_SHARE
-from jaxmix.mediation.equations.system import Equation
-from jaxmix.numerics.arrays import Floats
+from jaxmix.mediation.equations.maximum import LEAST_TOGETHER, seen_together
+from jaxmix.mediation.equations.patterns import missing_in
+from jaxmix.mediation.equations.records import Sample
+from jaxmix.mediation.equations.regressions import LEAST_SHARE
+from jaxmix.mediation.equations.system import Equation, System
+from jaxmix.numerics.arrays import Floats, Ints
 
 # With fewer residual degrees of freedom, a coefficient's posterior has no variance.
 SPARE_ROWS = 3
 LEAST_GROUPS = 5
 
 
-def read_response(column: pd.Series, family: str, option: str) -> tuple[Floats, list[str]]:
-    """Return a mediator or the outcome as numbers, a binary one as 0 and 1, and notes on how it was read."""
-    if family == "gaussian":
-        if not is_numeric(column) and len(factor(column).levels) == 2:
-            raise DataError(f"Column '{column.name}' holds two labels. Give {option}='logit' or 'probit'.")
-        values = numeric(column)
-        binary = values.min() == 0 and values.max() == 1 and ((values == 0) | (values == 1)).all()
-        note = f"'{column.name}' holds only 0 and 1 but is modelled as Gaussian. See {option}='logit'."
-        return values, [note] if binary else []
-    codes, levels = factor(column)
-    if len(levels) == 1:
-        raise DataError(f"Column '{column.name}' is constant: every row holds {listed(levels)}.")
-    if len(levels) > 2:
-        raise DataError(
-            f"With {option}='{family}', column '{column.name}' must hold two values, but it holds {listed(levels)}."
+def least_rows(system: System) -> int:
+    return max(len(eq.predictors) + len(eq.responses) - 1 for eq in system.equations) + SPARE_ROWS
+
+
+def shortage(design: Design, sizes: Ints) -> str | None:
+    """Why groups or clusters of these sizes are too few or too small, if they are."""
+    system, name, count, rows = design.system, design.roles.grouping, np.count_nonzero(sizes), sizes.sum()
+    needed = {
+        Layout.ROWS: 0,
+        Layout.SLOPES: sum(variable.part == "between" for variable in design.variables) + SPARE_ROWS,
+    }.get(design.layout, least_rows(system))
+    if count < (needed := max(needed, LEAST_GROUPS)):
+        advice = " With so few, make it a categorical covariate instead." * (
+            design.layout in (Layout.ROWS, Layout.SLOPES)
         )
-    note = f"The probability modelled is that '{column.name}' is '{levels[1]}' rather than '{levels[0]}'."
-    return codes.astype(float), [] if list(levels) == [0, 1] else [note]
-
-
-def least_rows(design: Design) -> int:
-    return max(len(eq.predictors) + len(eq.responses) - 1 for eq in design.system.equations) + SPARE_ROWS
-
-
-def least_groups(design: Design) -> int:
-    return max(LEAST_GROUPS, sum(variable.part == "between" for variable in design.variables) + SPARE_ROWS)
+        return f"There are too few groups: '{name}' has {count}, and this model needs {needed}.{advice}"
+    few = f"There are too few rows in each group: {rows} in the {count} groups of '{name}'."
+    if design.layout is Layout.SLOPES and rows <= 2 * count:
+        return f"{few} Slopes that vary by group need more than two rows a group."
+    if system.latent and system.auxiliary and rows - count < least_rows(system.auxiliary):
+        return f"{few} The variation within groups cannot be estimated."
+    return None
 
 
 def check_size(design: Design, rows: int, notes: list[str]) -> None:
     """Refuse too few rows or groups. `notes` say what was dropped."""
-    if rows < least_rows(design):
+    if rows < (needed := least_rows(design.system)):
         many = [
             f"'{name}' is read as {len(own)} categories." for name, own in design.levels.items() if len(own) > rows / 4
         ]
         raise DataError(
             f"There are too few rows: {rows}, and the equation of '{design.roles.y}' has "
-            f"{len(design.terms(len(design.roles.m)))} coefficients, so this model needs {least_rows(design)}. "
+            f"{len(design.terms(len(design.roles.m)))} coefficients, so this model needs {needed}. "
             + " ".join([*notes, *many, "Give more rows or fewer terms."])
         )
-    if design.groups is None:
-        return
-    count, group = design.groups.count, design.roles.group
-    if count < (needed := least_groups(design)):
-        raise DataError(
-            f"There are too few groups: '{group}' has {count}, and this model needs {needed}. "
-            "With so few, make the group a categorical covariate instead."
-        )
-    if rows <= 2 * count:
-        raise DataError(
-            f"There are too few rows in each group: {rows} in the {count} groups of '{group}'. "
-            "Slopes that vary by group need more than two rows a group."
-        )
+    if design.groups is not None and (reason := shortage(design, design.groups.sizes)):
+        raise DataError(reason)
 
 
-def check_variation(design: Design, values: Mapping[str, Floats]) -> None:
-    """Refuse a multilevel model whose exposure, mediator or outcome varies only between groups."""
-    if design.groups is None:
-        return
-    for name in [design.roles.x, *design.roles.responses]:
-        own = values[name] - values[name][0]
-        if np.std(own - design.groups.means(own)) <= 1e-9 * np.std(own):
-            raise DataError(
-                f"'{name}' is constant within every group of '{design.roles.group}', but a 1-1-1 model needs the "
-                "exposure, the mediator and the outcome to vary within groups. Analyse the group means instead."
-            )
+def wrong_level(design: Design, values: Mapping[str, Floats], used: Floats | None = None) -> str | None:
+    """Why a column's variation within groups does not suit a multilevel model, if it does not."""
+    roles, groups, inner = design.roles, design.groups, design.system.auxiliary
+    if groups is None or design.layout not in (Layout.SLOPES, Layout.LATENT):
+        return None
+    between = [roles.x, *roles.moderators] if inner else []
+    within = [design.names[own] for own in inner.responses] if inner else [roles.x, *roles.responses]
+    for name in dict.fromkeys([*between, *within, *roles.responses]):
+        own = values[name] if used is None else np.where(used, values[name], groups.means(values[name], used))
+        if groups.vary(own) == (name in within):
+            continue
+        if name not in within:
+            return f"'{name}' varies within '{roles.group}', but this model takes it as measured on the groups."
+        advice = (
+            "Name it in group_level."
+            if inner
+            else "Where the exposure varies within groups, so must the mediator and the outcome. Analyse the means."
+        )
+        return f"'{name}' is constant within every group of '{roles.group}'. {advice}"
+    return None
 
 
 def check_scales(design: Design, scaling: Scaling) -> None:
@@ -93,17 +91,40 @@ def check_scales(design: Design, scaling: Scaling) -> None:
         _refuse_constant(design.names[index])
 
 
-def explain_failure(design: Design, columns: Floats, frame: pd.DataFrame) -> NoReturn:
-    """Name the cause of a failed estimation: collinearity, a perfect fit or separation."""
-    for equation in design.system.equations:
+def explain_failure(design: Design, sample: Sample, units: Units, frame: pd.DataFrame) -> NoReturn:
+    """Name the cause of a failed estimation: collinearity, a perfect fit, separation or too little information."""
+    system, columns = design.system, units.columns
+    for response, variable in np.argwhere((together := seen_together(system, sample)) < LEAST_TOGETHER):
+        pair = listed(dict.fromkeys(design.names[own] for own in (system.responses[response], variable) if own))
+        raise DataError(
+            f"The model is not identified: only {together[response, variable]:.0f} rows have values of {pair}."
+        )
+    if system.incomplete:
+        columns = columns[:, ~missing_in(system, sample).any(axis=0)[units.pattern]]
+    for equation in system.equations if columns.shape[1] >= least_rows(system) else ():
         _check_collinearity(design, equation, columns)
-        if equation.binary:
-            (response,), predictors = equation.responses, list(equation.predictors)
-            labels, y = [design.names[column] for column in predictors], columns[response]
-            check_separation(columns[predictors].T, labels, y, 1 - y, design.names[response], frame)
+        if equation.discrete:
+            (own,), predictors = equation.responses, list(equation.predictors)
+            labels, y = [design.names[column] for column in predictors], columns[own]
+            others = 1 - y if equation.distribution.bounded else np.ones_like(y)
+            check_separation(columns[predictors].T, labels, y, others, design.names[own], frame)
+    if system.incomplete:
+        raise DataError(
+            f"The model is not identified by these rows, of which {columns.shape[1]} are complete: the likelihood "
+            "has no clear maximum. Leave out a term that is often missing or nearly collinear with others."
+        )
+    if system.latent and system.auxiliary and units.deviations is not None:
+        for equation in system.auxiliary.equations:
+            _check_collinearity(design, equation._replace(predictors=(0, *equation.predictors)), units.deviations)
+        raise DataError(
+            f"'{design.roles.x}' is constant within every group of '{design.roles.group}', so it acts through the "
+            f"groups' means of {listed(design.roles.m)}. Given the exposure, those differ hardly more than chance "
+            "makes them, and their effect is not identified. With cluster= in place of group=, the effect within "
+            "groups stands in for it."
+        )
     raise DataError(
-        "The equations could not be fitted, because their terms are nearly collinear or nearly separate a binary "
-        "response. Leave out a term."
+        "The equations could not be fitted, because their terms are nearly collinear or nearly separate a binary or "
+        "count response. Leave out a term."
     )
 
 
@@ -120,7 +141,7 @@ def _check_collinearity(design: Design, equation: Equation, columns: Floats) -> 
     others = listed(design.names[order[i]] for i in range(1, at) if abs(weights[i]) > 1e-4)
     if not others:
         _refuse_constant(name)
-    if equation.binary and order[at] in equation.responses:
+    if equation.discrete and order[at] in equation.responses:
         return
     advice = "It has no variation of its own to analyse" if order[at] in equation.responses else "Leave out one of them"
     raise DataError(f"'{name}' is collinear with {others}: it can be computed from them without error. {advice}.")

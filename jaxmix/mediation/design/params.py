@@ -1,38 +1,34 @@
-"""Parameters as the plain nested dict that users write, and data drawn from them."""
+"""Parameters as the plain nested dict that users write."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
-from scipy import special
 
 from jaxmix.data.params import Params, check_keys, named_values, numbers
 from jaxmix.errors import ModelError
 from jaxmix.mediation.design.variables import Design
-from jaxmix.mediation.equations.likelihood import Parameters
+from jaxmix.mediation.equations.records import Parameters, auxiliary_of
 from jaxmix.mediation.equations.system import RANDOM_EFFECTS, System, runs
 from jaxmix.numerics.arrays import Floats
-from jaxmix.numerics.random import Seed, draw_replicates
 
 
-def read_params(design: Design, params: Params) -> Parameters:
-    """Check a dict of `coef`, `sigma`, `sd` and `correlation`. Intercepts and the last two default to zero."""
-    system, responses = design.system, design.roles.responses
-    gaussian, pairs = [responses[own] for own in system.gaussian], correlation_pairs(design)
-    optional = ["sigma"] * (not gaussian) + ["sd"] * bool(system.random) + ["correlation"] * bool(pairs)
-    check_keys(params, "params", ["coef", *["sigma"] * bool(gaussian)], optional)
-    check_keys(params["coef"], "params['coef']", responses)
-    coef = []
-    for own, response in enumerate(responses):
-        given = params["coef"][response]
-        complete = {"Intercept": 0.0, **given} if hasattr(given, "keys") else given
-        coef.append(named_values(complete, design.terms(own), f"params['coef']['{response}']"))
-    sigma, sigmas = np.ones(len(responses)), params.get("sigma", {})
-    sigmas = sigmas if hasattr(sigmas, "keys") else dict.fromkeys(gaussian, sigmas)
-    sigma[system.gaussian] = named_values(sigmas, gaussian, "params['sigma']")
-    if (sigma <= 0).any():
-        raise ModelError(f"params['sigma'] must be positive, not {params['sigma']!r}.")
+class Population(NamedTuple):
+    """All that data are drawn from. By response, `icc` is the share of the residual variance that lies between
+    clusters, and `missing` the share of the values that go missing. Either may be None."""
+
+    parameters: Parameters
+    icc: Floats | None = None
+    missing: Floats | None = None
+
+
+def read_params(design: Design, params: Params) -> Population:
+    """Check a dict of parameters. Intercepts, `sd`, `correlation`, `icc` and `missing` default to zero."""
+    system, roles, pairs = design.system, design.roles, correlation_pairs(design)
+    optional = {"sd": system.random, "correlation": pairs, "icc": roles.cluster, "missing": roles.missing == "fiml"}
+    coef, sigma = _read_equations(
+        design, system, params, "params", ["within"] * system.latent, [*filter(optional.get, optional)]
+    )
     correlation = np.eye(len(system.random) or system.correlated)
     for (i, j), value in zip(pairs.values(), _optional_values(params, "correlation", list(pairs)), strict=True):
         correlation[i, j] = correlation[j, i] = value
@@ -40,25 +36,20 @@ def read_params(design: Design, params: Params) -> Parameters:
     if values[0] < -1e-9:
         raise ModelError(f"params['correlation'] is no possible set of correlations: {params['correlation']!r}.")
     root = (vectors * np.sqrt(np.maximum(values, 0))) @ vectors.T
-    if not system.random:
-        return Parameters(np.concatenate(coef), sigma, root, np.zeros((0, 0)))
-    sd = _optional_values(params, "sd", RANDOM_EFFECTS, least=0)
-    return Parameters(np.concatenate(coef), sigma, np.ones((1, 1)), sd[:, None] * root)
+    parameters = Parameters(coef, sigma, root)
+    if system.random:
+        sd = _optional_values(params, "sd", RANDOM_EFFECTS, least=0)
+        parameters = Parameters(coef, sigma, np.ones((1, 1)), sd[:, None] * root)
+    if system.latent and system.auxiliary:
+        coef, sigma = _read_equations(design, system.auxiliary, params["within"], "params['within']", [], [])
+        parameters = parameters._replace(auxiliary=np.concatenate([coef, np.log(sigma)]))
+    return Population(parameters, *(_shares(design, params, key) for key in ("icc", "missing")))
 
 
 def write_params(design: Design, draws: Parameters) -> dict[str, Any]:
     """The dict of the mean of some draws, or of a single set of parameters."""
-    system, responses = design.system, design.roles.responses
-    stacked = draws if draws.coef.ndim > 1 else Parameters(*(value[None] for value in draws))
-    coef, sigma = stacked.coef.mean(axis=0), stacked.sigma.mean(axis=0)
-    params: dict[str, Any] = {
-        "coef": {
-            response: dict(zip(design.terms(own), coef[system.response_of == own].tolist(), strict=True))
-            for own, response in enumerate(responses)
-        }
-    }
-    if len(system.gaussian):
-        params["sigma"] = {responses[own]: float(sigma[own]) for own in system.gaussian}
+    system, stacked = design.system, draws if draws.coef.ndim > 1 else draws.at(None)
+    params = _write_equations(design, system, stacked)
     factor = stacked.random if system.random else stacked.correlation
     sd = np.linalg.norm(factor, axis=-1, keepdims=True)
     if system.random:
@@ -67,7 +58,61 @@ def write_params(design: Design, draws: Parameters) -> dict[str, Any]:
         unit = np.divide(factor, sd, out=np.zeros_like(factor), where=sd > 0)
         correlation = (unit @ unit.swapaxes(1, 2)).mean(axis=0)
         params["correlation"] = {name: float(correlation[place]) for name, place in pairs.items()}
-    return params
+    return params | ({"within": _write_equations(design, *auxiliary_of(system, stacked))} if system.latent else {})
+
+
+def _scales(design: Design, system: System) -> dict[str, dict[str, int]]:
+    """The responses under `sigma`, and those under `theta`, which is 1 / σ², each with its place."""
+    found: dict[str, dict[str, int]] = {}
+    for own in system.scaled:
+        found.setdefault("sigma" if own in system.gaussian else "theta", {})[design.names[system.responses[own]]] = own
+    return found
+
+
+def _read_equations(
+    design: Design, system: System, params: Params, where: str, required: list[str], optional: list[str]
+) -> tuple[Floats, Floats]:
+    responses, scales = [design.names[column] for column in system.responses], _scales(design, system)
+    explained = [name for name, size in zip(responses, system.sizes, strict=True) if size]
+    check_keys(params, where, [*["coef"] * bool(explained), *scales, *required], ["coef", "sigma", *optional])
+    check_keys(params.get("coef", {}), f"{where}['coef']", explained, responses)
+    spare = {"Intercept", *(design.names[own] for own in design.columns.mediator_means if design.pairs is not None)}
+    coef, sigma = [], np.ones(len(responses))
+    for own, response in enumerate(responses):
+        given, terms = params.get("coef", {}).get(response, {}), design.terms(own, system)
+        complete = {**dict.fromkeys(spare & set(terms), 0.0), **given} if hasattr(given, "keys") else given
+        coef.append(named_values(complete, terms, f"{where}['coef']['{response}']"))
+    for key, places in scales.items():
+        given = params[key] if hasattr(params[key], "keys") else dict.fromkeys(places, params[key])
+        if ((values := named_values(given, list(places), f"{where}['{key}']")) <= 0).any():
+            raise ModelError(f"{where}['{key}'] must be positive, not {params[key]!r}.")
+        sigma[list(places.values())] = values if key == "sigma" else values**-0.5
+    return np.concatenate(coef), sigma
+
+
+def _write_equations(design: Design, system: System, draws: Parameters) -> dict[str, Any]:
+    coef, sigma = draws.coef.mean(axis=0), draws.sigma.mean(axis=0)
+    by_response = {
+        design.names[column]: dict(
+            zip(design.terms(own, system), coef[system.response_of == own].tolist(), strict=True)
+        )
+        for own, column in enumerate(system.responses)
+    }
+    return {"coef": by_response} | {
+        key: {name: float(sigma[own] ** (1 if key == "sigma" else -2)) for name, own in places.items()}
+        for key, places in _scales(design, system).items()
+    }
+
+
+def _shares(design: Design, params: Params, key: str) -> Floats | None:
+    if key not in params:
+        return None
+    roles = design.roles
+    given = params[key] if hasattr(params[key], "keys") else dict.fromkeys(roles.responses, params[key])
+    shares = _optional_values({key: given}, key, roles.responses, least=0)
+    if (shares >= 1).any():
+        raise ModelError(f"params['{key}'] holds shares, which must be below 1, not {params[key]!r}.")
+    return shares
 
 
 def correlation_pairs(design: Design) -> dict[str, tuple[int, int]]:
@@ -81,42 +126,6 @@ def correlation_pairs(design: Design) -> dict[str, tuple[int, int]]:
         for i in range(block.start, block.stop)
         for j in range(i + 1, block.stop)
     }
-
-
-def simulate(
-    design: Design, parameters: Parameters, values: Mapping[str, NDArray[Any]], n: int, seed: Seed, start: int
-) -> Floats:
-    """Draw each response in causal order, given the predictors' `values`. The shape is (n, rows, responses)."""
-    system, groups, responses = design.system, design.groups, design.roles.responses
-    rows, count = len(design.values[design.roles.x]), 0 if groups is None else groups.count
-    size = len(responses) * rows + len(system.random) * count
-    normal = draw_replicates(lambda rng, block: rng.standard_normal((block, size)), n, seed, start, size)
-    noise = normal[:, : len(responses) * rows].reshape(n, len(responses), rows)
-    if system.correlated > 1:
-        noise[:, : system.correlated] = parameters.correlation @ noise[:, : system.correlated]
-    by_group = parameters.random @ normal[:, len(responses) * rows :].reshape(n, len(system.random), count)
-    known = dict(values)
-    for equation, span in system.spans():
-        columns = system.expand(design.matrix(known))
-        for own in range(span.start, span.stop):
-            mean = linear_predictor(system, parameters.coef, columns, own)
-            for effect, term in enumerate(system.random):
-                if groups is not None and system.response_of[term] == own:
-                    mean = mean + by_group[:, effect, groups.codes] * columns[..., system.column_of[term], :]
-            known[responses[own]] = _observe(equation.family, mean, parameters.sigma[own] * noise[:, own])
-    return np.stack([known[name] for name in responses], axis=-1)
-
-
-def linear_predictor(system: System, coef: Floats, columns: Floats, response: int) -> Floats:
-    return np.append(coef, 0)[system.position[response]] @ columns
-
-
-def inverse_link(family: str, eta: Floats) -> Floats:
-    return eta if family == "gaussian" else special.expit(eta) if family == "logit" else special.ndtr(eta)
-
-
-def _observe(family: str, eta: Floats, normal: Floats) -> Floats:
-    return eta + normal if family == "gaussian" else 1.0 * (inverse_link("probit", normal) < inverse_link(family, eta))
 
 
 def _optional_values(params: Params, key: str, names: Sequence[str], least: float = -np.inf) -> Floats:

@@ -1,7 +1,8 @@
-"""Named columns to numbered variables, and the equations that the roles imply."""
+"""Named columns to numbered variables."""
 
+import copy
 from collections.abc import Collection, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pandas as pd
@@ -9,9 +10,12 @@ from numpy.typing import NDArray
 
 from jaxmix.data.columns import factor, numeric, recode
 from jaxmix.errors import DataError, ModelError, SizeLimitError, listed, suggestion
+from jaxmix.mediation.design import structure
+from jaxmix.mediation.design.groups import Groups, Layout, check_supported, layout_of, pair_rows
+from jaxmix.mediation.design.reading import around_gaps
 from jaxmix.mediation.design.roles import Roles
-from jaxmix.mediation.equations.system import Equation, System
-from jaxmix.numerics.arrays import Floats, Ints
+from jaxmix.mediation.equations.system import System
+from jaxmix.numerics.arrays import AnyArray, Floats, Ints
 
 MOST_COLUMNS = 300
 MOST_CELLS = 500_000_000
@@ -19,31 +23,19 @@ MOST_CELLS = 500_000_000
 # Group means below this share of their standard error are what rounding left of a centred column.
 CENTRED = 0.01
 
+_PARTS = ("between", "within")
+
 
 class Variable(NamedTuple):
-    """A column, or the indicator of one `level` of it; `part` is its whole, or its part within or between groups."""
+    """A column, or the indicator of one `level` of it.
+
+    `part` is its "whole", its part "within" or "between" groups, a person's "difference" between the two conditions
+    or centred "average" of them, or the "constant".
+    """
 
     column: str
     level: int | None = None
     part: str = "whole"
-
-
-class Groups:
-    """Sums and means by group, along the last axis."""
-
-    def __init__(self, codes: Ints) -> None:
-        from scipy import sparse
-
-        self.codes, self.count = codes, int(codes.max()) + 1
-        self._indicator = sparse.csr_array((np.ones(len(codes)), (codes, np.arange(len(codes)))))
-
-    def sums(self, values: Floats) -> Floats:
-        return (self._indicator @ values.reshape(-1, values.shape[-1]).T).T.reshape(*values.shape[:-1], self.count)
-
-    def means(self, values: Floats, weights: Floats | None = None) -> Floats:
-        """Give each row the mean of its group."""
-        weights = np.ones(len(self.codes)) if weights is None else weights
-        return (self.sums(values * weights) / np.maximum(self.sums(weights), 1))[..., self.codes]
 
 
 class Design:
@@ -51,6 +43,8 @@ class Design:
 
     `levels` has the levels of each categorical predictor, and `values` every predictor's numbers or level codes.
     The control comes first among the exposure's levels, so that the equations compare what the effects do.
+    In the two-condition design, the variables have an entry for each of the `pairs` of rows, and the constant stands
+    for the exposure.
     """
 
     def __init__(
@@ -61,48 +55,54 @@ class Design:
         responses: Floats | None,
         x_values: Any,
     ) -> None:
-        self.roles = roles
+        self.roles, self._types = roles, frame.dtypes.to_dict()
+        self.groups = None if roles.grouping is None else Groups(factor(frame[roles.grouping]).codes)
         self.levels = {name: _levels(frame[name]) for name in roles.predictors if name in categorical}
+        self.layout = layout_of(roles, self.groups, self.encode(roles.x, frame[roles.x]))
+        if self.layout is Layout.PAIRS:
+            self.levels[roles.x] = _levels(frame[roles.x])
         if roles.x in self.levels:
             levels, control = self.levels[roles.x], self.compared_levels(x_values)[0]
             self.levels[roles.x] = levels[[control, *(code for code in range(len(levels)) if code != control)]]
-        self._types = frame.dtypes.to_dict()
         self.values = {name: self.encode(name, frame[name]) for name in roles.predictors}
-        self.groups = None if roles.group is None else Groups(factor(frame[roles.group]).codes)
         self._check_size(len(frame))
-        if self.groups is not None and len(self._coded(roles.x)) > 1:
-            raise ModelError(
-                f"A multilevel model is not supported with an exposure of more than two levels, as '{roles.x}' has. "
-                "Keep the rows of two levels at a time."
-            )
-        covariates = [variable for name in roles.covariates for variable in self._coded(name)]
-        self.exposure, mediators = self._coded(roles.x), [Variable(name) for name in roles.m]
-        self.moderator = [] if roles.moderator is None else self._coded(roles.moderator)
-        self.mediator_means: list[Variable] = []
-        if self.groups is not None and roles.separate:
-            known = {**self.values, **({} if responses is None else {roles.m[0]: responses[:, 0]})}
-            between = [part for part in self._split(self.exposure, known) if part.part == "between"]
-            self.mediator_means = [part for part in self._split(mediators, known) if part.part == "between"]
-            covariates = [*between, *self._split(covariates, known)]
-            self.exposure, mediators = ([v._replace(part="within") for v in vs] for vs in (self.exposure, mediators))
-        self.mediators = mediators
-        own = [*self.exposure, *self.moderator, *map(Variable, roles.responses), *mediators, *self.mediator_means]
-        self.variables = [Variable("Intercept", part="constant"), *dict.fromkeys([*own, *covariates])]
-        self.system = self._equations(covariates)
+        check_supported(roles, self.layout, len(self.levels.get(roles.x, ())))
+        self.pairs: Ints | None = None
+        if self.layout is Layout.PAIRS and self.groups is not None:
+            self.pairs = pair_rows(roles, self.groups, self.values[roles.x])
+        known = {**self.values, **({} if responses is None else dict(zip(roles.responses, responses.T, strict=True)))}
+        self.variables = [Variable("Intercept", part="constant")]
+        self.columns = self._number_variables(known)
+        self.system = structure.equations_of(roles, self.layout, self.columns)
+        if self.layout is Layout.LATENT:
+            self.system = structure.with_latent_means(self.system, roles, self.columns, self._varying(known))
+        if roles.missing == "fiml":
+            self.system = self._with_gaps([name for name, values in self.values.items() if np.isnan(values).any()])
         singles = [self._name(variable) for variable in self.variables]
+        if self.pairs is not None:
+            singles[0] = self._name(Variable(roles.x, 1)) if roles.x in categorical else roles.x
         self.names = [*singles, *(f"{singles[i]}:{singles[j]}" for i, j in self.system.products)]
         terms = [self.names[column] for column in set(self.system.column_of)]
         if len(set(terms)) < len(terms):
             twice = next(name for name in terms if terms.count(name) > 1)
             raise DataError(f"Two terms of the model would be called '{twice}'. Rename that column.")
 
-    def index(self, variables: list[Variable]) -> list[int]:
-        """The column numbers of some variables."""
-        return [self.variables.index(variable) for variable in variables]
+    def allowing_gaps(self, predictors: Collection[str]) -> Self:
+        """The same design, in which these predictors may be missing too."""
+        wider = copy.copy(self)
+        wider.system = self._with_gaps([*predictors, *(self.variables[own].column for own in self.system.incomplete)])
+        return wider
 
-    def terms(self, response: int) -> list[str]:
-        """The names of one response's predictors."""
-        return [self.names[column] for column in self.system.column_of[self.system.response_of == response]]
+    def terms(self, response: int, system: System | None = None) -> list[str]:
+        """The names of one response's predictors, in the model's own system or in another over its columns."""
+        system = system or self.system
+        return [self.names[column] for column in system.column_of[system.response_of == response]]
+
+    def term_of(self, variable: int) -> str:
+        """The name that a variable shares with the other levels of its column."""
+        own = self.variables[variable]
+        split = own.part == "between" and own._replace(part="within") in self.variables
+        return f"mean({own.column})" if split or own.part == "average" else own.column
 
     def level_code(self, column: str, value: Any, argument: str) -> int:
         """The place among a column's levels of a value that the option `argument` gave."""
@@ -127,30 +127,114 @@ class Design:
         """Values that the user names for a column of dates or durations, as the numbers that stand for them."""
         return self.encode(name, pd.Series(given, name=name)) if self._types[name].kind in "Mm" else given
 
+    def as_given(self, name: str, values: Floats) -> pd.Index:
+        """Numbers as what they stand for in a column, which may be dates or durations."""
+        if (kind := self._types[name].kind) not in "Mm":
+            return pd.Index(values, name=name)
+        return (pd.to_datetime if kind == "M" else pd.to_timedelta)(np.rint(values * 86400), unit="s").rename(name)
+
     def shown(self, name: str, value: float, digits: int) -> str:
         """Write a number as what it stands for in a column, which may be a date or a duration."""
-        if (kind := self._types[name].kind) not in "Mm":
-            return f"{value:.{digits}g}"
-        seconds = round(value * 86400)
-        return str(pd.Timestamp(seconds, unit="s") if kind == "M" else pd.Timedelta(seconds=seconds))
+        is_number = self._types[name].kind not in "Mm"
+        return f"{value:.{digits}g}" if is_number else str(self.as_given(name, np.array([value]))[0])
 
     def encode(self, name: str, column: pd.Series) -> NDArray[Any]:
-        """A predictor's numbers, or the codes of its levels."""
-        return (
-            recode(column, self.levels[name]).codes if name in self.levels else numeric(column, self._types.get(name))
-        )
+        """A predictor's numbers, or the codes of its levels. NaN is a missing value."""
+        if name in self.levels:
+            return around_gaps(lambda known: recode(known, self.levels[name]).codes, column)
+        return around_gaps(lambda known: numeric(known, self._types.get(name)), column)
+
+    def separately(
+        self, values: Mapping[str, NDArray[Any]], weights: Floats | None = None, groups: Groups | None = None
+    ) -> list[Any]:
+        """The variables, each of the shape of its column's values. One whose column `values` lacks is zero."""
+        parts = (self._compute(v, values, weights, groups) if v.column in values else 0.0 for v in self.variables[1:])
+        return [1.0, *parts]
 
     def matrix(
         self, values: Mapping[str, NDArray[Any]], weights: Floats | None = None, groups: Groups | None = None
     ) -> Floats:
-        """Stack the variables to the shape (..., variables, rows). A column that `values` lacks is zero."""
-        shape = np.broadcast_shapes(*(value.shape for value in values.values()))
-        matrix = np.zeros((*shape[:-1], len(self.variables), shape[-1]))
-        matrix[..., 0, :] = 1
-        for index, variable in enumerate(self.variables[1:], 1):
-            if variable.column in values:
-                matrix[..., index, :] = _compute(variable, values, weights, groups or self.groups)
+        """Stack the variables to the shape (..., variables, rows)."""
+        variables = self.separately(values, weights, groups)
+        shape = np.broadcast_shapes(*map(np.shape, variables), () if self.pairs is None else self.pairs.shape[1:])
+        matrix = np.empty((*shape[:-1], len(variables), shape[-1]))
+        for index, variable in enumerate(variables):
+            matrix[..., index, :] = variable
         return matrix
+
+    def _compute(
+        self, variable: Variable, values: Mapping[str, NDArray[Any]], weights: Floats | None, groups: Groups | None
+    ) -> Floats:
+        whole = coded(values[variable.column], variable.level)
+        if variable.part == "whole":
+            return whole
+        if self.pairs is not None:
+            control, treated = whole[..., self.pairs[0]], whole[..., self.pairs[1]]
+            average = (control + treated) / 2
+            return treated - control if variable.part == "difference" else average - average.mean(-1, keepdims=True)
+        groups = groups or self.groups
+        assert groups is not None
+        # Centring first keeps the digits of a column with a large constant part.
+        first = whole[..., :1]
+        means = groups.means(whole - first, weights)
+        return means + first if variable.part == "between" else whole - first - means
+
+    def _number_variables(self, known: Mapping[str, NDArray[Any]]) -> structure.Columns:
+        """Decide which parts of each column are variables, and add them to `variables`."""
+        roles = self.roles
+        exposure, responses = self._coded(roles.x), [Variable(name) for name in roles.responses]
+        moderators = {name: self._coded(name) for name in roles.moderators}
+        covariates = {name: self._coded(name) for name in roles.covariates}
+        mediators, means, within = responses[:-1], [], {}
+        if self.layout is Layout.PAIRS:
+            self._check_level(roles.covariates, known, True, "so it cancels from the differences. Leave it out")
+            exposure, means = self.variables[:1], _as("average", mediators)
+            responses, mediators = _as("difference", responses), _as("difference", mediators)
+            covariates = {name: _as("difference", own) for name, own in covariates.items()}
+        elif self.layout is Layout.LATENT:
+            self._check_level(
+                roles.moderators, known, False, "but it must be measured on the groups, like the exposure"
+            )
+            self._check_level(roles.group_level, known, False, "although group_level names it")
+            split = {name: self._split(own, known) for name, own in covariates.items()}
+            covariates, within = ({name: _only(part, own) for name, own in split.items()} for part in _PARTS)
+        elif self.layout is Layout.SLOPES and roles.separate:
+            covariates = {name: self._split(own, known) for name, own in covariates.items()}
+            covariates = {roles.x: _only("between", self._split(exposure, known)), **covariates}
+            means = _only("between", self._split(mediators, known))
+            exposure, mediators = _as("within", exposure), _as("within", mediators)
+
+        def number(variables: list[Variable]) -> list[int]:
+            self.variables += [variable for variable in variables if variable not in self.variables]
+            return [self.variables.index(variable) for variable in variables]
+
+        x, w = number(exposure), {name: number(own) for name, own in moderators.items()}
+        lists = [number(own) for own in (responses, mediators, means)]
+        tables = [{name: number(own) for name, own in table.items()} for table in (covariates, within)]
+        return structure.Columns(len(self.variables), x, lists[0], lists[1], lists[2], w, tables[0], tables[1])
+
+    def _check_level(self, names: Collection[str], known: Mapping[str, Any], within: bool, remark: str) -> None:
+        for name in names:
+            if self.groups is not None and name in known and self.groups.vary(known[name]) != within:
+                fact = "is constant within every" if within else "varies within a"
+                raise DataError(f"'{name}' {fact} '{self.roles.group}', {remark}.")
+
+    def _varying(self, known: Mapping[str, NDArray[Any]]) -> list[int]:
+        """The responses that vary within groups."""
+        roles, groups = self.roles, self.groups
+        assert groups is not None
+        found = [
+            groups.vary(known[name]) if name in known else name not in roles.group_level for name in roles.responses
+        ]
+        if not any(found):
+            raise DataError(f"No response varies within '{roles.group}'. Analyse one row for each, without group=.")
+        return np.flatnonzero(found).tolist()
+
+    def _with_gaps(self, predictors: Collection[str]) -> System:
+        names = {*predictors, *self.roles.responses}
+        return structure.with_gaps(
+            self.system, [own for own, v in enumerate(self.variables) if own and v.column in names]
+        )
 
     def _coded(self, name: str) -> list[Variable]:
         if name not in self.levels:
@@ -161,7 +245,7 @@ class Design:
         name = variable.column
         name += "" if variable.level is None else f"[T.{self.levels[name][variable.level]}]"
         split = variable.part == "between" and variable._replace(part="within") in self.variables
-        return f"mean({name})" if split else name
+        return f"mean({name})" if split or variable.part == "average" else name
 
     def _split(self, variables: list[Variable], known: Mapping[str, NDArray[Any]]) -> list[Variable]:
         """The parts within and between groups that vary. Both do in a column that is not yet known."""
@@ -172,41 +256,15 @@ class Design:
             if variable.column not in known:
                 parts += [within, between]
                 continue
-            inner, outer = (_compute(part, known, None, self.groups).std() for part in (within, between))
+            inner, outer = (self._compute(part, known, None, None).std() for part in (within, between))
             has_between = outer > CENTRED * inner * np.sqrt(self.groups.count / len(self.groups.codes))
             parts += [within] * (not has_between or bool(inner > 1e-9 * outer)) + [between] * bool(has_between)
         return parts
 
-    def _equations(self, covariate_variables: list[Variable]) -> System:
-        roles = self.roles
-        x, w, m = self.index(self.exposure), self.index(self.moderator), self.index(self.mediators)
-        covariates, responses = self.index(covariate_variables), self.index(list(map(Variable, roles.responses)))
-        products: dict[tuple[int, int], int] = {}
-
-        def times(left: list[int], right: list[int]) -> list[int]:
-            return [products.setdefault((i, j), len(self.variables) + len(products)) for j in right for i in left]
-
-        def predictors(paths: Mapping[str, list[int]], extra: list[int]) -> tuple[int, ...]:
-            causes = [column for columns in paths.values() for column in columns]
-            moderated = [column for path in paths if path in roles.moderated for column in times(paths[path], w)]
-            return (0, *causes, *(w if moderated else []), *moderated, *extra, *covariates)
-
-        sets = [(column,) for column in responses[:-1]] if roles.serial else [tuple(responses[:-1])]
-        equations = [
-            Equation(own, predictors({"a": x, "d": m[:j]}, []), roles.mediator_family) for j, own in enumerate(sets)
-        ]
-        extra = [*(times(x, m) if roles.interaction else []), *self.index(self.mediator_means)]
-        equations.append(Equation((responses[-1],), predictors({"direct": x, "b": m}, extra), roles.family))
-        first = len(equations[0].predictors)
-        # Beside the mediator's group mean, a correlation of the two intercepts would not be identified.
-        blocks = () if self.groups is None else (3, 1, 1) if roles.separate else (5,)
-        random = (1, first + 2, first + 1, 0, first) if blocks else ()
-        return System(tuple(equations), len(self.variables), tuple(products), tuple(covariates), random, blocks)
-
     def _check_size(self, rows: int) -> None:
         sizes = {name: len(self.levels[name]) - 1 if name in self.levels else 1 for name in self.roles.predictors}
         x, m = sizes[self.roles.x], len(self.roles.m)
-        width = sum(sizes.values()) + m + (x + m) * sizes.get(self.roles.moderator or "", 0)
+        width = sum(sizes.values()) + m + (x + m) * sum(sizes[name] for name in self.roles.moderators)
         width += x * m * self.roles.interaction
         if width > MOST_COLUMNS or width * rows > MOST_CELLS:
             widest = max(sizes, key=lambda name: sizes[name])
@@ -218,21 +276,22 @@ class Design:
 
 
 def _levels(column: pd.Series) -> pd.Index:
-    levels = factor(column).levels
+    levels = factor(column.dropna() if column.hasnans else column).levels
     if len(levels) < 2:
         raise DataError(f"Column '{column.name}' is constant: it has the single level {listed(levels)}.")
     return levels
 
 
-def _compute(
-    variable: Variable, values: Mapping[str, NDArray[Any]], weights: Floats | None, groups: Groups | None
-) -> Floats:
-    whole = values[variable.column]
-    whole = whole if variable.level is None else (whole == variable.level).astype(float)
-    if variable.part == "whole":
-        return whole
-    assert groups is not None
-    # Centring first keeps the digits of a column with a large constant part.
-    first = whole[..., :1]
-    means = groups.means(whole - first, weights)
-    return means + first if variable.part == "between" else whole - first - means
+def coded(values: AnyArray, level: int | None) -> AnyArray:
+    """A column as it is, or the indicator of one of its levels. A gap stays one."""
+    if level is None:
+        return values
+    return 1.0 * (values == level) if values.dtype.kind != "f" else (values == level) + 0 * values
+
+
+def _as(part: str, variables: list[Variable]) -> list[Variable]:
+    return [variable._replace(part=part) for variable in variables]
+
+
+def _only(part: str, variables: list[Variable]) -> list[Variable]:
+    return [variable for variable in variables if variable.part == part]

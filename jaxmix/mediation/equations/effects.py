@@ -7,8 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxmix.mediation.equations.likelihood import Parameters, Sample, coefficient_matrix
-from jaxmix.mediation.equations.system import System
+from jaxmix.mediation.equations.likelihood import times
+from jaxmix.mediation.equations.records import Parameters, Sample, coefficient_matrix
+from jaxmix.mediation.equations.system import DISCRETE, System
 
 # Monahan and Stefanski's normal scale mixture: expit(η) = Σ p Φ(sη), to within 3e-9.
 _MIXTURE = (
@@ -22,6 +23,8 @@ _MIXTURE = (
     (0.001449567805354, 0.238212616409306),
 )
 _LEAST_SHIFT = 1e-7
+_MOST_COUNTS = 20_000
+_NEGLIGIBLE = 1e-11
 
 
 class Scenarios(NamedTuple):
@@ -44,9 +47,15 @@ def chains_of(mediators: int, serial: bool) -> list[tuple[int, ...]]:
     return chains if mediators > 1 else []
 
 
+def sums_over_counts(system: System) -> bool:
+    """Whether a count mediator acts on a binary outcome."""
+    first, last = (DISCRETE.get(system.families[own]) for own in (0, -1))
+    return first is not None and last is not None and last.bounded and not first.bounded
+
+
 def effects(system: System, parameters: Parameters, sample: Sample, scenarios: Scenarios) -> Array:
     """Return the named effects, averaged over the sample's covariates."""
-    return jnp.sum(scenarios.readout * decompose(system, parameters, sample, scenarios.columns).reshape(-1), axis=-1)
+    return times(scenarios.readout, decompose(system, parameters, sample, scenarios.columns).reshape(-1))
 
 
 def decompose(system: System, parameters: Parameters, sample: Sample, columns: Array) -> Array:
@@ -60,8 +69,9 @@ def decompose(system: System, parameters: Parameters, sample: Sample, columns: A
     offsets, weights = _covariate_part(system, coef, sample)
     # Axes: scenario, exposure, response, and then rows for the constants and mediators for the slopes.
     constants, slopes = parts[..., :1] + offsets, parts[..., 1:]
-    if system.equations[0].binary:
-        means, paths = _means_with_binary_mediator(system, constants, slopes, weights), parts[:, 0, 0, :0]
+    if len(system.responses) > 1 and system.equations[0].discrete:
+        means = jnp.sum(weights * _means_with_discrete_mediator(system, parameters, constants, slopes), axis=-1)
+        paths = parts[:, 0, 0, :0]
     else:
         shifts = parts[:, 1, :-1, 0] - parts[:, 0, :-1, 0]
         means, paths = _means_with_gaussian_mediators(system, parameters, constants, slopes, shifts, weights)
@@ -75,6 +85,8 @@ def mean_response(family: str, eta: Array, variance: Array | None = None) -> Arr
     if family == "logit" and variance is None:
         return jax.nn.sigmoid(eta)
     spread = 0.0 if variance is None else variance
+    if not DISCRETE[family].bounded:
+        return jnp.exp(eta + spread / 2)
     mixture = _MIXTURE if family == "logit" else ((1.0, 1.0),)
     terms = [p * jax.lax.erfc(eta * (-s / jnp.sqrt(2 + 2 * s**2 * spread))) for p, s in mixture]
     return 0.5 * sum(terms[1:], terms[0])
@@ -83,17 +95,49 @@ def mean_response(family: str, eta: Array, variance: Array | None = None) -> Arr
 def _covariate_part(system: System, coef: Array, sample: Sample) -> tuple[Array, Array]:
     """The covariates' share of each linear predictor, of shape (responses, rows), and the weights of those rows."""
     own = coef * np.isin(np.arange(system.width), system.covariates)
-    if system.binary and system.covariates:
+    if system.discrete and system.covariates:
         return own @ sample.columns, sample.weights / sample.gram[0, 0]
     return jnp.sum(own * sample.gram[0], axis=-1, keepdims=True) / sample.gram[0, 0], jnp.ones(1)
 
 
-def _means_with_binary_mediator(system: System, constants: Array, slopes: Array, weights: Array) -> Array:
-    """μ(t, s) = mean of P(M = 1 | s) E(Y | t, 1) + P(M = 0 | s) E(Y | t, 0)."""
-    chance = mean_response(system.families[0], constants[:, None, :, 0])
-    without = mean_response(system.families[1], constants[:, :, None, 1])
-    present = mean_response(system.families[1], constants[:, :, None, 1] + slopes[:, :, None, 1])
-    return jnp.sum(weights * (without + chance * (present - without)), axis=-1)
+def _means_with_discrete_mediator(system: System, parameters: Parameters, constants: Array, slopes: Array) -> Array:
+    """Each row's μ(t, s) = Σₖ P(M = k | s) g(η(t) + b(t) k), for the outcome's inverse link g."""
+    (mediator, outcome), alpha = system.families, parameters.sigma[0] ** 2
+    mean = mean_response(mediator, constants[:, None, :, 0])
+    eta, b = constants[:, :, None, 1], slopes[:, :, None, 1]
+    if outcome == "gaussian" or DISCRETE[mediator].bounded:
+        without = mean_response(outcome, eta)
+        return without + mean * (mean_response(outcome, eta + b) - without)
+
+    def log_generating(t: Array) -> Array:
+        """log E tᴹ at 1 + t. That of the negative binomial is infinite, and here NaN, past a limit."""
+        return -jnp.log1p(-alpha * mean * t) / alpha if DISCRETE[mediator].dispersion else mean * t
+
+    if not sums_over_counts(system):
+        return jnp.exp(eta + log_generating(jnp.expm1(b)))
+    spread = alpha if DISCRETE[mediator].dispersion else 0.0
+    return _sum_over_counts(outcome, eta, b, log_generating(-jnp.ones(())), mean / (1 + spread * mean), spread)
+
+
+def _sum_over_counts(family: str, eta: Array, b: Array, log_zero: Array, ratio: Array, alpha: Any) -> Array:
+    """E g(η + bM) = g(η) + Σₖ P(M > k) (g(η + bk + b) − g(η + bk)), summed until the rest is negligible.
+
+    log P(M = 0) is given, and P(M = k + 1) = P(M = k) ratio (1 + αk) / (k + 1).
+    """
+
+    def add(state: Any) -> Any:
+        k, log_mass, above, last, total = state
+        following = mean_response(family, eta + b * (k + 1))
+        log_mass += jnp.log(ratio) + jnp.log((1 + alpha * k) / (k + 1))
+        return k + 1, log_mass, above - jnp.exp(log_mass), following, total + above * (following - last)
+
+    def is_open(state: tuple[Array, ...]) -> Array:
+        return jnp.any(state[2] * jnp.abs((b > 0) - state[3]) > _NEGLIGIBLE)
+
+    first = mean_response(family, eta)
+    start = (jnp.zeros(()), log_zero, -jnp.expm1(log_zero), first, first + 0 * log_zero)
+    end = jax.lax.while_loop(lambda state: is_open(state) & (state[0] < _MOST_COUNTS), add, start)
+    return jnp.where(is_open(end), jnp.nan, end[-1])
 
 
 def _means_with_gaussian_mediators(
@@ -101,7 +145,7 @@ def _means_with_gaussian_mediators(
 ) -> tuple[Array, Array]:
     """The outcome's linear predictor is normal, and treating the mediators shifts it by the sum of the path products.
 
-    On the probability scale the paths share the indirect effect in proportion to their products.
+    On the scale of a probability or a count, the paths share the indirect effect in proportion to their products.
     """
     count, family = len(system.responses) - 1, system.families[-1]
     untreated, reach, through = constants[:, 0, :-1], slopes[:, :, -1], shifts

@@ -1,66 +1,42 @@
 """The joint log-likelihood of the mediators and the outcome, as a pure function."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxmix.distributions.families import Family
+from jaxmix.mediation.equations import patterns
+from jaxmix.mediation.equations.records import Parameters, Sample, auxiliary_of, coefficient_matrix, residual_matrix
 from jaxmix.mediation.equations.system import System, runs
 from jaxmix.numerics import lanes
 from jaxmix.numerics.linalg import inverse_and_logdet, matmul, transpose
 from jaxmix.numerics.precision import pure
 
-# The normal distribution function underflows beyond this.
-_FARTHEST_PROBIT = 37.0
 _LARGEST_FUSED = 1024
-
-
-class Parameters(NamedTuple):
-    """A model's parameters, or draws of them along leading axes.
-
-    `coef` follows `System.column_of`. `sigma` has a residual standard deviation for each response, 1 for a binary
-    one. `correlation` is a factor C of the correlation matrix CC' of the first equation's residuals, and `random`
-    a factor L of the covariance LL' of the group effects, of shape (0, 0) in a single-level model.
-    """
-
-    coef: Any
-    sigma: Any
-    correlation: Any
-    random: Any
-
-
-class Sample(NamedTuple):
-    """What the likelihood needs of the data. With V the matrix of all columns, `gram` is V'V.
-
-    Only a binary response needs the `columns`, of shape (columns, rows), and the `weights` of the rows. Only a
-    multilevel model needs `by_group`, each group's Z'V for the columns Z of `System.random`, of shape
-    (5, columns, groups). Rows of zero weight and groups of zeros are padding.
-    """
-
-    gram: Any
-    columns: Any = None
-    weights: Any = None
-    by_group: Any = None
 
 
 @pure
 def loglik(system: System, parameters: Parameters, sample: Sample) -> Array:
-    """Return log p(mediators, outcome | exposure, moderator, covariates), with any group effects integrated out.
+    """Return log p(mediators, outcome | predictors), with group effects and missing values integrated out.
 
     A Gaussian equation with residuals E and their covariance Σ gives −(n log det 2πΣ + tr Σ⁻¹E'E) / 2, whose cost
-    does not depend on n. A binary one gives the sum of log F(±η).
+    does not depend on n. A discrete one gives the sum of its rows' log densities.
     """
-    coef = coefficient_matrix(system, parameters.coef)
-    residual = np.eye(system.width)[list(system.responses)] - coef
-    scaled = residual / parameters.sigma[:, None]
+    if system.incomplete:
+        return patterns.observed_loglik(system, parameters, sample)
+    if system.latent:
+        within = loglik(*auxiliary_of(system, parameters), Sample(sample.within))
+        return within + patterns.loglik_of_means(system, parameters, sample)
+    scaled = residual_matrix(system, parameters.coef) / parameters.sigma[:, None]
     projected = times(sample.gram, scaled)
     n, total = sample.gram[0, 0], jnp.zeros(())
     for equation, own in system.spans():
-        if equation.binary:
-            signed = (2 * sample.columns[equation.responses[0]] - 1) * (coef[own.start] @ sample.columns)
-            total += jnp.sum(sample.weights * log_cdf(equation.family, signed))
+        if equation.discrete:
+            eta = coefficient_matrix(system, parameters.coef)[own.start] @ sample.columns
+            y, alpha = sample.columns[equation.responses[0]], parameters.sigma[own.start] ** 2
+            total += jnp.sum(sample.weights * log_density(equation.distribution, y, eta, alpha))
             continue
         cross = jnp.sum(projected[own, None, :] * scaled[own], axis=-1)
         logdet = jnp.sum(np.log(2 * np.pi) + 2 * jnp.log(parameters.sigma[own]))
@@ -73,21 +49,17 @@ def loglik(system: System, parameters: Parameters, sample: Sample) -> Array:
     return total
 
 
-def coefficient_matrix(system: System, coef: Array) -> Array:
-    """Spread the coefficients over a matrix of shape (responses, columns)."""
-    return jnp.concatenate([coef, jnp.zeros(1)])[system.position]
+def log_density(family: Family, y: Array, eta: Array, alpha: Array) -> Array:
+    """Of each row's count, or of its one trial."""
+    one = jnp.ones(())
+    density = family.log_density(y, one, mean=eta, **family.others(alpha))
+    density += family.dispersion.term(y, alpha) if family.dispersion else 0.0
+    return density if family.bounded else density + family.constant(y, one)
 
 
 def times(matrix: Any, vectors: Array) -> Array:
     """Multiply the vectors along the last axis. XLA fuses a small sum, but under `vmap` would store a large one."""
     return jnp.sum(vectors[..., None, :] * matrix, axis=-1) if matrix.size <= _LARGEST_FUSED else vectors @ matrix.T
-
-
-def log_cdf(family: str, eta: Array) -> Array:
-    """Return log F(η) for the logistic or the normal distribution function."""
-    if family == "logit":
-        return jax.nn.log_sigmoid(eta)
-    return jnp.log(0.5 * jax.lax.erfc(-jnp.maximum(eta, -_FARTHEST_PROBIT) / np.sqrt(2)))
 
 
 def _gain_from_groups(system: System, parameters: Parameters, scaled: Array, by_group: Array) -> Array:

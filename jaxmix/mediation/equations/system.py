@@ -3,16 +3,23 @@
 Nothing here has a name or a unit, so models of one shape share their compiled code.
 """
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
-from jaxmix.numerics.arrays import Floats, Ints
+from jaxmix.distributions.families import Family, find_family
+from jaxmix.numerics.arrays import AnyArray, Ints, namespace
 
-FAMILIES = ("gaussian", "logit", "probit")
+DISCRETE = {
+    "logit": find_family("binomial", "logit"),
+    "probit": find_family("binomial", "probit"),
+    "poisson": find_family("poisson"),
+    "negative_binomial": find_family("negative_binomial"),
+}
+FAMILIES = ("gaussian", *DISCRETE)
 RANDOM_EFFECTS = ("a", "b", "direct", "intercept_m", "intercept_y")
 
 
@@ -24,8 +31,13 @@ class Equation(NamedTuple):
     family: str = "gaussian"
 
     @property
-    def binary(self) -> bool:
-        return self.family != "gaussian"
+    def discrete(self) -> bool:
+        """Whether the response is binary or a count."""
+        return self.family in DISCRETE
+
+    @property
+    def distribution(self) -> Family:
+        return DISCRETE[self.family]
 
 
 @dataclass(frozen=True)
@@ -33,17 +45,29 @@ class System:
     """The equations in causal order, the outcome's last.
 
     Column 0 is the constant, the columns up to `variables` are single variables, and the rest are the `products`
-    of two of them. Coefficients are laid out by response and then by predictor. In a multilevel model `random`
-    gives the positions of the coefficients that vary by group, in the order of `RANDOM_EFFECTS`, and `blocks`
-    the sizes of the runs of them that are correlated. Columns of different blocks are orthogonal within a group.
+    of two of them. Coefficients are laid out by response and then by predictor. The origin of the `uncentred`
+    variables has a meaning, so standardizing only scales them.
+
+    With slopes that vary by group, `random` gives the positions of those coefficients, in the order of
+    `RANDOM_EFFECTS`, and `blocks` the sizes of the runs of them that are correlated. Columns of different blocks are
+    orthogonal within a group.
+
+    The `incomplete` variables may be missing from a row, and those that are predictors have `auxiliary` equations of
+    their own. In a `latent` model the equations hold between the groups' true means, and the `auxiliary` ones within
+    the groups. `errors` is "model", or the sandwich "hc0", "hc3" or "cluster".
     """
 
     equations: tuple[Equation, ...]
     variables: int
     products: tuple[tuple[int, int], ...] = ()
     covariates: tuple[int, ...] = ()
+    uncentred: tuple[int, ...] = ()
     random: tuple[int, ...] = ()
     blocks: tuple[int, ...] = ()
+    incomplete: tuple[int, ...] = ()
+    latent: bool = False
+    auxiliary: "System | None" = None
+    errors: str = "model"
 
     @property
     def width(self) -> int:
@@ -65,10 +89,39 @@ class System:
         """The responses that have a residual standard deviation."""
         return np.flatnonzero([family == "gaussian" for family in self.families])
 
+    @cached_property
+    def scaled(self) -> Ints:
+        """The responses that have a σ: Gaussian ones, and negative binomial ones, whose variance is μ + σ²μ²."""
+        return np.flatnonzero([family == "gaussian" or bool(DISCRETE[family].dispersion) for family in self.families])
+
+    @cached_property
+    def may_vanish(self) -> Ints:
+        """Those of `scaled`, by their place in it, whose σ can well be zero."""
+        return np.flatnonzero(self.latent | ~np.isin(self.scaled, self.gaussian))
+
     @property
-    def binary(self) -> bool:
-        """Whether any response is binary, so that the rows cannot be reduced to their cross-products."""
-        return any(equation.binary for equation in self.equations)
+    def discrete(self) -> bool:
+        """Whether any response is binary or a count, so that the rows cannot be reduced to their cross-products."""
+        return any(equation.discrete for equation in self.equations)
+
+    @property
+    def pooled(self) -> bool:
+        """Whether the likelihood reads cross-products pooled by pattern: of missing values, or of group size."""
+        return bool(self.incomplete or self.latent)
+
+    @property
+    def needs_rows(self) -> bool:
+        return self.discrete or self.errors != "model"
+
+    @property
+    def separable(self) -> bool:
+        """Whether the equations' estimates are independent, and each one's covariance a Kronecker product."""
+        return not (self.random or self.pooled) and self.errors == "model"
+
+    @cached_property
+    def plain(self) -> "System":
+        """The same equations for complete, independent rows."""
+        return replace(self, incomplete=(), latent=False, auxiliary=None, errors="model")
 
     @property
     def correlated(self) -> int:
@@ -80,14 +133,19 @@ class System:
         return len(self.equations) > 2
 
     @cached_property
+    def sizes(self) -> Ints:
+        """The number of coefficients of each response."""
+        return np.array([len(equation.predictors) for equation in self.equations for _ in equation.responses])
+
+    @cached_property
     def column_of(self) -> Ints:
         """The column that each coefficient multiplies."""
-        return np.concatenate([np.tile(eq.predictors, len(eq.responses)) for eq in self.equations])
+        return np.array([column for eq in self.equations for _ in eq.responses for column in eq.predictors], int)
 
     @cached_property
     def response_of(self) -> Ints:
         """The response, counted from 0, that each coefficient explains."""
-        return np.cumsum(self.column_of == 0) - 1
+        return np.repeat(np.arange(len(self.sizes)), self.sizes)
 
     @cached_property
     def position(self) -> Ints:
@@ -100,22 +158,27 @@ class System:
     @property
     def npar(self) -> int:
         """The number of free parameters."""
-        pairs = self.correlated * (self.correlated - 1) // 2
-        return len(self.column_of) + len(self.gaussian) + pairs + sum(q * (q + 1) // 2 for q in self.blocks)
+        pairs = self.correlated * (self.correlated - 1) // 2 + sum(q * (q + 1) // 2 for q in self.blocks)
+        return len(self.column_of) + len(self.scaled) + pairs + (self.auxiliary.npar if self.auxiliary else 0)
+
+    def factors(self, column: int) -> tuple[int, ...]:
+        """The variables whose product a column is."""
+        return (column,) if column < self.variables else self.products[column - self.variables]
 
     def spans(self) -> Iterator[tuple[Equation, slice]]:
         """Each equation with the place of its responses among all responses."""
         sizes = [len(equation.responses) for equation in self.equations]
         return zip(self.equations, runs(sizes), strict=True)
 
-    def expand(self, variables: Floats) -> Floats:
+    def expand(self, variables: AnyArray) -> AnyArray:
         """Append the products to variables of shape (..., variables, rows)."""
         if not self.products:
             return variables
         left, right = np.transpose(self.products)
-        return np.concatenate([variables, variables[..., left, :] * variables[..., right, :]], axis=-2)
+        products = variables[..., left, :] * variables[..., right, :]
+        return namespace(variables).concatenate([variables, products], axis=-2)
 
 
-def runs(sizes: tuple[int, ...] | list[int]) -> list[slice]:
+def runs(sizes: Sequence[int]) -> list[slice]:
     """Consecutive slices of the given sizes."""
     return [slice(int(end) - size, int(end)) for size, end in zip(sizes, np.cumsum(sizes), strict=True)]

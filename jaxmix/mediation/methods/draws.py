@@ -2,21 +2,24 @@
 
 from functools import lru_cache, reduce
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from numpy.polynomial import Chebyshev, Polynomial
 from scipy import special
 
-from jaxmix.mediation.equations.estimate import Estimate, covariance_roots
-from jaxmix.mediation.equations.likelihood import Parameters
+from jaxmix.mediation.equations.estimate import covariance_roots
+from jaxmix.mediation.equations.records import Estimate, Parameters
 from jaxmix.mediation.equations.system import System, runs
 from jaxmix.numerics import lanes, streams
 from jaxmix.numerics.arrays import Floats, pad
 from jaxmix.numerics.control import unfused
+from jaxmix.numerics.linalg import cholesky
 
 _FARTHEST_NORMAL = 6.7
 _DEGREE = 32
+_JITTER = 1e-10
 
 
 @lru_cache(maxsize=4096)
@@ -48,6 +51,8 @@ def draw_parameters(
     Given the `bartlett_polynomials`, Σ ~ inverse Wishart(n − p, E'E) is drawn too. For Gaussian equations that is the
     posterior under flat priors on the coefficients and the log standard deviations.
     """
+    if not system.separable:
+        return _draw_jointly(fitted, key, first, count)
     shapes = [(len(equation.predictors), len(equation.responses)) for equation in system.equations]
     places = runs([k * (p + k * (chi is not None)) for p, k in shapes])
     normal = unfused(streams.normal(key, first, places[-1].stop, count))
@@ -67,7 +72,15 @@ def draw_parameters(
     sigmas = [jnp.sqrt(jnp.sum(root**2, axis=1)) for root in roots]
     correlation = jnp.moveaxis(roots[0] / sigmas[0][:, None], -1, 0)
     coef = fitted.parameters.coef[:, None] + jnp.concatenate(coefs)
-    return Parameters(coef.T, jnp.concatenate(sigmas).T, correlation, jnp.zeros((count, 0, 0)))
+    return Parameters(coef.T, jnp.concatenate(sigmas).T, correlation)
+
+
+def _draw_jointly(fitted: Estimate, key: Array, first: Array, count: int) -> Parameters:
+    """All the coefficients from one normal. A sandwich of few clusters is singular, and so gets a trace of noise."""
+    root = cholesky(fitted.vcov + _JITTER * jnp.diag(jnp.diagonal(fitted.vcov) + _JITTER))
+    noise = root @ unfused(streams.normal(key, first, len(root), count))
+    held = jax.tree.map(lambda values: jnp.broadcast_to(values, (count, *values.shape)), fitted.parameters)
+    return held._replace(coef=held.coef + noise.T)
 
 
 def _over_bartlett(root: Array, normal: Array, diagonal: Array) -> Array:

@@ -4,6 +4,8 @@ The draws of an effect are reduced to a *curve*: the interval's end at each of t
 interval reads the curve forwards and a p-value reads it backwards, so p < 1 − level exactly when zero is outside.
 """
 
+from typing import Any
+
 import numpy as np
 from scipy import special
 
@@ -15,11 +17,15 @@ GRID = np.r_[_TAIL, 0.5, 1 - _TAIL[::-1]]
 
 
 def percentile_curve(draws: Floats, probabilities: Floats = GRID) -> Floats:
-    """The quantiles, of shape (effects, grid), of draws of shape (draws, effects)."""
+    """The quantiles, of shape (effects, grid), of draws of shape (draws, effects). NaN is a draw that failed."""
     ordered = np.sort(np.ascontiguousarray(draws.T), axis=1)
-    place = np.broadcast_to(probabilities, (len(ordered), len(GRID))) * (len(draws) - 1)
-    below, effect = np.minimum(place.astype(int), len(draws) - 2), np.arange(len(ordered))[:, None]
-    return ordered[effect, below] + (place - below) * (ordered[effect, below + 1] - ordered[effect, below])
+    last, gappy = np.full((len(ordered), 1), len(draws) - 1), np.isnan(ordered[:, -1])
+    last[gappy, 0] = np.maximum(len(draws) - 1 - np.isnan(ordered[gappy]).sum(axis=1), 1)
+    place = np.nan_to_num(probabilities) * last
+    below = np.minimum(place.astype(int), last - 1)
+    flat = below + len(draws) * np.arange(len(ordered))[:, None]
+    low, high = ordered.take(flat), ordered.take(flat + 1)
+    return low + (place - below) * (high - low)
 
 
 def bca_curve(draws: Floats, estimate: Floats, jackknife: Floats) -> Floats:
@@ -28,23 +34,24 @@ def bca_curve(draws: Floats, estimate: Floats, jackknife: Floats) -> Floats:
     z₀ is the normal score of the estimate among the draws, and a = Σu³ / 6 (Σu²)^(3/2) for the jackknife's
     deviations u.
     """
-    share = np.mean((draws < estimate) + 0.5 * (draws == estimate), axis=0)
-    bias = special.ndtri(np.clip(share, 0.5 / len(draws), 1 - 0.5 / len(draws)))[:, None]
-    deviation = jackknife.mean(axis=0) - jackknife
+    count, kept = np.maximum(np.sum(draws == draws, axis=0), 1), jackknife == jackknife
+    share = (np.sum(draws < estimate, axis=0) + np.sum(draws <= estimate, axis=0)) / (2 * count)
+    bias = special.ndtri(np.clip(share, 0.5 / count, 1 - 0.5 / count))[:, None]
+    deviation = np.where(kept, np.sum(jackknife, axis=0, where=kept) / np.maximum(kept.sum(axis=0), 1) - jackknife, 0.0)
     deviation /= np.maximum(np.linalg.norm(deviation, axis=0), np.finfo(float).tiny)
-    acceleration = (deviation**3).sum(axis=0)[:, None] / 6
+    acceleration = (deviation * deviation * deviation).sum(axis=0)[:, None] / 6
     z = bias + special.ndtri(GRID[1:-1])
     inner = special.ndtr(bias + z / np.maximum(1 - acceleration * z, 1e-12))
     return percentile_curve(draws, np.pad(inner, ((0, 0), (1, 1)), constant_values=(0, 1)))
 
 
-def read_tests(estimate: Floats, se: Floats, curve: Floats | None, draws: int, level: float) -> Wald:
-    """The interval and p-value of each effect, from its curve or else from the normal distribution.
+def read_tests(estimate: Floats, se: Floats, curve: Floats | None, draws: int, level: float, df: Any = None) -> Wald:
+    """The interval and p-value of each effect, from its curve, or else from the normal or with `df` the t distribution.
 
     So many draws cannot show a p-value below 1 / `draws`, which is then given.
     """
     if curve is None:
-        return wald(estimate, se, None, level)
+        return wald(estimate, se, df, level)
     check_level(level)
     lower, upper = (_end(curve, (1 + sign * level) / 2) for sign in (-1, 1))
     p = np.clip(2 * np.minimum(_reach(curve), _reach(-curve[..., ::-1])), 1 / draws, 1)

@@ -8,15 +8,19 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxmix.mediation.bayes.sampler import run_chains
-from jaxmix.mediation.equations.effects import Scenarios, effects
-from jaxmix.mediation.equations.estimate import Estimate, estimate
-from jaxmix.mediation.equations.likelihood import Parameters, Sample, loglik
+from jaxmix.mediation.design.samples import in_units
+from jaxmix.mediation.design.scaling import Scaling
+from jaxmix.mediation.equations.coordinates import unpack
+from jaxmix.mediation.equations.effects import Scenarios, effects, sums_over_counts
+from jaxmix.mediation.equations.estimate import estimate
+from jaxmix.mediation.equations.likelihood import loglik
+from jaxmix.mediation.equations.records import Estimate, Parameters, Sample, Status
 from jaxmix.mediation.equations.system import System
 from jaxmix.mediation.methods.draws import draw_parameters
 from jaxmix.numerics.batching import map_lanes
 from jaxmix.numerics.compilation import compiled
 
-_BINARY_LANES = 16
+ITERATING_LANES = 16
 _MOST_FORWARD = 32
 _VALUES_AT_ONCE = 1 << 23
 
@@ -35,8 +39,9 @@ def delta(system: System, fitted: Estimate, sample: Sample, scenarios: Scenarios
         return values, values
 
     # Memory grows with the directions that are differentiated, so a large model takes the fewer.
-    differentiate = jax.jacrev if len(fitted.vcov) > max(_MOST_FORWARD, len(scenarios.readout)) else jax.jacfwd
-    jacobian, values = differentiate(named, has_aux=True)(fitted.parameters.coef)
+    # The sum over a mediator's counts is a loop of unknown length, which can only be differentiated forwards.
+    backwards = len(fitted.vcov) > max(_MOST_FORWARD, len(scenarios.readout)) and not sums_over_counts(system)
+    jacobian, values = (jax.jacrev if backwards else jax.jacfwd)(named, has_aux=True)(fitted.parameters.coef)
     return values, jacobian @ fitted.vcov @ jacobian.T
 
 
@@ -48,7 +53,7 @@ def _block(count: int, values_each: int) -> int:
 @_kernel
 def effects_of_draws(system: System, draws: Parameters, sample: Sample, scenarios: Scenarios) -> Array:
     each = scenarios.columns.size * len(system.responses) + scenarios.readout.size
-    lanes = 1 if system.binary and system.covariates else _block(len(draws.coef), each)
+    lanes = 1 if system.discrete and system.covariates else _block(len(draws.coef), each)
     return map_lanes(lambda parameters: effects(system, parameters, sample, scenarios), draws, lanes)
 
 
@@ -60,38 +65,46 @@ def draw(
     size = _block(count, 8 * system.npar)
     block = partial(draw_parameters, system, fitted, sample.gram[0, 0], key, count=size, chi=chi)
     blocks = map_lanes(block, jnp.arange(0, count, size), 1)
-    draws = Parameters(*(values.reshape(count, *values.shape[2:]) for values in blocks))
+    draws = jax.tree.map(lambda values: values.reshape(count, *values.shape[2:]), blocks)
     values = effects_of_draws(system, draws, sample, scenarios)
     return draws, values, effects(system, fitted.parameters, sample, scenarios) if chi is None else values.mean(axis=0)
 
 
-@_counted
-def fit_many(system: System, count: int, *datasets: Any) -> tuple[Any, ...]:
-    """The estimates, standard errors, log-likelihood, status and (effects, count) draws of each dataset.
-
-    `datasets` are the arguments of `draw` from `sample` on, or with a `count` of zero those of `delta`.
-    """
-
-    def one(dataset: tuple[Any, ...]) -> tuple[Any, ...]:
-        fitted = estimate(system, dataset[0])
-        if not count:
-            centre, vcov = delta(system, fitted, *dataset)
-            return centre, jnp.sqrt(jnp.diagonal(vcov)), fitted.loglik, fitted.status, None
-        _, values, centre = draw(system, count, fitted, *dataset)
-        return centre, jnp.std(values.T, axis=1, ddof=1), fitted.loglik, fitted.status, values.T
-
-    return map_lanes(one, datasets, 1 if count else _BINARY_LANES if system.binary else len(datasets[0].gram))
+def refit_one(system: System, sample: Sample, whole: Estimate, scenarios: Scenarios) -> tuple[Any, ...]:
+    """A resample's parameters, effects, status, and the standard deviations of its variables."""
+    fitted = estimate(system, sample, whole)
+    gram = (sample := fitted.completed(sample)).gram[: system.variables, : system.variables]
+    values = effects(system, fitted.parameters, sample, scenarios)
+    status = jnp.maximum(fitted.status, Status.NOT_FINITE.value * ~jnp.isfinite(values).all())
+    return fitted.parameters, values, status, jnp.sqrt(jnp.diagonal(gram) / gram[0, 0] - (gram[0] / gram[0, 0]) ** 2)
 
 
 @_kernel
-def refit(
-    system: System, grams: Array, weights: Array | None, columns: Array | None, whole: Array, scenarios: Scenarios
-) -> tuple[Parameters, Array, Array]:
-    def one(resample: tuple[Array, Array | None]) -> tuple[Parameters, Array, Array]:
-        sample = Sample(resample[0], columns, resample[1])
-        fitted = estimate(system, sample, whole)
-        values = effects(system, fitted.parameters, sample, scenarios)
-        # An empty array cannot be mapped in lanes.
-        return fitted.parameters._replace(random=None), values, fitted.status
+def refit(system: System, resamples: Sample, shared: Sample, whole: Estimate, scenarios: Scenarios) -> tuple[Any, ...]:
+    """`refit_one` for each of the `resamples`, whose fields that are None are those of the `shared` sample."""
 
-    return map_lanes(one, (grams, weights), _BINARY_LANES if system.binary else len(grams))
+    def one(own: Sample) -> tuple[Any, ...]:
+        sample = Sample(*(kept if new is None else new for new, kept in zip(own, shared, strict=True)))
+        return refit_one(system, sample, whole, scenarios)
+
+    return map_lanes(one, resamples, ITERATING_LANES if system.discrete or system.pooled else len(resamples.gram))
+
+
+@_kernel
+def pointwise_loglik(system: System, draws: Parameters, sample: Sample, scaling: Scaling) -> Array:
+    """(draws, units), for a sample that `by_unit` gave."""
+
+    def of_draw(parameters: Parameters) -> Array:
+        def of_unit(own: Sample) -> Array:
+            return in_units(system, own, scaling, loglik(system, parameters, own))
+
+        if sample.gram.ndim > 2:
+            return jax.vmap(of_unit)(sample)
+        return jax.vmap(lambda row: of_unit(sample.row(row)))(jnp.arange(len(sample.weights)))
+
+    return map_lanes(of_draw, draws, 1)
+
+
+@_kernel
+def unpack_draws(system: System, coordinates: Array) -> Parameters:
+    return jax.vmap(lambda vector: unpack(system, vector)[0])(coordinates)

@@ -1,13 +1,13 @@
-"""Refits to resampled rows: the bootstrap and the jackknife."""
+"""Refits to resampled rows, clusters or groups: the bootstrap and the jackknife."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxmix.mediation.design.samples import CrossProducts, Units
 from jaxmix.mediation.equations.effects import Scenarios
-from jaxmix.mediation.equations.estimate import Status
-from jaxmix.mediation.equations.likelihood import Parameters, Sample
+from jaxmix.mediation.equations.records import Estimate, Parameters, Sample, Status
 from jaxmix.mediation.equations.system import System
 from jaxmix.mediation.methods import kernels
 from jaxmix.numerics.arrays import Floats, Ints, pad
@@ -15,22 +15,22 @@ from jaxmix.numerics.batching import chunk_size, map_chunks
 from jaxmix.numerics.random import Seed, draw_replicates, generator
 
 _MOST_JACKKNIFE = 1024
-_MOST_PRODUCTS = 1 << 24
 
 Weigher = Callable[[int, int], Floats]
-"""Gives the row weights, of shape (count, rows), of `count` resamples from number `first` on."""
+"""Gives the units' weights, of shape (count, units), in `count` resamples from number `first` on."""
 
 
 class Refits(NamedTuple):
-    """The parameters and effects of the resamples that could be fitted, and the `Status` of all."""
+    """The parameters, effects and variables' `sd` of the resamples that could be fitted, and the `Status` of all."""
 
     parameters: Parameters
     effects: Floats
+    sd: Floats
     status: Ints
 
 
 def bootstrap_weights(rows: int, seed: Seed) -> Weigher:
-    """How often each row is drawn."""
+    """How often each row, or each other unit, is drawn."""
 
     def counts(rng: np.random.Generator, count: int) -> Floats:
         drawn = rng.integers(rows, size=(count, rows), dtype=np.int32) + rows * np.arange(count)[:, None]
@@ -47,24 +47,26 @@ def jackknife_weights(rows: int, seed: Seed) -> tuple[Weigher, int]:
 
 
 def refit(
-    system: System, columns: Floats, sample: Sample, whole: Floats, scenarios: Scenarios, weigh: Weigher, total: int
+    system: System, units: Units, sample: Sample, whole: Estimate, scenarios: Scenarios, weigh: Weigher, total: int
 ) -> Refits:
-    """Fit `total` reweightings of the rows of `columns`, starting from the `whole` sample's coefficients."""
-    width, rows = columns.shape
-    size = chunk_size(total, 8 * (3 * rows + 4 * width**2))
-    # Where they fit in memory, the rows' products give all cross-product matrices in one multiplication.
-    products = (columns[:, None] * columns).reshape(-1, rows).T if rows * width**2 <= _MOST_PRODUCTS else None
+    """Fit `total` reweightings of the units, starting from the `whole` sample's estimates."""
+    (width, rows), patterns = units.columns.shape, sample.pooled.shape[-1] if system.pooled else 1
+    size = chunk_size(total, 8 * (3 * rows + (3 + patterns) * width**2))
+    products = CrossProducts(units.columns, units.of_row, units.pattern, patterns)
+    if units.deviations is not None and units.groups is not None:
+        within = CrossProducts(units.deviations, units.groups.codes)
+    shared = Sample(None, sample.columns if system.discrete else None, patterns=sample.patterns)
 
-    def work(chunk: slice) -> tuple[Parameters, Floats, Ints]:
+    def work(chunk: slice) -> tuple[Any, ...]:
         weights = weigh(chunk.start, size)
-        if products is None:
-            grams = np.stack([(columns * own) @ columns.T for own in weights])
-        else:
-            grams = (weights @ products).reshape(size, width, width)
-        padded = pad(weights, size, sample.columns.shape[1]) if system.binary else None
-        return kernels.refit(system, grams, padded, sample.columns, whole, scenarios)
+        own = Sample(products(weights))
+        if system.pooled:
+            own = Sample(own.gram.sum(axis=-1), pooled=own.gram, within=within(weights) if system.latent else None)
+        if system.discrete:
+            by_row = weights if units.of_row is None else weights[:, units.of_row]
+            own = own._replace(weights=pad(by_row, size, len(sample.weights)))
+        return kernels.refit(system, own, shared, whole, scenarios)
 
-    parameters, effects, status = map_chunks(work, total, size)
+    parameters, effects, status, sd = map_chunks(work, total, size)
     good = status == Status.CONVERGED
-    kept = Parameters._make([*(values[good] for values in parameters[:3]), np.zeros((good.sum(), 0, 0))])
-    return Refits(kept, effects[good], status)
+    return Refits(parameters.at(good), effects[good], sd[good], status)

@@ -1,4 +1,4 @@
-"""The path diagram, and plots of the draws and of a sensitivity analysis."""
+"""The path diagram, and plots of the draws, of conditional effects and of the checks."""
 
 from typing import Any
 
@@ -7,12 +7,17 @@ import pandas as pd
 from matplotlib.figure import Figure
 from matplotlib.patches import FancyArrowPatch
 
+from jaxmix.mediation.design.variables import Variable
+from jaxmix.mediation.equations.system import DISCRETE
 from jaxmix.mediation.results.tables import Tables
+from jaxmix.numerics.arrays import Floats
 from jaxmix.results.lettering import width_of, wrapped
 from jaxmix.results.plots import COLOURS, GREY, figure, panels
 
 _MOST_PANELS = 12
 _MOST_CAPTIONED = 6
+_MOST_REPLICATES = 50
+_POINTS_OF_A_CURVE = 300
 _WIDEST_NAME = 1.9
 _LINE = 0.16
 _MARGIN = 0.07
@@ -75,13 +80,18 @@ def _arrows(fit: Tables) -> dict[tuple[str, str], tuple[str, bool]]:
     design, roles = fit.model.design, fit.model.roles
     system = design.system
     arrows: dict[tuple[str, str], tuple[str, bool]] = {}
-    for (_, row), own, column in zip(fit.equations().iterrows(), system.response_of, system.column_of, strict=True):
-        factors = system.products[column - system.variables] if column >= system.variables else (column,)
+    own_equations = fit.equations().head(len(system.column_of))
+    for (_, row), own, column in zip(own_equations.iterrows(), system.response_of, system.column_of, strict=True):
+        factors = system.factors(column)
         variables = [design.variables[index] for index in factors]
+        if design.pairs is not None and not column:
+            variables = [Variable(roles.x)]
         cause = variables[-1] if variables[-1].column in roles.m else variables[0]
-        if cause.column not in (roles.x, *roles.m) or cause.part == "between":
+        if cause.column not in (roles.x, *roles.m) or cause.part in ("between", "average"):
             continue
-        prefix = [f"{design.levels[cause.column][cause.level]}"] if cause.level and len(design.exposure) > 1 else []
+        prefix = (
+            [f"{design.levels[cause.column][cause.level]}"] if cause.level and len(design.columns.exposure) > 1 else []
+        )
         prefix += [f"× {design.names[i]}" for i, v in zip(factors, variables, strict=True) if v != cause]
         line = f"{' '.join(prefix)}{': ' * bool(prefix)}{row['estimate']:.3g} ({row['se']:.2g})"
         key = (cause.column, roles.responses[own])
@@ -92,7 +102,8 @@ def _arrows(fit: Tables) -> dict[tuple[str, str], tuple[str, bool]]:
 
 def _caption(fit: Tables) -> list[str]:
     roles = fit.model.roles
-    main = [name for name in fit.effects.index if name.startswith(("indirect", "index")) and "_" not in name[:9]]
+    kinds = ("indirect", "index") if roles.m else ("direct", "interaction")
+    main = [name for name in fit.effects.index if name.startswith(kinds) and "_" not in name[:9]]
     shown = sorted(main, key=lambda name: ":" in name)[:_MOST_CAPTIONED]
     lines = [
         f"{name} = {row['estimate']:.3g}  [{row['lower']:.3g}, {row['upper']:.3g}]"
@@ -100,7 +111,12 @@ def _caption(fit: Tables) -> list[str]:
     ]
     lines += [f"and {len(main) - len(shown)} more in the table of effects"] * (len(main) > len(shown))
     links = zip(roles.responses, fit.model.design.system.families, strict=True)
-    scales = [f"Arrows into {name} are on the {family} scale" for name, family in links if family != "gaussian"]
+    scales = [
+        f"Arrows into {name} are on the {DISCRETE[family].link.name} scale"
+        for name, family in links
+        if family in DISCRETE
+    ]
+    scales += ["Arrows are those between the groups' latent means"] * fit.model.design.system.latent
     return [*lines, "Coefficient (standard error); dashed where the 95% interval includes zero", *scales]
 
 
@@ -141,11 +157,47 @@ def _omitted(fit: Tables) -> str:
 def sensitivity_curves(table: pd.DataFrame, rho_at_zero: pd.Series, level: float) -> Figure:
     with panels(len(rho_at_zero), (3.8, 3.0)) as (plot, grid):
         for axes, (name, zero) in zip(grid, rho_at_zero.items(), strict=True):
-            curve: Any = table.loc[name].sort_index()
-            axes.fill_between(curve.index, curve["lower"], curve["upper"], color=COLOURS[5], alpha=0.4, linewidth=0)
-            axes.plot(curve["estimate"], color=COLOURS[0])
-            axes.axhline(0, color=GREY, linewidth=0.8)
+            _draw_band(axes, table.loc[name].sort_index())
             axes.axvline(0, color=GREY, linewidth=0.8)
             axes.set(title=f"{name}: zero at ρ = {zero:.2f}", xlabel="Correlation ρ of the errors")
             axes.set_ylabel(f"Effect with {100 * level:g}% interval")
     return plot
+
+
+def conditional_effect(effect: str, table: pd.DataFrame, regions: pd.DataFrame, level: float) -> Figure:
+    with figure() as (plot, grid):
+        axes, label = grid[0, 0], table.index.name
+        if table.index.dtype.kind == "m":
+            day, label = pd.Timedelta(days=1), f"{label} (days)"
+            table, regions = table.set_axis(table.index / day), regions.assign(**regions[["from", "to"]] / day)
+        for _, region in regions[regions["effect"] != "not significant"].iterrows():
+            axes.axvspan(region["from"], region["to"], color=GREY, alpha=0.15, linewidth=0)
+        for boundary in regions["to"].iloc[:-1]:
+            axes.axvline(boundary, color=GREY, linestyle="--", linewidth=0.8)
+        _draw_band(axes, table)
+        axes.margins(x=0)
+        axes.set(xlabel=label, ylabel=f"{effect}, with {100 * level:g}% interval")
+        axes.set_title("Shaded where the interval excludes zero")
+    return plot
+
+
+def predictive_distributions(responses: list[tuple[str, Floats, Floats]], kind: str) -> Figure:
+    with panels(len(shown := responses[-_MOST_PANELS:]), (3.2, 2.6)) as (plot, grid):
+        for axes, (name, observed, replicates) in zip(grid, shown, strict=True):
+            reach = np.ptp(observed) * (2 if kind == "prior" else 0.25)
+            at = np.linspace(observed.min() - reach, observed.max() + reach, _POINTS_OF_A_CURVE)
+            curves = [
+                np.searchsorted(np.sort(own), at, "right") / len(own)
+                for own in (observed, *replicates[:_MOST_REPLICATES])
+            ]
+            axes.plot(at, np.transpose(curves[1:]), color=COLOURS[5], linewidth=0.5, alpha=0.6, drawstyle="steps-post")
+            axes.plot(at, curves[0], color="black", drawstyle="steps-post")
+            axes.set(xlabel=name, ylabel="Share at or below")
+        plot.supxlabel(f"The data (black) and replicates from the {kind}")
+    return plot
+
+
+def _draw_band(axes: Any, curve: Any) -> None:
+    axes.fill_between(curve.index, curve["lower"], curve["upper"], color=COLOURS[5], alpha=0.4, linewidth=0)
+    axes.plot(curve["estimate"], color=COLOURS[0])
+    axes.axhline(0, color=GREY, linewidth=0.8)

@@ -8,12 +8,13 @@ import pandas as pd
 from numpy.typing import ArrayLike
 
 from jaxmix.data.params import numbers
-from jaxmix.errors import ModelError
+from jaxmix.errors import ModelError, listed
 from jaxmix.inference.wald import check_level
 from jaxmix.mediation.design.roles import Roles
-from jaxmix.mediation.equations.estimate import Estimate
-from jaxmix.mediation.equations.likelihood import Parameters
-from jaxmix.mediation.methods.dispatch import Inference, Method, Problem, closed_form_draws
+from jaxmix.mediation.equations.records import Estimate, Parameters
+from jaxmix.mediation.methods.dispatch import Inference, closed_form, with_uncertain_sigma
+from jaxmix.mediation.methods.options import Method
+from jaxmix.mediation.methods.problem import Problem
 from jaxmix.numerics.arrays import Floats
 from jaxmix.results.summary import Summarized, Summary
 
@@ -52,11 +53,16 @@ class Sensitivity(Summarized):
 
 def check_sensitivity(roles: Roles) -> None:
     """Refuse a model in which one correlation does not say all that confounding does."""
-    if len(roles.m) > 1 or roles.group is not None or {roles.family, roles.mediator_family} != {"gaussian"}:
+    if len(roles.m) != 1 or roles.group is not None or {roles.family, roles.mediator_family} != {"gaussian"}:
         raise ModelError(
             "Sensitivity analysis needs a single-level model with one Gaussian mediator and a Gaussian outcome."
         )
-    if "a" in roles.moderated and "direct" not in roles.moderated:
+    if lacking := set(roles.adjusted_for[0]) - {*roles.adjusted_for[1], *roles.moderation.get("direct", ())}:
+        raise ModelError(
+            f"Under confounding, the mediator's covariates show in the outcome's equation too. For a sensitivity "
+            f"analysis, give the outcome {listed(sorted(lacking))} as well."
+        )
+    if set(roles.moderation.get("a", ())) - set(roles.moderation.get("direct", ())):
         raise ModelError(
             "Under confounding, moderation of 'a' shows in the outcome's equation too. "
             "For a sensitivity analysis, add 'direct' to moderates."
@@ -85,9 +91,11 @@ def sensitivity(
     draws = inference.parameters
     if draws is None or method.name == "monte_carlo":
         # These methods hold the residual standard deviations fixed, but their ratio matters here.
-        draws = closed_form_draws(problem, fitted, method.seed, method.draws, posterior=True)[0]
+        draws = closed_form(problem, fitted, method.seed, method.draws, posterior=problem.system.separable).parameters
+        assert draws is not None
+        draws = draws if problem.system.separable else with_uncertain_sigma(problem, fitted, draws, method.seed)
     start, slope = line(draws)
-    point = (start, slope) if method.name == "bayes" else line(Parameters(*(v[None] for v in fitted.parameters)))
+    point = (start, slope) if method.name == "bayes" else line(fitted.parameters.at(None))
     mean_start, mean_slope = (part.mean(axis=0) for part in point)
     rows = []
     for t in rhos / np.sqrt(1 - rhos**2):
@@ -108,7 +116,7 @@ def sensitivity(
 def _deconfounded(problem: Problem, draws: Parameters) -> Parameters:
     """The structural coefficients at t = 1: the outcome's, less σ_y / σ_m times the mediator's residual."""
     system = problem.system
-    df = problem.sample.gram[0, 0] - np.bincount(system.response_of)
+    df = problem.sample.gram[0, 0] - system.sizes * (not system.pooled)
     ratio = draws.sigma[:, 1:] / draws.sigma[:, :1] * np.sqrt(df[1] / df[0])
     coef, predictors = draws.coef.copy(), list(system.equations[0].predictors)
     coef[:, system.position[1, predictors]] += ratio * draws.coef[:, system.position[0, predictors]]

@@ -7,24 +7,31 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from jaxmix.data.columns import factor
-from jaxmix.data.frames import Data, as_frame, complete_rows
-from jaxmix.errors import DataError, ModelError, listed
-from jaxmix.inference.wald import wald, wald_table
+from jaxmix.data.frames import Data
+from jaxmix.errors import ModelError
+from jaxmix.inference.wald import wald
 from jaxmix.mediation.bayes.priors import Priors
-from jaxmix.mediation.design.estimands import Comparison
-from jaxmix.mediation.design.params import inverse_link, linear_predictor, write_params
+from jaxmix.mediation.design.comparison import Comparison
+from jaxmix.mediation.design.estimands import Estimands
+from jaxmix.mediation.design.params import write_params
 from jaxmix.mediation.design.roles import Roles
-from jaxmix.mediation.design.variables import Design, Groups
-from jaxmix.mediation.equations.estimate import Estimate, Status, is_singular
-from jaxmix.mediation.equations.likelihood import Parameters
-from jaxmix.mediation.methods.dispatch import Inference, Method, Problem, Run, monitored
-from jaxmix.mediation.methods.intervals import percentile_curve, read_tests
+from jaxmix.mediation.design.variables import Design
+from jaxmix.mediation.equations.estimate import is_singular
+from jaxmix.mediation.equations.records import Estimate, Parameters, Status
+from jaxmix.mediation.equations.system import System
+from jaxmix.mediation.methods.dispatch import Inference, Run, monitored
+from jaxmix.mediation.methods.intervals import read_tests
+from jaxmix.mediation.methods.omnibus import Omnibus, compiled_statistics, total_regression
+from jaxmix.mediation.methods.options import Method
+from jaxmix.mediation.methods.problem import Problem
+from jaxmix.mediation.results import prediction, spread
+from jaxmix.mediation.results.regressions import Regressions
 from jaxmix.numerics.arrays import Floats
 from jaxmix.results.fit import Fit
 from jaxmix.results.model import Model
 
 _INTERVAL = ["estimate", "se", "lower", "upper"]
+_TESTS = ("estimate", "se", "statistic", "p", "lower", "upper")
 
 
 class Analysis(Model):
@@ -35,6 +42,7 @@ class Analysis(Model):
     estimands: Comparison
     method: Method
     priors: Priors
+    centre: bool
 
 
 class Tables(Fit):
@@ -60,7 +68,7 @@ class Tables(Fit):
             loglik=problem.in_units(fitted.loglik),
             npar=problem.system.npar,
             converged=inference.trusted and fitted.status == Status.CONVERGED,
-            singular=is_singular(fitted.parameters),
+            singular=is_singular(problem.system, fitted.parameters),
             notes=notes,
         )
         self._problem, self._fitted, self._inference = problem, fitted, inference
@@ -68,43 +76,109 @@ class Tables(Fit):
     @cached_property
     def effects(self) -> pd.DataFrame:
         """Each effect with its standard error and 95% interval; under `bayes` the posterior mean, sd and quantiles."""
-        return self._table(0.95, _INTERVAL)
+        return self._tests(self._inference, self._names, 0.95, _INTERVAL)
 
-    def table(self, *, level: float = 0.95) -> pd.DataFrame:
-        """The effects at any level. Zero is outside the interval exactly when `p` is below 1 − level."""
-        return self._table(level, ["estimate", "se", "statistic", "p", "lower", "upper"])
+    def table(self, *, level: float = 0.95, standardized: bool | str = False) -> pd.DataFrame:
+        """The effects at any level. Zero is outside the interval exactly when `p` is below 1 − level.
 
-    def _table(self, level: float, columns: list[str]) -> pd.DataFrame:
-        inference, se = self._inference, np.sqrt(np.diagonal(self._vcov))
+        `standardized` effects are in standard deviations of the outcome: for one of the exposure ("full"), or for the
+        exposures compared ("partial"). True means the first for a continuous exposure, and the second for any other.
+        """
+        problem, inference = self._problem, self._inference
+        if standardized:
+            kind = spread.kind_of_standardizing(problem, standardized)
+            inference = spread.standardized_effects(self.model.method, problem, self._fitted, inference, kind)
+        return self._tests(inference, self._names, level)
+
+    def _tests(
+        self, inference: Inference, names: Sequence[str], level: float, columns: Sequence[str] = _TESTS
+    ) -> pd.DataFrame:
+        """Without a mediator the effects are those of one regression, and have its t distribution."""
+        se, df = np.sqrt(np.diagonal(inference.vcov)), None if self.model.roles.m else self._regressions[0].df[0]
         count = 1 if inference.effects is None else len(inference.effects)
-        values = {
-            "estimate": self._coef,
-            "se": se,
-            **read_tests(self._coef, se, inference.curve, count, level)._asdict(),
-        }
-        return pd.DataFrame(np.column_stack([values[name] for name in columns]), list(self._names), columns)
+        tests = read_tests(inference.estimate, se, inference.curve, count, level, df)
+        values = {"estimate": inference.estimate, "se": se, **tests._asdict()}
+        return pd.DataFrame(np.column_stack([values[name] for name in columns]), list(names), list(columns))
+
+    @property
+    def effect_errors(self) -> str:
+        """Where the effects' standard errors and intervals come from."""
+        method, roles = self.model.method, self.model.roles
+        if method.name == "bootstrap":
+            units = "rows" if roles.grouping is None else f"whole groups of {roles.grouping}"
+            return f"bootstrapped, by resampling {units}"
+        kinds = {"bayes": "", "monte_carlo": "Monte Carlo draws, ", "sobel": "delta method, " * bool(roles.m)}
+        return kinds[method.name] + self.equation_errors
+
+    @property
+    def equation_errors(self) -> str:
+        """Where those of the regression coefficients come from, which is never the bootstrap."""
+        system, roles = self._problem.system, self.model.roles
+        if self._inference.run is not None:
+            return "from the posterior"
+        if system.errors != "model":
+            return f"robust to clustering by {roles.cluster}" if roles.cluster else f"robust ({system.errors.upper()})"
+        return "by maximum likelihood" if system.pooled or system.discrete else "by least squares"
 
     @cached_property
     def plug_in(self) -> pd.Series:
         """The effects at the least-squares or maximum likelihood estimates, whatever the method."""
         return pd.Series(self._problem.effects_at(self._fitted.parameters), list(self._names), name="plug_in")
 
-    def equations(self, *, level: float = 0.95) -> pd.DataFrame:
-        """Every regression coefficient, by response and term: its posterior under `bayes`, else the usual tests."""
-        system, design = self._problem.system, self.model.design
-        responses = [design.roles.responses[own] for own in system.response_of]
-        index = pd.MultiIndex.from_arrays(
-            [responses, [design.names[c] for c in system.column_of]], names=["response", "term"]
-        )
-        coef = self._parameters.coef
-        if self._inference.run is not None:
-            mean, sd = coef.mean(axis=0), coef.std(axis=0, ddof=1)
-            tests = read_tests(mean, sd, percentile_curve(coef), len(coef), level)
-            return pd.DataFrame({"estimate": mean, "se": sd, **tests._asdict()}, index)
-        matrix = self._problem.scaling.coefficient_map(system)[0]
-        se = np.sqrt(np.sum(matrix @ self._fitted.vcov * matrix, axis=1))
-        df = np.where(np.array(system.families) == "gaussian", self.nobs - np.bincount(system.response_of), np.inf)
-        return wald_table(index, coef, se, df[system.response_of], level)
+    def equations(self, *, level: float = 0.95, standardized: bool | str = False) -> pd.DataFrame:
+        """Every regression coefficient, by response and term: its posterior under `bayes`, else its t test.
+
+        `standardized` gives those of the standardized variables, with the standard deviations taken as known.
+        """
+        problem, parts = self._problem, self._regressions
+        if standardized:
+            scaling = spread.standard_scaling(
+                problem, self._fitted, spread.kind_of_standardizing(problem, standardized)
+            )
+            return parts[0].coefficients(scaling, self._centred, level)
+        return _stacked([own.coefficients(problem.scaling, self._centred, level) for own in parts if len(own.coef)])
+
+    def regressions(self, *, total: bool = False) -> pd.DataFrame:
+        """Each equation's R² and the F test of all its slopes. `total` adds the outcome's without the mediators."""
+        parts = self._classical("R² and F tests")
+        if total:
+            if (system := total_regression(self.model.design)) is None:
+                raise ModelError(
+                    "The total effect is a regression coefficient only in a linear, single-level model of complete "
+                    "rows, with a mediator, no moderator, and the same covariates in every equation."
+                )
+            parts = [*parts, parts[0].refitted(system, " (total)")]
+        return _stacked([own.overall() for own in parts])
+
+    def anova(self) -> pd.DataFrame:
+        """The F test of each term of each equation, and the R² that it adds to the other terms."""
+        return _stacked([own.terms(self._centred) for own in self._classical("F tests") if len(own.coef)])
+
+    def omnibus(self) -> pd.DataFrame:
+        """Test each arrow, the total effect and each indirect path, for all the levels of the exposure at once."""
+        self._classical("Omnibus tests")
+        problem, groups = self._problem, self.model.design.groups
+        assert isinstance(problem.estimands, Estimands)
+        omnibus = Omnibus(problem.estimands)
+        found = compiled_statistics(problem.system, omnibus.hypotheses, self._fitted, problem.sample, problem.scenarios)
+        columns = omnibus.tests(np.asarray(found), problem.sample.gram[0, 0], groups.count if groups else 0)
+        return pd.DataFrame(columns, list(omnibus.names))
+
+    def _classical(self, what: str) -> list[Regressions]:
+        if self._problem.system.random:
+            raise ModelError(f"{what} are not given for slopes that vary by group. See the posterior of each effect.")
+        return self._regressions
+
+    @cached_property
+    def _regressions(self) -> list[Regressions]:
+        return Regressions.of(self._problem, self._fitted, self._inference.run and self._inference.parameters)
+
+    @property
+    def _centred(self) -> list[int]:
+        """The numeric factors of products, where the model centres them."""
+        design = self.model.design
+        factors = {factor for pair in design.system.products for factor in pair} if self.model.centre else set()
+        return [factor for factor in factors if design.variables[factor].level is None]
 
     @cached_property
     def _parameters(self) -> Parameters:
@@ -115,7 +189,10 @@ class Tables(Fit):
     @property
     def params(self) -> dict[str, Any]:
         """The estimates, or the posterior means, as the dict that `simulate` takes."""
-        return write_params(self.model.design, self._parameters)
+        design, params = self.model.design, write_params(self.model.design, self._parameters)
+        return params | (
+            {"icc": prediction.residual_icc(design, self.response, self._parameters)} if design.roles.cluster else {}
+        )
 
     @property
     def label(self) -> str:
@@ -143,8 +220,8 @@ class Tables(Fit):
     @property
     def failed_resamples(self) -> int:
         """The number of bootstrap resamples that could not be fitted."""
-        status = self._inference.resample_status
-        return 0 if status is None else int(np.count_nonzero(status))
+        resamples = self._inference.resamples
+        return 0 if resamples is None else int(np.count_nonzero(resamples.status))
 
     def _run(self, what: str) -> Run:
         if self._inference.run is None:
@@ -158,7 +235,7 @@ class Tables(Fit):
         It is one only if the total's interval excludes zero, and the direct and indirect effects have one sign.
         """
         rows, names, draws = {}, list(self._names), self._inference.effects
-        for suffix, (indirect, total, obstacle) in shares(self.effects).items():
+        for suffix, (indirect, total, obstacle) in shares(self.model.estimands, self.effects).items():
             if obstacle:
                 continue
             pair = [names.index(indirect), names.index(total)]
@@ -174,66 +251,43 @@ class Tables(Fit):
     def predict(self, newdata: Data | None = None) -> pd.Series:
         """The expected outcome of each row, given its exposure, mediators and covariates; NaN where one is missing.
 
-        Group effects are set to zero.
+        Group effects are set to zero. The two-condition design gives each person's expected difference.
         """
-        design, roles, groups = self.model.design, self.model.roles, None
-        if newdata is None:
-            rows, values = None, {**design.values, **dict(zip(roles.m, self.response.T, strict=False))}
-        else:
-            grouping = [roles.group] if roles.group is not None and roles.separate else []
-            names = [*roles.predictors, *roles.m, *grouping]
-            whole = as_frame(newdata, names)
-            rows = complete_rows(whole, names)
-            values = {name: design.encode(name, rows.frame[name]) for name in roles.predictors}
-            values |= {name: self._mediator_values(rows.frame[name]) for name in roles.m}
-            groups = Groups(factor(rows.frame[grouping[0]]).codes) if grouping else None
-        coef = np.atleast_2d(self._parameters.coef).mean(axis=0)
-        columns = design.system.expand(design.matrix(values, groups=groups))
-        expected = inverse_link(roles.family, linear_predictor(design.system, coef, columns, len(roles.m)))
-        if rows is None:
-            return pd.Series(expected, self.model.rows.frame.index, name=roles.y)
-        full = np.full(rows.total, np.nan)
-        full[rows.kept] = expected
-        return pd.Series(full, whole.index, name=roles.y)
+        return prediction.predict(self.model.design, self.model.rows, self.response, self._parameters, newdata)
 
-    def _mediator_values(self, column: pd.Series) -> Floats:
-        own = self.model.rows.frame
-        if self.model.roles.mediator_family == "gaussian" or column.name not in own:
-            return self.model.design.encode(str(column.name), column)
-        levels = list(factor(own[column.name]).levels)
-        if not column.isin(levels).all():
-            raise DataError(f"Column '{column.name}' must hold {listed(levels)}, as in the fitted data.")
-        return (column == levels[1]).to_numpy(float)
+
+def _stacked(tables: list[pd.DataFrame]) -> pd.DataFrame:
+    return tables[0] if len(tables) == 1 else pd.concat(tables)
 
 
 def formulas(design: Design) -> list[str]:
-    return [f"{name} ~ {' + '.join(design.terms(own)[1:])}" for own, name in enumerate(design.roles.responses)]
+    terms = ([term for term in design.terms(own) if term != "Intercept"] for own in range(len(design.roles.responses)))
+    return [f"{name} ~ {' + '.join(own)}" for name, own in zip(design.roles.responses, terms, strict=True)]
 
 
 def quantities(model: Analysis) -> list[str]:
-    """The names of the effects, the coefficients and the residual standard deviations."""
-    design, responses = model.design, model.roles.responses
-    coefs = [f"{name} ~ {term}" for own, name in enumerate(responses) for term in design.terms(own)]
-    return [*model.estimands.names, *coefs, *(f"sigma[{responses[own]}]" for own in design.system.gaussian)]
+    """The names of the effects and of what `monitored` gives."""
+    design = model.design
+
+    def named(system: System, suffix: str) -> list[str]:
+        responses = [design.names[column] + suffix for column in system.responses]
+        coefs = [f"{name} ~ {term}" for own, name in enumerate(responses) for term in design.terms(own, system)]
+        return [*coefs, *(f"sigma[{responses[own]}]" for own in system.scaled)]
+
+    within = named(design.system.auxiliary, " (within)") if design.system.latent and design.system.auxiliary else []
+    return [*model.estimands.names, *named(design.system, ""), *within]
 
 
-def shares(effects: pd.DataFrame) -> dict[str, tuple[str, str, str | None]]:
+def shares(estimands: Comparison, effects: pd.DataFrame) -> dict[str, tuple[str, str, str | None]]:
     """By suffix, the names of an indirect and a total effect, and why their ratio is no share, if it is none."""
     found = {}
     for total in (name for name in effects.index if name.startswith("total")):
-        suffix = total.removeprefix("total")
-        indirect = max((name for name in effects.index if _pairs_with(name, suffix)), key=len)
+        indirect = estimands.indirect_in(total)
         whole, part = effects.loc[total], effects.loc[indirect, "estimate"]
         obstacle = None
         if not (whole["lower"] > 0 or whole["upper"] < 0):
             obstacle = "the interval of the total effect includes zero"
         elif not 0 <= part / whole["estimate"] <= 1:
             obstacle = "the direct and indirect effects have opposite signs"
-        found[suffix] = (indirect, total, obstacle)
+        found[total.removeprefix("total")] = (indirect, total, obstacle)
     return found
-
-
-def _pairs_with(name: str, suffix: str) -> bool:
-    """Whether this is the indirect effect with the total's suffix, or one that the moderator leaves alone."""
-    own = name.removeprefix("indirect")
-    return own != name and (own == suffix or suffix.startswith(own + "@"))

@@ -1,0 +1,77 @@
+"""Count mediators and outcomes."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from scipy import optimize, special, stats
+
+import jaxmix as jm
+
+DESIGN = pd.DataFrame({"x": np.arange(160) % 2, "c": np.linspace(-1, 1, 160)})
+COEF = {"m": {"Intercept": 0.5, "x": 0.6, "c": 0.3}, "y": {"Intercept": 0.2, "x": 0.3, "m": 0.15, "c": -0.4}}
+MEANS = {"gaussian": lambda eta: eta, "logit": special.expit, "poisson": np.exp}
+
+
+def parameters(*families):
+    keys = {"gaussian": "sigma", "negative_binomial": "theta"}
+    return {"coef": COEF, **{keys[family]: 4.0 for family in families if family in keys}}
+
+
+@pytest.mark.parametrize(
+    ("mediator", "outcome"),
+    [
+        ("gaussian", "poisson"),
+        ("poisson", "gaussian"),
+        ("negative_binomial", "poisson"),
+        ("negative_binomial", "logit"),
+    ],
+)
+def test_effects_are_sums_over_the_mediators_distribution(mediator, outcome):
+    model = jm.Mediation(DESIGN, "x", "m", "y", "c", family=outcome, mediator_family=mediator)
+    c, m = DESIGN.c.to_numpy(), np.arange(-40.0, 200)[:, None]
+
+    def mu(t, s):
+        eta = 0.5 + 0.6 * s + 0.3 * c
+        mass = {
+            "gaussian": stats.norm.pdf(m, eta, 4),
+            "poisson": stats.poisson.pmf(m, np.exp(eta)),
+            "negative_binomial": stats.nbinom.pmf(m, 4, 4 / (4 + np.exp(eta))),
+        }[mediator]
+        return np.sum(mass * MEANS[outcome](0.2 + 0.3 * t + 0.15 * m - 0.4 * c)) / len(c)
+
+    truth = model.true_values(params := parameters(mediator, outcome))
+    assert truth["indirect"] == pytest.approx((mu(0, 1) - mu(0, 0) + mu(1, 1) - mu(1, 0)) / 2, rel=1e-8)
+    assert truth["total"] == pytest.approx(mu(1, 1) - mu(0, 0), rel=1e-8)
+    arms = model.simulate(params, 400)[..., 1].reshape(-1, 2)
+    assert arms[:, 1].mean() == pytest.approx(mu(1, 1), abs=4 * arms[:, 1].std() / np.sqrt(len(arms)) + 0.01)
+
+
+@pytest.fixture(scope="module")
+def counts():
+    model = jm.Mediation(DESIGN, "x", "m", "y", "c", "sobel", family="negbin", mediator_family="poisson")
+    return model.fit(model.simulate(parameters("negative_binomial"), seed=3)[0])
+
+
+def test_count_equations_reach_the_maximum_likelihood(counts):
+    (m, y), x = counts.response.T, np.c_[np.ones(160), DESIGN]
+    z = np.c_[x[:, :2], m, x[:, 2]]
+
+    def deviance(v):
+        outcome = stats.nbinom.logpmf(y, np.exp(v[7]), special.expit(v[7] - z @ v[3:7]))
+        return -np.sum(stats.poisson.logpmf(m, np.exp(x @ v[:3])) + outcome)
+
+    best, table = optimize.minimize(deviance, np.zeros(8)), counts.equations()
+    np.testing.assert_allclose([*table["estimate"], np.log(counts.params["theta"]["y"])], best.x, atol=1e-4)
+    assert counts.loglik == pytest.approx(-best.fun) and counts.npar == 8 and "mean count" in counts.summary()
+    mean = counts.predict().to_numpy()
+    information = z.T * (mean / (1 + mean / np.exp(best.x[7]))) @ z
+    np.testing.assert_allclose(table.loc["y", "se"], np.sqrt(np.diag(np.linalg.inv(information))), rtol=1e-4)
+
+
+def test_counts_without_overdispersion_or_without_events(counts):
+    m, x = counts.response[:, 0], DESIGN.x.to_numpy()
+    assert counts.model.fit(np.c_[m, 2 + np.arange(160) // 2 % 2]).singular
+    with pytest.raises(jm.DataError, match="separated: the term 'x'"):
+        counts.model.fit(np.c_[m, counts.response[:, 1] * x])
+    with pytest.raises(jm.DataError, match=r"must hold counts, but row 0 holds 0\.5"):
+        jm.mediate(DESIGN.assign(m=m, y=0.5 + x), "x", "m", "y", family="poisson")
