@@ -25,7 +25,7 @@ from jaxmix.mixed.design.identification import check_identified
 from jaxmix.mixed.design.matrices import MixedDesign, read_source
 from jaxmix.mixed.design.visits import read_visits
 from jaxmix.mixed.linear.batch import LMMBatch
-from jaxmix.mixed.linear.estimator import Estimates, Estimator, coordinates
+from jaxmix.mixed.linear.estimator import Estimator, coordinates
 from jaxmix.mixed.linear.fit import LMMFit
 from jaxmix.mixed.linear.gls.batch import GLSBatch
 from jaxmix.mixed.linear.gls.containment import lost_parameters
@@ -84,9 +84,10 @@ class LMM(MixedModel):
         design = MixedDesign(source, Independent.of(source.weights))
         super().__init__(formula, design)
         self.reml, self.residual, self.log_sd = bool(reml), residual, log_sd
-        if sigma is not None and design.log_sd and "Intercept" in design.log_sd.recipe.names:
+        if sigma is not None and design.log_sd and design.log_sd.has_intercept:
             raise ModelError(
-                "The intercept of log_sd would undo the fixed sigma. Leave out sigma, or write '~ 0 + ...'."
+                "log_sd can scale all the rows alike, which would undo the fixed sigma. Leave out sigma, or give "
+                "log_sd no intercept and no factor with all its levels."
             )
         self.visits = read_visits(self.residual_term, self.rows, data) if self.residual_term else None
         if self.residual_options:
@@ -114,7 +115,8 @@ class LMM(MixedModel):
 
     @cached_property
     def residuals(self) -> Residuals:
-        return Residuals.of(self.design, self.residual_term and self.residual_term.kind, self.visits, self.sigma)
+        kind = self.residual_term.kind if self.residual_term else None
+        return Residuals.of(self.design, kind, self.visits, self.sigma)
 
     @cached_property
     def gls(self) -> GLS | None:
@@ -180,16 +182,19 @@ class LMM(MixedModel):
     @in_float64
     def fit(self, y: ArrayLike | None = None) -> LMMFit:
         response = self.response if y is None else self._one_response(y)
-        found, solution = (self.gls.fit(response), None) if self.gls else self.estimator.fit(self.prepare(response), 1)
-        if not math.isfinite(found.loglik[0]):
-            raise DataError(self._why_unusable(response))
-        if isinstance(found, Estimates):
-            fit = LMMFit(self, response, found, self.estimator.readout.vcov(solution)[..., 0])
+        if self.gls:
+            fit: LMMFit = GLSFit(self, response, self._usable(self.gls.fit(response), response))
         else:
-            fit = GLSFit(self, response, found)
+            found, solution = self.estimator.fit(self.prepare(response), 1)
+            fit = LMMFit(self, response, self._usable(found, response), self.estimator.readout.vcov(solution)[..., 0])
         if not fit.converged:
             warn(fit.notes[-1], ConvergenceWarning)
         return fit
+
+    def _usable(self, found: Any, response: Floats) -> Any:
+        if not math.isfinite(found.loglik[0]):
+            raise DataError(self._why_unusable(response))
+        return found
 
     def prepare(self, response: Floats) -> Prepared:
         """Reduce one response for `estimator`, or say why it cannot be fitted."""

@@ -2,12 +2,13 @@
 
 import pickle
 
+import jax
 import numpy as np
 import pytest
 from scipy import stats
 
 import jaxmix as jm
-from jaxmix.mixed.linear.gls import pooling
+from jaxmix.mixed.linear.gls import batch, pooling
 from tests.mixed.repeated import trials
 
 FRAME, COMPLETE = trials.trial(), trials.trial(lost=0.0)
@@ -176,3 +177,26 @@ def test_a_pilot_fit_serves_a_study_of_other_sizes():
     estimates = jm.study(pilot=pilot, design=design, replicates=200).estimates.set_index("term")
     assert estimates.loc["rho[b]", "true"] == pytest.approx(pilot.params["residual"]["b"]["cor"])
     assert (abs(estimates["bias"]) < 5 * estimates["bias_mcse"]).all()
+
+
+def test_compiled_batches_equal_those_in_numpy(monkeypatch):
+    frame = trials.trial(120, lost=0.0)
+    model = jm.LMM("y ~ base + arm * visit", frame, residual="csh(visit | id)")
+    responses = model.fit().simulate(30)
+    responses[np.random.default_rng(0).random(responses.shape) < 0.1] = np.nan
+    expected = model.fit_many(responses)
+    monkeypatch.setattr(batch, "on_accelerator", lambda: True)
+    with jax.enable_x64(True):
+        found = model.fit_many(jax.numpy.asarray(responses))
+    assert found._is_compiled and found.converged.all()
+    for name in ["loglik", "coef", "se", "df"]:
+        np.testing.assert_allclose(getattr(found, name), getattr(expected, name), rtol=1e-7)
+
+
+def test_visits_that_are_almost_copies_give_the_right_df_or_a_warning():
+    level = COMPLETE.groupby("id")["x"].transform("mean")
+    noise = np.random.default_rng(0).normal(size=len(level))
+    fit = jm.mmrm("y ~ visit + us(visit | id)", COMPLETE.assign(y=level + 1e-3 * noise))
+    np.testing.assert_allclose(fit.table()["df"], 39, rtol=2e-3)
+    with pytest.warns(jm.ConvergenceWarning):
+        jm.mmrm("y ~ visit + us(visit | id)", COMPLETE.assign(y=level + 3e-5 * noise))

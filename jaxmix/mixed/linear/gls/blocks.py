@@ -15,6 +15,7 @@ from jaxmix.numerics.arrays import AnyArray, namespace
 from jaxmix.numerics.stacks import add_at, inverse_and_logdet, merged
 
 _MOST_VISITS_BY_CELL = 48
+_WORST_CONDITION = 1e12
 
 
 class Point(NamedTuple):
@@ -66,6 +67,8 @@ class Inverted:
         if self.has_effects:
             block = block + stack.z @ point.random[:, stack.entry] @ stack.z.mT
         inverse, logdet = inverse_and_logdet(block)
+        # Beside a pole of the likelihood, an inverse without digits can give any deviance at all.
+        logdet = self.xp.where((inverse * block).max((-2, -1)) < _WORST_CONDITION, logdet, np.nan)
         self.inverse, self.logdet = inverse - absent, (stack.members * logdet).sum(1)
         self.counted = stack.members[..., None, None] * self.inverse
         self.weighted = self._times(self.inverse, stack.columns)

@@ -7,21 +7,26 @@ import numpy as np
 
 from jaxmix.mixed.design.nesting import Nesting
 from jaxmix.mixed.fitting.information import Information
+from jaxmix.mixed.linear.gls import likelihood
+from jaxmix.mixed.linear.gls.device import LEAST_SHARE
 from jaxmix.mixed.linear.gls.layout import Layout
-from jaxmix.mixed.linear.gls.likelihood import Derivatives, Solved
-from jaxmix.mixed.linear.gls.newton import TOLERANCE, Evaluation, Newton
+from jaxmix.mixed.linear.gls.likelihood import Evaluated, Solved
+from jaxmix.mixed.linear.gls.newton import NO_CURVATURE, TOLERANCE, Evaluation, Newton
 from jaxmix.mixed.linear.gls.parameters import Linearized, Stated
 from jaxmix.mixed.linear.gls.reduction import Reduced
 from jaxmix.mixed.linear.gls.residuals import Residuals
 from jaxmix.mixed.linear.reduction import reml_constants
 from jaxmix.numerics.arrays import Bools, Floats, Ints
+from jaxmix.numerics.random import generator
 from jaxmix.numerics.stacks import cholesky, merged
 from jaxmix.results.batch import Failure
 
-# The random effects' share of the variance at the first start, and at those that a doubtful fit gets besides.
-_SHARES = (0.3, 0.02, 0.9)
+# The random effects' share of the variance at the first start, and at those that a doubtful fit gets besides. These
+# also scatter the residuals' parameters.
+_SHARES = (0.3, 0.02, 0.9, 0.5)
+_SCATTER = 0.8
+_WEAK = 0.25
 _BETTER = 1e-6
-_NO_CURVATURE = 1e-4
 _DEPENDENT = 1e-10
 _NO_VARIANCE = 1e-20
 _SMALL = 1e-3
@@ -63,21 +68,20 @@ class Estimator:
         return Solved(reduced.stacks, self.layout.outer, linearized.point, self.reml), linearized
 
     def evaluate(
-        self, reduced: Reduced, phi: Floats, observed: Floats, exact: bool = True
-    ) -> tuple[Solved, Derivatives]:
+        self, reduced: Reduced, phi: Floats, observed: Floats, exact: bool = True, lanes: Ints | None = None
+    ) -> Evaluated:
         """With the whole Hessian in φ: the expected one, or where `observed` is one the observed."""
-        solved, linearized = self.solve(reduced, phi)
-        found = solved.differentiate(linearized.tangents, observed, exact)
-        if observed.any() and (len(self.parameters.free) or not self.parameters.covariance.is_linear):
-            found = found._replace(hessian=found.hessian + observed[:, None, None] * linearized.curvature(found.slope))
-        if (covariance := self.parameters.covariance).is_linear:
-            # No block need hold all the visits, and the whole of Σ must be a covariance all the same.
-            first, second = np.indices(2 * [covariance.sds])
-            whole = phi[:, self.parameters.residual].reshape(len(phi), -1, covariance.size)[
-                ..., covariance.cell(first, second)
-            ]
-            solved.deviance = solved.deviance + 0 * cholesky(whole)[..., -1, -1].sum(1)
-        return solved, found
+        lanes = np.arange(len(phi)) if lanes is None else lanes
+        point, tangents, curvature = self.parameters.linearize(phi, reduced.unit[lanes])
+        if reduced.placed and len(lanes) >= LEAST_SHARE * reduced.placed.size:
+            found = reduced.placed.evaluate(lanes, point, tangents, observed, self.reml, exact)
+        else:
+            stacks = reduced.stacks if len(lanes) == len(reduced.unit) else [own.take(lanes) for own in reduced.stacks]
+            found = likelihood.evaluate(stacks, self.layout.outer, point, tangents, observed, self.reml, exact)
+        if observed.any() and (len(self.parameters.free) or not self._is_linear):
+            found.derivatives.hessian[:] += observed[:, None, None] * curvature(found.derivatives.slope)
+        found.deviance[~self.parameters.is_valid(phi)] = np.nan
+        return found
 
     def loglik(self, reduced: Reduced, deviance: Floats) -> Floats:
         columns, conditioning = reml_constants(self.design, self.reml)
@@ -90,11 +94,11 @@ class Estimator:
         failure = np.where(self.lacks_variance(*moments).any((1, 2)), Failure.NO_RESIDUAL.value, Failure.NONE.value)
         reduced = reduced._replace(failure=np.where(reduced.failure, reduced.failure, failure))
         lanes = np.flatnonzero(reduced.failure == Failure.NONE.value)
-        best = self._search(reduced, moments, _SHARES[0], lanes)
-        for share in _SHARES[1:] if len(self.parameters.free) else ():
+        best = self._search(reduced, moments, 0, lanes)
+        for attempt in range(1, len(_SHARES)) if len(self.parameters.free) or not self._is_linear else [1]:
             if not len(doubtful := lanes[self._is_doubtful(best)[lanes]]):
                 break
-            other = self._search(reduced, moments, share, doubtful)
+            other = self._search(reduced, moments, attempt, doubtful)
             gain = np.nan_to_num(other.loglik, nan=-np.inf) - np.nan_to_num(best.loglik, nan=-np.inf)
             wins = (other.failure == Failure.NONE.value) & (gain > np.where(best.failure, -_BETTER, _BETTER))
             best = _chosen(wins, other, best)
@@ -108,18 +112,27 @@ class Estimator:
             sums, counts = (part.sum(-1, keepdims=True)[..., :sds] for part in (sums, counts))
         return sums < _NO_VARIANCE * counts
 
+    @property
+    def _is_linear(self) -> bool:
+        return self.parameters.covariance.is_linear
+
     def _is_doubtful(self, found: Estimates) -> Bools:
-        """A random effect and a correlation can stand in for each other, which makes optima where either is lost."""
-        return found.singular | (found.failure == Failure.NOT_CONVERGED.value)
+        """Further optima arise where the data say little of a log sd or a correlation, as when a random effect can
+        stand in for it."""
+        errors = found.errors[:, self.parameters.residual]
+        is_weak = (np.vecdot(errors, errors) > _WEAK**2).any(1) & (errors.shape[1] > 1 and not self._is_linear)
+        return is_weak | found.singular | (found.failure == Failure.NOT_CONVERGED.value)
 
-    def _search(self, reduced: Reduced, moments: tuple[Floats, Floats], share: float, lanes: Ints) -> Estimates:
+    def _search(self, reduced: Reduced, moments: tuple[Floats, Floats], attempt: int, lanes: Ints) -> Estimates:
         def evaluate(lanes: Ints, phi: Floats, observed: Floats, exact: bool) -> Evaluation:
-            solved, found = self.evaluate(reduced.take(lanes), phi, observed, exact)
-            details = (solved.coef, solved.vcov, found.vcov_slopes) if exact else ()
-            return Evaluation(solved.deviance, found.gradient, found.hessian, details)
+            deviance, coef, vcov, found = self.evaluate(reduced, phi, observed, exact, lanes)
+            return Evaluation(deviance, found.gradient, found.hessian, (coef, vcov, found.vcov_slopes) if exact else ())
 
-        parameters = self.parameters
-        newton = Newton(evaluate, *parameters.start(*moments, reduced.unit, share), parameters.reach)
+        safe, bold = self.parameters.start(*moments, reduced.unit, _SHARES[attempt])
+        if attempt:
+            bold, own = safe.copy(), self.parameters.residual
+            bold[:, own] += generator(attempt).normal(0, _SCATTER * (not self._is_linear), own.stop)
+        newton = Newton(evaluate, safe, bold, self.parameters.reach)
         newton.run(lanes, roughly_first=not self.design.groupings)
         return self._read(reduced, newton)
 
@@ -130,12 +143,16 @@ class Estimator:
         of_residual = np.ones(parameters.size, bool)
         of_residual[parameters.random] = False
         failure = np.where(newton.converged, Failure.NONE.value, Failure.NOT_CONVERGED.value)
-        failure[is_dependent(newton.expected[:, of_residual][..., of_residual])] = Failure.UNIDENTIFIED.value
+        information = newton.expected[:, of_residual][..., of_residual]
+        # Each cell of us needs only some subjects of its own, however closely the visits are correlated.
+        failure[is_dependent(information * np.eye(of_residual.sum()) if self._is_linear else information)] = (
+            Failure.UNIDENTIFIED.value
+        )
         failure[newton.deviance == np.inf] = Failure.NOT_FINITE.value
         failure = np.where(reduced.failure, reduced.failure, failure)
         fitted = failure <= Failure.NOT_CONVERGED.value
         unit, phi = np.where(fitted, reduced.unit, np.nan), np.where(fitted[:, None], newton.phi, np.nan)
-        on_edge = of_residual & (abs(newton.curvature) < _NO_CURVATURE) & fitted[:, None]
+        on_edge = of_residual & (abs(newton.curvature) < NO_CURVATURE) & fitted[:, None]
         factor, at_zero = self._with_zeros(phi, unit)
         return Estimates(
             reduced.least_squares + unit[:, None] * shift,

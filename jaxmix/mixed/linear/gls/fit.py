@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn, cast
 
 import numpy as np
 import pandas as pd
@@ -114,17 +114,8 @@ class GLSFit(LMMFit):
     def _record(self) -> LinearEstimates:
         residuals, term = self.model.residuals, self.model.residual_term
         subjects = {":".join(term.subject): residuals.visits.subject} if term else {}
-        estimates: Any = (
-            self.model.nesting,
-            None,
-            self.response,
-            self._coef,
-            self.unscaled_vcov,
-            self.factor,
-            1.0,
-            False,
-        )
-        return _Record(*estimates, self.residual, subjects)
+        estimates = self.response, self._coef, self.unscaled_vcov, self.factor
+        return _Record(self.model.nesting, cast(Any, None), *estimates, 1.0, False, self.residual, subjects)
 
     @cached_property
     def curvature(self) -> Curvature:

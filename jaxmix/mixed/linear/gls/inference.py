@@ -49,8 +49,8 @@ class LinearKenwardRoger(KenwardRoger):
 
 
 def _expected_errors(gls: GLS, reduced: Reduced, found: Estimates) -> Floats:
-    information = gls.estimator.evaluate(reduced, found.phi, np.zeros(1))[1].hessian
-    return np.sqrt(2) * inverse_root(information, least=1e-300)[0][0]
+    information = gls.estimator.evaluate(reduced, found.phi, np.zeros(1)).derivatives.hessian
+    return np.sqrt(2) * inverse_root(information, gls.estimator.parameters.reach, least=1e-300)[0][0]
 
 
 def estimands(gls: GLS, coef: Floats, stated: Stated) -> Estimands:
@@ -90,8 +90,8 @@ class Region:
             shares = np.concatenate([np.linspace(1, 0.1, 19), 0.1 * 0.5 ** np.arange(_HALVINGS)])
             points = (self._centre + share * inward for share in shares)
             self._centre = next((phi for phi in points if self._rise(phi) < _NEARLY_AS_WELL), self._centre)
-            hessian = gls.estimator.evaluate(reduced, self._centre[None], np.ones(1))[1].hessian
-            self._errors = np.sqrt(2) * inverse_root(hessian + 0.5 * np.diag(moves))[0][0]
+            hessian = gls.estimator.evaluate(reduced, self._centre[None], np.ones(1)).derivatives.hessian
+            self._errors = np.sqrt(2) * inverse_root(hessian + 0.5 * np.diag(moves), parameters.reach)[0][0]
 
     @np.errstate(all="ignore")
     def _rise(self, phi: Floats) -> float:
@@ -112,7 +112,8 @@ class Region:
         gls, reduced, size = self._gls, self._reduced, len(self._centre)
         phi, delta, unit = self._centre + points[:, :size] @ self._errors.T, points[:, size:], reduced.unit[0]
         exact = bool(coefficients) or gls.estimator.layout.outer is not None
-        solved, found = gls.estimator.evaluate(reduced, phi[:1], np.zeros(1), exact)
+        solved = gls.estimator.evaluate(reduced, phi[:1], np.zeros(1), exact)
+        found = solved.derivatives
         gamma: Any = np.tile(solved.coef, (len(phi), 1))
         if coefficients and np.isfinite(solved.deviance[0]):
             # The other points are so near the first that the estimates move in a line.

@@ -29,7 +29,7 @@ class Outer(NamedTuple):
 
 
 class Derivatives(NamedTuple):
-    """Half of each second derivative in V is left to the caller, who gets the deviance's `slope` in a `Point`.
+    """The terms in V_jk are left to the caller, who gets the deviance's `slope` in a `Point`.
 
     `coef_slopes`, (datasets, k, p), and `vcov_slopes`, (datasets, k, p, p), are the derivatives of the estimates.
     """
@@ -39,6 +39,21 @@ class Derivatives(NamedTuple):
     slope: Point
     coef_slopes: AnyArray = None
     vcov_slopes: AnyArray = None
+
+
+class Evaluated(NamedTuple):
+    deviance: AnyArray
+    coef: AnyArray
+    vcov: AnyArray
+    derivatives: Derivatives
+
+
+def evaluate(
+    stacks: list[Stack], outer: Outer | None, point: Point, tangents: Point, observed: AnyArray, reml: bool, exact: bool
+) -> Evaluated:
+    """See `Solved` and its `differentiate`."""
+    solved = Solved(stacks, outer, point, reml)
+    return Evaluated(solved.deviance, solved.coef, solved.vcov, solved.differentiate(tangents, observed, exact))
 
 
 class Solved:

@@ -14,8 +14,9 @@ _GOOD_ENOUGH = 1e-5
 _NEAR = 10.0
 _SUFFICIENT_DECREASE = 1e-4
 _ROUNDING = 1e-14
-_FLAT = 1e-9
-_NO_CURVATURE = 1e-4
+_IDLE = 1e-9
+_NO_DIGITS = 1e-13
+NO_CURVATURE = 1e-4
 _SADDLE = -1e-2
 _MOST_EVALUATIONS = 120
 _MOST_ROUGH = 8
@@ -93,7 +94,7 @@ class Newton:
             whole[own] = part[accepted]
         # Towards a boundary the expected curvature vanishes faster than the slope.
         damping = np.maximum(abs(gradient) / self._reach - abs(hessian.diagonal(0, 1, 2)), 0.0)
-        root, is_convex = inverse_root(hessian + damping[..., None] * np.eye(gradient.shape[1]))
+        root, is_convex = inverse_root(hessian + damping[..., None] * np.eye(gradient.shape[1]), self._reach)
         half = np.vecmat(gradient, root)
         step, fall = -np.matvec(root, half), np.vecdot(half, half) / 2
         length = 1 / np.maximum((abs(step) / self._reach).max(1, initial=0.0) / 2, 1.0)
@@ -103,13 +104,18 @@ class Newton:
         return own
 
 
-def inverse_root(hessian: Floats, least: float = _NO_CURVATURE) -> tuple[Floats, Bools]:
-    """R with RR' = H⁻¹, where negative curvatures count by their size, and whether there are none to speak of."""
+def inverse_root(hessian: Floats, reach: Floats, least: float = NO_CURVATURE) -> tuple[Floats, Bools]:
+    """R with RR' = H⁻¹, where negative curvatures count by their size, and whether H shows a minimum.
+
+    Parameters of a limited `reach` are idle on a boundary, and get a trace of curvature. Among the others, a lack of
+    it means that H has lost its digits.
+    """
     scale = (abs(hessian.diagonal(0, 1, 2)) + least) ** -0.5
-    scaled = hessian * scale[:, None] * scale[..., None]
-    factor, is_convex = cholesky(scaled), np.ones(len(hessian), bool)
+    scaled = hessian * scale[:, None] * scale[..., None] + np.diag(_IDLE * (reach < np.inf))
+    factor, is_minimum = cholesky(scaled), np.ones(len(hessian), bool)
     root = lower_inverse(factor).mT
-    if (odd := ~(factor.diagonal(0, 1, 2) ** 2 > _FLAT).all(1)).any():
+    if (odd := ~(np.vecdot(root, root) < 1 / _NO_DIGITS).all(1)).any():
         values, axes = np.linalg.eigh(scaled[odd])
-        root[odd], is_convex[odd] = axes / np.sqrt(np.maximum(abs(values), _FLAT))[:, None], values[:, 0] > _SADDLE
-    return scale[..., None] * root, is_convex
+        root[odd] = axes / np.sqrt(np.maximum(abs(values), _NO_DIGITS))[:, None]
+        is_minimum[odd] = (values[:, 0] > _SADDLE) & (abs(values) > _NO_DIGITS).all(1)
+    return scale[..., None] * root, is_minimum

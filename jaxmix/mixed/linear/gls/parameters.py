@@ -14,7 +14,7 @@ from jaxmix.mixed.design.matrices import MixedDesign
 from jaxmix.mixed.linear.gls.blocks import Point
 from jaxmix.numerics.arrays import Bools, Floats
 from jaxmix.numerics.random import generator
-from jaxmix.numerics.stacks import merged
+from jaxmix.numerics.stacks import cholesky, merged
 
 _STEP = 3e-4
 _LONGEST_STEP = 1.0
@@ -95,6 +95,13 @@ class Parameters:
 
     def _by_arm(self, phi: Floats) -> Floats:
         return phi[..., self.residual].reshape(*phi.shape[:-1], self.arms, self.covariance.size)
+
+    def is_valid(self, phi: Floats) -> Bools:
+        """No block need hold all the visits, and the whole of Σ must be a covariance all the same."""
+        if not self.covariance.is_linear:
+            return np.ones(len(phi), bool)
+        whole = self._by_arm(phi)[..., self.covariance.cell(*np.indices(2 * [self.covariance.sds]))]
+        return np.isfinite(cholesky(whole)[..., -1, -1]).all(1)
 
     def factor(self, theta: Floats) -> Floats:
         """Λ, (..., K, K)."""

@@ -40,7 +40,11 @@ def prediction_error(
         else:
             total = quadratic(fixed, found.vcov[0] + np.tensordot(step, found.vcov_slopes[0], 1))
         total = total + rows.unseen_variance(design, stated.factor, varying)
-        return total if places is None else total + residuals.sd(stated, *places[1:]) ** 2 / (weights * places[0])
+        return (
+            total
+            if places is None or weights is None
+            else total + residuals.sd(stated, *places[1:]) ** 2 / (weights * places[0])
+        )
 
     central, lengths = variance(np.zeros(len(errors))), _STEP / np.maximum(abs(errors).max(0, initial=0.0), 1.0)
     slopes = [(variance(length * error) - central) / length for length, error in zip(lengths, errors.T, strict=True)]

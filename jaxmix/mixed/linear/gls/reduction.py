@@ -6,6 +6,7 @@ import numpy as np
 
 from jaxmix.mixed.design.columns import Columns
 from jaxmix.mixed.linear.gls.blocks import Stack
+from jaxmix.mixed.linear.gls.device import Placed
 from jaxmix.mixed.linear.gls.layout import Blocks, Layout, Slots
 from jaxmix.mixed.linear.gls.pooling import pool
 from jaxmix.mixed.linear.reduction import failure_of
@@ -21,6 +22,7 @@ class Reduced(NamedTuple):
     """The stacks hold the residuals from `least_squares`, over their root mean square `unit`.
 
     `log_weights` is the sum of the logs of the weights. A dataset with a `failure` has no rows in the stacks.
+    They may also be `placed` on the device.
     """
 
     stacks: list[Stack]
@@ -29,11 +31,7 @@ class Reduced(NamedTuple):
     nobs: Ints
     log_weights: Floats
     failure: Ints
-
-    def take(self, lanes: Ints) -> "Reduced":
-        if len(lanes) == len(self.unit):
-            return self
-        return Reduced._make(([stack.take(lanes) for stack in self.stacks], *(part[lanes] for part in self[1:])))
+    placed: Placed | None = None
 
     def moments(self, cells: int) -> tuple[Floats, Floats]:
         """The sum of the products of the residuals in each cell of Σ, and their count."""
