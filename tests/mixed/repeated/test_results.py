@@ -70,6 +70,24 @@ def test_log_sd_with_an_intercept_alone_is_the_usual_model():
         np.testing.assert_allclose(own(same), own(usual), rtol=2e-3, atol=1e-5)
 
 
+@pytest.mark.parametrize("term", ["ar1(0 + visit | id)", "cs(0 + visit | site)", "diag(0 + visit | site, hom = TRUE)"])
+def test_a_structured_random_term_keeps_its_structure(term):
+    fit = jm.lmer(f"y ~ base + t + {term}", FRAME, log_sd="~ x")
+    group, (cov,) = term.split()[4].strip(",)"), fit.varcorr.values()
+    z = np.kron(np.eye(40)[FRAME[group]], np.ones(4)) * np.tile(np.eye(4)[FRAME["t"]], 40)
+    r = np.diag(np.exp(2 * (fit.log_sd_coef.iloc[0] + fit.log_sd_coef.iloc[1] * FRAME["x"])))
+    expected = trials.solve(z @ np.kron(np.eye(40), cov) @ z.T + r, fit.design.x, fit.response, True)[0]
+    assert fit.converged and fit.loglik == pytest.approx(expected, abs=1e-6)
+    assert fit.model.loglik(fit.params) == pytest.approx(expected, abs=1e-6)
+
+
+def test_a_fixed_sigma_leaves_the_structure_its_correlation():
+    free = jm.mmrm("y ~ base + toep(visit | id)", FRAME, weights="w")
+    held = jm.mmrm("y ~ base + toeph(visit | id)", FRAME, weights="w", sigma=free.sigma)
+    assert (held.loglik, held.npar) == pytest.approx((free.loglik, free.npar - 1)) and "only the corr" in held.notes[-1]
+    np.testing.assert_allclose(held.residual_cov, free.residual_cov, rtol=1e-3)
+
+
 def test_a_boundary_is_a_singular_fit_whose_tests_are_those_of_the_simpler_model():
     frame = COMPLETE.assign(y=COMPLETE["x"] - 0.9 * COMPLETE.groupby("id")["x"].transform("mean"))
     plain = jm.lmer("y ~ base + t", frame)

@@ -26,6 +26,7 @@ from jaxmix.results.batch import Failure
 _SHARES = (0.3, 0.02, 0.9, 0.5)
 _SCATTER = 0.8
 _WEAK = 0.25
+_MANY_GROUPS = 200
 _BETTER = 1e-6
 _DEPENDENT = 1e-10
 _NO_VARIANCE = 1e-20
@@ -121,7 +122,8 @@ class Estimator:
         stand in for it."""
         errors = found.errors[:, self.parameters.residual]
         is_weak = (np.vecdot(errors, errors) > _WEAK**2).any(1) & (errors.shape[1] > 1 and not self._is_linear)
-        return is_weak | found.singular | (found.failure == Failure.NOT_CONVERGED.value)
+        is_small = min((grouping.count for grouping in self.design.groupings), default=0) < _MANY_GROUPS
+        return is_weak | found.singular & is_small | (found.failure == Failure.NOT_CONVERGED.value)
 
     def _search(self, reduced: Reduced, moments: tuple[Floats, Floats], attempt: int, lanes: Ints) -> Estimates:
         def evaluate(lanes: Ints, phi: Floats, observed: Floats, exact: bool) -> Evaluation:

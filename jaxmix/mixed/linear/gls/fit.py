@@ -20,7 +20,7 @@ from jaxmix.mixed.linear.gls.estimator import Estimates
 from jaxmix.mixed.linear.gls.model import GLS
 from jaxmix.mixed.linear.gls.parameters import Stated
 from jaxmix.mixed.linear.gls.reduction import Reduced
-from jaxmix.mixed.linear.gls.stating import named_residuals, write_residuals
+from jaxmix.mixed.linear.gls.stating import named_residuals, residual_names, write_residuals
 from jaxmix.mixed.linear.inference.estimates import LinearEstimates
 from jaxmix.numerics.arrays import Floats, Ints
 from jaxmix.results.datasets import Datasets
@@ -57,7 +57,10 @@ class GLSFit(LMMFit):
         self._found, self.unscaled_vcov, to_coef = found, found.vcov[0], model.design.to_coef
         self._stated = Stated(*(part[0] for part in found.stated))
         self.sigma = float(model.residuals.typical_sd(self._stated))
-        on_edge = np.delete(found.on_edge[0], model.gls.estimator.parameters.random)
+        kind, on_edge = model.residual_term and model.residual_term.kind, found.on_edge[0]
+        self._on_edge = np.array(residual_names(model.residuals), str)[
+            np.delete(on_edge, model.gls.estimator.parameters.random)
+        ].tolist()
         MixedFit.__init__(
             self,
             model,
@@ -69,7 +72,7 @@ class GLSFit(LMMFit):
             loglik=found.loglik[0],
             converged=not found.failure[0],
             singular=found.singular[0],
-            notes=report.edge_notes(model.residuals, on_edge),
+            notes=[*report.scale_notes(model.residuals, kind), *report.edge_notes(self._on_edge)],
         )
 
     not_converged = report.NOT_CONVERGED
@@ -155,13 +158,6 @@ class GLSFit(LMMFit):
         (coef, stated, step), targets = self._moved(), self.estimands.choose(parameters)
         moved, blank = inference.estimands(self._gls, coef, stated), [*arbitrary_names(self.design), *self._on_edge]
         return delta_intervals(self.estimands, targets, self.table(level=level), moved, step, level, blank)
-
-    @property
-    def _on_edge(self) -> list[str]:
-        on_edge = np.delete(self._found.on_edge[0], self._gls.estimator.parameters.random)
-        return [
-            name for name, own in zip(named_residuals(self.model.residuals, self._stated), on_edge, strict=True) if own
-        ]
 
     def variance_components(self) -> pd.DataFrame:
         """The variances and covariances of the random effects, and the residuals' parameters, with standard errors."""

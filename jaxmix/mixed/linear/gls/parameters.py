@@ -85,7 +85,7 @@ class Parameters:
             # The conditioned effects have mean squares of one, so together they begin with a variance of one.
             spectrum = structure.spectrum((structure.typical() if size > 1 else np.eye(1))[..., None])
             spectrum = spectrum._replace(variances=spectrum.variances / spectrum.variances.sum())
-            basis, theta, *_ = structure.chart(spectrum, 1e-3 * spectrum.variances + 1e-6, np.ones((size, 1)), 0.0)
+            basis, theta, *_ = structure.chart(spectrum, np.full((size, 1), _LEAST_VARIANCE), np.ones((size, 1)), 0.0)
             self._basis, self._theta = basis[..., 0] * ~held, theta[:, 0]
         ends = np.cumsum([arms * covariance.size, len(self.free), len(design.log_sd.values) if design.log_sd else 0])
         self.residual, self.random, self.log_sd = map(slice, [0, *ends], ends)

@@ -7,8 +7,7 @@ from jaxmix.errors import SizeLimitError, listed
 from jaxmix.mixed.covariance.correlations import General
 from jaxmix.mixed.linear.gls.parameters import Stated
 from jaxmix.mixed.linear.gls.residuals import Residuals
-from jaxmix.mixed.linear.gls.stating import named_residuals, residual_names
-from jaxmix.numerics.arrays import Bools
+from jaxmix.mixed.linear.gls.stating import named_residuals
 
 MOST_VISITS_SHOWN = 10_000
 
@@ -52,11 +51,16 @@ def residual_tables(residuals: Residuals, stated: Stated) -> dict[str, pd.DataFr
     return tables
 
 
-def edge_notes(residuals: Residuals, on_edge: Bools) -> list[str]:
-    """`on_edge` marks the parameters of the residuals, without those of the random effects."""
-    if not on_edge.any():
+def scale_notes(residuals: Residuals, kind: str | None) -> list[str]:
+    if kind is None or residuals.covariance.sds or not (kind == "us" or kind.endswith("h")):
         return []
-    names = np.array(residual_names(residuals))[on_edge]
+    source = "log_sd" if residuals.design.log_sd else "sigma"
+    return [f"The residual sd comes from {source}, so {kind} gives only the correlation, and no variance by visit."]
+
+
+def edge_notes(names: list[str]) -> list[str]:
+    if not names:
+        return []
     what = "the residual sd of some rows" if all(name.startswith("log_sd[") for name in names) else listed(names)
     return [
         f"Singular fit: {what} has gone to an end of its range. The coefficients and their tests hold, but a simpler "
