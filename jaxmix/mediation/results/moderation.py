@@ -190,7 +190,8 @@ def _slope(problem: Problem, arrow: Arrow, at: Mapping[str, Floats]) -> Floats:
 
 def _bands(fit: Tables, moderator: str, level: float) -> dict[str, Band]:
     """Every effect and slope that changes with the moderator, by its name without that."""
-    problem, estimands, bands = fit._problem, fit.model.estimands, {}
+    problem, estimands = fit._problem, fit.model.estimands
+    bands: dict[str, Band] = {}
     assert isinstance(estimands, Estimands)
 
     def of_effect(effect: Effect, values: Floats) -> pd.DataFrame:
