@@ -20,6 +20,7 @@ MODULES = [
     "many_responses",
     "inference",
     "repeated",
+    "kinship",
     "glmm_fits",
     "marginalized",
     "screening",
