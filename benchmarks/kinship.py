@@ -54,7 +54,7 @@ def kinship() -> list[Ratio]:
     each = (time.perf_counter() - start) / _TIMED_BY_THE_PEER
     gains = model.fit_many(traits).loglik[:_TIMED_BY_THE_PEER] - logliks
     assert gains.min() > -1e-5 and gains.max() < 1e-2, gains
-    scanned, gaps = pd.DataFrame(markers[:, :TRAITS]).add_prefix("m"), traits[:4].copy()
+    scanned, gaps = pd.DataFrame(markers[:, :TRAITS]).add_prefix("m"), traits[:32].copy()
     gaps[np.random.default_rng(SEED).random(gaps.shape) < 0.02] = np.nan
     return [
         Ratio(f"kinship of {LINES:,} lines, one trait", one, "glimix-core", theirs, 1),
@@ -62,7 +62,7 @@ def kinship() -> list[Ratio]:
         Ratio("each, once decomposed", best_time(lambda: model.fit_many(traits), 2) / TRAITS, "glimix-core", each, 20),
         Ratio(
             "each trait that lacks 2% of its rows",
-            best_time(lambda: model.fit_many(gaps), 1) / 4,
+            best_time(lambda: model.fit_many(gaps), 1) / 32,
             "glimix-core",
             theirs,
         ),

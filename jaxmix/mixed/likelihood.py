@@ -21,7 +21,8 @@ from jaxmix.mixed.elimination.lone_grouping import eliminate_lone_grouping
 from jaxmix.mixed.elimination.pairs import Pairs, SparseCoupling
 from jaxmix.numerics.arrays import namespace
 from jaxmix.numerics.entrywise import invert, symmetric, times, total
-from jaxmix.numerics.lanes import Swept, across, extended, matmul, sweep, transpose
+from jaxmix.numerics.lanes import Swept, across, extended, matmul, sum_products, sweep, transpose
+from jaxmix.numerics.packing import static, tree_of_arrays
 from jaxmix.numerics.precision import pure
 
 
@@ -218,7 +219,29 @@ class VaryingSizes(NamedTuple):
         return _profile(border, logdet + jnp.sum(members * jnp.log(growth), axis=0), self.reml, df)
 
 
-VaryingStructure = Varying | VaryingGroups | VaryingSizes
+@tree_of_arrays
+class Turned:
+    """`Varying` for a lone effect of related groups, on the eigenvectors of their ZKZ'.
+
+    The statistics are its eigenvalues, (groups, lanes); the columns' coordinates, (m, groups, lanes); their products
+    within groups; and df. The first `gaps` columns are indicators E of absent rows. Eliminating them leaves V⁻¹ of the
+    other rows, whose log det V is that of all the rows plus log det E'V⁻¹E.
+    """
+
+    reml: Any
+    gaps: int = static()
+
+    def solve(self, factors: Sequence[Array], statistics: tuple[Array, ...]) -> tuple[Array, Array, Solution]:
+        sizes, coupling, within, df = statistics
+        variances = 1 + sizes * factors[0][0, 0] ** 2
+        border, logdet = within + sum_products(coupling, coupling / variances), jnp.sum(jnp.log(variances), axis=0)
+        if self.gaps:
+            swept = sweep(border, self.gaps)
+            border, logdet = swept.schur, logdet + swept.logdet
+        return _profile(border, logdet, self.reml, df)
+
+
+VaryingStructure = Varying | VaryingGroups | VaryingSizes | Turned
 Structure = Strata | Pooled | Entrywise | Grouped | VaryingStructure
 
 

@@ -53,7 +53,8 @@ def null_distribution(
         return None if lost else chi_square(df)
     if reml is not None and df == 1 and lost[0].stop - lost[0].start == 1:
         return variance_null(larger, lost[0].start, reml, DRAWS, seed)[0]
-    return chi_square_mixture(df)
+    is_correlation = any(isinstance(own, Correlated) and span == lost[0] for own, span in larger.covariance.placed)
+    return chi_square_mixture(df, "a parameter is at an end of its range") if is_correlation else chi_square_mixture(df)
 
 
 def lost_directions(larger: MixedDesign, smaller: MixedDesign, order: Ints) -> list[slice]:

@@ -38,7 +38,8 @@ class Information(NamedTuple):
         groups, noise, imbalance, inflation = np.ones((4, len(leak)))
         for i, (grouping, span) in enumerate(zip(design.groupings, design.spans, strict=True)):
             # The variances are relative to σ², whose own error takes a share of what the groups tell.
-            groups[span] = nesting.free_groups(i) * max(1 - grouping.count / len(grouping.codes), 0.5)
+            taken = min(grouping.count / len(grouping.codes), 0.5) if design.source.sigma is None else 0.0
+            groups[span] = nesting.free_groups(i) * (1 - taken)
             values = design.whitened_values(grouping)
             sizes = np.bincount(grouping.codes, np.einsum("ij,ij->j", values, values)) / grouping.width
             noise[span] = np.exp(-np.log(sizes[sizes > 0]).mean())

@@ -35,6 +35,7 @@ from jaxmix.mixed.linear.gls.model import GLS
 from jaxmix.mixed.linear.gls.residuals import Residuals
 from jaxmix.mixed.linear.reduction import Prepared, SharedReduction
 from jaxmix.mixed.linear.varying import SparseVaryingRoute, VaryingReduction, VaryingRoute
+from jaxmix.mixed.linear.varying_related import TurnedRoute, gaps_to_allow
 from jaxmix.mixed.solvers.blocked import BlockedRoute
 from jaxmix.mixed.solvers.sparse import SparseRoute
 from jaxmix.mixed.solvers.strata import StrataRoute
@@ -155,19 +156,20 @@ class LMM(MixedModel):
         return self._shared(batch=False)
 
     @cached_property
-    def _pipelines(self) -> dict[frozenset[str] | None, tuple[Estimator, Placed[Any]]]:
+    def _pipelines(self) -> dict[tuple[frozenset[str] | None, int], tuple[Estimator, Placed[Any]]]:
         return {}
 
-    def pipeline(self, varied: frozenset[str] | None) -> tuple[Estimator, Placed[Any]]:
+    def pipeline(self, varied: frozenset[str] | None, gaps: int = 0) -> tuple[Estimator, Placed[Any]]:
         """The estimator and the reduction for batches: on one design, or where rows and the `varied` columns differ."""
-        if varied not in self._pipelines:
+        if (key := (varied, gaps)) not in self._pipelines:
             if varied is None:
-                self._pipelines[varied] = self._shared(batch=True)
+                self._pipelines[key] = self._shared(batch=True)
             else:
-                route = SparseVaryingRoute.detect(self.nesting) or VaryingRoute(self.nesting)
+                special = SparseVaryingRoute.detect(self.nesting) or TurnedRoute.detect(self.design, gaps)
+                route = special or VaryingRoute(self.nesting)
                 reduction = VaryingReduction.of(self.design, route, self.columns(varied), self.reml)
-                self._pipelines[varied] = Estimator(self.nesting, route, self.reml, self.held, True), Placed(reduction)
-        return self._pipelines[varied]
+                self._pipelines[key] = Estimator(self.nesting, route, self.reml, self.held, True), Placed(reduction)
+        return self._pipelines[key]
 
     @property
     def estimator(self) -> Estimator:
@@ -219,7 +221,7 @@ class LMM(MixedModel):
         if self.gls:
             return GLSBatch(self.gls, source, on_device)
         varied = self._used(source.varied)
-        pipeline = self.pipeline(varied if varied or source.lacks_rows else None)
+        pipeline = self.pipeline(varied if varied or source.lacks_rows else None, gaps_to_allow(self.design, source))
         return LMMBatch(self, *pipeline, source, on_device and (not varied or self.columns(varied).on_device))
 
     def read_effects(self, params: Params, others: Sequence[str]) -> tuple[Floats, Floats]:

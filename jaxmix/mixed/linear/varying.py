@@ -21,7 +21,7 @@ from jaxmix.mixed.elimination.products import Cells, cross_products
 from jaxmix.mixed.elimination.related import Roots
 from jaxmix.mixed.likelihood import Varying, VaryingGroups, VaryingSizes, VaryingStructure
 from jaxmix.mixed.linear.reduction import Prepared, failure_of, reml_constants
-from jaxmix.mixed.linear.varying_related import RelatedGrouping
+from jaxmix.mixed.linear.varying_related import TurnedRoute, TurnedRows
 from jaxmix.mixed.solvers.moments import GroupMoments
 from jaxmix.mixed.solvers.planning import plan_from_rows, plan_sparse
 from jaxmix.mixed.solvers.related import crossed_roots
@@ -42,10 +42,7 @@ _LOST_IN_GROUP = 1e-13
 _GUESS = 0.5
 _MOST_PADDING = 4
 _MOST_COLUMNS_UNROLLED = 16
-# The other route would factor a dense matrix of the related groups at every step.
-_MOST_COLUMNS_IF_RELATED = 64
 _VALUES_PER_CALL = 1 << 15
-_RELATED_LANES = 8
 _MOST_SIZES = 10
 _MOST_COLUMNS_BY_SIZE = 48
 
@@ -151,13 +148,9 @@ class VaryingRoute:
         fitting = _VALUES_PER_CALL // (nested * coupling + dense**2)
         self.lanes = 1 << min(7, max(fitting.bit_length() - 1, 3 if fitting else 0))
         self._fields = order, nesting.chain_parents(order), pairs
-        self.sums: _AnyGroupings | _BySize | _LoneGrouping | RelatedGrouping
-        is_lone = len(design.groupings) == 1 and nested <= LARGEST_ENTRYWISE
-        is_small = is_lone and columns <= _MOST_COLUMNS_UNROLLED
-        if is_lone and columns <= _MOST_COLUMNS_IF_RELATED and (related := RelatedGrouping.of(design.groupings[0])):
-            # The lanes of a tile take their decompositions in turn.
-            self.sums, self.lanes, self.memory = related, _RELATED_LANES, plan.memory / _RELATED_LANES**2
-        elif is_small and order.nested and (rows := _rows_by_group(design.groupings[0])) is not None:
+        self.sums: _AnyGroupings | _BySize | _LoneGrouping
+        is_small = len(design.groupings) == 1 and nested <= LARGEST_ENTRYWISE and columns <= _MOST_COLUMNS_UNROLLED
+        if is_small and order.nested and (rows := _rows_by_group(design.groupings[0])) is not None:
             self.sums = _LoneGrouping(design.covariance, rows)
         elif not cells and dense <= _MOST_COLUMNS_BY_SIZE and (by_size := _BySize.of(design, order)):
             self.sums = by_size
@@ -200,12 +193,14 @@ class SparseVaryingRoute:
 
 class VaryingReduction(NamedTuple):
     columns: Columns
-    sums: _AnyGroupings | _BySize | _LoneGrouping | RelatedGrouping | _WholeRows
+    sums: _AnyGroupings | _BySize | _LoneGrouping | TurnedRows | _WholeRows
     constants: AnyArray
     sigma: AnyArray
 
     @classmethod
-    def of(cls, design: MixedDesign, route: VaryingRoute | SparseVaryingRoute, columns: Columns, reml: bool) -> Self:
+    def of(
+        cls, design: MixedDesign, route: VaryingRoute | SparseVaryingRoute | TurnedRoute, columns: Columns, reml: bool
+    ) -> Self:
         design.residual.require_independent("A batch whose datasets differ in their rows or predictors")
         return cls(columns, route.sums, reml_constants(design, reml), design.source.sigma)
 
@@ -215,7 +210,7 @@ class VaryingReduction(NamedTuple):
             return _reduce_rows(self.sums, self.constants, self.sigma, *own)
         # NumPy has no fast sums by group, so here even a small job compiles. It pads its lanes to few sizes.
         lanes = tile.responses.shape[1]
-        is_large = isinstance(self.sums, _WholeRows) or getattr(self.sums, "roots", None) is not None
+        is_large = isinstance(self.sums, _WholeRows) or any(getattr(self.sums, own, None) for own in ("roots", "gaps"))
         padded = bucket(lanes, 1 if is_large else 16, 1)
         own = jax.tree.map(lambda a: pad(a, *a.shape[:-1], padded) if a.shape[-1] == lanes else a, own)
         return jax.tree.map(

@@ -15,7 +15,7 @@ from jaxmix.numerics.arrays import AnyArray, Floats, Ints, namespace
 
 MOST_DECOMPOSED = 15_000
 
-_NULL = 1e-11
+NULL_EIGENVALUE = 1e-11
 
 
 class Relatedness:
@@ -96,7 +96,7 @@ class Relatedness:
         matrix *= self.lengths
         matrix *= self.lengths[:, None]
         sizes, axes = linalg.eigh(matrix.T, driver="evd", overwrite_a=True, check_finite=False)
-        return np.where(sizes > _NULL * sizes[-1], sizes, 0.0), axes
+        return np.where(sizes > NULL_EIGENVALUE * sizes[-1], sizes, 0.0), axes
 
     @cached_property
     def root(self) -> Floats:

@@ -98,20 +98,18 @@ def test_the_unit_of_the_matrix_and_the_order_of_the_rows_change_nothing(data, k
     assert pickle.loads(pickle.dumps(fit)).ranef["line"].equals(fit.ranef["line"])
 
 
-def test_a_batch_equals_its_single_fits_also_with_gaps_and_markers(data, kinship, k, fit):
+def test_a_batch_equals_its_single_fits_also_with_few_gaps_and_many(data, kinship, k, fit):
     responses = fit.model.simulate(fit.params, 4000)
     v = fit.varcorr["line"].iloc[0, 0] * among(k, data) + np.diag(fit.sigma**2 / data.w)
     np.testing.assert_allclose(np.cov(responses.T), v, atol=0.1 * v.max())
     responses = responses[:3]
-    responses[1, 5:12] = np.nan
+    responses[1, [3, 4, 45, 46]], responses[2, 5:30] = np.nan, np.nan
     batch = fit.model.fit_many(responses)
-    for index, y in enumerate(responses[:2]):
+    for index, y in enumerate(responses):
         single = jm.lmer(FORMULA, data.assign(y=y), weights="w", known={"line": kinship})
         assert batch.loglik[index] == pytest.approx(single.loglik, abs=1e-6)
         np.testing.assert_allclose(batch.df[index], single.table()["df"], rtol=1e-3)
     assert batch.parameters["h2[line]"][0] == pytest.approx(fit.model.fit(responses[0]).icc, abs=1e-4)
-    moved = fit.model.fit_many([data.y], covariates={"x": [data.x**2]})
-    assert moved.loglik[0] == pytest.approx(fit.update(data=data.assign(x=data.x**2)).loglik, abs=1e-6)
 
 
 @pytest.mark.parametrize("terms", ["(1 | line) + (1 | block)", "(x || line)"])

@@ -97,7 +97,9 @@ def prediction_error(
     # is no breakdown where σ itself has so few.
     of_sigma = curvature.satterthwaite(np.zeros((len(steps), 1, 1)))[0, 0]
     least = min(fit.information.groups.min(), max(of_sigma, _LEAST_DF))
-    df = np.where(conditional, np.maximum(df, least), df)
+    # With σ fixed, it also breaks down for a new group, where one variance is then all that is estimated.
+    is_new = design.source.sigma is not None and rows.unseen_variance(design, fit.factor, varying) > 0
+    df = np.where(conditional | is_new, np.maximum(df, least), df)
     return tuple(np.where(conditional & fit.sigma_at_zero, np.nan, [fit.sigma**2 * central, df]))
 
 
