@@ -33,6 +33,7 @@ _INFLATED = 5.0
 _CLEARLY_SEEN = 30.0
 _MANY_GROUPS = 30
 _DIRECTIONS = 24
+_FAR_ABOVE_NOISE = 300.0
 
 
 class When(IntEnum):
@@ -90,10 +91,13 @@ def _thoroughness(may_saturate: bool) -> int:
     return _THOROUGHNESS_ON_THIN_DATA if may_saturate else 1
 
 
-def plan_attempts(information: Information, held: Bools, multimodal: bool, may_saturate: bool) -> Attempt:
+def plan_attempts(
+    information: Information, held: Bools, multimodal: bool, may_saturate: bool, is_kinship: bool = False
+) -> Attempt:
     """Tabulate the attempts in their order. `held` marks the effects whose variance stays at zero in all of them.
 
     `multimodal` designs can have local optima. In those that `may_saturate`, the effects can take all the variance.
+    With a lone kinship, close and distant relatives can favour opposite ends of its range, and trying both is cheap.
     """
     none, size = np.zeros(len(held), bool), len(held)
     first = Attempt(When.ALWAYS, Goal.FIRST, none, 0.0, none, Spectrum(np.zeros(size), np.eye(size)), held, False)
@@ -102,6 +106,9 @@ def plan_attempts(information: Information, held: Bools, multimodal: bool, may_s
         restart = first._replace(goal=Goal.RESTART)
         attempts += _slope_starts(information, restart)
         attempts += _weak_starts(information, restart, _SCATTERED_STARTS * _thoroughness(may_saturate))
+        for ratio in (0.0, _FAR_ABOVE_NOISE) if is_kinship else ():
+            fixed = first.fixed._replace(variances=ratio * information.noise[:, 0])
+            attempts.append(restart._replace(replaced=~none, fixed=fixed, by_largest=not ratio))
         attempts += _correlation_starts(information, restart)
         # Independent effects on nearly equal columns share their variance along a ridge too flat to follow.
         leak = information.leak[..., 0]

@@ -211,6 +211,11 @@ class LMM(MixedModel):
             return f"The response '{name}' is constant at {response[0]:g}, so there is nothing to fit."
         if not 1e-140 < np.abs(response).max() < 1e140:
             return f"The squares of the response '{name}' are outside double precision. Change its units."
+        if self.design.has_related and not self.reml:
+            return (
+                f"The ML likelihood of '{name}' rises without limit as σ goes to zero, as it can where a singular "
+                "matrix and the fixed effects together fit every row. Use REML, with its tests, rlrt and heritability."
+            )
         return (
             f"The model fits the response '{name}' exactly, up to rounding, so the residual variance is zero and the "
             "likelihood has no maximum. If the response is constant within groups, keep one row per group and drop "
