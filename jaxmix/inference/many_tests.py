@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxmix.inference.uncertainty import combined_df
-from jaxmix.numerics.arrays import AnyArray, Floats
+from jaxmix.numerics.arrays import AnyArray, Floats, namespace
 from jaxmix.numerics.eigen import inverse_root, principal_axes
 from jaxmix.numerics.lanes import identity, matmul, transpose
 
@@ -27,7 +27,9 @@ class Pairs(NamedTuple):
     def of(self, vcov: AnyArray) -> AnyArray:
         """Their values, (pairs, datasets), from the covariance of γ, (columns, columns, datasets)."""
         half = self.rows.dot(vcov.reshape(len(vcov), -1)).reshape(len(self.rows), *vcov.shape[1:])
-        return (half[self.first] * self.rows[self.second][:, :, None]).sum(1)
+        if len(self.first) == len(self.rows):
+            return (half[self.first] * self.rows[self.second][:, :, None]).sum(1)
+        return namespace(half).tensordot(self.rows, half, (1, 1))[self.second, self.first]
 
 
 class Covariances(NamedTuple):
