@@ -11,9 +11,10 @@ from numpy.typing import ArrayLike
 
 from jaxmix.data.frames import Data, as_frame, select
 from jaxmix.errors import DataError, check_choice
+from jaxmix.formula.functions import operands
 from jaxmix.formula.parser import Expression
 from jaxmix.formula.rewriting import updated
-from jaxmix.formula.syntax import parse
+from jaxmix.formula.syntax import Node, parse
 from jaxmix.inference.anova import TermHypotheses, term_hypotheses
 from jaxmix.inference.fixed_effects import FixedEffects
 from jaxmix.numerics.arrays import Floats, Ints
@@ -79,25 +80,28 @@ class RegressionModel(Model):
         formula = arguments.pop("formula", None) or (
             updated(self.formula_text, change) if change else self.formula_text
         )
-        named = _columns_in(formula)
+        before, named = _columns_in(self.formula_text), _columns_in(formula)
         own = self._arguments if "data" in arguments else self._on_own_rows(rows)
-        lost = set(_columns_in(self.formula_text)) - set(named)
         for name in (name for name in _BY_COLUMN if isinstance(own.get(name), Mapping)):
-            own = own | {name: {key: value for key, value in own[name].items() if key not in lost} or None}
+            own = own | {name: {key: v for key, v in own[name].items() if key in named or key not in before} or None}
         if "data" not in arguments:
-            frame, whole = self.rows.frame.assign(**columns), self._arguments["data"]
-            for value in arguments.values():
-                named += _columns_in(value) if isinstance(value, str) and set(value) & set("~|") else [value]
-            if whole is not None and (new := [name for name in named if isinstance(name, str) and name not in frame]):
-                whole = as_frame(whole)
-                added = select(whole, [name for name in new if name in whole])
-                frame = frame.assign(**{name: column.array[self.rows.kept] for name, column in added.items()})
-            elif new := [
-                name for name in _columns_in(formula) if name not in [*frame, *_columns_in(self.formula_text)]
-            ]:
-                raise DataError(f"This model was saved without the column '{new[0]}'. Give data= again.")
+            texts = [value for value in arguments.values() if isinstance(value, str)]
+            perhaps = [name for text in texts for name in (_columns_in(text) if set(text) & set("~|") else [text])]
+            needed = [name for name in named if name not in before]
+            frame = self._with_columns(self.rows.frame.assign(**columns), needed, [*named, *perhaps])
             arguments["data"] = self._data_for(frame.iloc[rows], rows)
         return type(self)(**own | arguments | {"formula": formula})
+
+    def _with_columns(self, frame: pd.DataFrame, needed: list[str], wanted: list[str]) -> pd.DataFrame:
+        """Add from the model's data the `needed` columns, and those of the `wanted` ones that they have."""
+        needed, wanted = ([name for name in names if name not in frame] for names in (needed, wanted))
+        if self._arguments["data"] is None and needed:
+            raise DataError(f"This model was saved without the column '{needed[0]}'. Give data= again.")
+        if self._arguments["data"] is None or not wanted:
+            return frame
+        whole = as_frame(self._arguments["data"])
+        added = select(whole, [name for name in wanted if name in needed or name in whole])
+        return frame.assign(**{name: column.array[self.rows.kept] for name, column in added.items()})
 
     def _data_for(self, frame: pd.DataFrame, rows: Ints | slice) -> pd.DataFrame:
         """The data of a model that is to use `frame`, which holds some of this one's `rows`."""
@@ -159,4 +163,7 @@ def _snapshot(value: Any) -> Any:
 
 
 def _columns_in(formula: str) -> list[str]:
-    return [node.text for node in parse(formula).walk() if node.kind == "column"]
+    def columns(node: Node) -> list[str]:
+        return [node.text] if node.kind == "column" else [name for part in operands(node) for name in columns(part)]
+
+    return columns(parse(formula))
