@@ -14,6 +14,7 @@ from jaxmix.studies.sample_size import bracket, crossing, extrapolated, smallest
 from jaxmix.studies.sources import read_source
 
 _NEAR = 0.03
+_WIDENING = 1.25
 _LONGEST_LEAP = 4
 _MOST_ROUNDS = 16
 
@@ -82,7 +83,10 @@ def _next_size(curve: pd.DataFrame, along: str, target: float, alpha: float, siz
         return min(size(max(sizes[0] / _LONGEST_LEAP, (1 - _NEAR) * guess), -1), size(sizes[0], -1))
     low, high = sizes[first - 1 : first + 1]
     if size(low, 1) >= high or high - low <= _NEAR * high:
-        return int(high)
+        # The size is found, but its Monte Carlo limits need a size on either side of them.
+        if bracket(curve["power_lower"].to_numpy(float), target) == len(sizes):
+            return size(_WIDENING * sizes[-1], 0)
+        return int(high) if bracket(curve["power_upper"].to_numpy(float), target) else size(sizes[0] / _WIDENING, -1)
     guess, room = crossing(sizes, power, fits, target), _NEAR * high / 2
     guess = (low + high) / 2 if math.isnan(guess) else min(max(guess, low + room), high - room)
     return min(max(size(guess, 0), size(low, 1)), size(high, -1))

@@ -102,8 +102,8 @@ def test_a_planned_model_checks_what_it_is_given(data):
         model.fit()
     with pytest.raises(jm.DataError, match=r"shape \(datasets, 160, 2\)"):
         model.fit_many(np.zeros((3, 160)))
-    with pytest.raises(jm.ModelError, match=r"params\['coef'\]\['y'\] lacks 'm'"):
-        model.simulate({"coef": {"m": {"x": 1}, "y": {"x": 1}}, "sigma": 1})
+    with pytest.raises(jm.ModelError, match=r"params\['coef'\]\['y'\] has the unknown key 'z'"):
+        model.simulate({"coef": {"m": {"x": 1}, "y": {"z": 1}}, "sigma": 1})
 
 
 def test_what_a_method_or_model_lacks_is_refused(data):

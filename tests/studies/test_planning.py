@@ -114,4 +114,5 @@ def test_the_search_finds_the_size_of_the_noncentral_t():
     for effect in (0.8, 2.0):
         power = stats.nct.sf(stats.t.isf(0.025, n - 2), n - 2, effect / np.sqrt(1.25 * 4 / n))
         assert found.loc[effect, "subjects"] == pytest.approx(n[np.argmax(power >= 0.8)], rel=0.07, abs=2)
+    assert found.loc[0.8, "lower"] < found.loc[0.8, "interpolated"] < found.loc[0.8, "upper"]
     assert found.index.tolist() == [0.1, 0.8, 2.0] and "subjects = 200, is too small" in found.loc[0.1, "reason"]

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxmix.data.params import Params, check_keys, named_values, numbers
+from jaxmix.data.params import Params, check_keys, coefficients, named_values, numbers
 from jaxmix.errors import ModelError
 from jaxmix.mediation.design.variables import Design
 from jaxmix.mediation.equations.records import Parameters, auxiliary_of
@@ -23,7 +23,7 @@ class Population(NamedTuple):
 
 
 def read_params(design: Design, params: Params) -> Population:
-    """Check a dict of parameters. Intercepts, `sd`, `correlation`, `icc` and `missing` default to zero."""
+    """Check a dict of parameters. Coefficients, `sd`, `correlation`, `icc` and `missing` default to zero."""
     system, roles, pairs = design.system, design.roles, correlation_pairs(design)
     optional = {"sd": system.random, "correlation": pairs, "icc": roles.cluster, "missing": roles.missing == "fiml"}
     coef, sigma = _read_equations(
@@ -76,12 +76,10 @@ def _read_equations(
     explained = [name for name, size in zip(responses, system.sizes, strict=True) if size]
     check_keys(params, where, [*["coef"] * bool(explained), *scales, *required], ["coef", "sigma", *optional])
     check_keys(params.get("coef", {}), f"{where}['coef']", explained, responses)
-    spare = {"Intercept", *(design.names[own] for own in design.columns.mediator_means if design.pairs is not None)}
     coef, sigma = [], np.ones(len(responses))
     for own, response in enumerate(responses):
         given, terms = params.get("coef", {}).get(response, {}), design.terms(own, system)
-        complete = {**dict.fromkeys(spare & set(terms), 0.0), **given} if hasattr(given, "keys") else given
-        coef.append(named_values(complete, terms, f"{where}['coef']['{response}']"))
+        coef.append(coefficients(given, terms, f"{where}['coef']['{response}']"))
     for key, places in scales.items():
         given = params[key] if hasattr(params[key], "keys") else dict.fromkeys(places, params[key])
         if ((values := named_values(given, list(places), f"{where}['{key}']")) <= 0).any():
