@@ -38,6 +38,7 @@ if TYPE_CHECKING:  # For editors and type checkers, which cannot follow __getatt
     from jaxmix.screening.model import Screening as Screening
     from jaxmix.screening.model import screen as screen
     from jaxmix.screening.results.settings import best_settings as best_settings
+    from jaxmix.screening.results.settings import plot_profiles as plot_profiles
     from jaxmix.studies import layouts as layouts
     from jaxmix.studies.runner import load_study as load_study
     from jaxmix.studies.runner import study as study
@@ -63,7 +64,7 @@ _NAMES_BY_MODULE = {
     "mixed": ["LMM", "lmer", "mmrm", "GLMM", "glmer"],
     "mixed.relatedness.pedigree": ["pedigree"],
     "marginalized": ["MREM", "mrem", "RandomIntercept", "AR1", "Cholesky", "Transition", "household_panel"],
-    "screening": ["Screening", "screen", "dsd", "best_settings"],
+    "screening": ["Screening", "screen", "dsd", "best_settings", "plot_profiles"],
     "mediation": ["Mediation", "mediate"],
     "studies.runner": ["study", "load_study"],
     "studies.size_search": ["sample_size"],

@@ -9,7 +9,7 @@ from typing import Any
 _MODULE_BY_NAME = {
     **dict.fromkeys(["Design", "dsd"], "design"),
     **dict.fromkeys(["Screening", "screen"], "model"),
-    **dict.fromkeys(["BestSettings", "best_settings"], "results.settings"),
+    **dict.fromkeys(["BestSettings", "best_settings", "plot_profiles"], "results.settings"),
     "ScreeningBatch": "batch",
     "ScreeningFit": "fit",
 }

@@ -1,32 +1,18 @@
 """The result of analysing many experiments on one design."""
 
 from collections.abc import Iterable
-from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from jaxmix.inference.wald import Wald, check_level, wald
-from jaxmix.numerics.arrays import Bools, Floats, Ints
+from jaxmix.numerics.arrays import Bools
 from jaxmix.results.batch import BatchFit
 from jaxmix.results.summary import Summary
 from jaxmix.screening.experiment.terms import Terms
+from jaxmix.screening.selection.refit import Estimates
 
 _MOST_SHOWN = 30
-
-
-class Estimates(NamedTuple):
-    """One row for each dataset. `coef`, `se` and `selected` have a column for every term of the design."""
-
-    coef: Floats
-    se: Floats
-    selected: Bools
-    sigma: Floats
-    loglik: Floats
-    runs: Ints
-    failure: Ints
-    exact: Bools
-    exhaustive: Bools
 
 
 class ScreeningBatch(BatchFit):
@@ -36,10 +22,10 @@ class ScreeningBatch(BatchFit):
     `singular` marks exact fits, and `exhaustive` is false where the search over subsets was bounded.
     """
 
-    def __init__(self, terms: Terms, estimates: Estimates) -> None:
+    def __init__(self, terms: Terms, estimates: Estimates, exhaustive: Bools) -> None:
         self._terms = terms
-        self.selected, self.sigma, self.exhaustive = estimates.selected, estimates.sigma, estimates.exhaustive
-        size = self.selected.sum(axis=1)
+        self.selected, self.sigma, size = estimates.selected, estimates.sigma, estimates.size
+        self.exhaustive = exhaustive | (estimates.failure > 0)
         choices = {f"selected[{terms.names[j]}]": self.selected[:, j] for j in range(terms.forced, len(terms))}
         super().__init__(
             terms.names,

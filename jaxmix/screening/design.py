@@ -3,7 +3,7 @@
 import string
 from collections.abc import Mapping, Sequence
 from numbers import Real
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 import pandas as pd
@@ -11,23 +11,21 @@ import pandas as pd
 from jaxmix.arguments import whole_number
 from jaxmix.errors import ModelError, SizeLimitError, listed, suggestion
 from jaxmix.numerics.arrays import Ints
-from jaxmix.numerics.precision import InFloat64
 from jaxmix.numerics.random import Seed, generator
 from jaxmix.results.summary import Summary
 from jaxmix.screening.experiment import planning
 from jaxmix.screening.experiment.conference import conference_matrix
-from jaxmix.screening.experiment.factors import BLOCK, FAKE, RUN, Coding, is_bookkeeping
+from jaxmix.screening.experiment.factors import Coding
 from jaxmix.screening.experiment.runs import MOST_RUNS, Runs
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
+from jaxmix.screening.experiment.sheet import BLOCK, FAKE, RUN, is_bookkeeping
+from jaxmix.screening.plan import Plan
 
 LEAST_FACTORS, MOST_FACTORS, MOST_COLUMNS = 4, 48, 64
 # The letters stop short of Y, the usual name of a response.
 _LETTERS = string.ascii_uppercase[:24]
 
 
-class Design(pd.DataFrame, InFloat64):
+class Design(pd.DataFrame, Plan):
     """A DataFrame of runs, in the order in which to carry them out. What is derived from it is a plain DataFrame."""
 
     _metadata: ClassVar[list[str]] = ["_factors"]
@@ -47,28 +45,16 @@ class Design(pd.DataFrame, InFloat64):
             sheet[name] = np.nan
         return sheet
 
-    def power(self, effect: float = 1.0, sigma: float = 1.0, alpha: float = 0.05) -> pd.DataFrame:
-        """The power to detect each term whose coded coefficient is `effect`, where the noise has the sd `sigma`."""
-        return planning.power(self._runs(), effect, sigma, alpha)
-
-    def summary(self, effect: float = 1.0, sigma: float = 1.0, alpha: float = 0.05) -> Summary:
-        """The size of the design, and the range of its power and correlations by kind of term."""
-        return planning.summary(self._runs(), effect, sigma, alpha)
-
-    def correlations(self) -> pd.DataFrame:
-        """The correlations between the columns of the terms."""
-        return planning.correlations(self._runs())
-
-    def plot_correlations(self) -> "Figure":
-        """Draw the absolute correlations between the terms."""
-        from jaxmix.screening.results.plots import plot_correlations
-
-        return plot_correlations(self.correlations(), self._runs().terms.kinds)
+    def summary(
+        self, effect: planning.Effect = 1.0, sigma: float = 1.0, alpha: float = 0.05, terms: Sequence[str] | None = None
+    ) -> Summary:
+        """The size of the design, and its power and correlations by kind of term or in a stated model."""
+        return planning.summary(self._runs(), effect, sigma, alpha, terms)
 
 
 def dsd(
     factors: int | Sequence[str] | Mapping[str, Sequence[Any]],
-    fake: int = 0,
+    fake: int = 2,
     *,
     categorical: int | Sequence[str] = 0,
     blocks: int = 1,
@@ -81,7 +67,8 @@ def dsd(
 
     `factors` is a count or a list of names, for coded columns, or a dict from names to (low, high), for natural units.
     Two labels in place of numbers make a factor categorical. `categorical` is a number of further two-level factors,
-    or names factors that take only their two ends. Each `fake` factor adds two runs and a degree of freedom for error.
+    or names factors that take only their two ends. Each `fake` factor adds two runs and a degree of freedom for error,
+    which the analysis needs to tell effects from noise.
     With categorical factors, centre runs come in mirrored pairs. The order is random within each block.
     """
     codings = _codings(factors, categorical)

@@ -11,7 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.scipy.special import betainc
+from scipy import special
 
+from jaxmix.numerics.arrays import namespace
 from jaxmix.numerics.linalg import cholesky
 from jaxmix.numerics.precision import pure
 from jaxmix.screening.experiment.split import Split
@@ -22,7 +24,7 @@ _TIED = 1e-9
 
 
 class Forward(NamedTuple):
-    """The terms in their order of entry. The first `size` are chosen; one more, unless it is −1, was turned down."""
+    """The terms in their order of entry. The first `size` are chosen; the rest, up to a −1, were turned down."""
 
     order: Array
     size: Array
@@ -41,6 +43,8 @@ class MainEffects(NamedTuple):
 
 class _Search(NamedTuple):
     found: Forward
+    entered: Array
+    least: Array
     basis: Array
     residual: Array
     free: Array
@@ -51,32 +55,48 @@ class _Search(NamedTuple):
 
 @pure
 def forward(
-    columns: Array, y: Array, floor: Array, penalty: Array, parents: Array, needed: Array, forced: int
+    columns: Array,
+    y: Array,
+    floor: Array,
+    penalty: Array,
+    parents: Array,
+    needed: Array,
+    forced: int,
+    choice: Array | None = None,
 ) -> Forward:
     """Add the term that lowers the RSS most until n log RSS + penalty rises. Of tied terms the first enters.
 
-    `columns` is (terms, n), with the intercept first; the first `forced` enter unconditionally. `penalty[i]` belongs
-    to a model of i + 1 coefficients, and is infinite where that is too many. Term j may enter once `needed[j]` of the
-    two terms `parents[j]` have.
+    `columns` is (terms, n), with the intercept first; the first `forced` enter unconditionally, as do those whose
+    `needed` is negative. `penalty[i]` belongs to a model of i + 1 coefficients, and is infinite where that is too many.
+    Term j may enter once `needed[j]` of the two terms `parents[j]` have. The last model of the path is chosen or,
+    with a second penalty `choice`, the one that is best by that.
     """
     room, runs, terms = len(penalty), jnp.sum(columns[0]), np.arange(len(columns))
-    lengths = jnp.sum(columns**2, axis=1)
+    lengths, is_forced = jnp.sum(columns**2, axis=1), (terms < forced) | (needed < 0)
 
     def step(state: _Search) -> _Search:
-        order, size = state.found
+        size, waiting = state.entered, is_forced & ~state.inside
+        must = jnp.any(waiting)
         parents_in = state.inside[parents[:, 0]].astype(int) + state.inside[parents[:, 1]]
-        allowed = (state.free > _DEPENDENT * lengths) & (parents_in >= needed) & ((size >= forced) | (terms == size))
+        allowed = (state.free > _DEPENDENT * lengths) & jnp.where(
+            must, terms == jnp.argmax(waiting), parents_in >= needed
+        )
         gain = jnp.where(allowed, (columns @ state.residual) ** 2 / state.free, -1.0)
-        term = jnp.argmax(gain >= jnp.max(gain) * (1 - _TIED) - floor)
+        term = jnp.argmax(allowed & (gain >= jnp.max(gain) * (1 - _TIED) - floor))
         direction = columns[term] - (state.basis @ columns[term]) @ state.basis
         direction /= jnp.sqrt(squared_length(direction))
         residual = state.residual - direction * (direction @ state.residual)
-        criterion = runs * jnp.log(jnp.maximum(residual @ residual, floor)) + penalty[size]
-        possible = allowed[term] & ((size < forced) | jnp.isfinite(criterion))
-        enters = possible & ((size < forced) | (criterion < state.criterion))
-        slot = np.arange(room) == size
+        deviance = runs * jnp.log(jnp.maximum(residual @ residual, floor))
+        criterion, judged = deviance + penalty[size], deviance + (penalty if choice is None else choice)[size]
+        possible = allowed[term] & (must | jnp.isfinite(criterion))
+        enters = possible & (must | (criterion < state.criterion))
+        is_best, slot = enters & (must | (judged < state.least)), np.arange(room) == size
         return _Search(
-            Forward(jnp.where(slot & possible, term, order), size + enters),
+            Forward(
+                jnp.where(slot & possible, term, state.found.order), jnp.where(is_best, size + 1, state.found.size)
+            ),
+            size + enters,
+            jnp.where(is_best, judged, state.least),
             jnp.where(slot[:, None], direction, state.basis),
             residual,
             state.free - (columns @ direction) ** 2,
@@ -85,39 +105,51 @@ def forward(
             enters & (size + 1 < room),
         )
 
-    nothing = Forward(jnp.full(room, -1), jnp.array(0))
-    start = _Search(nothing, jnp.zeros((room, len(y))), y, lengths, jnp.array(terms < 0), jnp.inf + floor, floor >= 0)
+    zero, worst, basis = jnp.array(0), jnp.inf + floor, jnp.zeros((room, len(y)))
+    nothing = Forward(jnp.full(room, -1), zero)
+    start = _Search(nothing, zero, worst, basis, y, lengths, jnp.array(terms < 0), worst, floor >= 0)
     return jax.lax.while_loop(lambda state: state.running, step, start).found
 
 
 @pure
 def main_effects(
-    split: Split, y: Array, floor: Array, critical_f: Array, by_rank: bool, orthogonal: bool
+    split: Split,
+    y: Array,
+    floor: Array,
+    critical_f: Array,
+    by_rank: bool,
+    orthogonal: bool,
+    confirmed: Array | bool = True,
 ) -> MainEffects:
     """Find the active factors, and pool the others into the error.
 
     A factor is active where t² = β² / (σ² (X'X)⁻¹) passes `critical_f`. Where the design leaves no error, the effects
     are ranked, each is tested against the mean square of the smaller ones, and those down to the smallest p are
-    active. `by_rank` says whether that can happen, and `orthogonal` whether X'X is diagonal.
+    active, less the smallest of them that are not `confirmed`. `by_rank` says whether that can happen, and
+    `orthogonal` whether X'X is diagonal.
     """
-    estimate, even = jnp.dot(split.slopes, y), jnp.dot(split.even, y)
-    error_ss = squared_length(jnp.dot(split.error, y))
-    size = estimate**2 / jnp.sum(split.slopes**2, axis=1)
-    active = size * split.error_df > critical_f * jnp.maximum(error_ss, floor)
+    xp = namespace(y, floor, *split)
+    estimate, even = xp.dot(split.slopes, y), xp.dot(split.even, y)
+    error_ss = squared_length(xp.dot(split.error, y))
+    size = estimate**2 / xp.sum(split.slopes**2, axis=1)
+    active = size * split.error_df > critical_f * xp.maximum(error_ss, floor)
     # Single precision makes equal effects equal, so that their order does not turn on rounding.
-    rounded, earlier = size.astype(jnp.float32), np.tri(len(size), k=-1, dtype=bool)
-    follows = jnp.where(earlier, rounded[:, None] <= rounded, rounded[:, None] < rounded)
-    rank = jnp.sum(follows, axis=1)
+    rounded, earlier = size.astype(np.float32), np.tri(len(size), k=-1, dtype=bool)
+    follows = xp.where(earlier, rounded[:, None] <= rounded, rounded[:, None] < rounded)
+    rank = xp.sum(follows, axis=1)
     sequential_ss = size
     if not orthogonal:
-        order = jnp.argsort(rank)
-        sequential_ss = ((estimate[order] @ cholesky(jnp.asarray(split.information)[order][:, order])) ** 2)[rank]
-    ranked_p = jnp.full(len(size), jnp.nan)
+        order = xp.argsort(rank)
+        factor = (np.linalg.cholesky if xp is np else cholesky)(xp.asarray(split.information)[order][:, order])
+        sequential_ss = ((estimate[order] @ factor) ** 2)[rank]
+    ranked_p = xp.full(len(size), np.nan)
     if by_rank:
-        smaller_df, smaller_ss = len(size) - 1 - rank, jnp.maximum(sequential_ss @ follows, floor)
-        p = betainc(jnp.maximum(smaller_df, 1) / 2, 0.5, smaller_ss / (smaller_ss + sequential_ss))
-        ranked_p = jnp.where(smaller_df > 0, p, jnp.nan)
-        last = jnp.min(jnp.where(ranked_p > jnp.nanmin(ranked_p), len(size), rank))
-        active = jnp.where(split.error_df > 0, active, (rank <= last) & (size > floor))
-    pooled_ss = error_ss + jnp.sum(jnp.where(active, 0.0, sequential_ss))
-    return MainEffects(estimate, active, ranked_p, error_ss, jnp.maximum(pooled_ss, floor), even)
+        smaller_df, smaller_ss = len(size) - 1 - rank, xp.maximum(sequential_ss @ follows, floor)
+        tail = special.betainc if xp is np else betainc
+        p = tail(xp.maximum(smaller_df, 1) / 2, 0.5, smaller_ss / (smaller_ss + sequential_ss))
+        ranked_p = xp.where(smaller_df > 0, p, np.nan)
+        last = xp.min(xp.where(ranked_p > xp.min(xp.where(smaller_df > 0, p, 1.0)), len(size), rank))
+        last = xp.max(xp.where(confirmed & (rank <= last), rank, -1))
+        active = xp.where(split.error_df > 0, active, (rank <= last) & (size > floor))
+    pooled_ss = error_ss + xp.sum(xp.where(active, 0.0, sequential_ss))
+    return MainEffects(estimate, active, ranked_p, error_ss, xp.maximum(pooled_ss, floor), even)

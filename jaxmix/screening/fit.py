@@ -5,16 +5,18 @@ from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
+from jaxmix.numerics.random import Seed
 from jaxmix.results.summary import Summary
 from jaxmix.screening.results import report
-from jaxmix.screening.results.paths import Selection
-from jaxmix.screening.results.settings import BestSettings, Goal, best_settings
+from jaxmix.screening.results.diagnostics import Diagnosed
+from jaxmix.screening.results.follow_up import augment
+from jaxmix.screening.results.settings import BestSettings, Goal, best_settings, plot_profiles
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 
-class ScreeningFit(Selection):
+class ScreeningFit(Diagnosed):
     """The chosen `terms` and their least-squares fit, in coded units. `singular` marks an exact fit.
 
     `sigma` is the residual sd on `df` degrees of freedom. `exhaustive` is false where the subsets were too many to
@@ -25,9 +27,26 @@ class ScreeningFit(Selection):
         """Fit the named terms, such as a rival's, to the same response."""
         return self.model.with_terms(terms).fit(self.response)
 
-    def best_settings(self, goal: Goal = "maximum", *, level: float = 0.95) -> BestSettings:
-        """The settings within the factors' ranges that give the `maximum`, the `minimum` or a target value."""
-        return best_settings([self], [goal], level=level)
+    def best_settings(
+        self,
+        goal: Goal = "maximum",
+        *,
+        fixed: Mapping[str, Any] | None = None,
+        bounds: Mapping[str, Sequence[Any]] | None = None,
+        level: float = 0.95,
+    ) -> BestSettings:
+        """The settings within the factors' ranges that give the `maximum`, the `minimum` or a target value.
+
+        `fixed` holds factors at settings, and `bounds` keeps them within (low, high).
+        """
+        return best_settings([self], [goal], fixed=fixed, bounds=bounds, level=level)
+
+    def augment(self, runs: int = 6, *, seed: Seed = 0) -> pd.DataFrame:
+        """The run sheet of a new block that best tells this model and its rivals apart.
+
+        Fill it in, put it below the first sheet with `pandas.concat`, and analyse the two together.
+        """
+        return augment([self], runs, seed)
 
     def plot(self) -> "Figure":
         """Draw the chosen effects with their intervals, and the main effects that were left out."""
@@ -37,15 +56,27 @@ class ScreeningFit(Selection):
 
     def plot_path(self) -> "Figure":
         """Draw the steps by which the terms were chosen."""
-        from jaxmix.screening.results.plots import plot_forward_path, plot_stages
+        from jaxmix.screening.results.plots import plot_path
 
-        return plot_stages(self) if self.model.method == "two_stage" else plot_forward_path(self)
+        return plot_path(self)
+
+    def plot_residuals(self) -> "Figure":
+        """Draw the residuals against the predictions and in the order of the runs."""
+        from jaxmix.screening.results.residual_plots import plot_residuals
+
+        return plot_residuals(self.diagnostics(), self.name)
 
     def plot_profile(self, at: Mapping[str, Any] | pd.Series | None = None) -> "Figure":
         """Draw the prediction along each factor, with the others held `at` some settings or at their middle."""
-        from jaxmix.screening.results.plots import plot_profile
+        return plot_profiles(self, at)
 
-        return plot_profile(self, {} if at is None else dict(at))
+    def plot_contour(
+        self, x: str | None = None, y: str | None = None, at: Mapping[str, Any] | pd.Series | None = None
+    ) -> "Figure":
+        """Draw the prediction over two factors, or over each pair of the leading four, with the others held `at`."""
+        from jaxmix.screening.results.surface_plots import plot_contour
+
+        return plot_contour(self, x, y, {} if at is None else dict(at))
 
     def summary(self) -> Summary:
         return report.summary(self)
@@ -58,6 +89,10 @@ class ScreeningFit(Selection):
         return {
             **super().to_dict(),
             **{name: getattr(self, name) for name in ["terms", "sigma", "df", "r2", "aicc", "exhaustive"]},
+            "press": self.press,
+            "r2_predicted": self.r2_predicted,
+            "notes": [*self.cautions, *self.notes],
+            "diagnostics": self.diagnostics().to_dict("records"),
             "response": self.name,
             "method": self.model.method,
             "factors": {factor.name: [factor.low, factor.high] for factor in self.model.runs.factors},

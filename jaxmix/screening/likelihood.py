@@ -7,8 +7,10 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
+from jaxmix.numerics.arrays import AnyArray, namespace
 from jaxmix.numerics.linalg import inverse_and_logdet
 from jaxmix.numerics.precision import pure
 
@@ -21,8 +23,10 @@ class LeastSquares(NamedTuple):
     rss: Array
 
 
-def squared_length(vector: Array) -> Array:
+def squared_length(vector: AnyArray) -> AnyArray:
     """Rounding to the same precision changes nothing, but stops YNNPACK from miscompiling a product with this sum."""
+    if namespace(vector) is np:
+        return vector @ vector
     return jnp.sum(jax.lax.reduce_precision(vector, exponent_bits=11, mantissa_bits=52) ** 2)
 
 
@@ -38,10 +42,21 @@ def least_squares(columns: Array, y: Array, used: Array) -> LeastSquares:
 
     The shapes are (terms, n), (n,) and (terms,).
     """
-    columns = jnp.where(used[:, None], columns, 0.0)
-    information = columns @ columns.T + jnp.diag(jnp.where(used, 0.0, 1.0))
-    inverse, _ = inverse_and_logdet(information)
-    inflation = jnp.diagonal(inverse) * jnp.diagonal(information)
-    inverse = jnp.where(jnp.max(inflation) < 1e11, inverse, jnp.nan)
+    xp = namespace(columns, y, used)
+    columns = xp.where(used[:, None], columns, 0.0)
+    information = columns @ columns.T + xp.diag(xp.where(used, 0.0, 1.0))
+    inverse = _inverse(information)
+    inflation = xp.diagonal(inverse) * xp.diagonal(information)
+    inverse = xp.where(xp.max(inflation) < 1e11, inverse, np.nan)
     coef = inverse @ (columns @ y)
     return LeastSquares(coef, inverse, squared_length(y - coef @ columns))
+
+
+def _inverse(information: AnyArray) -> AnyArray:
+    if namespace(information) is not np:
+        return inverse_and_logdet(information)[0]
+    try:
+        half = np.linalg.inv(np.linalg.cholesky(information))
+    except np.linalg.LinAlgError:
+        return np.full_like(information, np.nan)
+    return half.T @ half

@@ -1,48 +1,50 @@
 """A screening experiment, ready to be analysed for one response or for thousands."""
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pandas as pd
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
 from jaxmix.data.frames import Data, finite, without_missing
 from jaxmix.data.params import Params, check_keys, numbers
 from jaxmix.errors import DataError, ModelError, SizeLimitError, listed
 from jaxmix.numerics.arrays import Floats
+from jaxmix.numerics.compilation import compiled
 from jaxmix.numerics.random import Seed, draw_replicates
-from jaxmix.results.batch import Failure
 from jaxmix.results.model import Covariates, Model
 from jaxmix.results.response import Pairing
-from jaxmix.screening.batch import Estimates, ScreeningBatch
-from jaxmix.screening.experiment import planning
+from jaxmix.screening import likelihood
+from jaxmix.screening.batch import ScreeningBatch
 from jaxmix.screening.experiment.runs import Runs
 from jaxmix.screening.fit import ScreeningFit
-from jaxmix.screening.results.report import notes
+from jaxmix.screening.plan import Plan
+from jaxmix.screening.results.notes import notes
+from jaxmix.screening.selection.datasets import Datasets
 from jaxmix.screening.selection.options import Options
-from jaxmix.screening.selection.responses import Responses, standardize
-from jaxmix.screening.selection.search import loglik, refit
+from jaxmix.screening.selection.refit import Estimates, refit
+from jaxmix.screening.selection.responses import standardize
 from jaxmix.screening.selection.selector import Selector
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
 
 MOST_COEFFICIENTS = 10**8
 _VALUES_AT_ONCE = 1 << 22
+_loglik = compiled(likelihood.loglik)
 
 
-class Screening(Selector):
+class Screening(Selector, Plan):
     """The runs of a screening experiment and a method for choosing their model.
 
-    Without `factors`, every column is one but the response, the blocks, run numbers and fake factors. Without `block`,
-    a column of that name gives the blocks; `block=""` leaves them out. `method` is `two_stage` (the default), `forward`
-    or `main_effects`; `terms` fits the named terms instead. An option that the method has no use for is refused.
+    Without `factors`, every column is one but the response, the blocks, run numbers, fake factors and remarks. Without
+    `block`, a column of that name gives the blocks; `block=""` leaves them out. `leave_out` holds the numbers of runs
+    to leave out. `method` is `two_stage` (the default), `forward` or `main_effects`; `terms` fits the named terms
+    instead. An option that the method has no use for is refused.
 
     `heredity` is `none`, `weak` or `strong`; left out, it is strong in the two-stage method and none in forward
-    selection. `criterion` ends forward selection. `alpha_main` and `alpha_second` are the levels of the two stages,
-    and `stop="rmse"` ends stage two at the first F below 1. `max_terms` limits the terms of forward selection, or the
-    second-order terms of stage two. Where there are more than `max_subsets` subsets of a size, the search is bounded.
+    selection. `criterion` ends forward selection, or with `p_enter` chooses along the path of the terms whose p is
+    below that. `alpha_main` and `alpha_second` are the levels of the two stages, `stop="rmse"` ends stage two at the
+    first F below 1, and `second_stage="forward"` makes it a forward selection. `max_terms` limits the terms of forward
+    selection, or those of stage two. Where there are more than `max_subsets` subsets of a size, the search is bounded.
     """
 
     def __init__(
@@ -55,32 +57,43 @@ class Screening(Selector):
         *,
         heredity: str | None = None,
         criterion: str | None = None,
+        p_enter: float | None = None,
         alpha_main: float | None = None,
+        second_stage: str | None = None,
         alpha_second: float | None = None,
         stop: str | None = None,
         max_terms: int | None = None,
         max_subsets: int | None = None,
         terms: Sequence[str] | None = None,
+        leave_out: int | Sequence[int] = (),
     ) -> None:
-        levels = {"alpha_main": alpha_main, "alpha_second": alpha_second, "stop": stop}
+        stages = {"alpha_main": alpha_main, "second_stage": second_stage, "alpha_second": alpha_second, "stop": stop}
         limits = {"heredity": heredity, "max_terms": max_terms, "max_subsets": max_subsets}
-        options = Options.of(terms is not None, method=method, criterion=criterion, **levels, **limits)
-        super().__init__(Runs(data, response, factors, block), options, terms)
+        options = Options.of(terms is not None, method=method, criterion=criterion, p_enter=p_enter, **stages, **limits)
+        super().__init__(Runs(data, response, factors, block, leave_out), options, terms)
 
     def fit(self, y: ArrayLike | None = None) -> ScreeningFit:
         """Choose and fit a model for the data's response, or for a new one."""
-        values = self._response(y)
-        data = standardize(values[None])
-        if not data.usable[0]:
+        values, runs = self._response(y), self.runs
+        response = standardize(values)
+        if not response.usable:
             raise DataError(
-                f"The response{f' {self.runs.response!r}' if y is None else ''} is constant: it is {values[0]:g} in "
+                f"The response{f' {runs.response!r}' if y is None else ''} is constant: it is {values[0]:g} in "
                 "every run, so no factor has an effect to find."
             )
-        chosen = self.choose(data)
-        positions, found = refit(self.runs.columns, data, chosen.positions, keep_inverse=True)
-        return ScreeningFit(
-            self, values, data, chosen, positions[0], found, notes(self, data, chosen, float(found.rss[0]))
-        )
+        chosen = self.choose(Datasets(values[None], None, runs.columns, 1))
+        positions = np.flatnonzero(chosen.selected[0])
+        if not len(positions):
+            raise DataError(
+                f"These {self.nobs} runs cannot tell the main effects of {len(runs.factors)} factors from each other"
+                f"{' and from the blocks' * (runs.terms.forced > 1)}, as the two-stage method needs. "
+                + " ".join([*runs.notes, "Add runs, name fewer factors, or use the method 'forward'."])
+            )
+        positions = positions if chosen.order is None else chosen.order[: len(positions)]
+        found = likelihood.least_squares(runs.columns[positions], response.y, np.ones(len(positions), bool))
+        if not np.isfinite(found.rss):
+            raise DataError(f"These runs can hardly tell {listed(runs.terms.label(positions[1:]))} apart. Add runs.")
+        return ScreeningFit(self, values, response, chosen, positions, found, notes(self, response, chosen, found.rss))
 
     def _response(self, y: ArrayLike | None) -> Floats:
         if y is None:
@@ -112,51 +125,27 @@ class Screening(Selector):
             )
         settings, seen = self._variation(total, covariates, observed)
         seen = without_missing(seen, responses, *settings.values())
-        varies = bool(settings) or (seen is not None and not seen.all())
-        each = self.nobs * (len(terms) + self.nobs) if varies else len(terms)
+        seen = None if seen is None or seen.all() else seen
+        each = self.nobs * (len(terms) + self.nobs) if settings or seen is not None else len(terms)
         step = 1 << max(_VALUES_AT_ONCE // each, 1).bit_length() - 1
         parts = []
         for rows in (slice(first, first + step) for first in range(0, total, step)):
-            present = None if seen is None else seen[rows]
-            data, columns = standardize(responses[rows], present), None
-            if varies:
-                coded = self.runs.coded_with({name: v[rows] for name, v in settings.items()}, len(data.y))
-                columns = terms.columns(np.where(np.isfinite(coded), coded, np.nan), self.runs.blocks)
-                columns = columns if present is None else np.where(present[:, None], columns, 0.0)
-                sound = np.isfinite(columns).all(axis=(1, 2))
-                columns[~sound], data = self.runs.columns, data._replace(finite=data.finite & sound)
-            parts.append(self._estimate(data, columns))
-        return ScreeningBatch(terms, Estimates(*map(np.concatenate, zip(*parts, strict=True))))
+            data = Datasets(responses[rows], None if seen is None else seen[rows], self.runs.columns, min(total, step))
+            if settings:
+                data = self._with_settings(data, {name: values[rows] for name, values in settings.items()})
+            chosen = self.choose(data)
+            found = refit(data, chosen.selected, terms.forced, self.runs.least_runs(len(self.runs.factors)))
+            parts.append((*found, chosen.exhaustive))
+        *estimates, exhaustive = parts[0] if len(parts) == 1 else map(np.concatenate, zip(*parts, strict=True))
+        return ScreeningBatch(terms, Estimates(*estimates), exhaustive)
 
-    def _estimate(self, data: Responses, columns: Floats | None) -> Estimates:
-        terms, chosen = self.runs.terms, self.choose(data, columns)
-        positions, found = refit(self.runs.columns if columns is None else columns, data, chosen.positions, False)
-        size = (positions >= 0).sum(axis=1)
-        enough_runs = (data.runs >= self.runs.least_runs(len(self.runs.factors))) & (data.runs > size)
-        causes = {
-            Failure.NOT_FINITE: ~data.finite,
-            Failure.TOO_FEW_ROWS: ~enough_runs,
-            Failure.NO_RESIDUAL: ~data.usable,
-            Failure.UNSUITED_RUNS: size < terms.forced,
-            Failure.ALIASED: ~np.isfinite(found.rss),
-        }
-        failure = np.select(list(causes.values()), list(causes))
-        converged = failure == Failure.NONE
-        sigma, loglik = data.residual_summary(np.where(converged, found.rss, np.nan), size)
-
-        def by_term(values: Any, failed: Any) -> NDArray[Any]:
-            # The padding, at position −1, lands in a last column that is cut off.
-            by_term = np.zeros((len(values), len(terms) + 1), values.dtype)
-            np.put_along_axis(by_term, positions, values, axis=1)
-            by_term[~converged] = failed
-            return by_term[:, :-1]
-
-        coef = by_term(found.coef * data.scale[:, None], np.nan)
-        coef[:, 0] += data.mean
-        se = by_term(np.sqrt(np.abs(found.inverse)) * sigma[:, None], np.nan)
-        exact = converged & (found.rss <= data.floor)
-        selected = by_term(positions >= 0, False)
-        return Estimates(coef, se, selected, sigma, loglik, data.runs, failure, exact, chosen.exhaustive | ~converged)
+    def _with_settings(self, data: Datasets, settings: Mapping[str, Any]) -> Datasets:
+        """Give each dataset its own columns. One with an infinite setting fails as if its response were infinite."""
+        coded = self.runs.coded_with(settings, len(data.y))
+        coded = coded if data.observed is None else np.where(data.observed[..., None], coded, 0.0)
+        sound = np.isfinite(coded).all(axis=(1, 2))
+        columns = self.runs.terms.columns(np.where(sound[:, None, None], coded, self.runs.coded), self.runs.blocks)
+        return data._replace(y=np.where(sound[:, None], data.y, np.inf), columns=columns)
 
     def _parameters(self, params: Params) -> tuple[Floats, float]:
         check_keys(params, "params", ["coef", "sigma"])
@@ -194,7 +183,7 @@ class Screening(Selector):
         coef, sigma = self._parameters(params)
         if not sigma:
             raise ModelError("params['sigma'] must be above zero for a log-likelihood.")
-        return float(loglik(coef, sigma, self.runs.columns, self._response(None)))
+        return float(_loglik(coef, sigma, self.runs.columns, self._response(None)))
 
     def check_contains(self, smaller: Model, pairing: Pairing) -> None:
         if not isinstance(smaller, Screening):
@@ -204,19 +193,8 @@ class Screening(Selector):
             if lacking := [name for name in needs if name not in has]:
                 raise ModelError(f"The larger model lacks {listed(lacking)}, so they are not nested.")
 
-    def power(self, effect: float = 1.0, sigma: float = 1.0, alpha: float = 0.05) -> pd.DataFrame:
-        """The power to detect each term whose coded coefficient is `effect`, where the noise has the sd `sigma`."""
-        return planning.power(self.runs, effect, sigma, alpha)
-
-    def correlations(self) -> pd.DataFrame:
-        """The correlations between the columns of the terms."""
-        return planning.correlations(self.runs)
-
-    def plot_correlations(self) -> "Figure":
-        """Draw the absolute correlations between the terms."""
-        from jaxmix.screening.results.plots import plot_correlations
-
-        return plot_correlations(self.correlations(), self.runs.terms.kinds)
+    def _runs(self) -> Runs:
+        return self.runs
 
     def __repr__(self) -> str:
         return f"Screening({len(self.factors)} factors, {self.nobs} runs, method={self.method!r})"

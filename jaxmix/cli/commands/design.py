@@ -8,6 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from jaxmix.cli.outputs import check_new, check_new_image, save_image
+from jaxmix.cli.shared import split_commas
 from jaxmix.errors import ModelError
 
 
@@ -23,8 +24,13 @@ def command(
         Path | None, typer.Option("--out", "-o", help="A new CSV, TSV or Excel file. Else the sheet is printed.")
     ] = None,
     response: Annotated[list[str] | None, typer.Option(help="A response's name; may be repeated. [default: Y]")] = None,
-    fake: Annotated[int, typer.Option(help="Fake factors: two runs each, which estimate the error.")] = 0,
-    categorical: Annotated[int, typer.Option(help="Further two-level factors, coded -1 and 1.")] = 0,
+    fake: Annotated[int, typer.Option(help="Fake factors: two runs each, which estimate the error.")] = 2,
+    categorical: Annotated[
+        list[str] | None,
+        typer.Option(
+            help="The factors that take only their two ends, with commas between, or a number of further ones."
+        ),
+    ] = None,
     blocks: Annotated[int, typer.Option(help="The number of blocks.")] = 1,
     extra_centre: Annotated[int, typer.Option(help="Centre runs beyond the one in each block.")] = 0,
     randomize: Annotated[bool, typer.Option(help="Put the runs of each block in random order.")] = True,
@@ -32,27 +38,37 @@ def command(
     effect: Annotated[float, typer.Option(help="The coded coefficient to report the power for.")] = 1.0,
     sigma: Annotated[float, typer.Option(help="The sd of the noise, for the power.")] = 1.0,
     alpha: Annotated[float, typer.Option(help="The level of the tests, for the power.")] = 0.05,
+    terms: Annotated[
+        list[str] | None, typer.Option(help="Report the power and prediction variance of this model, as in A,B,A:B.")
+    ] = None,
     plot: Annotated[Path | None, typer.Option(help="A new PNG, PDF or SVG file for the terms' correlations.")] = None,
 ) -> None:
     """Write the run sheet of a definitive screening design, and report its power.
 
-    Example: jaxmix design temperature=150:190 time=10:30 ph=5:7 speed=200:400 catalyst=old:new --fake 2 --out runs.csv
+    Example: jaxmix design temperature=150:190 time=10:30 ph=5:7 speed=200:400 catalyst=old:new --out runs.csv
     """
     from jaxmix.io.files import write_table
     from jaxmix.screening.design import dsd
 
     check_new(out)
     check_new_image(plot)
+    given = _read_factors(factors)
+    names = () if isinstance(given, int) else given
+    two_level = split_commas(categorical, names)
+    is_count = len(two_level) == 1 and two_level[0].isdecimal() and two_level[0] not in names
     design = dsd(
-        _read_factors(factors),
+        given,
         fake,
-        categorical=categorical,
+        categorical=int(two_level[0]) if is_count else two_level,
         blocks=blocks,
         extra_centre=extra_centre,
         randomize=randomize,
         seed=seed,
     )
-    sheet, summary = design.run_sheet(response or "Y"), design.summary(effect, sigma, alpha)
+    sheet, summary = (
+        design.run_sheet(response or "Y"),
+        design.summary(effect, sigma, alpha, split_commas(terms, names) or None),
+    )
     if plot:
         save_image(design.plot_correlations(), plot)
     write_table(sheet, out)

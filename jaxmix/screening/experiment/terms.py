@@ -8,10 +8,15 @@ from itertools import combinations, product
 import numpy as np
 
 from jaxmix.errors import ModelError, suggestion
-from jaxmix.numerics.arrays import Bools, Floats, Ints
+from jaxmix.numerics.arrays import AnyArray, Bools, Floats, Ints
 from jaxmix.screening.experiment.factors import Coding
 
 PARENTS_NEEDED = {"none": 0, "weak": 1, "strong": 2}
+
+
+def admitted(active: AnyArray, parents: AnyArray, needed: AnyArray) -> AnyArray:
+    """The second-order terms of which `needed` parents are active, for NumPy or JAX arrays."""
+    return active[..., parents[:, 0]].astype(np.int8) + active[..., parents[:, 1]] >= needed
 
 
 class Terms:
@@ -45,6 +50,11 @@ class Terms:
         """Whether each term after the blocks is a main effect, an interaction or a quadratic effect."""
         second = ["quadratic" if i == j else "interaction" for i, j in self.parents]
         return ["main"] * (self.main.stop - self.main.start) + second
+
+    @cached_property
+    def incidence(self) -> Floats:
+        """(factors, second-order terms): one where a term multiplies a factor."""
+        return 1.0 * (self.parents == np.arange(len(self.main_names))[:, None, None]).any(axis=2)
 
     def locate(self, name: object) -> tuple[int, int]:
         """Where a term stands, and the sign that turns a coefficient under this name into that term's."""
@@ -95,8 +105,7 @@ class Terms:
 
     def admitted(self, active: Bools, heredity: str) -> Bools:
         """The second-order terms that the active factors allow: (..., factors) gives (..., second-order terms)."""
-        present = active[..., self.parents[:, 0]].astype(np.int8) + active[..., self.parents[:, 1]]
-        return present >= PARENTS_NEEDED[heredity]
+        return admitted(active, self.parents, PARENTS_NEEDED[heredity])
 
     def factors_in(self, positions: Ints) -> Ints:
         """The factors that some terms depend on."""

@@ -1,6 +1,7 @@
 """The tables that show how a model was chosen, and which others could have been."""
 
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -12,17 +13,33 @@ from jaxmix.numerics.arrays import Bools, Ints
 from jaxmix.results.criteria import information_criterion
 from jaxmix.screening.results.regression import Regression
 from jaxmix.screening.results.rivals import TIED, Subset, by_exchange, rss_of, rss_of_each_step
+from jaxmix.screening.selection.datasets import Datasets
+from jaxmix.screening.selection.two_stage import Stages, beside_first_order
+
+CLOSE = 2.0
+"""Models within this much AICc count as rivals."""
 
 
 class Selection(Regression):
     """A fit with the steps by which its terms were chosen."""
 
+    @property
+    def by_subsets(self) -> bool:
+        """Whether the last terms were chosen as a best subset, as opposed to one at a time."""
+        return self.chosen.order is None
+
     @cached_property
     def path(self) -> pd.DataFrame:
         """The steps of forward selection, the last of them turned down, or the best subset of each size."""
-        if self.model.method == "two_stage":
-            return _stage_two(self)
-        return _forward_path(self, self.positions if self.steps is None else self.steps[self.steps >= 0])
+        if self.chosen.order is not None:
+            return _forward_path(self, self.chosen.order)
+        data = Datasets(self.response[None], None, self.model.runs.columns, 1)
+        return _stage_two(self, self.model.choose(data, go_on=True).stages)
+
+    @cached_property
+    def path_taken(self) -> pd.DataFrame:
+        """`path` without the sizes of subset past the chosen one, which can take far longer to search."""
+        return _stage_two(self, self.chosen.stages) if self.by_subsets else self.path
 
     @cached_property
     def stage_one(self) -> pd.DataFrame:
@@ -32,20 +49,28 @@ class Selection(Regression):
 
     @property
     def error(self) -> dict[str, float]:
-        """The `sigma` and `df` that fake factors and centre runs give. Without any, `sigma` is NaN."""
+        """The `sigma` and `df` that fake factors and centre runs give, or outside a fold-over the working model.
+
+        Without any, `sigma` is NaN.
+        """
         self._check_two_stage("error")
-        return self._error(self.steps.main.error_ss[0], int(self.model.split.error_df))
+        first, split = self.chosen.stages.first, self.model.split
+        if split is None:
+            return self._error(first.working.error_ss, first.working.error_df)
+        return self._error(first.main.error_ss, split.error_df)
 
     @property
     def pooled_error(self) -> dict[str, float]:
         """The `sigma` and `df` once the inactive factors have joined the error."""
         self._check_two_stage("pooled_error")
-        main = self.steps.main
-        return self._error(main.pooled_ss[0], int(self.model.split.error_df + (~main.active).sum()))
+        first, split = self.chosen.stages.first, self.model.split
+        if split is None:
+            return self._error(first.working.pooled_ss, first.working.pooled_df)
+        return self._error(first.main.pooled_ss, split.error_df + (~first.main.active).sum())
 
-    def _error(self, squares: float, df: int) -> dict[str, float]:
-        variance = max(squares, self.scaled.floor[0]) / df if df else np.nan
-        return {"sigma": float(self.scaled.scale[0] * np.sqrt(variance)), "df": df}
+    def _error(self, squares: float, df: Any) -> dict[str, float]:
+        variance = max(squares, self.scaled.floor) / df if df > 0 else np.nan
+        return {"sigma": float(self.scaled.scale * np.sqrt(variance)), "df": int(df)}
 
     def _check_two_stage(self, name: str) -> None:
         if self.model.method != "two_stage":
@@ -61,21 +86,25 @@ class NotTwoStageError(ModelError, AttributeError):
 
 
 def _forward_path(fit: Selection, order: Ints) -> pd.DataFrame:
-    """One row for the start and for each term in `order`, with the terms that tied with it."""
-    runs, data = fit.model.runs, fit.scaled
-    terms, y = runs.terms, data.y[0]
-    sizes = np.arange(terms.forced, len(order) + 1)
-    steps = list(rss_of_each_step(runs.columns, y, order))
+    """One row for the start and for each further term in `order`, with the terms that tied with it."""
+    runs, data, is_second_stage = fit.model.runs, fit.scaled, fit.model.method == "two_stage"
+    terms = runs.terms
+    start = int((fit.positions < terms.second.start).sum()) if is_second_stage else terms.forced
+    sizes = np.arange(start, len(order) + 1)
+    steps = list(rss_of_each_step(runs.columns, data.y, order))
     rss = np.array([steps[size - 1][order[size - 1]] for size in sizes])
     ties: list[list[str]] = [[] for _ in sizes]
-    for step in range(1, len(sizes) if fit.model.method == "forward" else 0):
+    for step in range(1, len(sizes) if fit.model.given is None else 0):
         before = sizes[step] - 1
-        tied = (steps[before] <= rss[step] * (1 + TIED) + data.floor[0]) & _allowed_after(fit, order[:before])
+        tied = (steps[before] <= rss[step] * (1 + TIED) + data.floor) & _allowed_after(fit, order[:before])
+        tied[: terms.second.start if is_second_stage else 0] = False
         ties[step] = terms.label(term for term in np.flatnonzero(tied).tolist() if term != order[before])
-    loglik = data.residual_summary(rss, sizes)[1]
+    loglik, df = data.residual_summary(rss, sizes)[1], fit.nobs - sizes
+    gain = np.maximum(-np.diff(rss, prepend=np.nan), 0) / np.maximum(rss, data.floor)
     columns = {
-        "term": ["Intercept", *terms.label(order[terms.forced :])],
-        "rss": rss * data.scale[0] ** 2,
+        "term": ["Main effects" if is_second_stage else "Intercept", *terms.label(order[start:])],
+        "rss": rss * data.scale**2,
+        **({"p": special.fdtrc(1, df, gain * df)} if fit.model.options.p_enter else {}),
         **{name.lower(): information_criterion(name, loglik, sizes + 1, fit.nobs) for name in ["AICc", "AIC", "BIC"]},
         "accepted": sizes <= len(fit.positions),
         "ties": ties,
@@ -91,47 +120,57 @@ def _allowed_after(fit: Selection, positions: Ints | Subset) -> Bools:
 
 
 def _stage_one(fit: Selection) -> pd.DataFrame:
-    """Each main effect with its test against the design's error or, where there is none, the smaller effects."""
-    split, main, scale = fit.model.split, fit.steps.main, fit.scaled.scale[0]
-    estimate = main.estimate[0] * scale
-    columns = {"estimate": estimate, "se": np.nan, "statistic": np.nan, "p": main.ranked_p[0]}
-    if split.error_df:
+    """Each main effect with its test against the design's error, the smaller effects, or the working model's error."""
+    split, first, scale = fit.model.split, fit.chosen.stages.first, fit.scaled.scale
+    if split is None:
+        estimate, se, df = first.working.estimate * scale, np.sqrt(first.working.variance) * scale, first.working.df
+    else:
+        estimate, df = first.main.estimate * scale, split.error_df
         se = fit.error["sigma"] * np.sqrt(np.diagonal(np.linalg.inv(split.information)))
-        columns |= {"se": se, "statistic": estimate / se, "p": 2 * special.stdtr(split.error_df, -abs(estimate / se))}
-    return pd.DataFrame({**columns, "active": main.active[0]}, index=fit.model.runs.terms.main_names)
+    p = 2 * special.stdtr(df, -abs(estimate / se)) if np.all(df) else first.main.ranked_p
+    columns = {"estimate": estimate, "se": se, "statistic": estimate / se, "p": p}
+    if split is not None and not split.error_df:
+        working = first.working
+        columns["p_working"] = special.fdtrc(1, working.df, working.estimate**2 / working.variance)
+    terms = fit.model.runs.terms
+    return pd.DataFrame({**columns, "active": first.first_order[terms.main]}, index=terms.main_names)
 
 
-def _stage_two(fit: Selection) -> pd.DataFrame:
-    """One row for each number of second-order terms: the best subset, its lack of fit, and the subsets it ties with."""
-    model, data, terms = fit.model, fit.scaled, fit.model.runs.terms
-    stages = model.choose(data, go_on=True).steps
-    even, pooled = stages.main.even[0], fit.pooled_error
+def _stage_two(fit: Selection, stages: Stages) -> pd.DataFrame:
+    """One row for each number of second-order terms: the best subset, its lack of fit, and the subsets it ties with.
+
+    In a fold-over, `rss` and `df` are those of the even part. Elsewhere they are the whole fit's, and hold the error.
+    """
+    model, data, terms, first = fit.model, fit.scaled, fit.model.runs.terms, stages.first
+    pooled, all_columns = fit.pooled_error, model.runs.columns
+    if model.split is None:
+        before, df = all_columns[: terms.second.start], fit.nobs - first.first_order.sum()
+        second, y = beside_first_order(all_columns[terms.second], data.y, before, first.first_order, terms.forced)
+    else:
+        second, y, df = model.split.second, first.even, model.split.even_df
     chosen = tuple((fit.positions[fit.positions >= terms.second.start] - terms.second.start).tolist())
-    admitted = terms.admitted(stages.main.active[0], model.options.heredity)
-    rows: list[tuple[list[Subset], float]] = [([()], float(even @ even))]
+    admitted = terms.admitted(first.first_order[terms.main], model.options.heredity)
+    rows: list[tuple[list[Subset], float]] = [([()], float(y @ y))]
     for size, lanes in enumerate([] if stages.finalists is None else stages.finalists, start=1):
-        subsets = stages.candidates[lanes[:size, lanes[0] >= 0].T] - terms.second.start
+        subsets = lanes[:size, lanes[0] >= 0].T
         if not len(subsets):
             break
-        starts = {
-            start: rss_of(model.split.second, even, start) for start in set(map(tuple, np.sort(subsets).tolist()))
-        }
+        starts = {start: rss_of(second, y, start) for start in set(map(tuple, np.sort(subsets).tolist()))}
         least = min(starts.values())
-        most_rss = least * (1 + TIED) + data.floor[0]
-        tied = sorted(
-            by_exchange(model.split.second, even, [s for s in starts if starts[s] <= most_rss], admitted, most_rss)
-        )
+        most_rss = least * (1 + TIED) + data.floor
+        tied = sorted(by_exchange(second, y, [s for s in starts if starts[s] <= most_rss], admitted, most_rss))
         rows.append(([chosen, *(s for s in tied if s != chosen)] if size == len(chosen) else tied, least))
     named = [[terms.label(term + terms.second.start for term in subset) for subset in tied] for tied, _ in rows]
-    sizes, rss = np.arange(len(rows)), np.array([rss for _, rss in rows]) * data.scale[0] ** 2
-    df = model.split.even_df - sizes
-    ratio = rss / np.where(df > 0, df, np.nan) / pooled["sigma"] ** 2
+    sizes, rss = np.arange(len(rows)), np.array([rss for _, rss in rows]) * data.scale**2
+    error_df = pooled["df"] if model.split is None else 0
+    lack_df = df - sizes - error_df
+    ratio = np.maximum(rss / pooled["sigma"] ** 2 - error_df, 0) / np.where(lack_df > 0, lack_df, np.nan)
     columns = {
         "terms": [tied[0] for tied in named],
         "rss": rss,
-        "df": df,
+        "df": df - sizes,
         "F": ratio,
-        "p": special.fdtrc(df, pooled["df"], ratio),
+        "p": special.fdtrc(lack_df, pooled["df"], ratio),
         "chosen": sizes == len(chosen),
         "exhaustive": (sizes <= 1) | (special.comb(admitted.sum(), sizes).round() <= model.options.max_subsets),
         "ties": [tied[1:] for tied in named],
@@ -146,17 +185,18 @@ def _rivals(fit: Selection, within: float) -> pd.DataFrame:
     exchangeable, starts = np.arange(len(terms)) >= terms.forced, [own]
     if fit.model.method == "two_stage":
         exchangeable[terms.main] = False
+    if fit.by_subsets:
         first_order = [term for term in own if term < terms.second.start]
-        ties = fit.path.loc[len(own) - len(first_order), "ties"]
+        ties = fit.path_taken.loc[len(own) - len(first_order), "ties"]
         starts += [tuple(sorted([*first_order, *map(terms.position, tie)])) for tie in ties]
 
     def admissible(subset: Subset) -> bool:
         return fit.model.given is not None or bool(_allowed_after(fit, subset)[list(subset)].all())
 
-    floor = data.floor[0]
-    least = max(rss_of(runs.columns, data.y[0], own), floor)
+    floor = data.floor
+    least = max(rss_of(runs.columns, data.y, own), floor)
     most_rss = least * np.exp(min(within / fit.nobs, 700)) * (1 + TIED) + floor
-    found = by_exchange(runs.columns, data.y[0], starts, exchangeable, most_rss, admissible)
+    found = by_exchange(runs.columns, data.y, starts, exchangeable, most_rss, admissible)
     found.pop(own, None)
     rss = np.array(list(found.values()))
     tied = np.abs(rss - least) <= least * TIED + floor
@@ -164,7 +204,7 @@ def _rivals(fit: Selection, within: float) -> pd.DataFrame:
         "terms": [terms.label(subset[terms.forced :]) for subset in found],
         "drops": [terms.label(term for term in own if term not in subset) for subset in found],
         "adds": [terms.label(term for term in subset if term not in own) for subset in found],
-        "rss": rss * data.scale[0] ** 2,
+        "rss": rss * data.scale**2,
         "delta_aicc": np.where(tied, 0.0, fit.nobs * np.log(np.maximum(rss, floor) / least)),
         "tied": tied,
     }

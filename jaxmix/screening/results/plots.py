@@ -1,19 +1,18 @@
 """Plots of a design and of its analysis."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
+from scipy import special
 
-from jaxmix.data.params import check_keys
-from jaxmix.results.plots import COLOURS, GREY, Plot, draw_intervals, figure, label_ticks, panels
-from jaxmix.results.summary import format_value
+from jaxmix.numerics.arrays import Floats
+from jaxmix.results.plots import COLOURS, GREY, Plot, draw_intervals, figure, label_ticks
 from jaxmix.screening.experiment.split import orthonormal, without
 from jaxmix.screening.results.paths import Selection
 
 _MOST_LABELLED = 70
-_PANELS_IN_A_ROW = 4
 _KIND_LABELS = {"main": "main effects", "interaction": "interactions", "quadratic": "squares"}
 
 
@@ -61,79 +60,70 @@ def plot_effects(fit: Selection) -> Plot:
     return plot
 
 
-def plot_forward_path(fit: Selection) -> Plot:
+def plot_path(fit: Selection) -> Plot:
+    """The steps of forward selection, or the two stages side by side."""
+    if fit.model.method != "two_stage":
+        with figure(size=(6.0, 1.5 + 0.25 * len(fit.path))) as (plot, grid):
+            _draw_forward_path(grid[0, 0], fit, f"Selection path for {fit.name}")
+        return plot
+    with figure(1, 2, size=(9.0, max(3.5, 1.2 + 0.2 * len(fit.stage_one)))) as (plot, grid):
+        _draw_stage_one(grid[0, 0], fit)
+        if fit.by_subsets:
+            _draw_best_subsets(grid[0, 1], fit)
+        else:
+            _draw_forward_path(grid[0, 1], fit, "Stage two: forward selection")
+    return plot
+
+
+def _draw_forward_path(axes: Any, fit: Selection, title: str) -> None:
     """The criterion after each step."""
-    path, name = fit.path, fit.model.options.criterion
+    path, name = fit.path, fit.model.options.criterion or "AICc"
     values, last = path[name.lower()].replace(np.inf, np.nan), int(path["accepted"].sum()) - 1
-    with figure(size=(6.0, 1.5 + 0.25 * len(path))) as (plot, grid):
-        axes, steps = grid[0, 0], np.arange(len(path))
-        axes.plot(values.iloc[last:], steps[last:], "o--", color=GREY, markerfacecolor="white")
-        axes.plot(values.iloc[: last + 1], steps[: last + 1], "o-", color=COLOURS[0])
-        axes.plot(values[last], last, "o", color=COLOURS[1], markersize=8, label="chosen")
-        label_ticks(axes.set_yticks, [path["term"][0], *("+ " + path["term"][1:])])
-        axes.set(ylim=(len(path) - 0.5, -0.5), xlabel=name, title=f"Selection path for {fit.name}")
-        axes.legend()
-    return plot
+    steps = np.arange(len(path))
+    axes.plot(values.iloc[last:], steps[last:], "o--", color=GREY, markerfacecolor="white")
+    axes.plot(values.iloc[: last + 1], steps[: last + 1], "o-", color=COLOURS[0])
+    axes.plot(values[last], last, "o", color=COLOURS[1], markersize=8, label="chosen")
+    label_ticks(axes.set_yticks, [path["term"][0], *("+ " + path["term"][1:])])
+    axes.set(ylim=(len(path) - 0.5, -0.5), xlabel=name, title=title)
+    axes.legend()
 
 
-def plot_stages(fit: Selection) -> Plot:
-    """The sizes of the main effects, and the lack of fit that each size of subset leaves."""
-    from scipy import special
+def _draw_stage_one(axes: Any, fit: Selection) -> None:
+    """The sizes of the main effects."""
+    alpha = fit.model.options.alpha_main
+    df = fit.error["df"] if fit.model.split else fit.chosen.stages.first.working.df
+    first = fit.stage_one.assign(df=df).sort_values("estimate", key=abs, ascending=False)
+    rows = np.arange(len(first))
+    axes.barh(rows, first["estimate"].abs(), color=np.where(first["active"], COLOURS[0], GREY), height=0.6)
+    if fit.error["df"]:
+        cutoff = first["se"] * special.stdtrit(first["df"], 1 - alpha / 2)
+        axes.vlines(cutoff, rows - 0.5, rows + 0.5, color=COLOURS[1], label=f"p = {alpha:g}")
+        axes.legend(loc="lower right")
+    label_ticks(axes.set_yticks, first.index)
+    axes.set(ylim=(len(first) - 0.5, -0.5), xlabel="Size of the coded coefficient", title="Stage one: main effects")
 
-    first = fit.stage_one.sort_values("estimate", key=abs, ascending=False)
+
+def _draw_best_subsets(axes: Any, fit: Selection) -> None:
+    """What the best subset of each size leaves, beside what would end the search."""
     path, options = fit.path[fit.path["df"] > 0], fit.model.options
-    with figure(1, 2, size=(9.0, max(3.5, 1.2 + 0.2 * len(first)))) as (plot, grid):
-        left, right = grid[0]
-        rows = np.arange(len(first))
-        left.barh(rows, first["estimate"].abs(), color=np.where(first["active"], COLOURS[0], GREY), height=0.6)
-        if fit.error["df"]:
-            cutoff = first["se"] * special.stdtrit(fit.error["df"], 1 - options.alpha_main / 2)
-            left.vlines(cutoff, rows - 0.5, rows + 0.5, color=COLOURS[1], label=f"p = {options.alpha_main:g}")
-            left.legend(loc="lower right")
-        label_ticks(left.set_yticks, first.index)
-        left.set(ylim=(len(first) - 0.5, -0.5), xlabel="Size of the coded coefficient", title="Stage one: main effects")
-
-        error, by_rmse = fit.pooled_error, options.stop == "rmse"
-        ratio = np.ones(len(path)) if by_rmse else special.fdtri(path["df"], error["df"], 1 - options.alpha_second)
-        left_over, enough = np.sqrt(path["rss"] / path["df"]), error["sigma"] * np.sqrt(ratio)
-        right.plot(left_over, "o-", color=COLOURS[0])
-        label = "error sd" if by_rmse else f"p = {options.alpha_second:g}"
-        right.hlines(enough, path.index - 0.5, path.index + 0.5, color=COLOURS[1], label=label)
-        right.plot(left_over[path["chosen"]], "o", color=COLOURS[1], markersize=8, label="chosen")
-        right.set(xlabel="Number of second-order terms", ylabel="Lack of fit, as an sd", xticks=path.index)
-        right.set(title="Stage two: best subsets", ylim=(-0.03 * left_over.max(), None))
-        right.legend()
-    return plot
+    left_over = np.sqrt(path["rss"] / path["df"])
+    enough = fit.scaled.scale * np.sqrt(fit.chosen.stages.first.enough[path.index] / path["df"])
+    axes.plot(left_over, "o-", color=COLOURS[0])
+    label = "error sd" if options.stop == "rmse" else f"p = {options.alpha_second:g}"
+    axes.hlines(enough, path.index - 0.5, path.index + 0.5, color=COLOURS[1], label=label)
+    axes.plot(left_over[path["chosen"]], "o", color=COLOURS[1], markersize=8, label="chosen")
+    axes.set(xlabel="Number of second-order terms", xticks=path.index, title="Stage two: best subsets")
+    axes.set(ylabel="Lack of fit, as an sd" if fit.model.split else "Residual sd", ylim=(-0.03 * left_over.max(), None))
+    axes.legend()
 
 
-def plot_profile(fit: Selection, at: Mapping[str, Any]) -> Plot:
-    """One panel for each factor in the model, with a 95% confidence band for the mean response."""
-    runs = fit.model.runs
-    check_keys(at, "at", [], [*fit.model.factors, *([runs.block] if runs.block else [])])
-    held = {**{f.name: f.setting(-1 if f.two_level else 0) for f in runs.factors}, **at}
-    shown = [runs.factors[index] for index in runs.terms.factors_in(fit.positions)] or list(runs.factors)
-    here = fit.predict(held).iloc[0]
-    with panels(len(shown), (2.5, 2.5), _PANELS_IN_A_ROW, sharey=True) as (plot, grid):
-        for axes, factor in zip(grid, shown, strict=True):
-            settings = [factor.setting(coded) for coded in np.linspace(-1, 1, 2 if factor.two_level else 41)]
-            line = fit.predict(pd.DataFrame({**held, factor.name: settings}), interval="confidence")
-            position = factor.code_column(pd.Series([held[factor.name]]), runs.rows.frame[factor.name].dtype)[0]
-            if factor.two_level:
-                axes.vlines([0, 1], line["lower"], line["upper"], color=COLOURS[0])
-                axes.plot([0, 1], line["estimate"], "o:", color=COLOURS[0], markersize=4)
-                label_ticks(axes.set_xticks, [format_value(setting) for setting in settings])
-                axes.set_xlim(-0.4, 1.4)
-                position = (position + 1) / 2
-            else:
-                along, position = np.linspace(factor.low, factor.high, 41), factor.middle + factor.half_range * position
-                axes.fill_between(along, line["lower"], line["upper"], color=COLOURS[0], alpha=0.2, linewidth=0)
-                axes.plot(along, line["estimate"], color=COLOURS[0])
-                axes.set_xticks([factor.low, factor.middle, factor.high])
-                if factor.origin is not None:
-                    axes.set_xticks([factor.low, factor.high], [str(end) for end in settings[::40]], fontsize="x-small")
-            axes.axhline(here, color=GREY, linewidth=0.6)
-            axes.plot(position, here, "o", color=COLOURS[1])
-            axes.set_xlabel(f"{factor.name} = {format_value(held[factor.name], 4)}")
-            axes.set_ylabel(fit.name if axes.get_subplotspec().is_first_col() else "")
-        plot.suptitle(f"Predicted {fit.name}: {format_value(here)}, with 95% confidence bands")
+def plot_prediction_variance(variances: Floats) -> Plot:
+    """The fraction of the region in which the variance of a prediction is at most so large."""
+    with figure(size=(5.5, 3.5)) as (plot, grid):
+        axes, shares = grid[0, 0], np.linspace(0, 1, 201)
+        axes.plot(shares, np.quantile(variances, shares), color=COLOURS[0])
+        axes.axhline(variances.mean(), color=GREY, linewidth=0.8, linestyle="--", label="average")
+        axes.set(xlabel="Fraction of the region", ylabel="Variance, in units of the noise's", xlim=(0, 1))
+        axes.set(title="Variance of the predicted mean", ylim=(0, None))
+        axes.legend(loc="upper left")
     return plot

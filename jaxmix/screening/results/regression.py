@@ -1,6 +1,6 @@
 """The coefficients, equation and predictions of a chosen model."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
@@ -13,10 +13,9 @@ from jaxmix.inference.wald import wald, wald_table
 from jaxmix.numerics.arrays import Floats, Ints
 from jaxmix.results.fit import Fit
 from jaxmix.results.response import Pairing
-from jaxmix.screening.experiment.factors import with_text_names
 from jaxmix.screening.results.surface import Surface, coded_surface, natural_coefficients, write_equation
-from jaxmix.screening.selection.responses import Responses
-from jaxmix.screening.selection.search import Chosen
+from jaxmix.screening.selection.datasets import Chosen
+from jaxmix.screening.selection.responses import Response
 from jaxmix.screening.selection.selector import Selector
 
 
@@ -29,29 +28,28 @@ class Regression(Fit):
         self,
         model: Selector,
         y: Floats,
-        scaled: Responses,
+        scaled: Response,
         chosen: Chosen,
         positions: Ints,
         found: Any,
         notes: Sequence[str],
     ) -> None:
-        self.positions = positions[positions >= 0]
-        size = len(self.positions)
-        sigma, loglik = scaled.residual_summary(found.rss, np.array([size]))
-        self.scaled, self.steps, self.exhaustive = scaled, chosen.steps, bool(chosen.exhaustive[0])
-        self.sigma, self.df, self.r2 = float(sigma[0]), model.nobs - size, float(1 - found.rss[0])
+        self.positions, size = positions, len(positions)
+        sigma, loglik = scaled.residual_summary(found.rss, size)
+        self.scaled, self.chosen, self.exhaustive = scaled, chosen, bool(chosen.exhaustive[0])
+        self.sigma, self.df, self.r2 = float(sigma), model.nobs - size, float(1 - found.rss)
         self.name = model.runs.response or "y"
-        coef = found.coef[0, :size] * scaled.scale[0]
-        coef[0] += scaled.mean[0]
+        coef = found.coef * scaled.scale
+        coef[0] += scaled.mean
         super().__init__(
             model,
             y,
             model.runs.terms.label(self.positions),
             coef,
-            found.inverse[0, :size, :size] * self.sigma**2,
-            loglik=loglik[0],
+            found.inverse * self.sigma**2,
+            loglik=loglik,
             npar=size + 1,
-            singular=found.rss[0] <= scaled.floor[0],
+            singular=found.rss <= scaled.floor,
             notes=notes,
         )
 
@@ -103,15 +101,14 @@ class Regression(Fit):
         """Predict the response at settings in the data's units. Only the factors in the chosen terms are needed.
 
         With `interval`, the result is a table: `confidence` bounds the mean response and `prediction` one new run.
+        Settings outside the experiment's range give a warning.
         """
         check_choice("interval", interval, [None, "confidence", "prediction"])
         runs = self.model.runs
         if newdata is None:
             columns, index = runs.columns[self.positions], runs.rows.frame.index
         else:
-            one_run = isinstance(newdata, Mapping | pd.Series) and not any(map(np.ndim, dict(newdata).values()))
-            frame = with_text_names(pd.DataFrame([dict(newdata)]) if one_run else newdata)
-            columns, index = runs.columns_at(frame, self.positions), frame.index
+            columns, index = runs.columns_at(newdata, self.positions)
         estimate = self._coef @ columns
         if interval is None:
             return pd.Series(estimate, index=index, name=self.name)

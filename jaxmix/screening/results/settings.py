@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Real
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
@@ -13,10 +13,13 @@ from jaxmix.errors import ModelError, listed
 from jaxmix.numerics.arrays import Bools
 from jaxmix.numerics.precision import in_float64
 from jaxmix.results.summary import Summarized, Summary, format_value
-from jaxmix.screening.experiment.factors import Coding
 from jaxmix.screening.results.desirability import Wish, extreme, maximize, ramp
+from jaxmix.screening.results.region import Fits, by_response, constrained, surface_over, used_factors
 from jaxmix.screening.results.regression import Regression
 from jaxmix.screening.results.surface import Surface
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 Goal = str | float
 
@@ -36,6 +39,11 @@ class BestSettings(Summarized):
     free: tuple[str, ...]
     notes: tuple[str, ...]
     level: float
+    fits: Mapping[str, Regression]
+
+    def plot(self) -> "Figure":
+        """Draw every response along every factor, through these settings."""
+        return plot_profiles(self.fits, self.settings)
 
     def summary(self) -> Summary:
         several = len(self.predictions) > 1
@@ -67,11 +75,13 @@ class BestSettings(Summarized):
 
 @in_float64
 def best_settings(
-    fits: Regression | Sequence[Regression] | Mapping[str, Regression],
+    fits: Fits,
     goals: Goal | Sequence[Goal] | Mapping[str, Goal] = "maximum",
     *,
     limits: Sequence[Any] | Mapping[str, Any] | None = None,
     importance: Sequence[float] | Mapping[str, float] | None = None,
+    fixed: Mapping[str, Any] | None = None,
+    bounds: Mapping[str, Sequence[Any]] | None = None,
     level: float = 0.95,
 ) -> BestSettings:
     """Find the settings, within the factors' ranges, that best meet a goal for each response.
@@ -80,18 +90,20 @@ def best_settings(
     worse limit to 1 at its better limit, or from 0 at both limits to 1 at its target. `limits` holds (low, high),
     by default the lowest and highest prediction in the region. The geometric mean of the desirabilities, weighted
     by `importance`, is maximized. Each of these arguments is a list in the order of the fits, or a dict by response.
+    `fixed` holds factors at settings, and `bounds` keeps them within (low, high); the region is what these leave.
     """
-    named = _by_response(fits)
-    factors = _common_factors(list(named.values()))
+    named = by_response(fits)
+    fixed = {} if fixed is None else dict(fixed) if isinstance(fixed, pd.Series) else fixed
+    factors, notes = constrained(named, fixed, {} if bounds is None else bounds)
     two_level = np.array([factor.two_level for factor in factors])
     wanted = _for_each(goals, named, "goals", None)
     ends, weights = _for_each(limits, named, "limits", ()), _for_each(importance, named, "importance", 1.0)
-    wishes, notes = {}, []
+    wishes = {}
     for name, fit in named.items():
         weight = float(numbers(weights[name], f"The importance of '{name}'"))
         if weight <= 0:
             raise ModelError(f"The importance of '{name}' must be above zero, not {weight:g}.")
-        ramps, note = _ramps(name, _over(fit, factors), two_level, wanted[name], ends[name])
+        ramps, note = _ramps(name, surface_over(fit, factors), two_level, wanted[name], ends[name])
         wishes[name] = Wish(ramps, weight)
         notes += note
     point = maximize(list(wishes.values()), two_level)
@@ -106,11 +118,19 @@ def best_settings(
         notes.append(
             f"No settings were found that keep every response in its limits. These come closest, but miss {missed}."
         )
-    used = {fit.model.factors[j] for fit in named.values() for j in fit.model.runs.terms.factors_in(fit.positions)}
-    free = tuple(factor.name for factor in factors if factor.name not in used)
+    settled = used_factors(named) | fixed.keys() | (bounds or {}).keys()
+    free = tuple(factor.name for factor in factors if factor.name not in settled)
     notes.append("These predictions take the chosen models as true. Confirm them with runs at these settings.")
     overall = float(np.prod(each ** (shares / shares.sum())))
-    return BestSettings(settings, predictions, overall, free, tuple(notes), level)
+    return BestSettings(settings, predictions, overall, free, tuple(notes), level, named)
+
+
+@in_float64
+def plot_profiles(fits: Fits, at: Mapping[str, Any] | pd.Series | None = None) -> "Figure":
+    """Draw each response along each factor, with the others held `at` some settings or at their middle."""
+    from jaxmix.screening.results import surface_plots
+
+    return surface_plots.plot_profiles(by_response(fits), {} if at is None else dict(at))
 
 
 def _ramps(name: str, surface: Surface, two_level: Bools, goal: Any, limits: Any) -> tuple[list[Surface], list[str]]:
@@ -127,20 +147,12 @@ def _ramps(name: str, surface: Surface, two_level: Bools, goal: Any, limits: Any
         if low >= high or (is_target and not low < goal < high):
             raise ModelError(f"The limits of '{name}' must be a low and a higher value, with any target between them.")
     elif least == most:
-        return [ramp(surface, least - 1 - abs(least), least)], [f"No factor was found to move '{name}'."]
+        return [ramp(surface, least - 1 - abs(least), least)], [
+            f"No factor that is free to vary was found to move '{name}'."
+        ]
     if is_target:
         return [ramp(surface, end, goal) for end, inside in [(low, low < goal), (high, goal < high)] if inside], notes
     return [ramp(surface, *(low, high)[:: _DIRECTIONS[goal]])], notes
-
-
-def _by_response(fits: Any) -> dict[str, Regression]:
-    several = list(fits.values()) if isinstance(fits, Mapping) else fits if isinstance(fits, Sequence) else [fits]
-    if not several or not all(isinstance(fit, Regression) for fit in several):
-        raise ModelError("best_settings takes the results of jaxmix.screen: one, a list or a dict by response.")
-    named = dict(fits) if isinstance(fits, Mapping) else {fit.name: fit for fit in several}
-    if len(named) < len(several):
-        raise ModelError("Two fits have responses of the same name. Give the fits as a dict with a name for each.")
-    return named
 
 
 def _for_each(values: Any, names: Mapping[str, Any], what: str, default: Any) -> dict[str, Any]:
@@ -153,17 +165,3 @@ def _for_each(values: Any, names: Mapping[str, Any], what: str, default: Any) ->
     if len(values) != len(names):
         raise ModelError(f"{what} must have one entry for each of {listed(names)}, not {len(values)}.")
     return dict(zip(names, values, strict=True))
-
-
-def _common_factors(fits: Sequence[Regression]) -> list[Coding]:
-    factors: dict[str, Coding] = {}
-    for factor in (factor for fit in fits for factor in fit.model.runs.factors):
-        if factors.setdefault(factor.name, factor) != factor:
-            raise ModelError(f"Factor '{factor.name}' has different levels in two fits. Use fits to the same runs.")
-    return list(factors.values())
-
-
-def _over(fit: Regression, factors: Sequence[Coding]) -> Surface:
-    """A fit's surface as a function of all the factors."""
-    chooser = np.array([[own == factor for factor in factors] for own in fit.model.runs.factors], float)
-    return Surface(fit.surface.constant, fit.surface.linear @ chooser, chooser.T @ fit.surface.quadratic @ chooser)

@@ -4,46 +4,49 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxmix.numerics.arrays import Bools, Floats, Ints
+from jaxmix.numerics.arrays import AnyArray, namespace
 
 _RELATIVE_FLOOR = 1e-24
 _ROUNDING = 8 * np.finfo(float).eps
 
 
-class Responses(NamedTuple):
-    """`y` has mean zero and length one, and is zero where not observed. All else has one entry for each dataset.
+class Response(NamedTuple):
+    """`y` has mean zero and length one, and is zero where not observed. All else is one number.
 
-    `floor` is the sum of squares of `y` that rounding alone can leave. A `usable` dataset is finite and not constant.
+    `floor` is the sum of squares of `y` that rounding alone can leave. A `usable` response is finite and not constant.
     """
 
-    y: Floats
-    mean: Floats
-    scale: Floats
-    floor: Floats
-    runs: Ints
-    finite: Bools
-    usable: Bools
+    y: AnyArray
+    mean: AnyArray
+    scale: AnyArray
+    floor: AnyArray
+    runs: AnyArray
+    finite: AnyArray
+    usable: AnyArray
 
-    def residual_summary(self, rss: Floats, size: Ints) -> tuple[Floats, Floats]:
+    def residual_summary(self, rss: AnyArray, size: AnyArray) -> tuple[AnyArray, AnyArray]:
         """The residual sd and the maximized log-likelihood, in the response's units, of fits of `size` coefficients."""
-        rss, runs = np.maximum(rss, self.floor), np.maximum(self.runs, 1)
-        sigma = self.scale * np.sqrt(rss / np.maximum(runs - size, 1))
-        return sigma, -runs * (np.log(self.scale) + (np.log(2 * np.pi * rss / runs) + 1) / 2)
+        xp = namespace(self.y)
+        rss, runs = xp.maximum(rss, self.floor), xp.maximum(self.runs, 1)
+        sigma = self.scale * xp.sqrt(rss / xp.maximum(runs - size, 1))
+        return sigma, -runs * (xp.log(self.scale) + (xp.log(2 * np.pi * rss / runs) + 1) / 2)
 
 
-def standardize(Y: Floats, observed: Bools | None = None) -> Responses:
-    """Centre and scale each row of `Y`. A dataset that is not usable becomes zeros."""
-    observed = np.ones(Y.shape, bool) if observed is None else observed
-    finite = np.asarray((np.isfinite(Y) | ~observed).all(axis=1))
-    values = np.where(observed & finite[:, None], Y, 0.0)
-    runs = observed.sum(axis=1)
-    largest = np.maximum(np.abs(values).max(axis=1), np.finfo(float).tiny)
-    values /= largest[:, None]
-    mean = values.sum(axis=1) / np.maximum(runs, 1)
-    values = (values - mean[:, None]) * observed
-    total, noise = np.einsum("ij,ij->i", values, values), runs * _ROUNDING**2
+def standardize(y: AnyArray, observed: AnyArray | None = None) -> Response:
+    """Centre and scale a response, in NumPy or JAX. One that is not usable becomes zeros."""
+    xp = namespace(y)
+    observed = np.ones(len(y), bool) if observed is None else observed
+    finite = xp.all(xp.isfinite(y) | ~observed)
+    values = xp.where(observed & finite, y, 0.0)
+    runs = xp.sum(observed)
+    largest = xp.maximum(xp.abs(values).max(), np.finfo(float).tiny)
+    values /= largest
+    mean = values.sum() / xp.maximum(runs, 1)
+    values = xp.where(observed, values - mean, 0.0)
+    total, noise = (values**2).sum(), runs * _ROUNDING**2
     usable = total > noise
-    total = np.where(usable, total, 1.0)
-    y = values * (usable / np.sqrt(total))[:, None]
-    floor = np.maximum(noise / total, _RELATIVE_FLOOR)
-    return Responses(y, mean * largest, np.sqrt(total) * largest, floor, runs, finite, usable)
+    total = xp.where(usable, total, 1.0)
+    floor = xp.maximum(noise / total, _RELATIVE_FLOOR)
+    return Response(
+        values * (usable / xp.sqrt(total)), mean * largest, xp.sqrt(total) * largest, floor, runs, finite, usable
+    )

@@ -1,20 +1,20 @@
 """An experiment with a method for choosing its terms."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from copy import copy
 from functools import cached_property
 from typing import Self
 
 import numpy as np
 
-from jaxmix.errors import DataError, ModelError
-from jaxmix.numerics.arrays import Bools, Floats, Ints
+from jaxmix.numerics.arrays import Ints
 from jaxmix.results.model import Model
 from jaxmix.screening.experiment.runs import Runs
-from jaxmix.screening.experiment.split import Split, orthonormal, split_design, why_no_split
+from jaxmix.screening.experiment.split import Split, is_balanced, split_design
+from jaxmix.screening.selection.datasets import Chosen, Datasets
+from jaxmix.screening.selection.forward import select_forward
 from jaxmix.screening.selection.options import Options
-from jaxmix.screening.selection.responses import Responses
-from jaxmix.screening.selection.search import Chosen, select_forward, select_two_stage
+from jaxmix.screening.selection.two_stage import select_two_stage
 
 
 class Selector(Model):
@@ -24,7 +24,7 @@ class Selector(Model):
         self.runs, self.rows, self.options = runs, runs.rows, options
         if options.method == "main_effects":
             terms = self.factors
-        self.given = None if terms is None else self._estimable(terms)
+        self.given = None if terms is None else runs.estimable(terms)
 
     @property
     def factors(self) -> list[str]:
@@ -39,54 +39,57 @@ class Selector(Model):
         return "main_effects" if self.given.tolist() == list(range(self.runs.terms.second.start)) else "given"
 
     @cached_property
-    def split(self) -> Split:
-        """The parts of the response that the two-stage method works on."""
-        split = split_design(self.runs.columns, self.runs.terms)
-        if split is None:
-            cause = why_no_split(self.runs.columns, self.runs.terms, self.rows.frame.index)
-            raise DataError(" ".join([cause, *self.rows.notes]))
-        return split
+    def split(self) -> Split | None:
+        """The parts of the response that the two-stage method works on, if the runs are a fold-over."""
+        return split_design(self.runs.columns, self.runs.terms)
 
     def with_terms(self, terms: Sequence[str]) -> Self:
         """The same runs with a model of the named terms."""
         model = copy(self)
-        vars(model)["given"] = self._estimable(terms)
+        vars(model)["given"] = self.runs.estimable(terms)
         return model
 
-    def _estimable(self, terms: Sequence[str]) -> Ints:
-        positions = self.runs.terms.positions(terms)
-        if len(positions) >= self.nobs:
-            raise ModelError(f"Too few runs: {len(positions)} coefficients need more than the {self.nobs} there are.")
-        for size in range(2, len(positions) + 1):
-            if len(orthonormal(self.runs.columns[positions[:size]])) < size:
-                raise ModelError(
-                    f"These runs cannot tell '{self.runs.terms.names[positions[size - 1]]}' from the terms before it. "
-                    "Fit fewer terms, or let the method 'forward' choose among them."
-                )
-        return positions
+    def without_runs(self, numbers: int | Sequence[int]) -> Self:
+        """The same method on the other runs."""
+        model, runs = copy(self), self.runs.without(numbers)
+        vars(model).update(runs=runs, rows=runs.rows)
+        return (
+            model
+            if self.given is None
+            else model.with_terms(self.runs.terms.label(self.given[self.runs.terms.forced :]))
+        )
 
-    def choose(self, data: Responses, columns: Floats | None = None, go_on: bool = False) -> Chosen:
-        """Run the method on scaled responses. `columns` gives each dataset a design of its own."""
+    def choose(self, data: Datasets, go_on: bool = False) -> Chosen:
+        """Run the method. `select_two_stage` describes `go_on`."""
         terms, total = self.runs.terms, len(data.y)
         if self.given is not None:
-            return Chosen(np.tile(self.given, (total, 1)), np.ones(total, bool))
+            selected = np.tile(np.isin(np.arange(len(terms)), self.given), (total, 1))
+            return Chosen(selected, np.ones(total, bool), self.given)
         if self.method == "forward":
-            return select_forward(self.runs.columns if columns is None else columns, data, terms, self.options)
-        if columns is None:
-            return select_two_stage(self.split, data, terms, self.options, go_on)
-        splits, possible = self._splits(columns)
-        if splits is None:
-            return Chosen(np.full((total, 1), -1), np.ones(total, bool))
-        chosen = select_two_stage(splits, data, terms, self.options)
-        return chosen._replace(positions=np.where(possible[:, None], chosen.positions, -1))
+            return select_forward(data, terms, self.options)
+        if data.observed is None and data.columns.ndim == 2:
+            return select_two_stage(data, self.split, terms, self.options, go_on)
+        chosen = Chosen(np.zeros((total, len(terms)), bool), np.ones(total, bool))
+        for rows, split in self._by_kind_of_design(data):
+            part = select_two_stage(data.take(rows), split, terms, self.options)
+            chosen.selected[rows], chosen.exhaustive[rows] = part.selected, part.exhaustive
+        return chosen
 
-    def _splits(self, columns: Floats) -> tuple[Split | None, Bools]:
-        """Split each distinct design once. Another's split stands in where there is none."""
-        keys = [design[: self.runs.terms.second.start].tobytes() for design in columns]
-        distinct = dict(zip(keys, columns, strict=True))
-        splits = {key: split for key, design in distinct.items() if (split := split_design(design, self.runs.terms))}
-        possible = np.array([key in splits for key in keys])
-        if not splits:
-            return None, possible
-        stand_in = next(iter(splits.values()))
-        return Split(*map(np.array, zip(*(splits.get(key, stand_in) for key in keys), strict=True))), possible
+    def _by_kind_of_design(self, data: Datasets) -> Iterator[tuple[Ints, Split | None]]:
+        """The fold-overs with an error and those without, each with its split, then the other datasets."""
+        terms = self.runs.terms
+        observed = np.ones(data.y.shape, bool) if data.observed is None else data.observed
+        first_order = data.columns[..., : terms.second.start, :] * observed[:, None]
+        known: dict[bytes, Split | None] = {}
+        splits = {}
+        for row in np.flatnonzero(is_balanced(first_order, terms)).tolist():
+            if (key := first_order[row].tobytes()) not in known:
+                columns = data.columns[row] if data.columns.ndim == 3 else data.columns
+                known[key] = split_design(columns * observed[row], terms)
+            if split := known[key]:
+                splits[row] = split
+        for has_error in (True, False):
+            if own := {row: split for row, split in splits.items() if bool(split.error_df) == has_error}:
+                yield np.array(list(own)), Split(*map(np.array, zip(*own.values(), strict=True)))
+        if len(splits) < len(observed):
+            yield np.setdiff1d(np.arange(len(observed)), list(splits)), None

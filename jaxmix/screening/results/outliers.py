@@ -1,0 +1,49 @@
+"""Finding outliers where a chosen model cannot hide them.
+
+Selection bends a model towards an outlier, so its residuals show little. Here every run's indicator competes with the
+terms in one search, and a run's probability is the share of the odds held by the models that set it apart.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxmix.numerics.arrays import Floats
+from jaxmix.numerics.blas import blas_for
+from jaxmix.screening.beam import WIDTH, most_probable, search_depth, within_blocks
+from jaxmix.screening.experiment.runs import Runs
+from jaxmix.screening.selection.responses import Response
+
+NAMED_FROM, DOUBTED_FROM = 0.4, 0.15
+# The prior odds that an experiment has an outlier, with 0, 1 and more spare pairs of runs. They are set by simulation
+# so that a sound experiment is doubted less than one time in ten: with few runs, chance mimics an outlier more easily.
+_ODDS = (0.005, 0.015, 0.03)
+
+
+class Outliers(NamedTuple):
+    """Each run's `probability` of being an outlier and, for those that are named, its `excess` over the prediction."""
+
+    probability: Floats
+    excess: Floats
+
+
+def find_outliers(runs: Runs, response: Response) -> Outliers:
+    terms, count = runs.terms, len(response.y)
+    df, factors = count - terms.forced, len(runs.factors)
+    odds = np.interp(df / 2 - factors, np.arange(len(_ODDS)), _ODDS) / count
+    rows = np.vstack([runs.columns[terms.forced :], np.eye(count)])
+    candidates, y = (within_blocks(own, runs.columns[: terms.forced]) for own in (rows, response.y))
+    depth, excess = search_depth(df, factors + 1), np.full(count, np.nan)
+    with blas_for(WIDTH * candidates.size):
+        evidence = most_probable(candidates, y, df, response.floor, terms.incidence, depth, odds)
+        share = evidence.share[-count:]
+        sound = 0.0
+        if share.max() >= DOUBTED_FROM:
+            # The indicators may have crowded the best models without any out of the beam.
+            sound = most_probable(candidates[:-count], y, df, response.floor, terms.incidence, depth).log_odds
+    others = np.maximum(1 - share, np.exp(min(sound - evidence.log_odds, 700)))
+    probability = share / (share + others)
+    if (named := probability >= NAMED_FROM).any():
+        model = np.concatenate([evidence.best[:-count], named])
+        excess[named] = np.linalg.lstsq(candidates[model].T, y)[0][-named.sum() :] * response.scale
+    return Outliers(probability, excess)
