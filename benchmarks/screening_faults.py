@@ -32,11 +32,12 @@ CASES = [
     ({"factors": 8}, EIGHT, 0.5),
     ({"factors": 12}, EIGHT, 1.0),
 ]
+# Models whose second-order terms span the same space as some others, so that no response can decide among them.
+SIX = dict.fromkeys("ABCDEF", 3)
 TIED = [
-    ({"factors": 6}, dict.fromkeys("ABCDEF", 3) | {"A:B": 2, "C:D": -2, "E:F": 2}),
-    ({"factors": 6}, dict.fromkeys("ABCDE", 3) | {"A:B": 2, "C:E": -2, "D^2": 3, "B:D": 2}),
-    ({"factors": 6, "fake": 0, "extra_centre": 4}, dict.fromkeys("ABCDEF", 3) | {"A:F": 2, "B:E": -2, "E:F": 1.5}),
-    ({"factors": 8}, dict.fromkeys("ABCDEFG", 3) | {"A:B": 2, "C:D": -2, "E:G": 2, "B:F": 1.5}),
+    ({"factors": 6}, SIX | {"A:C": 2, "A:D": -3, "B:C": 1.5, "E:F": 4}),
+    ({"factors": 6, "fake": 0, "extra_centre": 4}, SIX | {"C:F": 3, "D:E": -1.5}),
+    ({"factors": 6, "fake": 0, "extra_centre": 4}, SIX | {"B:D": 3, "E:F": -1.5, "E^2": 4}),
 ]
 GROSS, ADDED, NOISE_IN_TIES = 15, 6, 0.5
 

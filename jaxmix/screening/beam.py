@@ -24,6 +24,7 @@ WIDTH = 32
 _LEAST_DF = 2
 _MOST_SECOND_ORDER = 32
 _TIE_BREAK = 1e-3
+_RUNS_PER_OUTLIER = 10
 # The prior odds of a term are the number expected of its kind over the number that there are, and at most one half.
 _MOST_ODDS = 0.5
 _MAIN_EFFECTS, _HEREDITARY, _NOT_HEREDITARY = 3.5, 3.0, 0.1
@@ -155,7 +156,9 @@ def _prior_cost(inside: AnyArray, incidence: AnyArray, outlier_odds: float) -> A
     own = cost(mains, hereditary)
     with_main = cost(mains + 1, hereditary + (second * (lacking == 1)) @ incidence.T)
     with_second = own + xp.where(lacking == 0, each(_HEREDITARY, mains * (mains + 1) / 2), not_hereditary)
-    return outliers * outlier + xp.concatenate([with_main, with_second, own + outlier + 0 * runs], axis=1)
+    # Setting many runs apart would let any model fit the rest.
+    with_run = xp.where(outliers < max(2, runs.shape[1] // _RUNS_PER_OUTLIER), own + outlier, np.inf) + 0 * runs
+    return outliers * outlier + xp.concatenate([with_main, with_second, with_run], axis=1)
 
 
 def _lowest(scores: AnyArray) -> AnyArray:

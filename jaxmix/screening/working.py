@@ -12,8 +12,8 @@ from jaxmix.numerics.arrays import AnyArray, namespace
 from jaxmix.numerics.control import repeat
 from jaxmix.screening.beam import DEPENDENT, EXACT, most_probable, search_depth, within_blocks
 
-_LEAST_ODDS = 10.0
-"""Against the empty model. Pure noise reaches these in about one experiment in ten."""
+_LEAST_ODDS = 25.0
+"""Against the empty model. Pure noise reaches these in less than one experiment in ten."""
 
 
 class WorkingTests(NamedTuple):

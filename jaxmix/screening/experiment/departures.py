@@ -36,14 +36,16 @@ def why_no_fold_over(runs: Runs) -> str:
     unmatched = np.flatnonzero(mirror_sets(main)[1]).tolist()
     if not unmatched:
         return "some runs are in another block than their mirror image"
+    if (main % 1).any():
+        return "some are off their levels"
     at_fault = [
         name for j, name in enumerate(names) if len(names) > 1 and not mirror_sets(np.delete(main, j, 0))[1].any()
     ]
-    if at_fault and 2 * len(unmatched) > main.shape[1] and not (main % 1).any():
+    if at_fault and 2 * len(unmatched) > main.shape[1]:
         return f"they pair up only without {listed(at_fault)}, which if it holds the blocks must be named with `block`"
     if len(unmatched) > _MOST_NAMED:
         return f"{len(unmatched)} of them have no mirror image of their own"
-    suspect = f", so check the settings of {listed(at_fault)}" if at_fault and not (main % 1).any() else ""
+    suspect = f", so check the settings of {listed(at_fault)}" if at_fault else ""
     return f"there is no mirror image {'for each of' if unmatched[1:] else 'of'} " + (
         ", ".join(map(runs.name_of, unmatched)) + suspect
     )

@@ -99,7 +99,9 @@ def read_factors(frame: pd.DataFrame, names: Sequence[str], values: Floats | Non
             "no effect to estimate. Leave it out of the factors."
         )
     coded = _rounded((values - (low + high) / 2) / ((high - low) / 2))
-    two_level = (np.abs(coded) > 1 - _NEAR).all(axis=0).tolist()
+    # One setting far out puts all the others near one end, which does not make two levels of them.
+    from_end, is_even = 1 - np.abs(coded).min(axis=0), np.abs(np.sign(coded).mean(axis=0)) <= 1 - 2 * _NEAR
+    two_level = ((from_end == 0) | ((from_end < _NEAR) & is_even)).tolist()
     codings = tuple(
         Coding(name, levels[0], levels[1], flag, True)
         if (levels := labels.get(name))

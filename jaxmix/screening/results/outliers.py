@@ -14,10 +14,10 @@ from jaxmix.screening.beam import WIDTH, most_probable, search_depth, within_blo
 from jaxmix.screening.experiment.runs import Runs
 from jaxmix.screening.selection.responses import Response
 
-NAMED_FROM, DOUBTED_FROM = 0.4, 0.15
+NAMED_FROM, DOUBTED_FROM = 1 / 3, 0.15
 # The prior odds that an experiment has an outlier, with 0, 1 and more spare pairs of runs. They are set by simulation
 # so that a sound experiment is doubted less than one time in ten: with few runs, chance mimics an outlier more easily.
-_ODDS = (0.005, 0.015, 0.03)
+_ODDS = (0.01, 0.02, 0.03)
 
 
 class Outliers(NamedTuple):

@@ -30,7 +30,7 @@ def plot_profiles(fits: Mapping[str, Regression], at: Mapping[str, Any]) -> Plot
     layout = (
         panels(len(shown), (2.5, 2.5), _PANELS_IN_A_ROW, sharey=True)
         if len(fits) == 1
-        else figure(len(fits), len(shown), (0.8 + 2.0 * len(shown), 0.6 + 1.9 * len(fits)), sharey="row")
+        else figure(len(fits), len(shown), (0.6 + 2.4 * len(shown), 0.6 + 1.9 * len(fits)), sharey="row")
     )
     with layout as (plot, grid), silenced():
         for row, (name, fit) in zip(grid.reshape(len(fits), -1), fits.items(), strict=True):
@@ -77,7 +77,8 @@ def _draw_profile(axes: Any, factor: Coding, line: pd.DataFrame) -> None:
 
 def _mark_levels(set_ticks: Any, factor: Coding) -> None:
     if factor.origin is None:
-        set_ticks([factor.low, factor.middle, factor.high])
+        levels = [factor.low, factor.middle, factor.high]
+        set_ticks(levels, [format_value(level, 7) for level in levels])
     else:
         set_ticks([factor.low, factor.high], [str(factor.setting(end)) for end in (-1, 1)], fontsize="x-small")
 
