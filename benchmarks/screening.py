@@ -12,6 +12,7 @@ import jaxmix as jm
 from benchmarks.timing import Ratio, best_time, fresh_process, print_ratios
 
 PEER = "process-improve"
+_ORDERS = 50
 FOUR_ACTIVE = {"A": 2, "B": 4, "C": -1, "D": 3, "A:B": -2, "A^2": -2, "C^2": 1}
 EIGHT_ACTIVE = dict.fromkeys("ABCDEFGH", 3) | {"A:B": 2, "C:D": -2, "E:F": 2, "A^2": 4, "G^2": -4}
 CASES = {
@@ -48,8 +49,37 @@ def check_agreement(fit, theirs) -> None:
         assert ours.sigma <= fit.refit([*theirs.active_main_effects, *second]).sigma * (1 + 1e-8)
 
 
+def least_squares_error(design, y) -> float:
+    """The residual sd of the full quadratic model, which is what both sides mean by the design's error."""
+    x = design.to_numpy(float)
+    left, right = np.triu_indices(x.shape[1])
+    matrix = np.column_stack([np.ones(len(x)), x, x[:, left] * x[:, right]])
+    coef, _, rank, _ = np.linalg.lstsq(matrix, y)
+    return float(np.sqrt(((y - matrix @ coef) ** 2).sum() / (len(y) - rank)))
+
+
+def design_for_both(factors: int):
+    """The design in the first run order for which the peer is right. Ours must be right in every order tried.
+
+    The peer inverts a singular X'X with NumPy's default cutoff, so in some orders it takes rounding for a further
+    column. It then analyses other terms, and its time is not that of the same job.
+    """
+    for seed in range(_ORDERS):
+        design = jm.dsd(factors, fake=2, seed=seed)
+        y = np.random.default_rng(seed).normal(size=len(design))
+        right, theirs = least_squares_error(design, y), peer(design, y).initial_rmse
+        assert np.isclose(jm.Screening(design).fit(y).error["sigma"], right, rtol=1e-9)
+        if np.isclose(theirs, right, rtol=0, atol=1e-6):
+            return design
+        print(
+            f"{factors} factors, run order {seed}: {PEER} gives an error sd of {theirs}, not {right:.6f}.",
+            file=sys.stderr,
+        )
+    raise RuntimeError(f"{PEER} gets the error of {factors} factors wrong in each of {_ORDERS} run orders.")
+
+
 def warm(name: str, factors: int, coef: dict[str, float], sigma: float, datasets: int) -> list[Ratio]:
-    design = jm.dsd(factors, fake=2)
+    design = design_for_both(factors)
     model = jm.Screening(design)
     responses = model.simulate({"coef": coef, "sigma": sigma}, datasets, seed=1)
     sample = responses[:10]
@@ -66,7 +96,7 @@ def warm(name: str, factors: int, coef: dict[str, float], sigma: float, datasets
 
 
 def first_call() -> list[Ratio]:
-    design = jm.dsd(20, fake=2)
+    design = design_for_both(20)
     y = jm.Screening(design).simulate({"coef": EIGHT_ACTIVE, "sigma": 0.5}, seed=1)[0]
     with tempfile.TemporaryDirectory() as folder:
         path = str(Path(folder) / "runs.csv")

@@ -46,6 +46,15 @@ def repeat[T](count: int, step: Callable[[AnyArray, T], T], state: T) -> T:
     return state
 
 
+def repeat_while[T](goes_on: Callable[[T], AnyArray], step: Callable[[T], T], state: T) -> T:
+    """Apply `step` for as long as the state `goes_on`."""
+    if namespace(*jax.tree.leaves(state)) is not np:
+        return jax.lax.while_loop(goes_on, step, state)
+    while goes_on(state):
+        state = step(state)
+    return state
+
+
 def unfused[T](arrays: T) -> T:
     """Have XLA store the arrays, where on a CPU it would compute them again inside every loop that reads them.
 

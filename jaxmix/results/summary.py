@@ -31,9 +31,7 @@ class Summary(str):
         head = [title, *(f"{name}: {format_value(value, digits=7)}" for name, value in (facts or {}).items())]
         cells, notes = {name: format_table(table) for name, table in (tables or {}).items()}, list(notes)
         text = ["\n".join(head)]
-        with _whole_labels():
-            for name, table in cells.items():
-                text.append("\n".join(line.rstrip() for line in [name, *table.to_string().splitlines()]))
+        text += ["\n".join(line.rstrip() for line in [name, *_lines(table)]) for name, table in cells.items()]
         summary = cls("\n\n".join([*text, *map(_wrap, notes)]))
         summary._parts = head, cells, notes
         return summary
@@ -51,6 +49,23 @@ class Summary(str):
         with _whole_labels():
             page += [f"<p><strong>{html.escape(name)}</strong></p>{table.to_html()}" for name, table in cells.items()]
         return without_math([*page, *(f"<p>{html.escape(note)}</p>" for note in notes)])
+
+
+def _lines(table: pd.DataFrame) -> list[str]:
+    """A table of text as pandas prints it. That takes longer than a small fit, so a plain one is laid out here."""
+    labels, heads, rows = table.index.tolist(), table.columns.tolist(), table.to_numpy().tolist()
+    corner = table.columns.name or ""
+    texts = [corner, *heads, *(str(label) if type(label) is int else label for label in labels)]
+    is_plain = table.size and table.index.name is None and all(type(text) is str for text in texts)
+    whole = "".join([*texts, *map("".join, rows)]) if is_plain else "\n"
+    if not (whole.isascii() and whole.isprintable()):
+        with _whole_labels():
+            return table.to_string().splitlines()
+    first = [corner, *map(str, labels)]
+    columns = [[head, *(f" {row[j]}" for row in rows)] for j, head in enumerate(heads)]
+    padded = [[text.ljust(width) for text in first] for width in [max(map(len, first))]]
+    padded += [[text.rjust(width) for text in column] for column in columns for width in [max(map(len, column))]]
+    return [" ".join(line) for line in zip(*padded, strict=True)]
 
 
 def _wrap(text: str) -> str:

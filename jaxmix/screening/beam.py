@@ -9,13 +9,14 @@ Its score is that less twice the log of its prior odds. Unlike AICc, the score d
 near-saturated models. The functions take NumPy arrays, or JAX arrays under `vmap`.
 """
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from jaxmix.numerics.arrays import AnyArray, namespace
-from jaxmix.numerics.control import repeat
+from jaxmix.numerics.arrays import AnyArray, Floats, namespace
+from jaxmix.numerics.control import repeat_while
 
 EXACT = 1e-13
 """Sums of squares are updated by subtraction, so this much of the total is rounding."""
@@ -24,6 +25,7 @@ WIDTH = 32
 _LEAST_DF = 2
 _MOST_SECOND_ORDER = 32
 _TIE_BREAK = 1e-3
+_PATIENCE = 16
 _RUNS_PER_OUTLIER = 10
 # The prior odds of a term are the number expected of its kind over the number that there are, and at most one half.
 _MOST_ODDS = 0.5
@@ -47,7 +49,10 @@ class _Beam(NamedTuple):
     free: AnyArray
     products: AnyArray
     rss: AnyArray
-    alive: AnyArray
+    score: AnyArray
+
+
+_State = tuple[AnyArray, _Beam, Evidence]
 
 
 def search_depth(df: int, factors: int) -> int:
@@ -69,58 +74,61 @@ def most_probable(
     floor: AnyArray,
     incidence: AnyArray,
     depth: int,
-    outlier_odds: float = 1.0,
+    outlier_costs: Floats | None = None,
 ) -> Evidence:
     """Extend the best models of each size by every term, up to `depth` terms.
 
     `candidates`, (terms, n), and `y` are free of the intercept and blocks, which leave `df` degrees of freedom. The
     rows are the main effects, then the second-order terms, whose factors `incidence` (factors, second-order terms)
-    marks with ones, then any indicators of single runs, each with the prior `outlier_odds`.
+    marks with ones, then any indicators of single runs, whose −2 log prior odds are `outlier_costs[i, i]`, and
+    `outlier_costs[i, j]` more beside run j.
     """
     xp, count = namespace(candidates, y), len(candidates)
     lengths, total = (candidates**2).sum(axis=1), xp.maximum(y @ y, floor)
-    floor, earlier = xp.maximum(floor / total, EXACT), np.tri(WIDTH, k=-1)
-    is_run = 1.0 * (np.arange(count) >= sum(incidence.shape))
-    preference = _TIE_BREAK * np.sqrt(np.arange(count) / count)
+    floor, earlier, terms = xp.maximum(floor / total, EXACT), np.tri(WIDTH, k=-1), np.arange(count)
+    is_run, least_free = 1.0 * (terms >= sum(incidence.shape)), DEPENDENT * (1 + lengths)
+    prior = _prior(incidence, np.zeros((0, 0)) if outlier_costs is None else outlier_costs)
 
-    def step(size: AnyArray, state: tuple[_Beam, Evidence]) -> tuple[_Beam, Evidence]:
-        beam, evidence = state
+    def step(state: _State) -> _State:
+        size, beam, evidence = state
         # A model that an earlier one of the beam also leads to differs from that by the term to be added.
-        met = (earlier * (beam.inside @ beam.inside.T == size - 1)) @ beam.inside > 0
-        allowed = beam.alive[:, None] & (beam.free > DEPENDENT * (1 + lengths)) & ~met & (df - size > _LEAST_DF)
-        rss = xp.maximum(beam.rss[:, None] - beam.products**2 / xp.where(allowed, beam.free, np.inf), floor)
-        cost = _prior_cost(beam.inside, incidence, outlier_odds) + (beam.inside @ preference)[:, None] + preference
-        scores = xp.where(
-            allowed, _fit_cost(rss, size + 1, df, (beam.inside @ is_run)[:, None] + is_run) + cost, np.inf
-        ).ravel()
+        is_new = (earlier * (beam.inside @ beam.inside.T == size - 1)) @ beam.inside == 0
+        allowed = xp.isfinite(beam.score)[:, None] & (beam.free > least_free) & is_new
+        rss = xp.maximum(beam.rss[:, None] - beam.products**2 / xp.maximum(beam.free, least_free), floor)
+        cost = _fit_cost(rss, size + 1, df, (beam.inside @ is_run)[:, None] + is_run) + prior(beam.inside)
+        scores = xp.where(allowed, cost, np.inf).ravel()
         kept = _lowest(scores)
         (parent, term), score = xp.divmod(kept, count), scores[kept]
         basis, column = beam.basis[parent], candidates[term]
-        length = xp.sqrt(xp.maximum(beam.free[parent, term], DEPENDENT))[:, None]
-        overlap = (basis @ column[:, :, None]).swapaxes(1, 2)
-        direction = xp.where(xp.isfinite(score)[:, None], (column - (overlap @ basis)[:, 0]) / length, 0.0)
+        scale = (xp.isfinite(score) / xp.sqrt(xp.maximum(beam.free[parent, term], DEPENDENT)))[:, None]
+        direction = scale * (column - ((basis @ column[:, :, None]).swapaxes(1, 2) @ basis)[:, 0])
         along = direction @ candidates.T
         beam = _Beam(
-            beam.inside[parent] + (term[:, None] == np.arange(count)),
-            xp.where((np.arange(depth) == size)[:, None], direction[:, None], basis),
+            xp.maximum(beam.inside[parent], term[:, None] == terms),
+            np.hstack([basis, direction[:, None]]) if xp is np else basis.at[:, size].set(direction),
             beam.free[parent] - along**2,
-            beam.products[parent] - along * (beam.products[parent, term][:, None] / length),
+            beam.products[parent] - along * (scale * beam.products[parent, term][:, None]),
             rss[parent, term],
-            xp.isfinite(score),
+            score,
         )
-        return beam, _updated(evidence, beam.inside, score)
+        return size + 1, beam, _updated(evidence, beam.inside, score)
+
+    def is_promising(state: _State) -> AnyArray:
+        # Terms of one size hide each other, so the score can rise for some steps before it falls.
+        size, beam, evidence = state
+        return (size < depth) & (df - size > _LEAST_DF) & (beam.score[0] - _PATIENCE - df / 3 < evidence.score)
 
     across = xp.ones((WIDTH, 1))
     start = _Beam(
         xp.zeros((WIDTH, count)),
-        xp.zeros((WIDTH, depth, len(y))),
+        xp.zeros((WIDTH, 0 if xp is np else depth, len(y))),
         across * lengths,
         across * (candidates @ y) / xp.sqrt(total),
         across[:, 0],
-        xp.arange(WIDTH) == 0,
+        xp.where(np.arange(WIDTH) == 0, 0.0, np.inf),
     )
     nothing = Evidence(xp.zeros(count, bool), total + np.inf, 0 * total - 1e6, xp.zeros(count))
-    return repeat(depth, step, (start, nothing))[1]
+    return repeat_while(is_promising, step, (0, start, nothing))[2]
 
 
 def _fit_cost(rss: AnyArray, size: AnyArray, df: AnyArray, runs: AnyArray) -> AnyArray:
@@ -131,34 +139,38 @@ def _fit_cost(rss: AnyArray, size: AnyArray, df: AnyArray, runs: AnyArray) -> An
     xp = namespace(rss)
     left = xp.maximum(df - size, 1)
     rss = xp.minimum(rss, left / (left + size))
-    return (left + runs) * xp.log(rss * ((left + size) / left)) + (size - runs) * xp.log(
-        (1 - rss) * ((left + size) / size)
-    )
+    unexplained, explained = rss * ((left + size) / left), (1 - rss) * ((left + size) / size)
+    return (left + runs) * xp.log(unexplained) + (size - runs) * xp.log(explained)
 
 
-def _prior_cost(inside: AnyArray, incidence: AnyArray, outlier_odds: float) -> AnyArray:
-    """−2 log of the prior odds of each model of the beam with each further term, as (models, terms)."""
-    xp, (factors, seconds) = namespace(inside), incidence.shape
-    main, second, runs = inside[:, :factors], inside[:, factors : factors + seconds], inside[:, factors + seconds :]
-    lacking = (1 - main) @ incidence
-    mains, products, hereditary, outliers = (
-        part.sum(axis=1, keepdims=True) for part in (main, second, second * (lacking == 0), runs)
-    )
+def _prior(incidence: AnyArray, outlier_costs: Floats) -> Callable[[AnyArray], AnyArray]:
+    """From a beam's (models, terms) to −2 log of the prior odds of each model with each further term."""
+    (factors, seconds), end = incidence.shape, sum(incidence.shape)
+    most_outliers, each_run = max(2, len(outlier_costs) // _RUNS_PER_OUTLIER), np.diagonal(outlier_costs)
+    together = outlier_costs - np.diag(each_run)
 
-    def each(expected: float, among: AnyArray) -> AnyArray:
-        return 2 * xp.log(xp.maximum(among / expected, 1 / _MOST_ODDS))
+    def each(expected: float, among: Any) -> Any:
+        return 2 * np.log(np.maximum(among / expected, 1 / _MOST_ODDS))
 
-    def cost(mains: AnyArray, hereditary: AnyArray) -> AnyArray:
-        among_mains = hereditary * each(_HEREDITARY, mains * (mains + 1) / 2)
-        return mains * each(_MAIN_EFFECTS, factors) + among_mains + (products - hereditary) * not_hereditary
+    not_hereditary = each(_NOT_HEREDITARY, seconds)
+    costs = np.concatenate([np.repeat([each(_MAIN_EFFECTS, factors), not_hereditary], incidence.shape), each_run])
+    costs += _TIE_BREAK * np.sqrt(np.arange(len(costs)) / len(costs))
+    # What a second-order term saves by having its factors in a model, by the number of main effects there.
+    savings = not_hereditary - each(_HEREDITARY, np.cumsum(np.arange(factors + 2)))
 
-    not_hereditary, outlier = each(_NOT_HEREDITARY, seconds), -2 * np.log(outlier_odds)
-    own = cost(mains, hereditary)
-    with_main = cost(mains + 1, hereditary + (second * (lacking == 1)) @ incidence.T)
-    with_second = own + xp.where(lacking == 0, each(_HEREDITARY, mains * (mains + 1) / 2), not_hereditary)
-    # Setting many runs apart would let any model fit the rest.
-    with_run = xp.where(outliers < max(2, runs.shape[1] // _RUNS_PER_OUTLIER), own + outlier, np.inf) + 0 * runs
-    return outliers * outlier + xp.concatenate([with_main, with_second, with_run], axis=1)
+    def cost(inside: AnyArray) -> AnyArray:
+        xp, main, second, runs = namespace(inside), inside[:, :factors], inside[:, factors:end], inside[:, end:]
+        lacking, mains = (1 - main) @ incidence, main.sum(axis=1, keepdims=True).astype(int)
+        saving, next_saving, is_hereditary = xp.asarray(savings)[mains], xp.asarray(savings)[mains + 1], lacking == 0
+        hereditary = (second * is_hereditary).sum(axis=1, keepdims=True)
+        with_main = (hereditary + (second * (lacking == 1)) @ incidence.T) * next_saving
+        beside = runs @ together
+        # Setting many runs apart would let any model fit the rest.
+        with_run = xp.where(runs.sum(axis=1, keepdims=True) < most_outliers, hereditary * saving - beside, -np.inf)
+        saved = xp.concatenate([with_main, (hereditary + is_hereditary) * saving, with_run], axis=1)
+        return (inside @ costs + (beside * runs).sum(axis=1) / 2)[:, None] + costs - saved
+
+    return cost
 
 
 def _lowest(scores: AnyArray) -> AnyArray:

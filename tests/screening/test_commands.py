@@ -1,5 +1,6 @@
 """From `jaxmix design` through a filled-in sheet to `jaxmix screen`."""
 
+import io
 import json
 
 import numpy as np
@@ -37,7 +38,7 @@ def test_a_filled_in_sheet_is_read_back_and_never_overwritten(run_cli, tmp_path,
     coef, settings = result["responses"]["gain"]["coef"], result["best_settings"]["settings"]
     assert [coef[name] for name in ["heat", "heat^2", "block[2]"]] == pytest.approx([2, -2, 1], abs=0.03)
     assert [settings[name] for name in ["heat", "speed", "catalyst"]] == [pytest.approx(180, abs=0.5), 200, "new"]
-    assert len(list(tmp_path.glob("plots/*.png"))) == (6 if plots else 0)
+    assert len(list(tmp_path.glob("plots/*.png"))) == (11 if plots else 0)
 
 
 def test_a_sheet_goes_through_a_pipe_and_the_last_column_is_the_response(run_cli):
@@ -82,8 +83,59 @@ def test_mistakes_end_in_one_message(arguments, message):
         main(["design", *arguments])
 
 
-@pytest.mark.parametrize("last", [["redo"] + [""] * 12, pd.date_range("2024-01-01", periods=13)])
-def test_remarks_or_dates_are_not_taken_for_the_response(last, tmp_path):
-    jm.dsd(6).assign(y=np.arange(13) / 7, last=last).to_csv(tmp_path / "runs.csv", index=False)
-    with pytest.raises(SystemExit, match="Name the response"):
-        main(["screen", str(tmp_path / "runs.csv")])
+def command(capsys, *arguments):
+    with pytest.raises(SystemExit, match=r"^0$"):
+        main([str(argument) for argument in arguments])
+    return capsys.readouterr().out
+
+
+@pytest.fixture
+def two_responses(natural, tmp_path, monkeypatch):
+    """A sheet as it comes back from the plant. The commands run in this process, and leave its cache alone."""
+    monkeypatch.setattr("jaxmix.cli.experiments.start_engine", lambda: None)
+    sheet = natural.assign(cost=natural["A"] + np.random.default_rng(0).normal(0, 0.1, 17), seen=["redo"] + [None] * 16)
+    sheet.assign(day=pd.date_range("2024-01-01", periods=17)).to_csv(tmp_path / "runs.csv", index=False)
+    return tmp_path / "runs.csv"
+
+
+def test_the_responses_are_found_and_remarks_passed_over(two_responses, capsys, truth):
+    both = json.loads(command(capsys, "screen", two_responses, "--json"))["responses"]
+    assert list(both) == ["Y", "cost"]
+    assert {"Intercept", *both["Y"]["terms"]} >= set(truth["coef"])
+    assert "Passed over as remarks: 'seen', 'day'." in both["Y"]["notes"]
+    for name, other in [("Y", "cost"), ("cost", "Y")]:
+        alone = json.loads(command(capsys, "screen", two_responses, "--response", name, "--json"))
+        assert alone["coef"] == both[name]["coef"]
+        assert f"not analysed: '{other}'" in alone["notes"][-1]
+
+
+def test_the_command_takes_the_options_of_best_settings(two_responses, capsys):
+    words = "--goal=max --goal=min --limits=Y=0:9 --importance=cost=0.5 --fixed=D=1.5 --bounds=A=160: --leave-out=2"
+    found = json.loads(command(capsys, "screen", two_responses, *words.split(), "--json"))["best_settings"]
+    fits = [jm.screen(pd.read_csv(two_responses), name, list("ABCDEF"), leave_out=2) for name in ["Y", "cost"]]
+    options = {"limits": {"Y": (0, 9)}, "importance": {"cost": 0.5}, "fixed": {"D": 1.5}, "bounds": {"A": (160, None)}}
+    best = jm.best_settings(fits, ["max", "min"], **options)
+    assert found["settings"] == pytest.approx(best.settings.to_dict())
+    assert found["desirability"] == pytest.approx(best.desirability)
+    with pytest.raises(SystemExit, match="Give a --goal"):
+        main(["screen", str(two_responses), "--fixed=D=1"])
+
+
+def test_the_sheet_of_augment_is_filled_in_and_analysed(two_responses, capsys):
+    more = two_responses.with_name("more.csv")
+    assert "jaxmix screen" in command(capsys, "augment", two_responses, "--runs=4", "--out", more)
+    old, sheet = pd.read_csv(two_responses), pd.read_csv(more)
+    pd.testing.assert_frame_equal(sheet[list(old)].head(17), old, check_dtype=False)
+    assert (list(sheet["run"]), list(sheet["block"])) == (list(range(1, 22)), [1] * 17 + [2] * 4)
+    fit = jm.screen(old, "Y", list("ABCDEF"))
+    sheet.fillna({"Y": fit.predict(sheet.drop(columns="block")) + 7, "cost": sheet["A"]}).to_csv(more, index=False)
+    result = json.loads(command(capsys, "screen", more, "--response=Y", "--json"))
+    assert (result["nobs"], result["coef"]["block[2]"]) == (21, pytest.approx(7, abs=0.1))
+    with pytest.raises(SystemExit, match="already exists"):
+        main(["augment", str(two_responses), f"--out={more}"])
+
+
+@pytest.mark.parametrize(("value", "two_level"), [("B,D", ["B", "D"]), ("1", ["E"])])
+def test_categorical_takes_names_or_a_count(capsys, value, two_level):
+    sheet = pd.read_csv(io.StringIO(command(capsys, "design", 4, "--categorical", value)))
+    assert list(sheet.columns[sheet.nunique() == 2]) == two_level

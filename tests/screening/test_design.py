@@ -105,6 +105,32 @@ def test_power_is_that_of_the_noncentral_t():
     np.testing.assert_allclose(design.power(effect=1e4)["power"], 1.0)
 
 
+def test_power_and_prediction_variance_of_a_stated_model():
+    design = jm.dsd(dict.fromkeys("ABCDEF", (10, 30)))
+    a, b, c = ((design[name] - 20) / 10 for name in "ABC")
+    matrix = np.column_stack([np.ones(17), a, a * b, a**2, c**2])
+    inverse, effects = np.linalg.inv(matrix.T @ matrix), {"A": 0.5, "B:A": -1, "A^2": 2, "C^2": 0}
+    shift = np.array(list(effects.values())) / np.sqrt(np.diagonal(inverse)[1:]) / 1.5
+    expected = stats.nct.sf(stats.t.ppf(0.975, 12), 12, shift) + stats.nct.sf(stats.t.ppf(0.975, 12), 12, -shift)
+    np.testing.assert_allclose(design.power(effects, sigma=1.5)["power"], expected)
+    assert design.power(2, 1.5, terms=list(effects)).loc["A^2", "power"] == pytest.approx(expected[2])
+    x = np.array([1, 0.5, -0.5, 0.25, 0])
+    at = design.prediction_variance({"A": 25, "B": 10, "C": 20}, list(effects))
+    assert at.item() == pytest.approx(x @ inverse @ x)
+    assert design.prediction_variance(terms=list(effects)).sum() == pytest.approx(5)
+    average = design.plot_prediction_variance().axes[0].lines[1].get_ydata()[0]
+    assert average == pytest.approx(1 / 17 + 6 / 14 / 3, rel=0.02)
+    assert "Average prediction variance" in design.summary(effects)
+    with pytest.raises(jm.ModelError, match="Too few runs"):
+        design.power(terms=list(design.correlations()))
+
+
+@pytest.mark.parametrize("factors", [4, 5, 6, 11])
+def test_the_default_design_estimates_its_error(factors):
+    design = jm.dsd(factors)
+    assert jm.Screening(design).fit(np.random.default_rng(0).normal(size=len(design))).error["df"] >= 2
+
+
 def test_correlations():
     design = jm.dsd(6)
     table = design.correlations()
@@ -120,7 +146,7 @@ def test_correlations():
         ({"factors": 6.5}, "whole number"),
         ({"factors": 6, "fake": -1}, "fake"),
         ({"factors": 6, "fake": 10**9}, "64"),
-        ({"factors": 6, "blocks": 7}, "7 blocks"),
+        ({"factors": 6, "blocks": 9}, "9 blocks"),
         ({"factors": 6, "extra_centre": 10**9}, "1,000 runs"),
         ({"factors": 6, "categorical": ["Q"]}, "'Q'"),
         ({"factors": ["a", "b", "c", "a"]}, "'a'"),

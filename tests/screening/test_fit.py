@@ -65,7 +65,7 @@ def test_comparisons_pickles_and_reports(natural):
 @pytest.mark.parametrize("method", ["two_stage", "forward", "main_effects"])
 def test_plots_keep_labels_as_text(data, method):
     fit = jm.screen(data.rename(columns={"A": r"$\cost$"}), "Y", method=method)
-    for plot in [fit.plot(), fit.plot_path(), fit.plot_profile({"B": 0.5})]:
+    for plot in [fit.plot(), fit.plot_path(), fit.plot_profile({"B": 0.5}), fit.plot_residuals()]:
         plot.savefig(io.BytesIO(), format="png", dpi=30)
     assert r"$\cost$" in [label.get_text() for label in fit.plot().axes[0].get_yticklabels()]
 
@@ -118,10 +118,12 @@ def test_desirability_has_its_closed_form(data):
         (lambda d: d.assign(C=d["C"].map({-1: "a", 0: "b", 1: "c"})), {}, "'C' has the labels"),
         (lambda d: d.assign(C=d["C"].map({1: "K"})), {}, "'C' is 'K' or missing.*--missing"),
         (lambda d: d.assign(C=d["C"].replace(1, np.inf)), {}, "'C' must hold finite numbers"),
-        (lambda d: d.assign(C=d["C"].mask(d.index == d["C"].argmax(), 0)), {}, "wrong setting of 'C'"),
-        (lambda d: d.assign(day=d["A"] ** 2), {"factors": None}, "pair up without 'day'.*`block`"),
         (lambda d: d.assign(C=["1 g", *d["C"][1:]]), {"factors": None}, "row 0 holds '1 g'"),
-        (lambda d: d.assign(C=[0.9, *d["C"][1:]]), {"factors": None}, "'C' is a factor.*off their levels.*'forward'"),
+        (lambda d: d.assign(C=[0.9, *d["C"][1:]], Z=d["Y"] ** 2), {"factors": None}, "like factors: 'A', 'B', 'C'"),
+        (lambda d: d.assign(Z=d["A"] + d["Y"] / 1000), {"factors": None}, "whether 'Z' is a factor"),
+        (lambda d: d.assign(day=d["A"]), {"block": "day"}, "cannot tell the main effects.*blocks.*'forward'"),
+        (lambda d: d, {"leave_out": [18]}, "no run 18"),
+        (lambda d: d, {"leave_out": [True, False]}, "by their numbers"),
         (lambda d: d.head(6), {}, "Too few runs"),
         (lambda d: d.head(0), {}, "No rows"),
         (lambda d: d, {"factors": ["A", "b"]}, "no column 'b'. Did you mean 'B'"),
@@ -131,23 +133,11 @@ def test_desirability_has_its_closed_form(data):
         (lambda d: d, {"method": "stepwise"}, "Unknown method"),
         (lambda d: d, {"alpha_main": 5}, "alpha_main"),
         (lambda d: d, {"terms": ["A:Q"]}, "no term 'A:Q'"),
-        (lambda d: d.assign(day=d["A"] > 0), {"block": "day"}, "another block.*'forward'"),
     ],
 )
 def test_bad_input_names_its_cause(data, change, options, message):
     with pytest.raises(jm.JaxmixError, match=message):
         jm.screen(change(data), **{"response": "Y", "factors": FACTORS, **options})
-
-
-def test_a_broken_split_points_to_forward_which_works(data):
-    x = data[FACTORS]
-    row = x.index[x["A"] == 1][0]
-    mirror = x.index[(x == -x.loc[row]).all(axis=1)][0]
-    lost, off = data.assign(Y=data["Y"].drop(row)), data.assign(A=data["A"].mask(data.index == row, 0.9))
-    for broken, cause in [(lost, f"row {mirror}: a run is missing"), (off, "'A' are off")]:
-        with pytest.raises(jm.DataError, match=f"{cause}.*'forward'"):
-            jm.screen(broken, "Y", FACTORS)
-        assert {"A", "B", "D", "A:B"} <= set(jm.screen(broken, "Y", FACTORS, "forward").terms)
 
 
 @pytest.mark.parametrize("method", ["two_stage", "forward"])

@@ -34,6 +34,8 @@ def test_a_labelled_factor_names_its_level_so_that_its_sign_survives_a_file(tmp_
     [
         ({"criterion": "BIC"}, "criterion"),
         ({"stop": "rmse", "alpha_second": 0.1}, "alpha_second"),
+        ({"p_enter": 0.2}, "p_enter"),
+        ({"second_stage": "forward", "stop": "rmse"}, "stop"),
         ({"method": "forward", "alpha_main": 0.1}, "alpha_main"),
         ({"method": "forward", "max_subsets": 10}, "max_subsets"),
         ({"method": "main_effects", "heredity": "weak"}, "heredity"),

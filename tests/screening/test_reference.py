@@ -67,3 +67,14 @@ def test_two_stage(case, analyse):
     check_fit(fit, expected["fit"])
     assert analyse(stop="rmse").terms == expected["active_main"] + expected["active_second_rmse_rule"]
     assert len(fit.rivals()) == len(path["ties"][len(expected["active_second"])])
+
+
+def test_a_forward_second_stage(case, analyse):
+    """The article prints the same sums of squares, but its AICc overlooks the main effects and lets `B:D` in."""
+    fit = analyse(second_stage="forward", p_enter=0.2, criterion="AICc")
+    assert [term for term in fit.terms if term in case["factors"]] == case["two_stage"]["active_main"]
+    if printed := case.get("printed", {}).get("stage2_forward"):
+        path = pd.DataFrame(printed["path"])
+        assert list(fit.path["term"][1 : len(path)]) == list(path["term"][1:])
+        np.testing.assert_allclose(fit.path["rss"][: len(path)], path["rss"], rtol=1e-6)
+        check_fit(fit, case["printed"]["final_fit"])

@@ -72,6 +72,28 @@ def test_stage_two_finds_the_best_subsets_and_all_their_ties(truth, heredity):
         assert fit.terms == active + fit.path["terms"][passing[0]]
 
 
+@pytest.mark.parametrize("options", [{"method": "forward"}, {"second_stage": "forward", "criterion": "AICc"}])
+def test_terms_enter_while_their_p_is_low_and_a_criterion_chooses_among_those(truth, options):
+    design = jm.dsd(6, 2)
+    model = jm.Screening(design, p_enter=0.1, **options)
+    responses = model.simulate(truth | {"sigma": 1.0}, 6)
+    batch = model.fit_many(responses)
+    for y, in_batch in zip(responses, batch.terms, strict=True):
+        fit = model.fit(y)
+        start = list(fit.stage_one.query("active").index) if "second_stage" in options else []
+        steps = list(fit.path["term"][1:])
+        squares = np.array([rss(design, y, [*start, *steps[:size]]) for size in range(len(steps) + 1)])
+        df = 15 - len(start) - np.arange(len(steps))
+        p = stats.f.sf(-np.diff(squares) / squares[1:] * df, 1, df)
+        np.testing.assert_allclose(fit.path["p"][1:], p, rtol=1e-6)
+        assert (p[:-1] < 0.1).all()
+        entered = (p < 0.1).sum()
+        size = fit.path["aicc"][: entered + 1].argmin() if "criterion" in options else entered
+        assert fit.terms == start + steps[:size]
+        assert set(in_batch) == set(fit.terms)
+        assert not start or all(set(parents(term)) <= set(start) for term in steps)
+
+
 def test_the_error_is_that_of_the_fake_factors(data):
     fake = jm.dsd(6, 2, keep_fake=True)[["fake1", "fake2"]]
     fit = jm.screen(data.join(fake), "Y")
@@ -189,13 +211,13 @@ def test_datasets_with_their_own_runs_and_settings(data, truth):
     observed[1, ~design.any(axis=1)], observed[2, design.any(axis=1).argmax()], observed[3, 4:] = False, False, False
     settings = {"E": np.tile(design["E"].to_numpy(float), (4, 1))}
     settings["E"][2] *= np.where(np.arange(17) % 3, 1, rng.uniform(0.8, 1, 17))
-    for method, converged in [("forward", [0, 1, 2]), ("two_stage", [0, 1])]:
+    for method in METHODS:
         model = jm.Screening(design, method=method)
         responses = model.simulate(truth, 4, covariates=settings)
         np.testing.assert_allclose(responses, model.simulate(truth, 4))
         batch = model.fit_many(np.where(observed, responses, np.nan), covariates=settings, observed=observed)
-        assert np.flatnonzero(batch.converged).tolist() == converged
-        for index in converged[:2] if method == "two_stage" else converged[1:]:
+        assert np.flatnonzero(batch.converged).tolist() == [0, 1, 2]
+        for index in range(3):
             own = design.assign(E=settings["E"][index], Y=responses[index])[observed[index]]
             fit = jm.screen(own, "Y", list(design), method)
             assert set(fit.terms) == set(batch.terms[index])

@@ -74,11 +74,20 @@ def _joined(frame: Any, further: Any) -> Any:
 
     from jaxmix.screening.experiment.sheet import BLOCK, RUN
 
-    old = frame.astype(object)
-    if RUN in further and RUN not in old:
+    # As objects, whole numbers stay whole beside the blanks of the other part.
+    old, new = (part.astype({n: object for n in part if part[n].dtype.kind not in "Mm"}) for part in (frame, further))
+    if RUN in new and RUN not in old:
         old.insert(0, RUN, range(1, len(old) + 1))
-    if BLOCK in further and BLOCK not in old:
-        old.insert(
-            1 + max(old.columns.get_loc(name) for name in further.columns[: further.columns.get_loc(BLOCK)]), BLOCK, 1
-        )
-    return pd.concat([old, further.astype(object)], ignore_index=True)
+    if BLOCK in new and BLOCK not in old:
+        last_factor = max(map(old.columns.get_loc, new.columns[: new.columns.get_loc(BLOCK)]))
+        old.insert(last_factor + 1, BLOCK, 1)
+    both = pd.concat([old, new], ignore_index=True)
+    return both.assign(**{name: both[name].map(_as_clock) for name in both if both[name].dtype.kind == "m"})
+
+
+def _as_clock(duration: Any) -> str | None:
+    """A duration as a file holds it."""
+    if duration != duration:
+        return None
+    minutes, seconds = divmod(duration.total_seconds(), 60)
+    return f"{minutes // 60:02.0f}:{minutes % 60:02.0f}:{seconds:09.6f}".removesuffix(".000000")

@@ -81,9 +81,9 @@ class Diagnosed(Selection):
 
     @cached_property
     def cautions(self) -> list[str]:
-        """Sentences on outliers, and on a response that calls for a transformation."""
+        """Sentences on outliers or, without any, on a response that calls for a transformation."""
         sentences = self._outlier_notes()
-        if not self.singular and self.df > 1 and self.response.min() > 0:
+        if not sentences and not self.singular and self.df > 1 and self.response.min() > 0:
             check = self.box_cox(level=_BOX_COX_LEVEL)
             if not check.lower <= 1 <= check.upper:
                 sentences.append(
@@ -120,6 +120,6 @@ class Diagnosed(Selection):
         try:
             terms = self.without_runs(numbers).terms
         except JaxmixError:
-            return " The other runs are too few to be analysed alone."
+            return " The other runs cannot be analysed alone."
         found = "the same terms" if set(terms) == set(self.terms) else ", ".join(terms) or "no terms"
         return f" The other runs give {found}."

@@ -3,7 +3,6 @@
 import numpy as np
 from scipy import special
 
-from jaxmix.errors import listed
 from jaxmix.screening.experiment.departures import off_level_notes, why_no_fold_over
 from jaxmix.screening.selection.datasets import Chosen
 from jaxmix.screening.selection.responses import Response
@@ -11,6 +10,7 @@ from jaxmix.screening.selection.selector import Selector
 from jaxmix.screening.selection.stage_one import StageOne
 
 _CLEAR = 0.01
+_NO_ERROR = "The design has no fake factors or repeated centre runs"
 
 
 def notes(model: Selector, response: Response, chosen: Chosen, rss: float) -> list[str]:
@@ -20,10 +20,15 @@ def notes(model: Selector, response: Response, chosen: Chosen, rss: float) -> li
         sentences.append("The model fits exactly, so the standard errors and tests reflect only rounding.")
     if model.method == "two_stage":
         first = chosen.stages.first
-        if model.split is None:
-            sentences += _on_working_model(model, first)
+        if model.split is None or first.main is None:
+            sentences.append(_on_working_model(model, first))
         elif not model.split.error_df:
-            sentences += _on_ranking(model, first)
+            sentences.append(
+                f"{_NO_ERROR}, so each main effect was tested against the smaller ones, and then again in the most "
+                "probable model of all terms."
+                + " No model stands out from noise, so no factor counts as active."
+                * (not first.working.model.any())
+            )
         elif first.main.error_ss <= response.floor and not exact:
             sentences.append("The design's error is zero, so every main effect other than zero counts as active.")
         if not exact and _lacks_fit(model, chosen, rss):
@@ -44,7 +49,7 @@ def notes(model: Selector, response: Response, chosen: Chosen, rss: float) -> li
     return sentences
 
 
-def _on_working_model(model: Selector, first: StageOne) -> list[str]:
+def _on_working_model(model: Selector, first: StageOne) -> str:
     assert first.working is not None
     terms = model.runs.terms
     working = terms.label(np.flatnonzero(first.working.model) + terms.forced)
@@ -54,30 +59,15 @@ def _on_working_model(model: Selector, first: StageOne) -> list[str]:
         else "the most probable model was sought for the runs as made. None stands out from noise, so no factor "
         "counts as active, whatever its own p"
     )
-    return [f"The runs are not in fold-over pairs: {why_no_fold_over(model.runs)}. So {outcome}."]
-
-
-def _on_ranking(model: Selector, first: StageOne) -> list[str]:
-    assert first.working is not None and first.main is not None
-    working = first.working
-    sentences = [
-        "The design has no fake factors or repeated centre runs, so each main effect was tested against the smaller "
-        "ones, and then again in the most probable model of all terms."
-        + (" No model stands out from noise, so no factor counts as active." * (not working.model.any()))
-    ]
-    p = special.fdtrc(1, working.df, working.estimate**2 / working.variance)
-    if (missed := working.active & ~first.main.active & (p < _CLEAR)).any():
-        sentences.append(
-            f"Ranking drops the smallest effects, real or not: in that model {listed(np.array(model.factors)[missed])} "
-            f"would have p < {_CLEAR:g}. Compare the methods 'main_effects' and 'forward', or add runs with `augment`."
-        )
-    return sentences
+    if model.split is not None:
+        return f"{_NO_ERROR}, and ranking the main effects would drop some that are clearly active. So {outcome}."
+    return f"The runs are not in fold-over pairs: {why_no_fold_over(model.runs)}. So {outcome}."
 
 
 def _lacks_fit(model: Selector, chosen: Chosen, rss: float) -> bool:
     """Whether stage two ran out of terms long before its F test was satisfied."""
     first, size = chosen.stages.first, chosen.selected[0, model.runs.terms.second].sum()
-    if model.split is None:
+    if model.split is None or first.main is None:
         # Other terms in the same number may have taken the place of the working model's.
         df, pooled_df = max(first.working.products - size, 1), first.working.pooled_df
         pooled_ss = first.working.pooled_ss

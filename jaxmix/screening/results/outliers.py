@@ -18,6 +18,7 @@ NAMED_FROM, DOUBTED_FROM = 1 / 3, 0.15
 # The prior odds that an experiment has an outlier, with 0, 1 and more spare pairs of runs. They are set by simulation
 # so that a sound experiment is doubted less than one time in ten: with few runs, chance mimics an outlier more easily.
 _ODDS = (0.01, 0.02, 0.03)
+_MIRRORED_COST = 60.0
 
 
 class Outliers(NamedTuple):
@@ -31,18 +32,22 @@ def find_outliers(runs: Runs, response: Response) -> Outliers:
     terms, count = runs.terms, len(response.y)
     df, factors = count - terms.forced, len(runs.factors)
     odds = np.interp(df / 2 - factors, np.arange(len(_ODDS)), _ODDS) / count
+    # Two outliers in mirrored runs mimic many main effects of one size, which are far more common.
+    settings = runs.coded.round()
+    mirrored = (settings @ settings.T == -(settings**2).sum(axis=1)) & settings.any(axis=1)
+    costs = -2 * np.log(odds) * np.eye(count) + _MIRRORED_COST * (mirrored & mirrored.T)
     rows = np.vstack([runs.columns[terms.forced :], np.eye(count)])
     candidates, y = (within_blocks(own, runs.columns[: terms.forced]) for own in (rows, response.y))
     depth, excess = search_depth(df, factors + 1), np.full(count, np.nan)
     with blas_for(WIDTH * candidates.size):
-        evidence = most_probable(candidates, y, df, response.floor, terms.incidence, depth, odds)
+        evidence = most_probable(candidates, y, df, response.floor, terms.incidence, depth, costs)
         share = evidence.share[-count:]
         sound = 0.0
-        if share.max() >= DOUBTED_FROM:
+        if share.max() >= NAMED_FROM:
             # The indicators may have crowded the best models without any out of the beam.
             sound = most_probable(candidates[:-count], y, df, response.floor, terms.incidence, depth).log_odds
     others = np.maximum(1 - share, np.exp(min(sound - evidence.log_odds, 700)))
-    probability = share / (share + others)
+    probability = np.minimum(share / (share + others), 1.0)
     if (named := probability >= NAMED_FROM).any():
         model = np.concatenate([evidence.best[:-count], named])
         excess[named] = np.linalg.lstsq(candidates[model].T, y)[0][-named.sum() :] * response.scale

@@ -11,6 +11,7 @@ from jaxmix.data.params import numbers
 from jaxmix.errors import ModelError
 from jaxmix.numerics.arrays import Bools, Ints
 from jaxmix.results.criteria import information_criterion
+from jaxmix.screening.experiment.split import Split
 from jaxmix.screening.results.regression import Regression
 from jaxmix.screening.results.rivals import TIED, Subset, by_exchange, rss_of, rss_of_each_step
 from jaxmix.screening.selection.datasets import Datasets
@@ -27,6 +28,11 @@ class Selection(Regression):
     def by_subsets(self) -> bool:
         """Whether the last terms were chosen as a best subset, as opposed to one at a time."""
         return self.chosen.order is None
+
+    @property
+    def split(self) -> Split | None:
+        """The split that the two stages tested against, or None if that was a working model."""
+        return None if self.chosen.stages.first.main is None else self.model.split
 
     @cached_property
     def path(self) -> pd.DataFrame:
@@ -54,7 +60,7 @@ class Selection(Regression):
         Without any, `sigma` is NaN.
         """
         self._check_two_stage("error")
-        first, split = self.chosen.stages.first, self.model.split
+        first, split = self.chosen.stages.first, self.split
         if split is None:
             return self._error(first.working.error_ss, first.working.error_df)
         return self._error(first.main.error_ss, split.error_df)
@@ -63,7 +69,7 @@ class Selection(Regression):
     def pooled_error(self) -> dict[str, float]:
         """The `sigma` and `df` once the inactive factors have joined the error."""
         self._check_two_stage("pooled_error")
-        first, split = self.chosen.stages.first, self.model.split
+        first, split = self.chosen.stages.first, self.split
         if split is None:
             return self._error(first.working.pooled_ss, first.working.pooled_df)
         return self._error(first.main.pooled_ss, split.error_df + (~first.main.active).sum())
@@ -121,7 +127,7 @@ def _allowed_after(fit: Selection, positions: Ints | Subset) -> Bools:
 
 def _stage_one(fit: Selection) -> pd.DataFrame:
     """Each main effect with its test against the design's error, the smaller effects, or the working model's error."""
-    split, first, scale = fit.model.split, fit.chosen.stages.first, fit.scaled.scale
+    split, first, scale = fit.split, fit.chosen.stages.first, fit.scaled.scale
     if split is None:
         estimate, se, df = first.working.estimate * scale, np.sqrt(first.working.variance) * scale, first.working.df
     else:
@@ -143,11 +149,11 @@ def _stage_two(fit: Selection, stages: Stages) -> pd.DataFrame:
     """
     model, data, terms, first = fit.model, fit.scaled, fit.model.runs.terms, stages.first
     pooled, all_columns = fit.pooled_error, model.runs.columns
-    if model.split is None:
+    if fit.split is None:
         before, df = all_columns[: terms.second.start], fit.nobs - first.first_order.sum()
         second, y = beside_first_order(all_columns[terms.second], data.y, before, first.first_order, terms.forced)
     else:
-        second, y, df = model.split.second, first.even, model.split.even_df
+        second, y, df = fit.split.second, first.even, fit.split.even_df
     chosen = tuple((fit.positions[fit.positions >= terms.second.start] - terms.second.start).tolist())
     admitted = terms.admitted(first.first_order[terms.main], model.options.heredity)
     rows: list[tuple[list[Subset], float]] = [([()], float(y @ y))]
@@ -162,7 +168,7 @@ def _stage_two(fit: Selection, stages: Stages) -> pd.DataFrame:
         rows.append(([chosen, *(s for s in tied if s != chosen)] if size == len(chosen) else tied, least))
     named = [[terms.label(term + terms.second.start for term in subset) for subset in tied] for tied, _ in rows]
     sizes, rss = np.arange(len(rows)), np.array([rss for _, rss in rows]) * data.scale**2
-    error_df = pooled["df"] if model.split is None else 0
+    error_df = pooled["df"] if fit.split is None else 0
     lack_df = df - sizes - error_df
     ratio = np.maximum(rss / pooled["sigma"] ** 2 - error_df, 0) / np.where(lack_df > 0, lack_df, np.nan)
     columns = {

@@ -91,7 +91,7 @@ def _draw_forward_path(axes: Any, fit: Selection, title: str) -> None:
 def _draw_stage_one(axes: Any, fit: Selection) -> None:
     """The sizes of the main effects."""
     alpha = fit.model.options.alpha_main
-    df = fit.error["df"] if fit.model.split else fit.chosen.stages.first.working.df
+    df = fit.error["df"] if fit.split else fit.chosen.stages.first.working.df
     first = fit.stage_one.assign(df=df).sort_values("estimate", key=abs, ascending=False)
     rows = np.arange(len(first))
     axes.barh(rows, first["estimate"].abs(), color=np.where(first["active"], COLOURS[0], GREY), height=0.6)
@@ -113,7 +113,7 @@ def _draw_best_subsets(axes: Any, fit: Selection) -> None:
     axes.hlines(enough, path.index - 0.5, path.index + 0.5, color=COLOURS[1], label=label)
     axes.plot(left_over[path["chosen"]], "o", color=COLOURS[1], markersize=8, label="chosen")
     axes.set(xlabel="Number of second-order terms", xticks=path.index, title="Stage two: best subsets")
-    axes.set(ylabel="Lack of fit, as an sd" if fit.model.split else "Residual sd", ylim=(-0.03 * left_over.max(), None))
+    axes.set(ylabel="Lack of fit, as an sd" if fit.split else "Residual sd", ylim=(-0.03 * left_over.max(), None))
     axes.legend()
 
 

@@ -33,7 +33,7 @@ def summary(fit: Diagnosed) -> Summary:
     if model.method == "two_stage":
         against = _describe_error(fit.error) if fit.error["df"] else "the smaller effects"
         first = {name: column.to_numpy() for name, column in fit.stage_one.items()}
-        title = f"Stage one: main effects, {'in the working model, with' if model.split is None else 'against'}"
+        title = f"Stage one: main effects, {'in the working model, with' if fit.split is None else 'against'}"
         tables[f"{title} {against}"] = _shown(first | {"active": _marks(first["active"])}, fit.stage_one.index)
     if fit.by_subsets:
         path = fit.path_taken

@@ -1,6 +1,7 @@
 """Running a function of one dataset over a batch: compiled and in chunks, or for a single one in NumPy."""
 
 from collections.abc import Callable
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import jax
@@ -60,17 +61,19 @@ class Datasets(NamedTuple):
         *,
         lanes: int = LANES,
         needs_jax: bool = False,
+        most_on_host: int = 0,
         **static: Any,
     ) -> Any:
         """Call `stage(dataset, **shared, **each, **static)` for every dataset, which takes `floats` of memory.
 
-        A single fit spares the compiler, unless the stage `needs_jax`. The last chunk is filled with zeros.
+        A single fit spares the compiler, unless the stage `needs_jax`, and so do up to `most_on_host` datasets of a
+        batch. The last chunk is filled with zeros.
         """
         shared, each = dict(shared), {"y": self.y, "observed": self.observed, **each}
         (each if self.columns.ndim == 3 else shared)["all_columns"] = self.columns
-        if self.whole == 1 and not needs_jax:
-            found = _call(stage, static, shared, jax.tree.map(lambda array: array[0], each))
-            return jax.tree.map(lambda leaf: np.asarray(leaf)[None], found)
+        if (self.whole == 1 and not needs_jax) or len(self.y) <= most_on_host:
+            found = [_call(stage, static, shared, jax.tree.map(itemgetter(row), each)) for row in range(len(self.y))]
+            return jax.tree.map(lambda *leaves: np.array(leaves), *found)
         size = chunk_size(self.whole, 8 * (floats + (self.columns[0].size if self.columns.ndim == 3 else 0)))
 
         def work(rows: slice) -> Any:

@@ -17,13 +17,18 @@ from jaxmix.screening.working import WorkingTests, working_tests
 _FULL_QUADRATIC_FACTORS = 3
 _FULL_QUADRATIC_TERMS = 6
 _MOST_BY_DEFAULT = 32
+SEARCHES_ON_HOST = 256
+"""So many searches for a working model take NumPy less time than compiling takes."""
+_CLEAR = 0.2
+"""A factor is clearly active at this share of the level."""
 
 
 class StageOne(NamedTuple):
     """`first_order` marks the intercept, the blocks and the active factors, or nothing if the runs cannot be analysed.
 
     Stage two has `count` candidates and may take `limit` of them. It ends once k terms leave less than `enough[k]`,
-    and is `wanting` if it does not end at none. `even` is its response in a fold-over.
+    and is `wanting` if it does not end at none. `even` is its response in a fold-over. A ranking of the main effects
+    is `overruled` where it drops one that is clearly active in the working model.
     """
 
     first_order: AnyArray
@@ -32,14 +37,16 @@ class StageOne(NamedTuple):
     enough: AnyArray
     wanting: AnyArray
     even: AnyArray | None = None
+    overruled: AnyArray | None = None
     main: MainEffects | None = None
     working: WorkingTests | None = None
 
 
 class _Rules(NamedTuple):
-    """The options as arrays. `main` and `second` hold critical values of F."""
+    """The options as arrays. `main`, `clear` and `second` hold critical values of F."""
 
     main: AnyArray
+    clear: AnyArray
     second: AnyArray
     parents: AnyArray
     needed: AnyArray
@@ -57,6 +64,7 @@ def stage_one(data: Datasets, split: Split | None, terms: Terms, options: Option
     second = critical_f(numerator_df, runs, options.alpha_second)
     rules = _Rules(
         critical_f(1, runs, options.alpha_main)[1],
+        critical_f(1, runs, options.alpha_main * _CLEAR)[1],
         np.ones_like(second) if options.stop == "rmse" else second,
         terms.parents,
         PARENTS_NEEDED[options.heredity],
@@ -64,6 +72,7 @@ def stage_one(data: Datasets, split: Split | None, terms: Terms, options: Option
     )
     floats = 4 * factors**2 + searches * WIDTH * (2 * depth * runs + 8 * len(terms))
     static: dict[str, Any] = {"max_terms": options.max_terms, "keep": data.whole == 1}
+    static["most_on_host"] = SEARCHES_ON_HOST * searches
     if split is None:
         return data.run(_by_working_model, {"rules": rules}, {}, floats, depth=depth, **static)
     static["room"] = _most_terms(np.int64(numerator_df), np.arange(factors + 1), options.max_terms).max().item()
@@ -89,6 +98,9 @@ def _by_split(
     enough = _allowed_lack_of_fit(rules, left_df, main.pooled_ss, split.error_df + len(main.active) - active)
     wanting = (limit > 0) & ((main.even**2).sum() >= enough[0])
     found = StageOne(_first_order(one, rules, main.active), count, limit, enough, wanting, main.even)
+    if working is not None:
+        is_clear = working.active & (working.estimate**2 > rules.clear[working.df] * working.variance)
+        found = found._replace(overruled=(is_clear & ~main.active).any())
     return found._replace(main=main, working=working) if keep else found
 
 

@@ -34,6 +34,20 @@ def select_two_stage(
 ) -> Chosen:
     """`stage_one` describes `split`. With `go_on`, the sizes past the chosen one are searched too."""
     first = stage_one(data, split, terms, options)
+    if first.overruled is None or not first.overruled.any():
+        return _second_stage(data, first, split, terms, options, go_on)
+    rows = np.flatnonzero(first.overruled)
+    again = select_two_stage(data.take(rows), None, terms, options, go_on)
+    if len(rows) == len(data.y):
+        return again
+    chosen = _second_stage(data, first._replace(wanting=first.wanting & ~first.overruled), split, terms, options, go_on)
+    chosen.selected[rows], chosen.exhaustive[rows] = again.selected, again.exhaustive
+    return chosen
+
+
+def _second_stage(
+    data: Datasets, first: StageOne, split: Split | None, terms: Terms, options: Options, go_on: bool
+) -> Chosen:
     stages = Stages(jax.tree.map(lambda leaf: leaf[0], first)) if data.whole == 1 else None
     if options.second_stage == "forward":
         chosen = select_forward(data, terms, options, first.first_order[:, terms.main])
