@@ -17,6 +17,7 @@ from jaxmix.results.model import Covariates, Model
 from jaxmix.results.response import Pairing
 from jaxmix.screening import likelihood
 from jaxmix.screening.batch import ScreeningBatch
+from jaxmix.screening.experiment.departures import check_no_stray_factor
 from jaxmix.screening.experiment.runs import Runs
 from jaxmix.screening.fit import ScreeningFit
 from jaxmix.screening.plan import Plan
@@ -71,6 +72,8 @@ class Screening(Selector, Plan):
         limits = {"heredity": heredity, "max_terms": max_terms, "max_subsets": max_subsets}
         options = Options.of(terms is not None, method=method, criterion=criterion, p_enter=p_enter, **stages, **limits)
         super().__init__(Runs(data, response, factors, block, leave_out), options, terms)
+        if self.method == "two_stage" and not self.runs.factors_named and self.split is None:
+            check_no_stray_factor(self.runs)
 
     def fit(self, y: ArrayLike | None = None) -> ScreeningFit:
         """Choose and fit a model for the data's response, or for a new one."""

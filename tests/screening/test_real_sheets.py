@@ -46,8 +46,16 @@ def test_the_default_finds_the_model_in_the_runs_as_made_and_says_so(natural, tr
     np.testing.assert_allclose(shuffled.coef[fit.terms], -1e6 * fit.coef[fit.terms], rtol=1e-8)
 
 
-def test_a_column_that_spoils_the_pairs_is_named(data):
-    assert "only without 'day'" in " ".join(jm.screen(data.assign(day=data["A"] ** 2), "Y").notes)
+def test_a_column_that_spoils_the_pairs_is_a_factor_only_if_named(data):
+    sheet = data.assign(day=data["A"] ** 2)
+    with pytest.raises(jm.DataError, match=r"pair up without 'day'.*`block`"):
+        jm.screen(sheet, "Y")
+    assert "day" in jm.screen(sheet, "Y", [*FACTORS, "day"]).terms
+
+
+def test_a_wrong_level_is_traced_to_its_factor(data):
+    wrong = data.assign(C=data["C"].mask(data.index == data["C"].argmax(), 0))
+    assert "check the settings of 'C'" in " ".join(jm.screen(wrong, "Y").notes)
 
 
 def test_settings_that_are_all_a_little_off_are_factors_still(data, truth):

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from jaxmix.errors import listed
+from jaxmix.errors import DataError, listed
 from jaxmix.results.summary import format_value
 from jaxmix.screening.experiment.factors import planned_ends
 from jaxmix.screening.experiment.runs import Runs
@@ -32,20 +32,38 @@ def off_level_notes(runs: Runs) -> list[str]:
 
 def why_no_fold_over(runs: Runs) -> str:
     """Say which runs or factors keep the design from being split."""
-    main, names = runs.columns[runs.terms.main], [factor.name for factor in runs.factors]
-    unmatched = np.flatnonzero(mirror_sets(main)[1]).tolist()
+    unmatched, at_fault = _unmatched(runs)
     if not unmatched:
         return "some runs are in another block than their mirror image"
-    if (main % 1).any():
+    if (runs.coded % 1).any():
         return "some are off their levels"
-    at_fault = [
-        name for j, name in enumerate(names) if len(names) > 1 and not mirror_sets(np.delete(main, j, 0))[1].any()
-    ]
-    if at_fault and 2 * len(unmatched) > main.shape[1]:
-        return f"they pair up only without {listed(at_fault)}, which if it holds the blocks must be named with `block`"
     if len(unmatched) > _MOST_NAMED:
         return f"{len(unmatched)} of them have no mirror image of their own"
+    named = ", ".join(map(runs.name_of, unmatched))
     suspect = f", so check the settings of {listed(at_fault)}" if at_fault else ""
-    return f"there is no mirror image {'for each of' if unmatched[1:] else 'of'} " + (
-        ", ".join(map(runs.name_of, unmatched)) + suspect
-    )
+    return f"there is no mirror image {'for each of' if unmatched[1:] else 'of'} {named}{suspect}"
+
+
+def check_no_stray_factor(runs: Runs) -> None:
+    """Refuse a column that was taken for a factor unasked, if it alone keeps most runs from their mirror images."""
+    unmatched, at_fault = _unmatched(runs)
+    at_fault = [
+        factor.name
+        for factor, coded in zip(runs.factors, runs.coded.T, strict=True)
+        if factor.name in at_fault and not (coded % 1).any()
+    ]
+    if at_fault and len(unmatched) > max(len(runs.rows) / 2, _MOST_NAMED):
+        raise DataError(
+            f"The runs pair up without {listed(at_fault)}, so that may be no factor. If it holds the blocks, name it "
+            "with `block`. Otherwise name the factors with `factors`."
+        )
+
+
+def _unmatched(runs: Runs) -> tuple[list[int], list[str]]:
+    """The runs that outnumber their mirror images, and the factors without which none would."""
+    main = runs.columns[runs.terms.main]
+    others = [np.delete(main, j, 0) for j in range(len(main))] if len(main) > 2 else []
+    at_fault = [
+        factor.name for factor, rest in zip(runs.factors, others, strict=False) if not mirror_sets(rest)[1].any()
+    ]
+    return np.flatnonzero(mirror_sets(main)[1]).tolist(), at_fault

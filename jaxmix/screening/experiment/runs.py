@@ -43,7 +43,8 @@ class Runs:
         frame = with_text_names(data)
         if len(frame) > MOST_RUNS:
             raise SizeLimitError(f"A screening experiment can have {MOST_RUNS:,} runs, not {len(frame):,}.")
-        self.sheet, self.notes = frame.copy(), []
+        self.sheet, self.factors_named = frame.copy(), factors is not None
+        self.notes: list[str] = []
         self.response = None if response is None else str(response)
         names = [factors] if isinstance(factors, str) else [str(name) for name in (() if factors is None else factors)]
         self.block = block = find_block(frame, [self.response, *names]) if block is None else str(block) or None
