@@ -134,7 +134,7 @@ if __name__ == "__main__":
     tables = {table.__name__: table for table in (sheets, outliers, noise, follow_up)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tables", nargs="*", choices=list(tables))
-    parser.add_argument("--experiments", type=int, default=500)
+    parser.add_argument("--experiments", type=int, default=250)
     arguments = parser.parse_args()
     for name in arguments.tables or tables:
         with single_threaded_blas():

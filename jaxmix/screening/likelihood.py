@@ -18,9 +18,9 @@ from jaxmix.numerics.precision import pure
 class LeastSquares(NamedTuple):
     """Coefficients, the inverse of X'X, and the residual sum of squares. NaN where the terms are not independent."""
 
-    coef: Array
-    inverse: Array
-    rss: Array
+    coef: AnyArray
+    inverse: AnyArray
+    rss: AnyArray
 
 
 def squared_length(vector: AnyArray) -> AnyArray:
@@ -37,10 +37,10 @@ def loglik(coef: Array, sigma: Array, columns: Array, y: Array) -> Array:
 
 
 @pure
-def least_squares(columns: Array, y: Array, used: Array) -> LeastSquares:
+def least_squares(columns: AnyArray, y: AnyArray, used: AnyArray) -> LeastSquares:
     """Return β = (X'X)⁻¹X'y for the terms where `used` is true, and zero for the others.
 
-    The shapes are (terms, n), (n,) and (terms,).
+    The shapes are (terms, n), (n,) and (terms,). NumPy arrays are computed in NumPy.
     """
     xp = namespace(columns, y, used)
     columns = xp.where(used[:, None], columns, 0.0)

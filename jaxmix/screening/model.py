@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 from jaxmix.data.frames import Data, finite, without_missing
 from jaxmix.data.params import Params, check_keys, numbers
 from jaxmix.errors import DataError, ModelError, SizeLimitError, listed
-from jaxmix.numerics.arrays import Floats
+from jaxmix.numerics.arrays import Floats, Ints
 from jaxmix.numerics.compilation import compiled
 from jaxmix.numerics.random import Seed, draw_replicates
 from jaxmix.results.model import Covariates, Model
@@ -85,7 +85,7 @@ class Screening(Selector, Plan):
                 "every run, so no factor has an effect to find."
             )
         chosen = self.choose(Datasets(values[None], None, runs.columns, 1))
-        positions = np.flatnonzero(chosen.selected[0])
+        positions: Ints = np.flatnonzero(chosen.selected[0])
         if not len(positions):
             raise DataError(
                 f"These {self.nobs} runs cannot tell the main effects of {len(runs.factors)} factors from each other"

@@ -50,7 +50,7 @@ def test_a_column_that_spoils_the_pairs_is_a_factor_only_if_named(data):
     sheet = data.assign(day=data["A"] ** 2)
     with pytest.raises(jm.DataError, match=r"pair up without 'day'.*`block`"):
         jm.screen(sheet, "Y")
-    assert "day" in jm.screen(sheet, "Y", [*FACTORS, "day"]).terms
+    assert "day" in jm.screen(sheet, "Y", [*FACTORS, "day"]).stage_one.index
 
 
 def test_a_wrong_level_is_traced_to_its_factor(data):

@@ -150,7 +150,7 @@ def check_distinct(names: Sequence[str], coded: Floats) -> None:
     unit = centred / np.linalg.norm(centred, axis=0)
     twins = np.argwhere(np.triu(np.abs(unit.T @ unit), 1) > 1 - 1e-10)
     if len(twins):
-        first, second = (names[index] for index in twins[0])
+        first, second = (names[index] for index in twins[0].tolist())
         raise DataError(
             f"Factors '{first}' and '{second}' move together in every run, so their effects cannot be told apart. "
             "Leave one of them out."

@@ -42,7 +42,7 @@ def power(runs: Runs, effect: Effect, sigma: float, alpha: float, model: Sequenc
         raise ModelError("These runs cannot tell all the main effects apart, so they have no power to compute.")
     in_stage_one = _t_test_power(sizes * np.sqrt(information) / sd, np.full(len(terms), _error_df(runs)), alpha)
     if model is None:
-        shown = np.arange(terms.forced, len(terms))
+        shown: Ints = np.arange(terms.forced, len(terms))
         information[terms.second] = (without(runs.columns[terms.second], basis) ** 2).sum(axis=1)
         df[terms.second] -= 1
     else:
@@ -134,7 +134,12 @@ def summary(runs: Runs, effect: Effect, sigma: float, alpha: float, model: Seque
         names = {"power_stage_one": "in stage one", "correlation": "largest correlation"}
         table = table.drop(columns="kind").dropna(axis=1, how="all").rename(columns=names)
     blocks = {"Blocks": len(runs.block_levels)} if len(runs.block_levels) > 1 else {}
-    facts = {"Factors": len(runs.factors), "Runs": len(runs.rows), **blocks, "Degrees of freedom for error": error_df}
+    facts: dict[str, object] = {
+        "Factors": len(runs.factors),
+        "Runs": len(runs.rows),
+        **blocks,
+        "Degrees of freedom for error": error_df,
+    }
     notes = ["The power is that of a t test in the model of all main effects and the one term tested."]
     if model is not None:
         facts["Average prediction variance"] = f"{variances_in_region(runs, model).mean():.2g} times that of the noise"

@@ -145,7 +145,8 @@ def check_labels_kept(frame: pd.DataFrame, names: Iterable[str]) -> None:
 def _roles(frame: pd.DataFrame, taken: Collection[str | None]) -> dict[str, _Role]:
     """What each column without another use seems to hold."""
     names = [name for name in frame.columns.tolist() if name not in taken and not is_bookkeeping(name)]
-    columns, roles, off_level = select(frame, names), {}, []
+    columns, off_level = select(frame, names), []
+    roles: dict[str, _Role] = {}
     for name, column in columns.items():
         codes, levels = column.array.factorize()
         missing = (codes < 0).mean() if len(levels) else 1.0

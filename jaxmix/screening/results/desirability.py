@@ -33,7 +33,7 @@ def ramp(surface: Surface, zero_at: float, one_at: float) -> Surface:
 
 def extreme(surface: Surface, sign: int, two_level: Bools) -> Floats:
     """Where a surface is highest, for a sign of +1, or lowest, for −1."""
-    reach = sign * (np.abs(surface.linear).sum() + np.abs(surface.quadratic).sum() or 1.0)
+    reach = sign * (float(np.abs(surface.linear).sum() + np.abs(surface.quadratic).sum()) or 1.0)
     return maximize([Wish([ramp(surface._replace(constant=0.0), -2 * reach, 2 * reach)])], two_level)
 
 

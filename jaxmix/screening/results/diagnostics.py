@@ -73,7 +73,7 @@ class Diagnosed(Selection):
     def without_runs(self, runs: int | Sequence[int]) -> Self:
         """Analyse the experiment again without some runs, given by their numbers in `diagnostics()["run"]`."""
         model = self.model.without_runs(runs)
-        return model.fit(self.response[np.isin(self.model.runs.numbers, model.runs.numbers)])  # type: ignore[no-any-return]
+        return model.fit(self.response[np.isin(self.model.runs.numbers, model.runs.numbers)])
 
     def box_cox(self, *, level: float = 0.95) -> BoxCox:
         """The power of a positive response that these terms fit best, with its interval."""

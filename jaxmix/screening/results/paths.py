@@ -9,7 +9,7 @@ from scipy import special
 
 from jaxmix.data.params import numbers
 from jaxmix.errors import ModelError
-from jaxmix.numerics.arrays import Bools, Ints
+from jaxmix.numerics.arrays import Bools, Floats, Ints
 from jaxmix.results.criteria import information_criterion
 from jaxmix.screening.experiment.split import Split
 from jaxmix.screening.results.regression import Regression
@@ -98,16 +98,17 @@ def _forward_path(fit: Selection, order: Ints) -> pd.DataFrame:
     start = int((fit.positions < terms.second.start).sum()) if is_second_stage else terms.forced
     sizes = np.arange(start, len(order) + 1)
     steps = list(rss_of_each_step(runs.columns, data.y, order))
-    rss = np.array([steps[size - 1][order[size - 1]] for size in sizes])
+    rss: Floats = np.stack(steps)[sizes - 1, order[sizes - 1]]
     ties: list[list[str]] = [[] for _ in sizes]
     for step in range(1, len(sizes) if fit.model.given is None else 0):
-        before = sizes[step] - 1
+        before = start + step - 1
         tied = (steps[before] <= rss[step] * (1 + TIED) + data.floor) & _allowed_after(fit, order[:before])
         tied[: terms.second.start if is_second_stage else 0] = False
         ties[step] = terms.label(term for term in np.flatnonzero(tied).tolist() if term != order[before])
     loglik, df = data.residual_summary(rss, sizes)[1], fit.nobs - sizes
-    gain = np.maximum(-np.diff(rss, prepend=np.nan), 0) / np.maximum(rss, data.floor)
-    columns = {
+    drop: Floats = -np.diff(rss, prepend=np.nan)
+    gain: Floats = drop.clip(0) / rss.clip(data.floor)
+    columns: dict[str, Any] = {
         "term": ["Main effects" if is_second_stage else "Intercept", *terms.label(order[start:])],
         "rss": rss * data.scale**2,
         **({"p": special.fdtrc(1, df, gain * df)} if fit.model.options.p_enter else {}),
@@ -134,7 +135,7 @@ def _stage_one(fit: Selection) -> pd.DataFrame:
         estimate, df = first.main.estimate * scale, split.error_df
         se = fit.error["sigma"] * np.sqrt(np.diagonal(np.linalg.inv(split.information)))
     p = 2 * special.stdtr(df, -abs(estimate / se)) if np.all(df) else first.main.ranked_p
-    columns = {"estimate": estimate, "se": se, "statistic": estimate / se, "p": p}
+    columns: dict[str, Any] = {"estimate": estimate, "se": se, "statistic": estimate / se, "p": p}
     if split is not None and not split.error_df:
         working = first.working
         columns["p_working"] = special.fdtrc(1, working.df, working.estimate**2 / working.variance)
@@ -170,8 +171,9 @@ def _stage_two(fit: Selection, stages: Stages) -> pd.DataFrame:
     sizes, rss = np.arange(len(rows)), np.array([rss for _, rss in rows]) * data.scale**2
     error_df = pooled["df"] if fit.split is None else 0
     lack_df = df - sizes - error_df
-    ratio = np.maximum(rss / pooled["sigma"] ** 2 - error_df, 0) / np.where(lack_df > 0, lack_df, np.nan)
-    columns = {
+    lack: Floats = rss / pooled["sigma"] ** 2 - error_df
+    ratio = lack.clip(0) / np.where(lack_df > 0, lack_df, np.nan)
+    columns: dict[str, Any] = {
         "terms": [tied[0] for tied in named],
         "rss": rss,
         "df": df - sizes,
@@ -206,7 +208,7 @@ def _rivals(fit: Selection, within: float) -> pd.DataFrame:
     found.pop(own, None)
     rss = np.array(list(found.values()))
     tied = np.abs(rss - least) <= least * TIED + floor
-    columns = {
+    columns: dict[str, Any] = {
         "terms": [terms.label(subset[terms.forced :]) for subset in found],
         "drops": [terms.label(term for term in own if term not in subset) for subset in found],
         "adds": [terms.label(term for term in subset if term not in own) for subset in found],

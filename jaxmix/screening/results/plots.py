@@ -31,7 +31,10 @@ def plot_correlations(correlations: pd.DataFrame, kinds: Sequence[str]) -> Plot:
             if count <= _MOST_LABELLED:
                 label_ticks(set_ticks, correlations.index)
             else:
-                set_ticks((starts + np.append(starts[1:], count) - 1) / 2, [_KIND_LABELS[kinds[s]] for s in starts])
+                set_ticks(
+                    (starts + np.append(starts[1:], count) - 1) / 2,
+                    [_KIND_LABELS[kind] for kind in dict.fromkeys(kinds)],
+                )
         axes.tick_params(length=0, labelsize=7 if count <= _MOST_LABELLED else 9)
         axes.tick_params(axis="x", labelrotation=90)
         axes.spines[:].set(visible=True, color=GREY)

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -62,8 +63,8 @@ def _forward(
     keep_order: bool,
 ) -> tuple[Array, Array | None]:
     response = one.response
-    penalty, choice = (None if table is None else table[len(one.y) - response.runs] for table in penalties)
-    slots = np.arange(len(penalties[0][0]))
+    penalty, choice = jax.tree.map(lambda table: table[len(one.y) - response.runs], penalties)
+    slots = np.arange(len(penalty))
     if active is not None:
         needed = needed.at[forced : forced + len(active)].set(jnp.where(active, _ALWAYS, _NEVER))
         penalty = jnp.where(slots < forced + active.sum() + most, penalty, jnp.inf)

@@ -38,7 +38,9 @@ class Options:
         given = {name: value for name, value in options.items() if value is not None}
         method = given.get("method", cls.method)
         defaults: dict[str, Any] = {"heredity": "strong" if method == "two_stage" else "none"}
-        checked = cls(**defaults | ({"criterion": None} if "p_enter" in given else {}) | given)
+        if "p_enter" in given:
+            defaults["criterion"] = None
+        checked = cls(**defaults | given)
         if names_terms and given:
             raise ModelError(f"The named terms are fitted without selection, so leave out {listed(given)}.")
         used = _USED_BY[method]

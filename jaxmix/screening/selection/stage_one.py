@@ -36,7 +36,7 @@ class StageOne(NamedTuple):
     limit: AnyArray
     enough: AnyArray
     wanting: AnyArray
-    even: AnyArray | None = None
+    even: AnyArray = None
     overruled: AnyArray | None = None
     main: MainEffects | None = None
     working: WorkingTests | None = None
