@@ -8,7 +8,7 @@ import pytest
 from scipy import stats
 
 import jaxmix as jm
-from jaxmix.mixed.linear.gls import batch, pooling
+from jaxmix.mixed.linear.gls import batch, pooling, reduction
 from tests.mixed.repeated import trials
 
 FRAME, COMPLETE = trials.trial(), trials.trial(lost=0.0)
@@ -172,12 +172,21 @@ def test_pooling_subjects_changes_no_result_and_a_bad_dataset_spoils_no_other(ra
     covariates = {"base": rng.normal(size=(60, 120))[:, frame["id"]]} if varied else None
     monkeypatch.setattr(pooling, "_FEWEST_VALUES", 0)
     pooled = model.fit_many(responses, covariates=covariates)
-    monkeypatch.setattr(pooling, "_FEWEST_VALUES", np.inf)
+    monkeypatch.setattr(reduction, "pool", lambda *_: None)
     apart = model.fit_many(responses, covariates=covariates)
     assert list(pooled.converged[:5]) == [False, False, False, not varied, True] and pooled.converged[4:].all()
     assert list(pooled.reason) == list(apart.reason)
     for name in ["loglik", "coef", "se", "df"]:
         np.testing.assert_allclose(getattr(pooled, name), getattr(apart, name), rtol=1e-4, atol=1e-6)
+
+
+def test_long_series_that_share_their_covariance_fit_as_the_dense_formula_does():
+    frame = trials.trial(8, 70, lost=0.0).query("id > 2 or t < 60")
+    fit = jm.lmer("y ~ x + (1 | id)", frame, residual="ar1(t | id)")
+    batch = fit.model.fit_many([fit.response, 2 * fit.response])
+    v = trials.covariance(fit.model, {name: column.to_numpy() for name, column in frame.items()}, fit.params)
+    assert fit.loglik == pytest.approx(trials.solve(v, fit.design.x, fit.response, True)[0], abs=1e-8)
+    np.testing.assert_allclose(batch.se, [fit.se, 2 * fit.se], rtol=1e-6)
 
 
 def test_the_shipped_study_holds_its_type_one_error_and_has_the_power_of_the_formula():

@@ -61,7 +61,7 @@ class Inverted:
         if self.has_log_sd:
             scale = scale * self.xp.exp((stack.log_sd * point.log_sd[:, None, None]).sum(-1))
         self.scales = scale[..., :, None] * scale[..., None, :]
-        self.residual = self.scales * point.residual[:, stack.cell]
+        self.residual = self.scales * self.xp.take(point.residual, stack.cell, 1)
         absent = (1 - stack.present)[..., None] * np.eye(size)
         block = self.residual + absent
         if self.has_effects:
@@ -138,14 +138,15 @@ class Inverted:
         """V_j, (datasets, parameters, blocks, T, T)."""
         if self._tangents is None:
             stack, xp = self.stack, self.xp
-            parts = [self.scales[:, None] * tangents.residual[..., stack.cell]]
+            parts = [self.scales[:, None] * xp.take(tangents.residual, stack.cell, 2)]
             if tangents.random.shape[1]:
                 parts.append(stack.z[:, None] @ tangents.random[..., stack.entry] @ stack.z.mT[:, None])
             if self.has_log_sd:
                 columns = xp.moveaxis(stack.log_sd, -1, 1)
                 parts.append(self.residual[:, None] * (columns[..., :, None] + columns[..., None, :]))
-            lanes, *shape = self.inverse.shape
-            self._tangents = xp.concatenate([xp.broadcast_to(own, (lanes, own.shape[1], *shape)) for own in parts], 1)
+            lanes = len(self.inverse)
+            parts = [own if len(own) == lanes else xp.repeat(own, lanes, 0) for own in parts]
+            self._tangents = xp.concatenate(parts, 1) if parts[1:] else parts[0]
         return self._tangents
 
     @cached_property

@@ -27,76 +27,59 @@ def check_estimable(residuals: Residuals, term: ResidualTerm | None) -> None:
         )
     if term is not None:
         _check_pairs(residuals, term)
-    design, visits = residuals.design, residuals.visits
-    if term is None or all(parents_of(grouping.codes, visits.subject) is None for grouping in design.groupings):
+        _check_random_terms(residuals, term)
+
+
+def _check_random_terms(residuals: Residuals, term: ResidualTerm) -> None:
+    """Only effects within a subject can pass for its residuals. Related ones show their variance between subjects."""
+    design, subject = residuals.design, residuals.visits.subject
+    inside = [
+        (grouping, span)
+        for grouping, span in zip(design.groupings, design.spans, strict=True)
+        if not grouping.relatedness and parents_of(grouping.codes, subject) is not None
+    ]
+    if not inside:
         return
+    # Two processes of one kind could change places, even where each is determined near its estimate.
+    twin = term.kind.removesuffix("h"), set(term.subject), term.visit[0].variables
     for random in design.source.formula.random:
-        is_twin = random.structure == term.kind.removesuffix("h") and set(random.group) == set(term.subject)
-        if (
-            is_twin
-            and frozenset(random.group) not in design.source.known
-            and random.effects.variables == term.visit[0].variables
-        ):
+        is_related = frozenset(random.group) in design.source.known
+        if (random.structure, set(random.group), random.effects.variables) == twin and not is_related:
             raise _duplicates(term, [":".join(random.group)])
     (one, other), tangents = _some_pairs(residuals), design.covariance.tangents(design.covariance.typical())
-    steps, of_effects = _residual_slopes(residuals, one, other), np.zeros((len(tangents), len(one)))
-    for grouping, span in zip(design.groupings, design.spans, strict=True):
-        values, own = grouping.values, tangents[:, span, span]
-        # Related levels show their variance between subjects too.
-        if parents_of(grouping.codes, visits.subject) is not None and not grouping.relatedness:
-            products = (own @ values[:, one] * values[:, other]).sum(1)
-            of_effects += products * (grouping.codes[one] == grouping.codes[other])
-    null = _null_space(np.vstack([steps, of_effects]))
+    of_residuals, of_effects = _residual_slopes(residuals, one, other), np.zeros((len(tangents), len(one)))
+    for grouping, span in inside:
+        products = (tangents[:, span, span] @ grouping.values[:, one] * grouping.values[:, other]).sum(1)
+        of_effects += products * (grouping.codes[one] == grouping.codes[other])
+    null = _null_space(np.vstack([of_residuals, of_effects]))
     # Among random terms alone, a dependence has its own remedy.
-    mixed = null[len(steps) :] @ null[: len(steps)].T
-    if (moves := np.tensordot(abs(mixed).max(1) > _INVOLVED, abs(tangents), 1)).any():
-        raise _duplicates(
-            term, [own.name for own, at in zip(design.groupings, design.spans, strict=True) if moves[at].any()]
-        )
+    involved = abs(null[len(of_residuals) :] @ null[: len(of_residuals)].T).max(1) > _INVOLVED
+    if involved.any():
+        raise _duplicates(term, [grouping.name for grouping, span in inside if tangents[involved, span].any()])
 
 
 def _some_pairs(residuals: Residuals) -> tuple[Ints, Ints]:
-    """Pairs of rows of one subject: enough subjects, and rows far enough apart, to show every parameter."""
-    visits, (rows,) = (
-        residuals.visits,
-        np.nonzero(generator(0).permutation(residuals.visits.subject.max() + 1)[residuals.visits.subject] < _SUBJECTS),
-    )
-    order = rows[np.lexsort([visits.visit[rows], visits.subject[rows]])]
-    most = min(residuals.size + residuals.design.covariance_parameters, np.bincount(visits.subject).max() - 1)
-    one, other = (
-        np.concatenate(own)
-        for own in zip(*((order[: len(order) - lag], order[lag:]) for lag in range(most + 1)), strict=True)
-    )
-    same = visits.subject[one] == visits.subject[other]
-    return one[same], other[same]
+    """Pairs of rows of one subject: of enough subjects, and far enough apart, to show every parameter."""
+    subject, visit = residuals.visits.subject, residuals.visits.visit
+    rows = np.flatnonzero(generator(0).permutation(subject.max() + 1)[subject] < _SUBJECTS)
+    order = rows[np.lexsort([visit[rows], subject[rows]])]
+    lags = range(min(residuals.size + residuals.design.covariance_parameters + 1, np.bincount(subject[rows]).max()))
+    one, other = np.hstack([[order[: len(order) - lag], order[lag:]] for lag in lags])
+    return one[subject[one] == subject[other]], other[subject[one] == subject[other]]
 
 
 def _residual_slopes(residuals: Residuals, one: Ints, other: Ints) -> Floats:
     """The derivatives of those pairs' covariances in the residuals' parameters, at typical values."""
-    visits, parameters = residuals.visits, residuals.parameters(np.ones(residuals.design.covariance.size, bool))
-    stated = parameters.stated(
-        parameters.typical(1.0) + _STEP * np.vstack([np.eye(parameters.size), -np.eye(parameters.size)]), np.ones(1)
-    )
-    sd = residuals.design.residual.unwhiten(np.ones(len(visits.arm)))
-    sd = [
-        residuals.sd(
-            stated,
-            visits.arm[own],
-            visits.visit[own],
-            residuals.design.log_sd and residuals.design.log_sd.values[:, own],
-        )
-        * sd[own]
-        for own in (one, other)
-    ]
-    covariances, cells = (
-        sd[0] * sd[1],
-        Cells(visits.visit[one], visits.visit[other], visits.gap(visits.visit[one], visits.visit[other])),
-    )
+    visits, parameters = residuals.visits, residuals.parameters(held=np.ones(residuals.design.covariance.size, bool))
+    steps = _STEP * np.eye(parameters.size)
+    stated = parameters.stated(parameters.typical(1.0) + np.vstack([steps, -steps]), np.ones(1))
+    first, second = visits.visit[one], visits.visit[other]
+    covariances = residuals.own_sd(stated, one) * residuals.own_sd(stated, other)
     for arm in range(residuals.arms):
-        covariances *= np.where(
-            visits.arm[one] == arm, residuals.covariance.correlation.at(stated.rho[:, arm], cells), 1.0
-        )
-    return np.subtract(*np.split(covariances, 2))
+        own = residuals.covariance.correlation.at(stated.rho[:, arm], Cells(first, second, visits.gap(first, second)))
+        covariances *= np.where(visits.arm[one] == arm, own, 1.0)
+    of_weights = residuals.design.residual.unwhiten(np.ones(len(visits.arm)))
+    return (covariances[: len(steps)] - covariances[len(steps) :]) * of_weights[one] * of_weights[other]
 
 
 def _duplicates(term: ResidualTerm, groups: list[str]) -> ModelError:

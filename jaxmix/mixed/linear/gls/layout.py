@@ -1,26 +1,20 @@
-"""Cutting the rows into the blocks of V, and choosing which random effects go inside them."""
+"""The rows of each block of V, and where its entries find their parameters."""
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
-from scipy import sparse
+from scipy import linalg
 
-from jaxmix.data.columns import combine, parents_of
-from jaxmix.errors import SizeLimitError, listed
 from jaxmix.mixed.covariance.correlations import Cells, VisitCovariance
 from jaxmix.mixed.design.matrices import Grouping, MixedDesign
 from jaxmix.mixed.design.visits import Visits
 from jaxmix.mixed.linear.gls.likelihood import Outer
-from jaxmix.mixed.solvers.planning import MOST_BYTES
+from jaxmix.mixed.linear.gls.planning import FEW_VISITS, choose_blocks
 from jaxmix.numerics.arrays import Floats, Ints
 
-MOST_WORK = 2e12
-
-_FEW_VISITS = 32
 _SIZES_PER_DOUBLING = 3
 _VALUES_PER_STACK = 1 << 22
-_COST_OF_A_VALUE = 40
 
 
 class Slots(NamedTuple):
@@ -56,57 +50,15 @@ class Layout:
     def __init__(self, design: MixedDesign, visits: Visits, covariance: VisitCovariance) -> None:
         self._design, self._visits, self._covariance = design, visits, covariance
         self._arms, count = int(visits.arm.max()) + 1, len(visits.labels)
-        self._parameters = self._arms * covariance.size + design.covariance_parameters
-        self._inner, block, self.values = self._plan()
+        _, self.values, self._inner, block = choose_blocks(design, visits, covariance)
         self.outer_groupings = [index for index in range(len(design.groupings)) if index not in self._inner]
         sizes = np.bincount(block)
-        is_dense = count <= _FEW_VISITS or np.mean(sizes**2.0) > count**2 / 2
+        is_dense = count <= FEW_VISITS or np.mean(sizes**2.0) > count**2 / 2
         self.is_grid = is_dense and len(sizes) == visits.subject.max() + 1
         stacks = list(self._split(self._on_grid() if self.is_grid else rows_by_block(block, visits)))
         self.cells, cells = self._cells(stacks)
         self.stacks = [self._blocks(rows, cell) for rows, cell in zip(stacks, cells, strict=True)]
         self.outer = self._outer()
-
-    def _plan(self) -> tuple[list[int], Ints, float]:
-        """A grouping that goes inside merges the subjects that it links. One outside is dense in its effects."""
-        groupings, block = self._design.groupings, self._visits.subject
-        free = [i for i in np.argsort([-own.count for own in groupings]).tolist() if not groupings[i].relatedness]
-        inner = [index for index in free if parents_of(groupings[index].codes, block) is not None]
-        plans = [(*self._cost(inner, block), inner, block)]
-        for index in (index for index in free if index not in plans[0][2]):
-            inner, block = [*inner, index], _linked(block, groupings[index].codes)
-            plans.append((*self._cost(inner, block), inner, block))
-        work, values, inner, block = min(plans, key=lambda plan: (8 * plan[1] > MOST_BYTES, plan[0]))
-        if work > MOST_WORK or 8 * values > MOST_BYTES:
-            outer = [own for index, own in enumerate(groupings) if index not in inner]
-            across = (
-                f", and {sum(own.size for own in outer):,} effects of {listed(own.name for own in outer)} link those"
-            )
-            raise SizeLimitError(
-                f"Up to {np.bincount(block).max():,} rows are correlated in a block{across * bool(outer)}. A step "
-                f"would take {work:.0e} operations and {8 * values / 1e9:,.0f} GB, past the limits of {MOST_WORK:.0e} "
-                f"and {MOST_BYTES / 1e9:.0f} GB. Fit fewer visits or levels, or leave out residual= and log_sd=."
-            )
-        return inner, block, values
-
-    def _cost(self, inner: list[int], block: Ints) -> tuple[float, float]:
-        """The multiply-adds of one evaluation with its derivatives, and the numbers that it holds."""
-        design, sizes, k = self._design, np.bincount(block).astype(float), self._parameters
-        outer = [grouping for index, grouping in enumerate(design.groupings) if index not in inner]
-        widths = len(design.names) + 1.0 + sum(own.width * _met(block, own.codes) for own in outer) + 0 * sizes
-        dense = float(len(design.names) + 1 + sum(own.size for own in outer))
-        is_by_cell = not design.groupings and design.log_sd is None and len(self._visits.labels) < min(k, _FEW_VISITS)
-        moves = 1 if is_by_cell else k
-        values = (8 + 2 * moves) * (sizes @ sizes) + (4 + moves) * (sizes @ widths) + (6 + 3 * k) * dense**2
-        values += (k + 2) * (widths @ widths) * bool(outer)
-        values += (
-            3
-            * self._covariance.size**2
-            * len(self._visits.labels) ** 2
-            * (self._covariance.size > 2 and not self._covariance.is_linear)
-        )
-        work = (2 + 2 * moves) * (sizes**3).sum() + moves * sizes @ (moves * sizes + widths * (sizes + widths))
-        return work + (4 + 3 * k) * dense**3 + _COST_OF_A_VALUE * values, values
 
     def _on_grid(self) -> list[Ints]:
         visits = self._visits
@@ -166,18 +118,10 @@ class Layout:
         groupings = [self._design.groupings[index] for index in self.outer_groupings]
         if not groupings:
             return None
-        entry = self._entries(
-            [(index, own.count) for index, own in zip(self.outer_groupings, groupings, strict=True)], True
-        )
-        related, first = np.zeros(entry.shape), 0
-        for grouping in groupings:
-            own, among = (
-                slice(first, first := first + grouping.size),
-                grouping.relatedness and grouping.relatedness.dense(),
-            )
-            related[own, own] = np.kron(
-                np.eye(grouping.count) if among is None else among, np.ones(2 * [grouping.width])
-            )
+        entry = self._entries([(index, self._design.groupings[index].count) for index in self.outer_groupings], True)
+        among = [own.relatedness.dense() if own.relatedness else np.eye(own.count) for own in groupings]
+        each = (np.kron(levels, np.ones(2 * [own.width])) for levels, own in zip(among, groupings, strict=True))
+        related = linalg.block_diag(*each)
         return Outer(np.where(related != 0, entry, self._design.covariance.size**2), related)
 
 
@@ -201,17 +145,3 @@ def _slots(index: int, grouping: Grouping, rows: Ints) -> Slots:
     groups = np.zeros((len(rows), slot.max() + 1), int)
     np.put_along_axis(groups, slot, codes, 1)
     return Slots(index, groups, slot)
-
-
-def _met(block: Ints, codes: Ints) -> Ints:
-    """How many groups each block meets."""
-    return np.bincount(block[np.unique(combine([block, codes]), return_index=True)[1]])
-
-
-def _linked(block: Ints, codes: Ints) -> Ints:
-    """Merge the blocks that share a group."""
-    from scipy.sparse.csgraph import connected_components
-
-    size = block.max() + codes.max() + 2
-    links = sparse.coo_array((np.ones(len(block)), (block, block.max() + 1 + codes)), (size, size))
-    return connected_components(links, directed=False)[1][block].astype(int)

@@ -127,36 +127,26 @@ class Parameters:
         return np.ones((1, 1, 1)) if self.covariance.sds else (self.scale / unit[:, None, None]) ** 2
 
     def linearize(self, phi: Floats, unit: Floats) -> Linearized:
-        own, given, arms = self._by_arm(phi), self._given(unit), np.eye(self.arms)
-        residual = random = None
-        if self.covariance.is_linear:
-            table, slopes = own, np.eye(self.residual.stop)[None]
-        else:
-            residual = Differenced(lambda x: given[..., None] * self.covariance.at(x, self.cells), own)
-            table, slopes = (
-                residual.value,
-                merged(merged(residual.slopes[..., None, :] * arms[:, None, :, None], 3), 1, 3),
-            )
+        table, given, residual, random = self._by_arm(phi), self._given(unit)[..., None], None, None
+        if not self.covariance.is_linear:
+            residual = Differenced(lambda own: given * self.covariance.at(own, self.cells), table)
+            table = residual.value
         if len(self.free):
             random = Differenced(lambda theta: _products(self.factor(theta)), phi[:, self.random])
-        entries = random.value if random else np.zeros((len(phi), self.design.covariance.size**2 + 1))
 
         def curvature(slope: Point) -> Floats:
             hessian = np.zeros((len(phi), self.size, self.size))
             if residual:
-                blocks = (
-                    residual.curvature(slope.residual[:, :-1].reshape(table.shape))[..., None, :]
-                    * arms[:, None, :, None]
-                )
-                hessian[:, self.residual, self.residual] = merged(merged(blocks, 3), 1, 3)
+                by_arm = residual.curvature(slope.residual[:, :-1].reshape(table.shape))
+                hessian[:, self.residual, self.residual] = _along_diagonal(by_arm)
             if random:
                 hessian[:, self.random, self.random] = random.curvature(slope.random)
             return hessian
 
-        point = Point(_then_zero(merged(table, 1)), entries, phi[:, self.log_sd])
-        return Linearized(
-            point, Point(_then_zero(slopes), random.slopes if random else entries[:, None][:, :0], None), curvature
-        )
+        zeros = np.zeros((len(phi), 1, self.design.covariance.size**2 + 1))
+        point = Point(_then_zero(merged(table, 1)), random.value if random else zeros[:, 0], phi[:, self.log_sd])
+        slopes = _along_diagonal(residual.slopes) if residual else np.eye(self.residual.stop)[None]
+        return Linearized(point, Point(_then_zero(slopes), random.slopes if random else zeros[:, :0], None), curvature)
 
     def typical(self, unit: float, seed: int = 0) -> Floats:
         """A φ that lies on no boundary and has no further structure by chance."""
@@ -200,6 +190,13 @@ class Parameters:
         if self.design.log_sd:
             others.append(np.log(np.sqrt(1 - share) * unit / self.scale)[:, None] * self.design.log_sd.values.mean(1))
         return np.hstack([merged(safe, 1), *others]), np.hstack([merged(bold, 1), *others])
+
+
+def _along_diagonal(blocks: Floats) -> Floats:
+    """(datasets, arms, i, j) to (datasets, arms × i, arms × j)."""
+    if (arms := blocks.shape[1]) == 1:
+        return blocks[:, 0]
+    return merged(merged(blocks[..., None, :] * np.eye(arms)[:, None, :, None], 3), 1, 3)
 
 
 def _products(factor: Floats) -> Floats:

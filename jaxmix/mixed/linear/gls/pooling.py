@@ -16,6 +16,7 @@ _MOST_VISITS = 62
 _FEWEST_VALUES = 1 << 15
 _FEWEST_MEMBERS = 24
 _DEPTH_PER_MEMBER = 3
+_WORTH_SHARING = 0.75
 _SPANNED = 1e-24
 # A class with fewer subjects than u has entries has a singular Σ uu', which this much lets Cholesky's method factor.
 _RIDGE = 1e-12
@@ -39,6 +40,28 @@ class _Class(NamedTuple):
 
 def pool(present: Bools, x: Floats, y: Floats) -> Pooled | None:
     """For (datasets, subjects, visits), with the columns of `x` last. None where it does not pay."""
+    return _compressed(present, x, y) or _side_by_side(present, x, y)
+
+
+def _side_by_side(present: Bools, x: Floats, y: Floats) -> Pooled | None:
+    """Few subjects with long series keep their own A_i, and share only the work on their covariance."""
+    (_, subjects, visits), width = y.shape, x.shape[3] + 1
+    if len(present) > 1 or visits < width:
+        return None
+    known: dict[bytes, int] = {}
+    kind = np.array([known.setdefault(pattern.tobytes(), len(known)) for pattern in present[0]])
+    members, order = np.bincount(kind), np.argsort(kind, kind="stable")
+    if len(members) * (2 * visits + members.max() * width) > _WORTH_SHARING * subjects * (2 * visits + width):
+        return None
+    starts, columns = np.cumsum(members) - members, np.zeros((len(members), members.max(), len(y), visits, width))
+    places = kind[order], np.arange(subjects) - starts[kind[order]]
+    columns[(*places, ..., slice(-1))], columns[(*places, ..., -1)] = x.swapaxes(0, 1)[order], y.swapaxes(0, 1)[order]
+    patterns = present[0, order[starts]]
+    columns = np.ascontiguousarray(columns.transpose(2, 0, 3, 1, 4)) * patterns[..., None, None]
+    return Pooled(columns, members[None].astype(float), patterns, np.zeros((1, subjects), bool))
+
+
+def _compressed(present: Bools, x: Floats, y: Floats) -> Pooled | None:
     lanes, _, visits = y.shape
     if visits > _MOST_VISITS or y.size * (x.shape[3] + 1) < _FEWEST_VALUES:
         return None

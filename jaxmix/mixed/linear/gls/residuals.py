@@ -63,8 +63,9 @@ class Residuals:
             return stated.sd[..., arm, visit * (self.covariance.sds > 1)]
         return self.scale * np.exp(stated.log_sd @ (np.zeros((0, len(arm))) if log_sd is None else log_sd))
 
-    def own_sd(self, stated: Stated) -> Floats:
-        return self.sd(stated, self.visits.arm, self.visits.visit, self.design.log_sd and self.design.log_sd.values)
+    def own_sd(self, stated: Stated, rows: Ints | slice = slice(None)) -> Floats:
+        visits, log_sd = self.visits, self.design.log_sd
+        return self.sd(stated, visits.arm[rows], visits.visit[rows], log_sd.values[:, rows] if log_sd else None)
 
     def mean_variance(self, stated: Stated) -> Floats:
         """Over the rows, with their weights."""

@@ -16,6 +16,7 @@ from jaxmix.numerics.arrays import Floats
 from jaxmix.numerics.stacks import cholesky
 
 _OFF_STRUCTURE = 1e-6
+_MOST_CHECKED = 1000
 
 
 def residual_names(residuals: Residuals) -> list[str]:
@@ -118,7 +119,7 @@ def _read_correlation(residuals: Residuals, key: str, value: Any, where: str) ->
     if isinstance(value, pd.DataFrame) or np.ndim(np.asarray(value, object)) == 2:
         return _read_matrix(residuals, _in_order(residuals, value, where), where)
     rho = _one_or_each(value, covariance.size - covariance.sds, where, -1.0)
-    _check_definite(residuals.among(rho, np.arange(correlation.visits)), where)
+    _check_definite(residuals.among(rho, np.arange(min(correlation.visits, _MOST_CHECKED))), where)
     return rho
 
 

@@ -1,0 +1,78 @@
+"""Choosing which random effects go inside the blocks of V, by the work and memory that each choice would need."""
+
+from typing import NamedTuple
+
+import numpy as np
+from scipy import sparse
+
+from jaxmix.data.columns import combine, parents_of
+from jaxmix.errors import SizeLimitError, listed
+from jaxmix.mixed.covariance.correlations import VisitCovariance
+from jaxmix.mixed.design.matrices import MixedDesign
+from jaxmix.mixed.design.visits import Visits
+from jaxmix.mixed.solvers.planning import MOST_BYTES
+from jaxmix.numerics.arrays import Ints
+
+MOST_WORK = 2e12
+FEW_VISITS = 32
+
+_COST_OF_A_VALUE = 40
+
+
+class Plan(NamedTuple):
+    """The multiply-adds of one evaluation, the numbers that it holds, the `inner` groupings and each row's `block`."""
+
+    work: float
+    values: float
+    inner: list[int]
+    block: Ints
+
+
+def choose_blocks(design: MixedDesign, visits: Visits, covariance: VisitCovariance) -> Plan:
+    """A grouping that goes inside merges the subjects that it links. One outside is dense in its effects."""
+    groupings, block = design.groupings, visits.subject
+    free = [i for i in np.argsort([-own.count for own in groupings]).tolist() if not groupings[i].relatedness]
+    inner = [index for index in free if parents_of(groupings[index].codes, block) is not None]
+    plans = [_plan(design, visits, covariance, inner, block)]
+    for index in (index for index in free if index not in plans[0].inner):
+        inner, block = [*inner, index], _linked(block, groupings[index].codes)
+        plans.append(_plan(design, visits, covariance, inner, block))
+    best = min(plans, key=lambda plan: (8 * plan.values > MOST_BYTES, plan.work))
+    if best.work <= MOST_WORK and 8 * best.values <= MOST_BYTES:
+        return best
+    cause = f"Up to {np.bincount(best.block).max():,} rows are correlated in a block"
+    if outer := [own for index, own in enumerate(groupings) if index not in best.inner]:
+        cause += f", and {sum(own.size for own in outer):,} effects of {listed(own.name for own in outer)} link those"
+    raise SizeLimitError(
+        f"{cause}. A step would take {best.work:.0e} operations and {8 * best.values / 1e9:,.0f} GB, past the limits "
+        f"of {MOST_WORK:.0e} and {MOST_BYTES / 1e9:.0f} GB. Fit fewer visits or levels, or leave out residual= and "
+        "log_sd=."
+    )
+
+
+def _plan(design: MixedDesign, visits: Visits, covariance: VisitCovariance, inner: list[int], block: Ints) -> Plan:
+    sizes, count = np.bincount(block).astype(float), len(visits.labels)
+    k = (visits.arm.max() + 1) * covariance.size + design.covariance_parameters
+    outer = [grouping for index, grouping in enumerate(design.groupings) if index not in inner]
+    widths = sum((own.width * _met(block, own.codes) for own in outer), np.full(len(sizes), len(design.names) + 1.0))
+    dense = float(len(design.names) + 1 + sum(own.size for own in outer))
+    is_by_cell = not design.groupings and design.log_sd is None and count < min(k, FEW_VISITS)
+    moves, is_differenced = 1 if is_by_cell else k, covariance.size > 2 and not covariance.is_linear
+    values = (8 + 2 * moves) * (sizes @ sizes) + (4 + moves) * (sizes @ widths) + (6 + 3 * k) * dense**2
+    values += (k + 2) * (widths @ widths) * bool(outer) + 3.0 * (covariance.size * count) ** 2 * is_differenced
+    work = (2 + 2 * moves) * (sizes**3).sum() + moves * sizes @ (moves * sizes + widths * (sizes + widths))
+    return Plan(work + (4 + 3 * k) * dense**3 + _COST_OF_A_VALUE * values, values, inner, block)
+
+
+def _met(block: Ints, codes: Ints) -> Ints:
+    """How many groups each block meets."""
+    return np.bincount(block[np.unique(combine([block, codes]), return_index=True)[1]])
+
+
+def _linked(block: Ints, codes: Ints) -> Ints:
+    """Merge the blocks that share a group."""
+    from scipy.sparse.csgraph import connected_components
+
+    size = block.max() + codes.max() + 2
+    links = sparse.coo_array((np.ones(len(block)), (block, block.max() + 1 + codes)), (size, size))
+    return connected_components(links, directed=False)[1][block].astype(int)
