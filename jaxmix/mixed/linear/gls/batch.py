@@ -96,7 +96,7 @@ class GLSBatch(MixedBatch):
         room = threading.Semaphore(max(1, int(MOST_BYTES / (8 * self._gls.estimator.layout.values * self._size))))
 
         def work_in_turn(own: slice) -> T:
-            with room:
+            with room, self._gls.blas():
                 return work(own)
 
         return map_chunks(work_in_turn, self._source.count, self._size)

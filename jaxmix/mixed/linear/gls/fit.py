@@ -127,7 +127,10 @@ class GLSFit(LMMFit):
     def _adjusted(self) -> Uncertainty:
         if not self._found.phi.size:
             return self.uncertainty("asymptotic")
-        return inference.LinearKenwardRoger(self._gls, self._reduced, self._found, self.model.residuals.is_correlated)
+        with self._gls.blas():
+            return inference.LinearKenwardRoger(
+                self._gls, self._reduced, self._found, self.model.residuals.is_correlated
+            )
 
     @cached_property
     def estimands(self) -> Estimands:

@@ -112,7 +112,8 @@ class Region:
         gls, reduced, size = self._gls, self._reduced, len(self._centre)
         phi, delta, unit = self._centre + points[:, :size] @ self._errors.T, points[:, size:], reduced.unit[0]
         exact = bool(coefficients) or gls.estimator.layout.outer is not None
-        solved = gls.estimator.evaluate(reduced, phi[:1], np.zeros(1), exact)
+        with gls.blas():
+            solved = gls.estimator.evaluate(reduced, phi[:1], np.zeros(1), exact)
         found = solved.derivatives
         gamma: Any = np.tile(solved.coef, (len(phi), 1))
         if coefficients and np.isfinite(solved.deviance[0]):

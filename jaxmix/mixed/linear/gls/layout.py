@@ -59,6 +59,7 @@ class Layout:
         self.cells, cells = self._cells(stacks)
         self.stacks = [self._blocks(rows, cell) for rows, cell in zip(stacks, cells, strict=True)]
         self.outer = self._outer()
+        self.largest_matrix = max(sizes.max(), len(self.outer.entry) if self.outer else 0)
 
     def _on_grid(self) -> list[Ints]:
         visits = self._visits

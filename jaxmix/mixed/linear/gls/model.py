@@ -1,6 +1,7 @@
 """What a linear model does when its residuals have parameters beyond σ, or it has no random term."""
 
 from collections.abc import Collection
+from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 from typing import Any
 
@@ -19,9 +20,11 @@ from jaxmix.mixed.linear.gls.residuals import Residuals
 from jaxmix.mixed.linear.gls.sampler import SerialSampler
 from jaxmix.mixed.linear.gls.stating import named_residuals, read_residuals, residual_keys, residual_names
 from jaxmix.numerics.arrays import Floats
-from jaxmix.numerics.blas import blas_for
+from jaxmix.numerics.blas import single_threaded_blas
 from jaxmix.results.batch import Failure
 from jaxmix.results.datasets import Datasets, Source
+
+_LARGEST_UNTHREADED = 400
 
 
 class GLS:
@@ -35,12 +38,17 @@ class GLS:
     def estimator(self) -> Estimator:
         return Estimator(self.model.nesting, self.residuals, self.model.held, self.model.reml)
 
+    def blas(self) -> AbstractContextManager[None]:
+        """Even a small triangle wakes BLAS's threads, which only large dense matrices repay."""
+        is_large = self.estimator.layout.largest_matrix > _LARGEST_UNTHREADED
+        return nullcontext() if is_large else single_threaded_blas()
+
     @np.errstate(all="ignore")
     def reduce(self, source: Source) -> Reduced:
         return reduce(self.estimator.layout, self.model.columns(source.varied), source.tile(0, source.count))
 
     def fit(self, response: Floats) -> Estimates:
-        with blas_for(int(self.estimator.layout.values) // 16):
+        with self.blas():
             reduced = self.reduce(Datasets(response[None]))
             found = self.estimator.fit(reduced)
         if found.failure[0] == Failure.UNIDENTIFIED:
