@@ -19,6 +19,7 @@ from benchmarks.timing import SEED, Ratio, best_time, print_ratios, run_r
 LINES, MARKERS, FAMILIES, TRAITS = 2000, 3000, 20, 1000
 FORMULA = "y ~ x + (1 | line)"
 _TIMED_BY_THE_PEER = 3
+_SCANNED = 500
 
 
 def population() -> tuple[pd.DataFrame, pd.DataFrame, np.ndarray, np.ndarray]:
@@ -54,7 +55,7 @@ def kinship() -> list[Ratio]:
     each = (time.perf_counter() - start) / _TIMED_BY_THE_PEER
     gains = model.fit_many(traits).loglik[:_TIMED_BY_THE_PEER] - logliks
     assert gains.min() > -1e-5 and gains.max() < 1e-2, gains
-    scanned, gaps = pd.DataFrame(markers[:, :TRAITS]).add_prefix("m"), traits[:32].copy()
+    scanned, gaps = pd.DataFrame(markers[:, :_SCANNED]).add_prefix("m"), traits[:32].copy()
     gaps[np.random.default_rng(SEED).random(gaps.shape) < 0.02] = np.nan
     return [
         Ratio(f"kinship of {LINES:,} lines, one trait", one, "glimix-core", theirs, 1),
@@ -66,7 +67,7 @@ def kinship() -> list[Ratio]:
             "glimix-core",
             theirs,
         ),
-        Ratio("each marker of an exact scan", best_time(lambda: model.scan(scanned), 1) / TRAITS, "glimix-core", each),
+        Ratio("each marker of an exact scan", best_time(lambda: model.scan(scanned), 1) / _SCANNED, "glimix-core", each),
     ]
 
 

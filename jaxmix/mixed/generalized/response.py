@@ -18,7 +18,7 @@ from jaxmix.formula.design import evaluate
 from jaxmix.formula.parser import Expression
 from jaxmix.formula.tokens import quote
 from jaxmix.formula.varying import VaryingMatrix, varying_matrices
-from jaxmix.mixed.design.matrices import Source, read_source
+from jaxmix.mixed.design.source import Source, read_source
 from jaxmix.mixed.generalized.modes import Response
 from jaxmix.numerics.arrays import AnyArray, Bools, Floats, namespace
 from jaxmix.numerics.packing import static, tree_of_arrays

@@ -22,7 +22,8 @@ from jaxmix.mixed.base.simulation import Predictor
 from jaxmix.mixed.base.variances import heritabilities
 from jaxmix.mixed.covariance.residual import Independent, Residual
 from jaxmix.mixed.design.identification import check_identified
-from jaxmix.mixed.design.matrices import MixedDesign, read_source
+from jaxmix.mixed.design.matrices import MixedDesign
+from jaxmix.mixed.design.source import read_source
 from jaxmix.mixed.design.visits import read_visits
 from jaxmix.mixed.linear.batch import LMMBatch
 from jaxmix.mixed.linear.estimator import Estimator, coordinates
