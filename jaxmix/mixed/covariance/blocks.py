@@ -55,6 +55,13 @@ class BlockDiagonal(Covariance):
         return all(block.is_linear for block in self.blocks)
 
     @cached_property
+    def has_own_sd(self) -> Bools:
+        """Which effects of a correlated structure have an sd each, (K, 1). Their covariances are linear in that sd."""
+        return np.array(
+            [not block.is_linear and block.may_rescale for block in self.blocks for _ in range(block.size)], bool
+        )[:, None]
+
+    @cached_property
     def members(self) -> Floats:
         """One where a direction has a parameter: (K, parameters, 1)."""
         return (np.arange(self.size)[:, None] == self.directions)[:, :, None].astype(float)

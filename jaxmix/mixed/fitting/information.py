@@ -12,6 +12,8 @@ from jaxmix.mixed.design.nesting import Nesting
 from jaxmix.numerics.arrays import AnyArray, Floats, namespace
 from jaxmix.numerics.lanes import matmul
 
+# An sd that scales covariances with other effects still matters where its square does not.
+_SEEN_BY_OTHERS = 0.02
 _CONSTANT = 1e-14
 _NEARLY_COLLINEAR = 0.98
 
@@ -64,7 +66,7 @@ class Information(NamedTuple):
 
     def negligible(self, error: AnyArray, tolerance: AnyArray) -> AnyArray:
         """The variances below which the deviance differs by less than `tolerance` from that at zero."""
-        return error * (2 * tolerance / self.groups) ** 0.5
+        return error * (2 * tolerance / self.groups) ** 0.5 * np.where(self.covariance.has_own_sd, _SEEN_BY_OTHERS, 1.0)
 
     def distance_from_zero(self, variances: AnyArray, error: AnyArray) -> AnyArray:
         """About how much the deviance would rise if each variance were zero."""

@@ -26,6 +26,7 @@ _LEAST_VARIANCE = 1e-15
 _LEAST_EXCESS = 1e-3
 _FLAT = 1e-7
 _SADDLE = -1e-2
+_SADDLE_IN_SD = -0.1
 _NEAR_MINIMUM = 1e-3
 _INVOLVED = 0.05
 _VAST = 0.01 / _FLAT
@@ -120,7 +121,9 @@ def _examine(search: Search, prepared: Prepared, best: Optimum, active: AnyArray
     inverse = inside * matmul(axes / xp.where(curvatures > _FLAT, curvatures, np.inf), transpose(axes))
     step = (inverse * gradient).sum(1)
     gain, saddle = (step * gradient).sum(0) / 2, curvatures[-1] < _SADDLE
-    inward = pinned & ~held[active, None] & (diagonal(hessian) < _SADDLE)
+    has_own_sd = np.concatenate([information.covariance.has_own_sd[belongs_to, 0], np.zeros(len(best.free), bool)])
+    least = xp.where(xp.asarray(has_own_sd)[active, None], _SADDLE_IN_SD, _SADDLE)
+    inward = pinned & ~held[active, None] & (diagonal(hessian) < least)
     curves_up = finite & ~saddle & ~inward.any(0)
     converged = curves_up & (gain < _NEAR_MINIMUM)
 

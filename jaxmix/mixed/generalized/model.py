@@ -264,7 +264,7 @@ class _Sampler(NamedTuple):
     dispersion: AnyArray
 
     def draw(self, key: AnyArray, first: AnyArray, lanes: int, covariates: Mapping[str, AnyArray]) -> AnyArray:
-        normals = streams.normal(key, first, self.predictor.effects, lanes)
+        normals = streams.normal(key, first, max(self.predictor.effects, 1), lanes)
         predictor = self.predictor.draw(normals, self.predictor.columns.at(covariates))
         return self.outcome.at(covariates).draw(Variates(key, first, *predictor.shape), predictor, self.dispersion)
 
