@@ -1,6 +1,6 @@
 """Large sparse crossings and pedigrees, each in a fresh process, beside glmm.
 
-Run as `python -m benchmarks.crossings [CASE ...]`.
+Run as `python -m benchmarks.crossings [CASE ...]`. Both sides work on one core, so the times are processor times.
 """
 
 import json
@@ -72,9 +72,9 @@ def herd(animals: int, generations: int = 10, sires: int = 200) -> pd.DataFrame:
 
 
 def _timed[T](work: Callable[[], T]) -> tuple[float, T]:
-    start = time.perf_counter()
+    start = time.process_time()
     result = work()
-    return time.perf_counter() - start, result
+    return time.process_time() - start, result
 
 
 def _warm(work: Callable[[], Any]) -> tuple[float, Any]:
