@@ -107,21 +107,24 @@ class Sparse(Factorization):
 
     def on_host(self, matrix: sparse.csr_array) -> Factored:
         """Columns after the effects' are dense, and are eliminated last."""
-        size = self.pattern.size
-        factor, border = self.pattern.factor_matrix(matrix[:size, :size]), matrix[size:].toarray().T
-        reduced = factor.solve(border[:size]) if border.size else border[:size]
-        root = linalg.cholesky(border[size:] - border[:size].T @ reduced, lower=True, check_finite=False)
+        size, threads = self.pattern.size, self.pattern.layout.threads
+        with threads():
+            factor, border = self.pattern.factor_matrix(matrix[:size, :size]), matrix[size:].toarray().T
+            reduced = factor.solve(border[:size]) if border.size else border[:size]
+            root = linalg.cholesky(border[size:] - border[:size].T @ reduced, lower=True, check_finite=False)
 
         def solve(right: Floats) -> Floats:
             head, rest = right[:size], right[size:]
-            rest = linalg.cho_solve((root, True), rest - reduced.T @ head, check_finite=False)
-            return np.concatenate([factor.solve(head.reshape(size, -1)).reshape(head.shape) - reduced @ rest, rest])
+            with threads():
+                rest = linalg.cho_solve((root, True), rest - reduced.T @ head, check_finite=False)
+                return np.concatenate([factor.solve(head.reshape(size, -1)).reshape(head.shape) - reduced @ rest, rest])
 
         def forms(rows: sparse.csr_array) -> Floats:
             head = rows[:, :size]
             rest = rows[:, size:].toarray() - head @ reduced
-            half = linalg.solve_triangular(root, rest.T, lower=True, check_finite=False)
-            return factor.inverse_forms(head) + np.einsum("ij,ij->j", half, half)
+            with threads():
+                half = linalg.solve_triangular(root, rest.T, lower=True, check_finite=False)
+                return factor.inverse_forms(head) + np.einsum("ij,ij->j", half, half)
 
         return Factored(solve, lambda count: forms)
 

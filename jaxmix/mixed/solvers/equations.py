@@ -20,10 +20,11 @@ from jaxmix.mixed.elimination.factorization import Factorization
 from jaxmix.mixed.solvers.planning import MOST_BYTES, choose_order, is_dense_cheaper
 from jaxmix.mixed.solvers.related import dense_factorization
 from jaxmix.numerics.arrays import Floats, Ints
+from jaxmix.numerics.blas import blas_for
 
 _VALUES_AT_ONCE = 1 << 22
 _BYTES_PER_VALUE = 32
-_LONG_ROW = 24
+_LONG_ROW = 12
 
 
 class _Step(NamedTuple):
@@ -129,7 +130,7 @@ class Equations(Solver):
         for index in self._sequence:
             root = self._factor[design.spans[index], design.spans[index]]
             blocks.append(effects_matrix(codes[index], root.T @ values[index], design.groupings[index].levels))
-        return sparse.hstack([*blocks, *([] if fixed is None else [sparse.csr_array(fixed)])], format="csr")
+        return sparse.hstack([*blocks, *([] if fixed is None else [_full(fixed)])], format="csr")
 
     def correlated(self, normals: Floats, random: np.random.Generator) -> Floats:
         """Turn independent normals, one for each effect, into a draw of the u. Levels without rows keep theirs."""
@@ -150,6 +151,11 @@ class Equations(Solver):
         )
 
 
+def _full(matrix: Floats) -> sparse.csr_array:
+    """Every entry is kept, which spares the search for zeros."""
+    return effects_matrix(np.zeros(len(matrix), np.int32), matrix.T, 1) if matrix.size else sparse.csr_array(matrix)
+
+
 def _invert_blocks(matrix: sparse.csr_array, width: int, count: int) -> sparse.csr_array:
     entries = matrix.tocoo()
     blocks = np.zeros((count, width, width))
@@ -165,8 +171,12 @@ def _gram(matrix: sparse.csr_array, effects: int) -> sparse.csr_array:
     if matrix.nnz < _LONG_ROW * matrix.shape[0] or effects == matrix.shape[1]:
         return matrix.T @ matrix
     random, fixed = matrix[:, :effects], matrix[:, effects:]
-    side = random.T @ fixed
-    return sparse.block_array([[random.T @ random, side], [side.T, _product(fixed, fixed)]], format="csr")
+    # X is full, unless several datasets are interleaved.
+    side = sparse.csr_array(random.T @ (fixed.toarray() if fixed.nnz == np.prod(fixed.shape) else fixed))
+    with blas_for(fixed.nnz):
+        corner = _product(fixed, fixed)
+    # Blocks that are all of one format are joined without a sort.
+    return sparse.block_array([[(random.T @ random).tocsr(), side], [side.T.tocsr(), corner.tocsr()]])
 
 
 def _product(left: sparse.csr_array, right: sparse.csr_array) -> sparse.csr_array:
