@@ -8,7 +8,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from jax import Array
@@ -30,18 +30,21 @@ class Factored(NamedTuple):
 
 @dataclass(frozen=True)
 class Factorization(ABC):
-    """It is part of what a kernel is compiled for, so it compares by value."""
+    """It is part of what a kernel is compiled for, so it compares by value.
+
+    Its compiled methods take the matrix in a form of its own: `Dense` as an array, and `Sparse` by its rows.
+    """
 
     @abstractmethod
     def cost(self, size: float) -> tuple[float, float]:
         """About how many multiply-adds it takes for a matrix of this size, and how many values it keeps."""
 
     @abstractmethod
-    def eliminate(self, matrix: Array, size: int) -> tuple[Array, Array]:
+    def eliminate(self, matrix: Any, size: int) -> tuple[Array, Array]:
         """D − B'A⁻¹B and log det A, from [[A, B], [B', D]] of shape (m, m, lanes), where A has `size` rows."""
 
     @abstractmethod
-    def solve(self, matrix: Array, right: Array) -> Array:
+    def solve(self, matrix: Any, right: Array) -> Array:
         """A⁻¹ times a vector of shape (size, lanes)."""
 
     @abstractmethod

@@ -14,7 +14,7 @@ from scipy import sparse
 
 from jaxmix.mixed.elimination.cholesky.factor import Cholesky
 from jaxmix.mixed.elimination.cholesky.layout import Analysis, Layout
-from jaxmix.numerics.arrays import Floats, Ints
+from jaxmix.numerics.arrays import AnyArray, Floats, Ints
 
 
 class Term(NamedTuple):
@@ -74,7 +74,7 @@ class Pattern:
         effects[self.unknowns] = np.arange(self.size)
         return effects
 
-    def by_term(self, effects: Floats | Ints) -> list[Floats]:
+    def by_term(self, effects: AnyArray) -> list[AnyArray]:
         """Views, (k, groups, ...), of an array of shape (effects, ...)."""
         spans = zip(pairwise(self._ends), self.terms, strict=True)
         return [effects[a:b].reshape(term.width, term.groups, *effects.shape[1:]) for (a, b), term in spans]

@@ -20,7 +20,8 @@ class RelatedGroups(NamedTuple):
     def order(self) -> Order:
         return self.independent.order
 
-    penalized = Groups.penalized
+    def penalized(self, effects: Effects) -> Effects:
+        return effects
 
     def random_part(self, loadings: Sequence[Array], effects: Effects) -> Array:
         mixed = [u if root is None else root @ u for root, u in zip(self.roots, effects, strict=True)]

@@ -24,8 +24,15 @@ class SparseGroups(NamedTuple):
     factorization: Sparse
     precisions: tuple[Any, ...]
 
-    random_part = Groups.random_part
-    collect = Groups.collect
+    @property
+    def _groups(self) -> Groups:
+        return Groups(self.order, self.codes, (), (), None)
+
+    def random_part(self, loadings: Sequence[Array], effects: Effects) -> Array:
+        return self._groups.random_part(loadings, effects)
+
+    def collect(self, loadings: Sequence[Array], rows: Array) -> Effects:
+        return self._groups.collect(loadings, rows)
 
     def penalized(self, effects: Effects) -> Effects:
         return [

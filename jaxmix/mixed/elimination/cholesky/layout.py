@@ -173,7 +173,7 @@ class Layout:
                 waiting[starts.searchsorted(below[0], "right") - 1].append((index, below))
             columns = np.arange(start, stop)
             rows = np.concatenate([columns, below])
-            children = [(child, rows.searchsorted(theirs)) for child, theirs in waiting[index]]
+            children: list[tuple[int, Ints]] = [(child, rows.searchsorted(theirs)) for child, theirs in waiting[index]]
             yield Front(self._reserve(columns[:, None], len(rows)), slice(start, stop), rows, children)
 
     def _list_pairs(self) -> None:
