@@ -128,7 +128,7 @@ cat(time / 50, logLik(fit), tail(parameterEstimates(fit)$est, 1))
 
 def missing_data():
     """lavaan's time for 50 resamples is scaled up, and leaves out its first fit."""
-    data = simulated(300).mask(np.random.default_rng(1).random((300, 3)) < 0.15)
+    data = simulated(300).mask(np.random.default_rng(1).random((300, 3)) < 0.15).dropna(how="all")
 
     def ours():
         return jm.mediate(data, "x", "m", "y", missing="fiml", method="bootstrap")

@@ -1,30 +1,27 @@
 """The mediation model: column names and a frame in, labelled fits out."""
 
-import copy
-from collections.abc import Collection, Mapping
-from contextlib import suppress
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-import pandas as pd
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
 from jaxmix.arguments import whole_number
 from jaxmix.data.frames import Data, as_frame, without_missing
 from jaxmix.data.params import Params
-from jaxmix.errors import ConvergenceWarning, DataError, DataWarning, ModelError, listed, silenced, suggestion, warn
+from jaxmix.errors import ConvergenceWarning, DataError, DataWarning, ModelError, suggestion, warn
 from jaxmix.inference.likelihood_ratio import NullDistribution, chi_square
-from jaxmix.mediation.batch import MediationBatch, fit_batch, joint_names, omnibus_of
+from jaxmix.mediation.batch import joint_names, omnibus_of
+from jaxmix.mediation.batched import Batched
 from jaxmix.mediation.bayes.priors import Priors, assign
 from jaxmix.mediation.design import checks, nesting, reading
-from jaxmix.mediation.design.comparison import Comparison
 from jaxmix.mediation.design.estimands import Estimands, MultilevelEstimands
 from jaxmix.mediation.design.groups import Layout
 from jaxmix.mediation.design.params import read_params
 from jaxmix.mediation.design.roles import Names, Roles, as_names, read_covariates, read_family, read_moderation
 from jaxmix.mediation.design.samples import Units, summarize_rows
 from jaxmix.mediation.design.scaling import Scaling
-from jaxmix.mediation.design.simulation import Noise, Sampler, Template, simulate
+from jaxmix.mediation.design.simulation import Noise, simulate
 from jaxmix.mediation.design.variables import Design
 from jaxmix.mediation.equations.records import Estimate, Status
 from jaxmix.mediation.fit import MediationFit
@@ -33,19 +30,15 @@ from jaxmix.mediation.methods.dispatch import infer
 from jaxmix.mediation.methods.options import Method
 from jaxmix.mediation.methods.problem import Problem, fit_equations, pose
 from jaxmix.mediation.results import predictive, report
-from jaxmix.mediation.results.tables import Analysis, formulas
-from jaxmix.numerics.arrays import Bools, Floats
+from jaxmix.mediation.results.tables import formulas
+from jaxmix.numerics.arrays import Floats
 from jaxmix.numerics.random import Seed
 from jaxmix.numerics.streams import stream_key
-from jaxmix.results.batch import Failure
-from jaxmix.results.datasets import Datasets, Source
 from jaxmix.results.model import Covariates, Model
 from jaxmix.results.response import Pairing, ResponseForm
 
-_EXPOSURES_CHECKED = 256
 
-
-class Mediation(Analysis):
+class Mediation(Batched):
     """The effect of an exposure `x` on an outcome `y`, through the mediators `m` and past them.
 
     The columns of the mediators and the outcome may be absent, to plan a study. docs/mediation.md describes every
@@ -157,72 +150,6 @@ class Mediation(Analysis):
         draws = predictive.prior_draws(self.method, problem, fitted, n, seed)
         return predictive.check(problem, self._own_responses(), draws, seed, "prior")
 
-    def fit_many(
-        self, Y: ArrayLike, *, covariates: Covariates | None = None, observed: ArrayLike | None = None
-    ) -> MediationBatch:
-        """Fit every dataset of `Y`, of shape (datasets, rows, mediators + 1). NaN is a missing value."""
-        responses = self._aligned(Y, "Y", leading=1)
-        given, used = self._variation(len(responses), covariates, observed)
-        varied, optional = self._encoded(given), self.roles.may_be_missing
-        required = [values for name, values in varied.items() if name not in optional]
-        used = without_missing(used, *required, *([] if optional else [responses]))
-        self._check_exposures(varied, used)
-        gappy = [name for name in varied if name in optional and np.isnan(varied[name]).any()]
-        batch = fit_batch(self._allowing_gaps(gappy), self.method, Datasets(responses, varied, used))
-        lacking = (batch.failure == Failure.COLLINEAR) & bool(given or used is not None)
-        for index in np.flatnonzero(lacking)[:, None]:
-            present = np.ones((1, self.nobs), bool) if used is None else used[index]
-            own = {name: values[index] for name, values in given.items()}
-            with silenced(), suppress(DataError, ModelError):
-                if (twin := self._without_absent_levels(own, present[0])) is not None:
-                    own = {name: np.where(present, own[name], twin.rows.frame[name].to_numpy()) for name in own}
-                    batch.put(index, twin.fit_many(responses[index], covariates=own, observed=present))
-        return batch
-
-    def has_pipeline(self, varied: Mapping[str, Any]) -> bool:
-        """Drawing the data is a large share of the work only under the delta method."""
-        design, roles = self.design, self.roles
-        is_plain = design.groups is None and not design.system.pooled and self.method.name == "sobel"
-        numbers = all(levels is None and name not in design.levels for name, levels in varied.items())
-        return is_plain and numbers and design.levels.keys().isdisjoint(roles.covariates)
-
-    def sampler(self, params: Params, varied: Collection[str] = ()) -> Sampler:
-        return Sampler(
-            Template.of(self.design, varied), read_params(self.design, params).parameters, self.design.system
-        )
-
-    def fit_source(self, source: Source, on_device: bool) -> MediationBatch:
-        if self.roles.x in source.varied:
-            self._check_exposures(Datasets.read_from(source.take(slice(_EXPOSURES_CHECKED))).covariates, None)
-        return fit_batch(self.estimands, self.method, source)
-
-    def _check_exposures(self, varied: Mapping[str, NDArray[Any]], used: Bools | None) -> None:
-        if (x := varied.get(self.roles.x)) is None:
-            return
-        if self.design.pairs is not None:
-            raise ModelError(
-                "In the two-condition design the exposure pairs the rows, so it cannot differ between datasets."
-            )
-        if reason := self.estimands.unsuited(x if used is None else x[used], reach=0):
-            raise ModelError(f"The exposures of this batch are unlike those of the model's data. {reason}")
-
-    def _allowing_gaps(self, predictors: list[str]) -> Comparison:
-        estimands = copy.copy(self.estimands)
-        estimands.design = self.design.allowing_gaps(predictors) if predictors else self.design
-        return estimands
-
-    def _without_absent_levels(self, given: Mapping[str, NDArray[Any]], present: Bools) -> "Mediation | None":
-        """This model without the covariates' levels that a dataset lacks, if it lacks any.
-
-        Their rows stay under another label, so that the values compared and the compiled shapes are the model's.
-        """
-        frame, changed = self.rows.frame, {}
-        for name in self.design.levels.keys() & self.roles.covariates:
-            labels = (given[name][0] if name in given else frame[name].to_numpy())[present]
-            if not (seen := frame[name].isin(labels) | frame[name].isna()).all():
-                changed[name] = frame[name].where(seen, labels[~pd.isna(labels)][0])
-        return Mediation(frame.assign(**changed), **self._arguments) if changed else None
-
     def simulate(
         self, params: Params, n: int = 1, seed: Seed = 0, *, start: int = 0, covariates: Covariates | None = None
     ) -> Floats:
@@ -305,16 +232,6 @@ class Mediation(Analysis):
             raise DataError(f"The data have no column '{absent}'. {suggestion(absent, self._columns)}")
         return self._responses
 
-    def _aligned(self, values: ArrayLike, what: str, leading: int) -> Floats:
-        shape = (*["datasets"] * leading, self.nobs, len(self.roles.responses))
-        array = self.rows.align(values, what, leading)
-        if array.shape[leading:] != shape[leading:]:
-            raise DataError(
-                f"{what} must have shape ({', '.join(map(str, shape))}), not {array.shape}. "
-                f"Its last axis holds {listed(self.roles.responses)}."
-            )
-        return array
-
     def _new_responses(self, y: ArrayLike) -> Floats:
         responses = self._aligned(y, "y", leading=0).copy()
         for name, family, values in zip(self.roles.responses, self.design.system.families, responses.T, strict=True):
@@ -323,16 +240,6 @@ class Mediation(Analysis):
                 kind = "finite" if family == "gaussian" else "0 or 1" if family in ("logit", "probit") else "counts"
                 raise DataError(f"The new values of '{name}' must be {kind}.")
         return responses
-
-    def _encoded(self, covariates: dict[str, NDArray[Any]]) -> dict[str, NDArray[Any]]:
-        encoded = {}
-        for name, values in covariates.items():
-            if name not in self.roles.predictors:
-                raise DataError(f"Only {listed(self.roles.predictors)} can differ between datasets, not '{name}'.")
-            if name in self.design.levels or values.dtype.kind not in "biuf":
-                values = self.design.encode(name, pd.Series(values.ravel(), name=name)).reshape(values.shape)
-            encoded[name] = values if name in self.design.levels else values.astype(float, copy=False)
-        return encoded
 
 
 def mediate(

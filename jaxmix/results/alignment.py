@@ -98,9 +98,9 @@ def _joint_codes(one: pd.Series, other: pd.Series) -> Ints:
 
 
 def _joint_ranks(one: Floats, other: Floats) -> Ints:
-    """Rank the numbers of two arrays together, (2, rows). Those that differ only by rounding share a rank."""
+    """Rank the numbers of two arrays together, (2, rows). Those equal but for rounding share a rank, as do gaps."""
     values, codes = np.unique(np.concatenate([one, other]), return_inverse=True)
-    ranks = np.cumsum(np.diff(values, prepend=values[0]) > _ROUNDING * np.abs(values).max())
+    ranks = np.cumsum(~(np.diff(values, prepend=values[0]) <= _ROUNDING * np.nanmax(np.abs(values))))
     return ranks[codes].reshape(2, -1)
 
 

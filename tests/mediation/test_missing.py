@@ -60,6 +60,13 @@ def test_labels_units_and_row_order_change_nothing():
         fit.model.check_same_measure(jm.Mediation(data, **OPTIONS))
 
 
+def test_fits_compare_only_on_the_same_values(holed):
+    fit = jm.mediate(holed, **OPTIONS, method="sobel")
+    assert len(jm.compare(fit, jm.mediate(holed[::-1], **OPTIONS, method="sobel"))) == 2
+    with pytest.raises(jm.ModelError, match="different responses"):
+        jm.compare(fit, jm.mediate(holed.assign(y=2 * holed.y), **OPTIONS, method="sobel"))
+
+
 def test_variables_that_are_never_seen_together_are_refused(data):
     apart = data.assign(m=data.m.mask(data.index < 80), y=data.y.mask(data.index >= 80))
     with pytest.raises(jm.DataError, match="not identified: only 0 rows have values of 'y', 'm'"):
