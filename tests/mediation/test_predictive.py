@@ -6,6 +6,8 @@ import pytest
 from scipy import stats
 
 import jaxmix as jm
+from jaxmix.mediation.results.predictive import pointwise_loglik, prior_draws, replicate
+from tests.mediation.stored.lavaan import gaps, schools
 
 
 def test_a_posterior_check_passes_a_normal_outcome_and_catches_a_skewed_one(data, posterior):
@@ -38,3 +40,22 @@ def test_loo_of_the_export_is_exact_leave_one_out(data, posterior, ols):
     assert exported.posterior_predictive["y"].shape == (4, 2000, 160)
     assert arviz.plot_ppc_dist(exported, num_samples=5, backend="none") is not None
     assert "log_likelihood" not in posterior.to_arviz(predictive=False)
+
+
+@pytest.mark.parametrize(
+    ("change", "options", "units"),
+    [
+        (lambda d: gaps(), {"covariates": "c", "missing": "fiml"}, 324),
+        (lambda d: d, {"group": "g"}, 60),
+        (lambda d: d.assign(x=d.c), {"group": "g"}, 60),
+        (lambda d: d.assign(g=d.index // 2, x=d.index % 2), {"group": "g", "m": ["m", "m2"], "serial": True}, 162),
+    ],
+)
+def test_every_design_splits_its_likelihood_and_replicates_its_data(change, options, units, float64):
+    model = jm.Mediation(change(schools()), **{"x": "x", "m": "m", "y": "y", **options})
+    problem, _, fitted = model._estimate(responses := model._responses)
+    pointwise = pointwise_loglik(problem, responses, fitted.parameters.at(None))
+    assert pointwise.shape == (1, units) and pointwise.sum() == pytest.approx(problem.in_units(fitted.loglik))
+    replicates = replicate(problem, responses, fitted.parameters.at(None).at(np.zeros(200, int)), 0)
+    np.testing.assert_allclose(replicates.std(axis=1).mean(axis=0), np.nanstd(responses, axis=0), rtol=0.1)
+    assert np.isfinite(replicate(problem, responses, prior_draws(model.method, problem, fitted, 5, 0), 0)).all()

@@ -61,7 +61,7 @@ def _with_gaps(frame: pd.DataFrame, names: list[str], optional: list[str]) -> tu
 
 def around_gaps(read: Callable[[pd.Series], NDArray[Any]], column: pd.Series) -> NDArray[Any]:
     """Read the values that a column has, and put NaN for the others."""
-    if (known := column.notna().to_numpy()).all():
+    if (known := ~np.asarray(column.array.isna())).all():
         return read(column)
     values = np.full(len(column), np.nan)
     values[known] = read(column[known])

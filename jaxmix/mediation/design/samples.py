@@ -17,7 +17,6 @@ from jaxmix.numerics.arrays import AnyArray, Bools, Floats, Ints, bucket, namesp
 MOST_POOLED_VALUES = 20_000_000
 
 _MOST_PRODUCTS = 1 << 24
-_WIDEST_THIN = 8
 
 
 class Units(NamedTuple):
@@ -95,11 +94,9 @@ def summarize(system: System, columns: Floats, groups: Groups | None, seen: Bool
 
 def summarize_rows(system: System, columns: AnyArray) -> Sample:
     """The sample of (..., columns, rows), in NumPy or in compiled code. The constant marks the rows in use."""
-    xp, (width, rows) = namespace(columns), columns.shape[-2:]
+    xp, rows = namespace(columns), columns.shape[-1]
     with np.errstate(all="ignore"):
-        # XLA's products of such thin matrices are several times slower than its sums.
-        thin = xp is not np and width <= _WIDEST_THIN
-        gram = xp.sum(columns[..., None, :] * columns[..., None, :, :], -1) if thin else columns @ columns.mT
+        gram = columns @ columns.mT
     if not system.needs_rows:
         return Sample(gram)
     columns = pad(columns, *columns.shape[:-1], bucket(rows, steps=4)) if xp is np else columns

@@ -12,6 +12,7 @@ from jaxmix.mediation.equations.system import System
 from jaxmix.mediation.methods import kernels
 from jaxmix.numerics.arrays import Floats, Ints, pad
 from jaxmix.numerics.batching import chunk_size, map_chunks
+from jaxmix.numerics.blas import single_threaded_blas
 from jaxmix.numerics.random import Seed, draw_replicates, generator
 
 _MOST_JACKKNIFE = 1024
@@ -67,6 +68,7 @@ def refit(
             own = own._replace(weights=pad(by_row, size, len(sample.weights)))
         return kernels.refit(system, own, shared, whole, scenarios)
 
-    parameters, effects, status, sd = map_chunks(work, total, size)
+    with single_threaded_blas():
+        parameters, effects, status, sd = map_chunks(work, total, size)
     good = status == Status.CONVERGED
     return Refits(parameters.at(good), effects[good], sd[good], status)
