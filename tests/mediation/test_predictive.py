@@ -6,6 +6,7 @@ import pytest
 from scipy import stats
 
 import jaxmix as jm
+from jaxmix.mediation.methods.kernels import log_likelihood
 from jaxmix.mediation.results.predictive import pointwise_loglik, prior_draws, replicate
 from tests.mediation.stored.lavaan import gaps, schools
 
@@ -55,7 +56,8 @@ def test_every_design_splits_its_likelihood_and_replicates_its_data(change, opti
     model = jm.Mediation(change(schools()), **{"x": "x", "m": "m", "y": "y", **options})
     problem, _, fitted = model._estimate(responses := model._responses)
     pointwise = pointwise_loglik(problem, responses, fitted.parameters.at(None))
-    assert pointwise.shape == (1, units) and pointwise.sum() == pytest.approx(problem.in_units(fitted.loglik))
+    whole = problem.in_units(float(log_likelihood(problem.system, fitted.parameters, problem.sample)))
+    assert pointwise.shape == (1, units) and pointwise.sum() == pytest.approx(whole)
     replicates = replicate(problem, responses, fitted.parameters.at(None).at(np.zeros(200, int)), 0)
     np.testing.assert_allclose(replicates.std(axis=1).mean(axis=0), np.nanstd(responses, axis=0), rtol=0.1)
     assert np.isfinite(replicate(problem, responses, prior_draws(model.method, problem, fitted, 5, 0), 0)).all()
