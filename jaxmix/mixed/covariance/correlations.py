@@ -11,6 +11,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import combinations
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -170,7 +171,7 @@ class General(Correlation):
         return self.visits * (self.visits - 1) // 2
 
     def labels(self, visits: Sequence[Any]) -> list[str]:
-        return [f"{visits[i]},{visits[j]}" for i, j in zip(*np.triu_indices(self.visits, 1), strict=True)]
+        return [f"{visits[i]},{visits[j]}" for i, j in combinations(range(self.visits), 2)]
 
     def reported(self, phi: AnyArray) -> AnyArray:
         root = _after_one(namespace(phi).sinh(phi))[..., self._places] * np.tri(self.visits)

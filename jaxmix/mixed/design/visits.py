@@ -60,6 +60,7 @@ class Visits(NamedTuple):
 def read_visits(term: ResidualTerm, rows: Rows, data: Data) -> Visits:
     """`data` also has the rows that were dropped. A visit that only those have still counts in the lags."""
     frame, kind, notes = rows.frame, term.kind.removesuffix("h"), list[str]()
+    places: AnyArray
     if kind == "sp_exp":
         visit, labels, places = _coordinates(term, frame)
     else:
@@ -163,7 +164,7 @@ def _within_arms(term: ResidualTerm, frame: pd.DataFrame, subject: Ints, visit: 
 def _check_visits(term: ResidualTerm, frame: pd.DataFrame, subject: Ints, visit: Ints, labels: pd.Index) -> None:
     seen = combine([subject, visit])
     if seen.max() < len(frame) - 1:
-        rows = np.flatnonzero(seen == np.bincount(seen).argmax())
+        rows = np.flatnonzero(seen == np.bincount(seen).argmax()).tolist()
         who = ":".join(str(frame[name].iloc[rows[0]]) for name in term.subject)
         raise DataError(
             f"The subject '{who}' has the visit '{labels[visit[rows[0]]]}' more than once, in "

@@ -269,7 +269,7 @@ class LMM(MixedModel):
         if sigma:
             return self._loglik(coef, factor, sigma)
         # The likelihood has a limit at zero if the random effects can fit every row, and there it is linear in σ².
-        if small := _SMALL_SIGMA * np.abs(factor).max():
+        if small := _SMALL_SIGMA * float(np.abs(factor).max()):
             far, near = (self._loglik(coef, factor, own) for own in (2 * small, small))
             if abs(near - far) < _SETTLED:
                 return near + (near - far) / 3

@@ -10,12 +10,12 @@ from jaxmix.mixed.design.matrices import MOST_COVARIANCE_PARAMETERS
 from jaxmix.mixed.linear.gls.residuals import Residuals
 from jaxmix.mixed.linear.gls.stating import residual_names
 from jaxmix.numerics.arrays import Floats, Ints
-from jaxmix.numerics.random import generator
 
 _STEP = 1e-5
 _DEPENDENT = 1e-7
 _INVOLVED = 1e-3
 _SUBJECTS = 200
+_SCATTER = 1_000_003
 
 
 def check_estimable(residuals: Residuals, term: ResidualTerm | None) -> None:
@@ -61,9 +61,11 @@ def _check_random_terms(residuals: Residuals, term: ResidualTerm) -> None:
 def _some_pairs(residuals: Residuals) -> tuple[Ints, Ints]:
     """Pairs of rows of one subject: of enough subjects, and far enough apart, to show every parameter."""
     subject, visit = residuals.visits.subject, residuals.visits.visit
-    rows = np.flatnonzero(generator(0).permutation(subject.max() + 1)[subject] < _SUBJECTS)
+    rows = np.flatnonzero(subject * _SCATTER % (subject.max() + 1) < _SUBJECTS)
     order = rows[np.lexsort([visit[rows], subject[rows]])]
-    lags = range(min(residuals.size + residuals.design.covariance_parameters + 1, np.bincount(subject[rows]).max()))
+    lags = range(
+        min(residuals.size + residuals.design.covariance_parameters + 1, int(np.bincount(subject[rows]).max()))
+    )
     one, other = np.hstack([[order[: len(order) - lag], order[lag:]] for lag in lags])
     return one[subject[one] == subject[other]], other[subject[one] == subject[other]]
 

@@ -59,7 +59,7 @@ class Layout:
         self.cells, cells = self._cells(stacks)
         self.stacks = [self._blocks(rows, cell) for rows, cell in zip(stacks, cells, strict=True)]
         self.outer = self._outer()
-        self.largest_matrix = max(sizes.max(), len(self.outer.entry) if self.outer else 0)
+        self.largest_matrix = max(int(sizes.max()), len(self.outer.entry) if self.outer else 0)
 
     def _on_grid(self) -> list[Ints]:
         visits = self._visits
@@ -81,7 +81,7 @@ class Layout:
         if self._covariance.is_stationary:
             gaps = [visits.gap(*pair) for pair in pairs]
             distinct = np.unique(np.concatenate([gap.ravel() for gap in gaps]))
-            cells = Cells(*np.zeros((2, len(distinct)), int), distinct)
+            cells = Cells(np.zeros(len(distinct), int), np.zeros(len(distinct), int), distinct)
             keys = [np.searchsorted(distinct, gap) for gap in gaps]
         else:
             cells = Cells(*np.triu_indices(count), visits.gap(*np.triu_indices(count)))
@@ -129,7 +129,7 @@ class Layout:
 def rows_by_block(block: Ints, visits: Visits) -> list[Ints]:
     """The rows of each block by subject and visit, in stacks of blocks of about one size, with −1 for padding."""
     order, sizes = np.lexsort([visits.visit, visits.subject, block]), np.bincount(block)
-    starts, kinds, stacks = np.cumsum(sizes) - sizes, np.ceil(_SIZES_PER_DOUBLING * np.log2(sizes)), []
+    starts, kinds, stacks = np.cumsum(sizes) - sizes, np.ceil(_SIZES_PER_DOUBLING * np.log2(sizes)), list[Ints]()
     for kind in np.unique(kinds):
         own = np.flatnonzero(kinds == kind)
         places = np.arange(sizes[own].max())

@@ -64,14 +64,15 @@ class Solved:
         self.effects = 0 if outer is None else len(outer.entry)
         self.width = self.effects + stacks[0].columns.shape[-1] - stacks[0].outer.shape[1]
         self.blocks = [Inverted(stack, point) for stack in stacks]
-        self.products = sum(self._gathered(own, own.products()) for own in self.blocks)
+        self.products: AnyArray = sum(self._gathered(own, own.products()) for own in self.blocks)
         self._eliminate(sum(own.logdet for own in self.blocks))
 
     def _eliminate(self, logdet: AnyArray) -> None:
         xp, q, products = self.xp, self.effects, self.products
         lanes, p = len(products), self.width - q - 1
         # `columns` are the combinations of A's that W turns into V⁻¹[X y].
-        columns, border, of_effects = xp.eye(p + 1) + xp.zeros((lanes, 1, 1)), products, 0.0
+        columns, border = xp.eye(p + 1) + xp.zeros((lanes, 1, 1)), products
+        of_effects: AnyArray = 0.0
         if self.outer is not None:
             covariance = self.point.random[:, self.outer.entry] * self.outer.relation
             system = np.eye(q) + covariance @ products[:, :q, :q]
@@ -106,8 +107,8 @@ class Solved:
                 each * (own.counted - (1 + exact) * of_traced) + (1 - each) * of_errors,
             )
             parts.append(own.derivatives(tangents, slope, weight))
-        gradient, hessian, curvature, *slopes = (sum(own) for own in zip(*parts, strict=True))
-        found = Derivatives(gradient, hessian + observed[:, None, None] * curvature, Point(*slopes, None))
+        gradient, hessian, curvature, in_cells, in_entries = (sum(own) for own in zip(*parts, strict=True))
+        found = Derivatives(gradient, hessian + observed[:, None, None] * curvature, Point(in_cells, in_entries, None))
         if not exact:
             return found
         changes = sum(self._gathered(own, own.changes(tangents)) for own in self.blocks)

@@ -183,7 +183,7 @@ class Parameters:
             adjacent = np.maximum((adjacent - share) / (1 - share), np.minimum(adjacent, 0.1))
             logs = np.log((1 - share) * variances[..., : covariance.sds]) / 2
             safe = bold = np.concatenate([logs, covariance.correlation.start(adjacent[..., None])], -1)
-        others = [np.zeros((lanes, 0))]
+        others: list[Floats] = [np.zeros((lanes, 0))]
         if len(self.free):
             theta = np.where(self.design.covariance.is_scale, np.sqrt(share), 1.0) * self._theta
             others.append(np.tile(theta[self.free], (lanes, 1)))

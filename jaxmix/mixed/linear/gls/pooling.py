@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxmix.numerics.arrays import Bools, Floats, pad
+from jaxmix.numerics.arrays import Bools, Floats, Ints, pad
 from jaxmix.numerics.stacks import cholesky, merged
 
 _MOST_VISITS = 62
@@ -87,10 +87,10 @@ def _compressed(present: Bools, x: Floats, y: Floats) -> Pooled | None:
     )
 
 
-def _classes(codes: Floats, x: Floats, visits: int, lanes: int) -> list[_Class]:
+def _classes(codes: Ints, x: Floats, visits: int, lanes: int) -> list[_Class]:
     """The patterns of visits that so many subjects have that pooling them saves work."""
     distinct, counts = np.unique(codes[codes > 0], return_counts=True)
-    classes, depth = [], visits
+    classes, depth = list[_Class](), visits
     for index in np.argsort(-counts, kind="stable"):
         size, is_member = counts[index] / len(codes), codes == distinct[index]
         if size * lanes < _FEWEST_MEMBERS or _DEPTH_PER_MEMBER * size < depth:

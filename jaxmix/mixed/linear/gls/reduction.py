@@ -115,10 +115,9 @@ def _stacks(blocks: Blocks, present: Bools, x: Floats, y: Floats, values: list[F
         if not pooled.left.any():
             return stacks
         order = np.argsort(~pooled.left, 1, kind="stable")[:, : pooled.left.sum(1).max()]
-        present = present & pooled.left[..., None]
+        parts: list[Any] = [present & pooled.left[..., None], x, y, z, log_sd, outer]
         present, x, y, z, log_sd, outer = (
-            own[0][order] if len(own) == 1 else own[np.arange(len(own))[:, None], order]
-            for own in (present, x, y, z, log_sd, outer)
+            own[0][order] if len(own) == 1 else own[np.arange(len(own))[:, None], order] for own in parts
         )
     columns, seen = _joined([outer, x, y]) * present[..., None], present.astype(float)
     return [

@@ -13,7 +13,7 @@ from jaxmix.mixed.covariance.correlations import Exponential, General
 from jaxmix.mixed.linear.gls.parameters import Stated
 from jaxmix.mixed.linear.gls.residuals import Residuals
 from jaxmix.numerics.arrays import Floats
-from jaxmix.numerics.stacks import cholesky
+from jaxmix.numerics.stacks import cholesky, merged
 
 _OFF_STRUCTURE = 1e-6
 _MOST_CHECKED = 1000
@@ -31,7 +31,7 @@ def residual_names(residuals: Residuals) -> list[str]:
 
 def named_residuals(residuals: Residuals, stated: Stated) -> dict[str, Floats]:
     log_sd, by_arm = residuals.design.log_sd, np.concatenate([stated.sd, stated.rho], -1)
-    flat = by_arm.reshape(*by_arm.shape[:-2], by_arm.shape[-2] * by_arm.shape[-1])
+    flat = merged(by_arm, -2)
     values = np.concatenate([flat, stated.log_sd @ log_sd.to_user.T if log_sd else stated.log_sd], -1)
     return dict(zip(residual_names(residuals), np.moveaxis(values, -1, 0), strict=True))
 
@@ -58,7 +58,8 @@ def write_residuals(residuals: Residuals, stated: Stated) -> dict[str, Any]:
 
 def read_residuals(residuals: Residuals, params: Params, factor: Floats) -> Stated:
     """The inverse of `write_residuals`. A covariance may also be stated as a matrix, and one may serve all arms."""
-    sd, rho, log_sd = np.zeros((1, 0)), np.zeros((1, 0)), np.zeros(0)
+    sd: Floats = np.zeros((1, 0))
+    rho, log_sd = np.zeros((1, 0)), np.zeros(0)
     if residuals.is_correlated:
         sd, rho = map(
             np.array, zip(*(_read_arm(residuals, *own) for own in _by_arm(residuals, params["residual"])), strict=True)
