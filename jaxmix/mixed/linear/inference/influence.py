@@ -36,7 +36,7 @@ def groups_of(nesting: Nesting, group: str | None) -> Units:
     dense = len(design.names) + nesting.crossed_effects(order)
     cost = len(design.source.rows) + (sum(design.groupings[own].size for own in order.nested[:1]) + dense) * dense
     if plan := plan_sparse(nesting):
-        cost = plan.memory / 8
+        cost = int(plan.memory) // 8
     return Units(design.groupings[index].codes, design.labels[index], cost)
 
 
