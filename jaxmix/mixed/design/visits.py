@@ -144,6 +144,10 @@ def _among_all_visits(term: ResidualTerm, data: Data, labels: pd.Index) -> tuple
     with suppress(DataError):
         if select(as_frame(data, names), names)[names[0]].nunique() > len(labels):
             known = visits_in_order(term.visit[0], complete_rows(data, names).frame, "us", []).levels
+            if labels.dtype.kind not in "biufMm" and _by_number(list(map(str, labels))) is not None:
+                # A dropped "Baseline" must not put the numbered visits in alphabetical order.
+                alike = known[[own == labels[0] or _by_number([str(labels[0]), str(own)]) is not None for own in known]]
+                known = labels if (order := _by_number(list(map(str, alike)))) is None else alike[order]
             if (places := positions(labels, known))[0] >= 0 and (np.diff(places) > 0).all():
                 return places - places[0], list(known[np.setdiff1d(np.arange(places[0], places[-1]), places)])
     return np.arange(len(labels)), []

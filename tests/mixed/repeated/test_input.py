@@ -52,6 +52,8 @@ def test_a_visit_that_all_missed_leaves_its_gap_in_refits_too():
     found, by_time = fit(frame), fit(frame, "sp_exp(t | id)")
     assert found.loglik == pytest.approx(by_time.loglik, abs=1e-7) and "still counts in the lags" in found.notes[-1]
     assert fit(frame, "us(visit | id)").update(residual="ar1(visit | id)").loglik == pytest.approx(found.loglik)
+    unused = frame[:2].assign(y=np.nan, visit=["Baseline", "v10"])
+    assert fit(pd.concat([frame, unused])).loglik == pytest.approx(found.loglik)
     assert fit().model.fit_many([frame["y"]]).loglik[0] == pytest.approx(found.loglik)
     assert found.model.loglik({"coef": {}, "residual": {"cov": found.residual_cov}}) == pytest.approx(found.loglik)
 
