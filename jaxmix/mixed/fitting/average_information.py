@@ -35,7 +35,7 @@ class _Point:
         self._factors, self._tangents = covariance.by_grouping(factors[..., -1]), covariance.by_grouping(tangents)
         self.evaluation = Evaluation(dataset, self._factors)
         self._slopes = self.evaluation.gradient()
-        self.gradient = sum(map(np.tensordot, self._slopes, self._tangents))
+        self.gradient = np.sum(list(map(np.tensordot, self._slopes, self._tangents)), axis=0)
 
     def inverse_hessian(self, ridge: Floats) -> Floats | None:
         """With G the gradient in Σ = ΛΛ', the curvature of Σ itself adds 2 tr(G dΛ dΛ'), which is all there is at a
@@ -67,14 +67,14 @@ class AverageInformation(Criterion):
         newton_steps = min(_NEWTON_STEPS, run.max_evaluations[0] - 1)
         while run.running[0]:
             best, direction, length = run.descent
-            point = _Point(self.covariance, dataset, run.basis[..., 0], (best.x + length * direction)[:, 0])
+            point = _Point(self.covariance, dataset, run.basis[..., 0], np.asarray(best.x + length * direction)[:, 0])
             is_stale = best.evaluations[0] < newton_steps and best.decrement[0] > _SHORT_STEP
             inverse = point.inverse_hessian(ridge) if is_stale else None
             found = point.evaluation.deviance, point.gradient, point.evaluation.solution, inverse
             # The factor is freed before the next one is made.
             del point
-            *evaluated, inverse = jax.tree.map(lambda array: np.asarray(array)[..., None], found)
-            run = run._replace(descent=advance(run.descent, *evaluated, *run[2:], inverse))
+            value, gradient, aux, inverse = jax.tree.map(lambda array: np.asarray(array)[..., None], found)
+            run = run._replace(descent=advance(run.descent, value, gradient, aux, *run[2:], inverse))
         return run
 
     def gradient_in_factor(self, statistics: Packed, factor: Floats, aux: Any) -> Floats:
