@@ -84,7 +84,7 @@ def within():
 
 TABLES = {
     "gaussian": lambda: single_level(SETTINGS, 1000, "gaussian"),
-    "logit": lambda: single_level(BINARY_SETTINGS, 300, "logit"),
+    "logit": lambda: single_level(BINARY_SETTINGS, 200, "logit"),
     "missing": missing,
     "between": between,
     "within": within,

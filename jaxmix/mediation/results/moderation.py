@@ -177,7 +177,8 @@ def _slope(problem: Problem, arrow: Arrow, at: Mapping[str, Floats]) -> Floats:
     Any other factor of a product with the cause is at its mean.
     """
     system, (centre, scale) = problem.system, problem.scaling
-    values = np.zeros((max(map(len, at.values())), system.variables))
+    means = problem.sample.gram[0, : system.variables] / problem.sample.gram[0, 0]
+    values = np.tile(means, (max(map(len, at.values())), 1))
     for name, given in at.items():
         own = problem.design.columns.moderators[name]
         values[:, own] = (given - centre[own]) / scale[own]

@@ -178,7 +178,7 @@ class Tables(Fit):
         """The numeric factors of products, where the model centres them."""
         design = self.model.design
         factors = {factor for pair in design.system.products for factor in pair} if self.model.centre else set()
-        return [factor for factor in factors if design.variables[factor].level is None]
+        return [factor for factor in factors - set(design.system.uncentred) if design.variables[factor].level is None]
 
     @cached_property
     def _parameters(self) -> Parameters:
