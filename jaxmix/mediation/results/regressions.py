@@ -92,7 +92,8 @@ class Regressions:
 
     def terms(self, centred: list[int]) -> pd.DataFrame:
         """The F test of each term, with all the levels of its factors, and the R² that it adds to the others."""
-        system, design, members = self.system, self.problem.design, {}
+        system, design = self.system, self.problem.design
+        members: dict[tuple[int, str], list[int]] = {}
         for place, (own, column) in enumerate(zip(system.response_of, system.column_of, strict=True)):
             if column:
                 term = ":".join(design.term_of(factor) for factor in system.factors(column))
