@@ -67,7 +67,9 @@ def kinship() -> list[Ratio]:
             "glimix-core",
             theirs,
         ),
-        Ratio("each marker of an exact scan", best_time(lambda: model.scan(scanned), 1) / _SCANNED, "glimix-core", each),
+        Ratio(
+            "each marker of an exact scan", best_time(lambda: model.scan(scanned), 1) / _SCANNED, "glimix-core", each
+        ),
     ]
 
 

@@ -39,9 +39,6 @@ class RelationshipMatrix:
     def between(self, rows: Ints, columns: Ints) -> Floats:
         return self._values.take(rows, axis=0).take(columns, axis=1)
 
-    def matrix(self) -> pd.DataFrame:
-        return pd.DataFrame(self._values, index=self.labels, columns=self.labels, copy=True)
-
 
 Relationships = RelationshipMatrix | Pedigree
 
