@@ -17,7 +17,7 @@ _VALID = "That is a valid estimate"
 def random_table(
     design: MixedDesign, varcorr: dict[str, pd.DataFrame], residual: dict[str, Any] | None
 ) -> pd.DataFrame:
-    rows, index = [], []
+    rows, index = list[dict[str, Any]](), list[str]()
     for grouping in design.groupings:
         cov, first = varcorr[grouping.name].to_numpy(), len(rows)
         for block, span in grouping.covariance.placed:

@@ -30,7 +30,7 @@ class Predictor:
     @classmethod
     def of(cls, design: MixedDesign, columns: Columns, coef: Floats, factor: Floats) -> Self:
         places, first = [], [0]
-        samplers = [grouping.relatedness and grouping.relatedness.sampler for grouping in design.groupings]
+        samplers = [grouping.relatedness.sampler if grouping.relatedness else None for grouping in design.groupings]
         for grouping, sampler in zip(design.groupings, samplers, strict=True):
             own = (0 if sampler else first[-1]) + grouping.count * np.arange(grouping.width)[:, None]
             places.append((own + grouping.codes).astype(np.uint32))

@@ -49,7 +49,7 @@ def read_factor(design: MixedDesign, params: Params) -> Floats:
 def _deviations(grouping: Grouping, value: Any, where: str) -> Floats:
     """One standard deviation for each effect, or for each that the formula leaves free."""
     is_free = [(i, i) in grouping.covariance.entries for i in range(grouping.width)]
-    if (length := len(value) if isinstance(value, Sized) and getattr(value, "ndim", 1) else None) == grouping.width:
+    if (length := len(value) if isinstance(value, Sized) and getattr(value, "ndim", True) else None) == grouping.width:
         return numbers(value, where, (grouping.width,), least=0)
     shape = (sum(is_free),) if sum(is_free) > 1 or length is not None else ()
     return numbers(value, where, shape, least=0).reshape(-1)[np.cumsum(is_free) - 1]

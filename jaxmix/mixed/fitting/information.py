@@ -43,7 +43,7 @@ class Information(NamedTuple):
             taken = min(grouping.count / len(grouping.codes), 0.5) if design.source.sigma is None else 0.0
             groups[span] = nesting.free_groups(i) * (1 - taken)
             values = design.whitened_values(grouping)
-            sizes = np.bincount(grouping.codes, np.einsum("ij,ij->j", values, values)) / grouping.width
+            sizes: Floats = np.bincount(grouping.codes, np.einsum("ij,ij->j", values, values)) / grouping.width
             noise[span] = np.exp(-np.log(sizes[sizes > 0]).mean())
             if grouping.relatedness and not grouping.relatedness.is_pedigree:
                 sizes = grouping.relatedness.spectrum[0]

@@ -35,7 +35,7 @@ class Tiling:
         self.width = roomy_width(nesting, len(design.names)) if roomy and not sparse else max(len(design.names), 1)
         self.groups: Any = self._by_group(nesting, plan) if plan.order.nested else self._row_by_row(nesting, plan)
         if design.has_related and not sparse:
-            roots = tuple(grouping.relatedness and grouping.relatedness.root for grouping in design.groupings)
+            roots = tuple(grouping.relatedness.root if grouping.relatedness else None for grouping in design.groupings)
             self.groups = RelatedGroups(self.groups, roots)
 
     def _row_by_row(self, nesting: Nesting, plan: Plan) -> Any:

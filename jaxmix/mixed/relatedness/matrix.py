@@ -77,7 +77,7 @@ def _read(table: Any, where: str) -> Relationships:
     if len(frame) > MOST_IN_A_MATRIX:
         raise SizeLimitError(f"{where} has {len(frame):,} levels, past the limit of {MOST_IN_A_MATRIX:,}.")
     labels, values = _aligned(frame, where)
-    if not (unit := np.diagonal(values).mean()) > 0:
+    if not (unit := float(np.diagonal(values).mean())) > 0:
         raise DataError(f"{where} has no variance on its diagonal. Give covariances or relationships, not distances.")
     _make_symmetric(values, labels, unit, where)
     return RelationshipMatrix(labels, *_semi_definite(values, unit, where))

@@ -171,7 +171,7 @@ def _generations(labels: pd.Index, parents: Ints) -> Ints:
     for number in range(MOST_GENERATIONS):
         ready = is_placed[parents[:, waiting]].all(0)
         if not ready.any():
-            loop = " → ".join(f"'{label}'" for label in labels[_loop(parents, is_placed, waiting[0])][:12])
+            loop = " → ".join(f"'{label}'" for label in labels[_loop(parents, is_placed, int(waiting[0]))][:12])
             raise DataError(
                 f"The pedigree has a loop, in which an animal is its own ancestor: {loop}. Correct a parent."
             )

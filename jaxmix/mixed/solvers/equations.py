@@ -136,7 +136,7 @@ class Equations(Solver):
         """Turn independent normals, one for each effect, into a draw of the u. Levels without rows keep theirs."""
         draw = normals.copy()
         for grouping, position in zip(self._design.groupings, self.positions, strict=True):
-            if sampler := grouping.relatedness and grouping.relatedness.sampler:
+            if sampler := grouping.relatedness.sampler if grouping.relatedness else None:
                 own = sampler(random.standard_normal((sampler.normals, grouping.width)))
                 draw[position].reshape(grouping.width, -1)[:, : grouping.count] = own.T
         return draw

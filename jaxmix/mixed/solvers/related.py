@@ -34,7 +34,7 @@ def may_lead(design: MixedDesign, grouping: Grouping) -> bool:
 
 def crossed_roots(design: MixedDesign, order: Order) -> Roots | None:
     crossed = [design.groupings[index] for index in order.crossed]
-    roots = Roots.of([(own.width, own.count, own.relatedness and own.relatedness.root) for own in crossed])
+    roots = Roots.of([(own.width, own.count, own.relatedness.root if own.relatedness else None) for own in crossed])
     return roots if roots.blocks else None
 
 
