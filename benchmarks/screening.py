@@ -1,18 +1,20 @@
 """The two-stage analysis beside process-improve's `analyze_omars`, in batches, singly and in a fresh process."""
 
+import inspect
 import sys
 import tempfile
 import time
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
-from process_improve.experiments.omars import analyze_omars
+from process_improve.experiments import omars
 
 import jaxmix as jm
 from benchmarks.timing import Ratio, best_time, fresh_process, print_ratios
 
 PEER = "process-improve"
-_ORDERS = 50
+MENDED = f"{PEER}, cutoff mended"
 FOUR_ACTIVE = {"A": 2, "B": 4, "C": -1, "D": 3, "A:B": -2, "A^2": -2, "C^2": 1}
 EIGHT_ACTIVE = dict.fromkeys("ABCDEFGH", 3) | {"A:B": 2, "C:D": -2, "E:F": 2, "A^2": 4, "G^2": -4}
 CASES = {
@@ -32,8 +34,19 @@ THEIRS = """from process_improve.experiments.omars import analyze_omars
 analyze_omars(data.drop(columns='Y'), data['Y'], quadratic_heredity='strong', interaction_heredity='strong')"""
 
 
+def mended_hat(matrix):
+    """The peer's projector, with a cutoff above rounding.
+
+    It inverts a singular X'X with NumPy's default cutoff, and so can take rounding for a further column. Its error is
+    then wrong and its search another job, so it is timed with this in place, and the table says so.
+    """
+    import numpy as np
+
+    return matrix @ np.linalg.pinv(matrix.T @ matrix, rcond=1e-10) @ matrix.T
+
+
 def peer(design, y):
-    return analyze_omars(design, y, quadratic_heredity="strong", interaction_heredity="strong")
+    return omars.analyze_omars(design, y, quadratic_heredity="strong", interaction_heredity="strong")
 
 
 def check_agreement(fit, theirs) -> None:
@@ -58,28 +71,26 @@ def least_squares_error(design, y) -> float:
     return float(np.sqrt(((y - matrix @ coef) ** 2).sum() / (len(y) - rank)))
 
 
-def design_for_both(factors: int):
-    """The design in the first run order for which the peer is right. Ours must be right in every order tried.
-
-    The peer inverts a singular X'X with NumPy's default cutoff, so in some orders it takes rounding for a further
-    column. It then analyses other terms, and its time is not that of the same job.
-    """
-    for seed in range(_ORDERS):
-        design = jm.dsd(factors, fake=2, seed=seed)
-        y = np.random.default_rng(seed).normal(size=len(design))
-        right, theirs = least_squares_error(design, y), peer(design, y).initial_rmse
-        assert np.isclose(jm.Screening(design).fit(y).error["sigma"], right, rtol=1e-9)
-        if np.isclose(theirs, right, rtol=0, atol=1e-6):
-            return design
-        print(
-            f"{factors} factors, run order {seed}: {PEER} gives an error sd of {theirs}, not {right:.6f}.",
-            file=sys.stderr,
-        )
-    raise RuntimeError(f"{PEER} gets the error of {factors} factors wrong in each of {_ORDERS} run orders.")
+def peer_is_wrong(design) -> bool:
+    """Whether the peer misses the error that least squares gives. Ours must not."""
+    y = np.random.default_rng(0).normal(size=len(design))
+    right, theirs = least_squares_error(design, y), peer(design, y).initial_rmse
+    assert np.isclose(jm.Screening(design).fit(y).error["sigma"], right, rtol=1e-9)
+    if wrong := not np.isclose(theirs, right, rtol=0, atol=1e-6):
+        print(f"{design.shape[1]} factors: {PEER} gives an error sd of {theirs}, not {right:.6f}.", file=sys.stderr)
+    return wrong
 
 
 def warm(name: str, factors: int, coef: dict[str, float], sigma: float, datasets: int) -> list[Ratio]:
-    design = design_for_both(factors)
+    design = jm.dsd(factors, fake=2)
+    if not peer_is_wrong(design):
+        return beside(PEER, name, design, coef, sigma, datasets)
+    with patch.object(omars, "_hat", mended_hat):
+        assert not peer_is_wrong(design)
+        return beside(MENDED, name, design, coef, sigma, datasets)
+
+
+def beside(peer_name: str, name: str, design, coef: dict[str, float], sigma: float, datasets: int) -> list[Ratio]:
     model = jm.Screening(design)
     responses = model.simulate({"coef": coef, "sigma": sigma}, datasets, seed=1)
     sample = responses[:10]
@@ -92,22 +103,30 @@ def warm(name: str, factors: int, coef: dict[str, float], sigma: float, datasets
     frames = [design.assign(Y=y) for y in sample]
     batch = best_time(lambda: model.fit_many(responses), repeats=2) / datasets
     single = best_time(lambda: [jm.screen(frame, "Y", list(design)) for frame in frames], repeats=3) / len(sample)
-    return [Ratio(f"{name}, in a batch", batch, PEER, theirs, 20), Ratio(f"{name}, one", single, PEER, theirs, 2)]
+    return [
+        Ratio(f"{name}, in a batch", batch, peer_name, theirs, 20),
+        Ratio(f"{name}, one", single, peer_name, theirs, 2),
+    ]
 
 
 def first_call() -> list[Ratio]:
-    design = design_for_both(20)
+    design, name, peer_code = jm.dsd(20, fake=2), PEER, THEIRS
+    if peer_is_wrong(design):
+        mend = "from process_improve.experiments import omars; omars._hat = mended_hat"
+        name, peer_code = MENDED, "\n".join([inspect.getsource(mended_hat), mend, THEIRS])
     y = jm.Screening(design).simulate({"coef": EIGHT_ACTIVE, "sigma": 0.5}, seed=1)[0]
     with tempfile.TemporaryDirectory() as folder:
         path = str(Path(folder) / "runs.csv")
         design.assign(Y=y).to_csv(path, index=False)
-        ours, theirs = (fresh_process([sys.executable, "-c", FIRST_CALL.format(code), path]) for code in (OURS, THEIRS))
+        ours, theirs = (
+            fresh_process([sys.executable, "-c", FIRST_CALL.format(code), path]) for code in (OURS, peer_code)
+        )
         cold, cached = (fresh_process([sys.executable, "-m", "jaxmix", "screen", path], folder) for _ in range(2))
     work = "20 factors, 8 active"
     return [
-        Ratio(f"{work}, fresh process", ours.seconds, PEER, theirs.seconds),
-        Ratio(f"{work}, command with an empty cache", cold.seconds, PEER, theirs.seconds),
-        Ratio(f"{work}, command with a warm cache", cached.seconds, PEER, theirs.seconds),
+        Ratio(f"{work}, fresh process", ours.seconds, name, theirs.seconds),
+        Ratio(f"{work}, command with an empty cache", cold.seconds, name, theirs.seconds),
+        Ratio(f"{work}, command with a warm cache", cached.seconds, name, theirs.seconds),
     ]
 
 
