@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 from scipy import sparse
 
-from jaxmix.mixed.elimination.cholesky import tree
+from jaxmix.mixed.elimination.cholesky import ordering, tree
+from jaxmix.mixed.elimination.cholesky.layout import Analysis
 from jaxmix.mixed.elimination.cholesky.ordering import inseparable_nodes
 from jaxmix.mixed.elimination.pattern import Pattern, Term
 
@@ -69,3 +70,14 @@ def test_a_graph_in_which_all_is_near_is_told_from_a_grid_and_from_one_with_hubs
     assert dense_part(rng.integers(size, size=len(nodes))) > 2000
     assert dense_part(nodes + np.tile([1, 2, 99, 100, 101, 200], size)) == 0
     assert dense_part(rng.integers(300, size=len(nodes))) == 0
+
+
+def test_near_the_limit_few_nodes_are_ordered_and_the_factor_is_hardly_larger(monkeypatch):
+    size, ordered, spilu = 2000, [], ordering.spilu
+    monkeypatch.setattr(ordering, "spilu", lambda own, *rest: ordered.append(own.shape[0]) or spilu(own, *rest))
+    ends = np.random.default_rng(0).integers(size, size=(2, 12 * size))
+    edges = sparse.coo_array((np.ones(12 * size), tuple(ends)), (size, size))
+    graph, widths = (edges + edges.T + sparse.eye_array(size)).tocsr() > 0, np.ones(size, np.int32)
+    memory = Analysis(graph, widths, 1e12).memory
+    assert Analysis(graph, widths, 1.3 * memory).memory == pytest.approx(memory, rel=0.25)
+    assert ordered[1] < 0.6 * ordered[0]

@@ -26,13 +26,15 @@ _BYTES_PER_ENTRY = 20
 _BYTES_PER_FRONT_ENTRY = 16
 # The fronts that lead up to a dense one add about half as much again.
 _BYTES_PER_DENSE_ENTRY = 54
+_NEAR_LIMIT = 0.75
 
 
 class Analysis:
     """The order of a graph whose nodes have `widths` unknowns, and what its factor would take.
 
     `flops` are those of a factorization with its selected inverse. A graph that would clearly take more than
-    `most_bytes` is not ordered, and has only an estimate of its `memory`.
+    `most_bytes` is not ordered, and has only an estimate of its `memory`. Near that limit, the nodes that would stay
+    joined are left out of the ordering, which takes a tenth of the time and adds up to a fifth to the factor.
     """
 
     def __init__(self, graph: sparse.csr_array, widths: Ints, most_bytes: float) -> None:
@@ -40,9 +42,11 @@ class Analysis:
         self.fronts, dense = Fronts._make(np.zeros(0, int) for _ in Fronts._fields), 0.0
         if len(self.left):
             width = widths[self.left].mean()
-            dense = width * inseparable_nodes(self.graph, np.sqrt(most_bytes / _BYTES_PER_DENSE_ENTRY) / width)
-            if not dense:
-                self.fronts = find_fronts(self.graph, minimum_degree(self.graph), widths[self.left])
+            most = np.sqrt(most_bytes / _BYTES_PER_DENSE_ENTRY) / width
+            if (joined := inseparable_nodes(self.graph, _NEAR_LIMIT * most)) > most:
+                dense = width * joined
+            else:
+                self.fronts = find_fronts(self.graph, minimum_degree(self.graph, int(joined)), widths[self.left])
         p, r = self.fronts.pivots, self.fronts.below
         stacked = [(own.neighbours @ widths + widths[own.nodes]).astype(float) for own in self.rounds]
         pairs = sum(float(rows @ (rows + 1)) / 2 for rows in stacked)

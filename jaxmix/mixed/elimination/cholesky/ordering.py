@@ -52,13 +52,15 @@ def peel(graph: sparse.csr_array, widths: Ints) -> tuple[list[Round], Ints, spar
     return rounds, left, graph
 
 
-def minimum_degree(graph: sparse.csr_array) -> Ints:
+def minimum_degree(graph: sparse.csr_array, last: int = 0) -> Ints:
     """The nodes in Liu's multiple minimum degree order. Nodes with very many neighbours would slow it, and go last.
 
+    So do at least the `last` with the most neighbours.
     SciPy offers the order only with a factorization, so it is given an incomplete one that drops every entry.
     """
     degree = np.diff(graph.indptr)
     is_dense = degree > _DENSE_ROW * np.sqrt(len(degree))
+    is_dense[np.argsort(-degree, kind="stable")[:last]] = True
     rest, dense = np.flatnonzero(~is_dense), np.flatnonzero(is_dense)
     if len(rest) > 1:
         half = sparse.tril(graph[rest][:, rest] if len(dense) else graph, format="coo")
