@@ -150,3 +150,12 @@ def test_a_crossing_that_fills_in_is_refused_with_the_memory_it_needs(fit_to):
     a, b, y = np.random.default_rng(0).integers([[50_000], [50_000], [2]], size=(3, 500_000))
     with pytest.raises(jm.SizeLimitError, match=r"Crossing 'a'.*\d GB of memory"):
         fit_to("y ~ (1 | a) + (1 | b)", {"y": y, "a": a, "b": b})
+
+
+@pytest.mark.parametrize("option", [{"log_sd": "~ year"}, {"residual": "ar1(year | pupil)"}])
+def test_a_large_crossing_with_modelled_residuals_is_refused_by_name(option):
+    pupil, year = np.divmod(np.arange(24_000), 4)
+    y = np.random.default_rng(0).normal(size=len(year))
+    data = {"y": y, "year": year, "pupil": pupil, "teacher": (pupil + year) // 2}
+    with pytest.raises(jm.SizeLimitError, match=r"residual= or log_sd=.* 3,002 of 'teacher', past the limit of 3,000"):
+        jm.lmer("y ~ year + (1 | pupil) + (1 | teacher)", data, **option)

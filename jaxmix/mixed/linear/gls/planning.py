@@ -14,6 +14,7 @@ from jaxmix.mixed.solvers.planning import MOST_BYTES
 from jaxmix.numerics.arrays import Ints
 
 MOST_WORK = 2e12
+MOST_OUTER_EFFECTS = 3000
 FEW_VISITS = 32
 
 _COST_OF_A_VALUE = 40
@@ -38,11 +39,19 @@ def choose_blocks(design: MixedDesign, visits: Visits, covariance: VisitCovarian
         inner, block = [*inner, index], _linked(block, groupings[index].codes)
         plans.append(_plan(design, visits, covariance, inner, block))
     best = min(plans, key=lambda plan: (8 * plan.values > MOST_BYTES, plan.work))
+    outer = [own for index, own in enumerate(groupings) if index not in best.inner]
+    if (effects := sum(own.size for own in outer)) > MOST_OUTER_EFFECTS:
+        raise SizeLimitError(
+            "Beside residual= or log_sd=, the random effects that link subjects form a dense block, however sparse "
+            f"the design. There are {effects:,} of {listed(own.name for own in outer)}, past the limit of "
+            f"{MOST_OUTER_EFFECTS:,}. Fit fewer levels, or leave out residual= and log_sd=. Known variances can be "
+            "given as weights= instead."
+        )
     if best.work <= MOST_WORK and 8 * best.values <= MOST_BYTES:
         return best
     cause = f"Up to {np.bincount(best.block).max():,} rows are correlated in a block"
-    if outer := [own for index, own in enumerate(groupings) if index not in best.inner]:
-        cause += f", and {sum(own.size for own in outer):,} effects of {listed(own.name for own in outer)} link those"
+    if outer:
+        cause += f", and {effects:,} effects of {listed(own.name for own in outer)} link those"
     raise SizeLimitError(
         f"{cause}. A step would take {best.work:.0e} operations and {8 * best.values / 1e9:,.0f} GB, past the limits "
         f"of {MOST_WORK:.0e} and {MOST_BYTES / 1e9:.0f} GB. Fit fewer visits or levels, or leave out residual= and "
