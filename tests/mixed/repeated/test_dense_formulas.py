@@ -20,6 +20,7 @@ MODELS = [
     ("+ (1 | site) + (1 | rater)", {"residual": "ar1(visit | id)", "log_sd": "~ arm"}),
     ("+ (1 | id:half) + (1 | rater)", {"residual": "cs(visit | id)", "reml": False}),
     ("+ (t | id) + (1 | rater)", {"log_sd": "~ arm + x"}),
+    ("+ (1 | site) + (1 | id)", {"log_sd": "~ arm + x", "weights": "w"}),
 ]
 
 

@@ -8,7 +8,7 @@ import pytest
 from scipy import stats
 
 import jaxmix as jm
-from jaxmix.mixed.linear.gls import batch, pooling, reduction
+from jaxmix.mixed.linear.gls import batch, planning, pooling, reduction
 from tests.mixed.repeated import trials
 
 FRAME, COMPLETE = trials.trial(), trials.trial(lost=0.0)
@@ -206,9 +206,12 @@ def test_a_pilot_fit_serves_a_study_of_other_sizes():
     assert (abs(estimates["bias"]) < 5 * estimates["bias_mcse"]).all()
 
 
-def test_compiled_batches_equal_those_in_numpy(monkeypatch):
+@pytest.mark.parametrize(
+    ("random", "own"), [("", {"residual": "csh(visit | id)"}), ("+ (1 | site)", {"log_sd": "~ x"})]
+)
+def test_compiled_batches_equal_those_in_numpy(random, own, monkeypatch):
     frame = trials.trial(120, lost=0.0)
-    model = jm.LMM("y ~ base + arm * visit", frame, residual="csh(visit | id)")
+    model = jm.LMM(f"y ~ base + arm * visit {random}", frame, **own)
     responses = model.fit().simulate(30)
     responses[np.random.default_rng(0).random(responses.shape) < 0.1] = np.nan
     expected = model.fit_many(responses)
@@ -227,3 +230,26 @@ def test_visits_that_are_almost_copies_give_the_right_df_or_a_warning():
     np.testing.assert_allclose(fit.table()["df"], 39, rtol=2e-3)
     with pytest.warns(jm.ConvergenceWarning):
         jm.mmrm("y ~ visit + us(visit | id)", COMPLETE.assign(y=level + 3e-5 * noise))
+
+
+@pytest.mark.parametrize(
+    ("random", "reml"), [("(t | site)", False), ("(1 | site) + (1 | id)", True), ("(t | id) + (1 | rater)", True)]
+)
+def test_blocks_of_low_rank_give_what_dense_ones_do(random, reml, monkeypatch):
+    frame, found = trials.trial(60), []
+    for most in (1, 1000):
+        monkeypatch.setattr(planning, "_MOST_DENSE_ROWS", most)
+        fit = jm.lmer(f"y ~ base + x + {random}", frame, reml, "w", log_sd="~ x")
+        assert any(own.cell.ndim == 2 for own in fit.model.gls.estimator.layout.stacks) == (most == 1)
+        responses = np.where(np.random.default_rng(0).random((3, fit.nobs)) < 0.1, np.nan, fit.response)
+        many = fit.model.fit_many(responses, covariates={"x": frame["x"].to_numpy() * [[1], [2], [-1]]})
+        found.append([fit.loglik, fit.table("kenward_roger" if reml else None), many.loglik, many.se, many.df])
+    for low_rank, dense in zip(*found, strict=True):
+        np.testing.assert_allclose(low_rank, dense, rtol=1e-6, atol=1e-9)
+
+
+def test_log_sd_takes_groups_of_any_size():
+    rng, group = np.random.default_rng(0), np.arange(30_000) % 3
+    x = rng.normal(size=len(group))
+    frame = {"g": group, "x": x, "y": group + np.exp(0.3 * x) * rng.normal(size=len(x))}
+    assert jm.LMM("y ~ 1 + (1 | g)", frame, log_sd="~ x").fit().log_sd_coef["x"] == pytest.approx(0.3, abs=0.015)

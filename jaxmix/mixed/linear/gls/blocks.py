@@ -6,7 +6,7 @@ Rows are multiplied by the roots of their weights beforehand. A place without a 
 Arrays are NumPy's or JAX's. The first axis runs over the datasets, or has length one where they all share an array.
 """
 
-from functools import cached_property
+from abc import ABC, abstractmethod
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,7 +15,7 @@ from jaxmix.numerics.arrays import AnyArray, namespace
 from jaxmix.numerics.stacks import add_at, inverse_and_logdet, merged
 
 _MOST_VISITS_BY_CELL = 48
-_WORST_CONDITION = 1e12
+WORST_CONDITION = 1e12
 
 
 class Point(NamedTuple):
@@ -35,6 +35,7 @@ class Stack(NamedTuple):
     - `columns`, (datasets, blocks, T, depth, m), is A, of whose outer effects a block has those in `outer`.
     - `members` is (datasets, blocks), and `present` (datasets, blocks, T).
     - `cell`, (blocks or 1, T, T), finds Σ in a `Point`, and `entry`, (1, effects, effects), finds G.
+      Where the blocks are of `low_rank`, `cell` is only the diagonal, (1, T).
     - `z` is (datasets, blocks, T, effects), and `log_sd` is L, (datasets, blocks, T, columns).
     """
 
@@ -47,12 +48,57 @@ class Stack(NamedTuple):
     entry: AnyArray
     outer: AnyArray
 
+    @property
+    def is_low_rank(self) -> bool:
+        return self.cell.ndim == 2
+
     def take(self, lanes: Any) -> "Stack":
         return Stack._make((*(part if len(part) == 1 else part[lanes] for part in self[:5]), *self[5:]))
 
 
-class Inverted:
-    """A stack at a point. Derivatives are summed by cell where Σ has more parameters than visits and is all of B."""
+class Inverse(ABC):
+    """A stack at a point, with log det B. Matrices over A's columns are (datasets, blocks or 1, m, m)."""
+
+    stack: Stack
+    logdet: AnyArray
+
+    @abstractmethod
+    def products(self) -> AnyArray:
+        """A'WA."""
+
+    @abstractmethod
+    def derivatives(
+        self, tangents: Point, errors: AnyArray, traced: AnyArray, sign: AnyArray, exact: bool
+    ) -> tuple[AnyArray, ...]:
+        """tr(V_j slope); tr(V_j W V_k weight); the terms in λ of tr(V_jk slope); and the slope in Σ and in G.
+
+        With E = WA `errors` `errors`' A'W and F = WA `traced` A'W,
+
+            slope = W − E − F,    weight = sign (W − (1 + exact) F) + (1 − sign) E
+        """
+
+    @abstractmethod
+    def changes(self, tangents: Point) -> AnyArray:
+        """A'W V_j WA for each parameter."""
+
+    @abstractmethod
+    def second_changes(self, tangents: Point, mixing: AnyArray) -> AnyArray:
+        """Σ_r A'W V_r W V_r WA, where the V_r are `mixing`, (1, r, parameters), times the V_j."""
+
+    @property
+    def _has_outer(self) -> bool:
+        return self.stack.outer.shape[1] > 0
+
+    def _by_owner(self, columns: AnyArray) -> AnyArray:
+        """(..., blocks, T, depth, m) as matrices of m columns: one for each block that has its own, or one in all."""
+        return merged(columns, -3, -1) if self._has_outer else merged(columns, -4, -1)[..., None, :, :]
+
+    def _gram(self, left: AnyArray, right: AnyArray) -> AnyArray:
+        return self._by_owner(left).mT @ self._by_owner(right)
+
+
+class Dense(Inverse):
+    """Derivatives are summed by cell where Σ has more parameters than visits and is all of B."""
 
     def __init__(self, stack: Stack, point: Point) -> None:
         self.stack, self.xp, size = stack, namespace(point.residual), stack.present.shape[-1]
@@ -68,28 +114,31 @@ class Inverted:
             block = block + stack.z @ point.random[:, stack.entry] @ stack.z.mT
         inverse, logdet = inverse_and_logdet(block)
         # Beside a pole of the likelihood, an inverse without digits can give any deviance at all.
-        logdet = self.xp.where((inverse * block).max((-2, -1)) < _WORST_CONDITION, logdet, np.nan)
+        logdet = self.xp.where((inverse * block).max((-2, -1)) < WORST_CONDITION, logdet, np.nan)
         self.inverse, self.logdet = inverse - absent, (stack.members * logdet).sum(1)
         self.counted = stack.members[..., None, None] * self.inverse
         self.weighted = self._times(self.inverse, stack.columns)
         self._tangents: AnyArray = None
 
     def products(self) -> AnyArray:
-        """A'WA."""
         return self._gram(self.stack.columns, self.weighted)
 
-    def spread(self, matrix: AnyArray) -> AnyArray:
-        """WA `matrix` A'W in each block, for a matrix of shape (datasets, blocks or 1, m, m)."""
+    def _spread(self, matrix: AnyArray) -> AnyArray:
+        """WA `matrix` A'W in each block."""
         half = (self._by_owner(self.weighted) @ matrix).reshape(self.weighted.shape)
         return merged(half, 3) @ merged(self.weighted, 3).mT
 
-    def outer_product(self, vector: AnyArray) -> AnyArray:
-        """`spread` for the matrix vv', given v of shape (datasets, blocks or 1, m, 1)."""
+    def _outer_product(self, vector: AnyArray) -> AnyArray:
+        """`_spread` for the matrix vv', given v of shape (datasets, blocks or 1, m, 1)."""
         image = (self._by_owner(self.weighted) @ vector).reshape(self.weighted.shape[:-1])
         return image * image.mT if image.shape[-1] == 1 else image @ image.mT
 
-    def derivatives(self, tangents: Point, slope: AnyArray, weight: AnyArray) -> tuple[AnyArray, ...]:
-        """tr(V_j slope); tr(V_j W V_k weight); the terms in λ of tr(V_jk slope); and the slope in Σ and in G."""
+    def derivatives(
+        self, tangents: Point, errors: AnyArray, traced: AnyArray, sign: AnyArray, exact: bool
+    ) -> tuple[AnyArray, ...]:
+        of_errors, of_traced, each = self._outer_product(errors), self._spread(traced), sign[..., None]
+        slope = self.counted - of_errors - of_traced
+        weight = each * (self.counted - (1 + exact) * of_traced) + (1 - each) * of_errors
         stack, xp, (lanes, _, size, _) = self.stack, self.xp, slope.shape
         in_cells, in_entries = add_at(slope * self.scales, stack.cell, self._sizes[0]), 0.0
         if self._is_by_cell(tangents):
@@ -111,7 +160,6 @@ class Inverted:
         return (merged(moves, 2) @ merged(slope, 1)[..., None])[..., 0], pairs, curvature, in_cells, in_entries
 
     def changes(self, tangents: Point) -> AnyArray:
-        """A'W V_j WA for each parameter."""
         if not self._is_by_cell(tangents):
             return self._gram(self.weighted[:, None], self._times(self._moves(tangents), self.weighted[:, None]))
         lanes, _, size, _, width = self.weighted.shape
@@ -121,7 +169,6 @@ class Inverted:
         return (moves @ by_cell.reshape(lanes, size**2, width**2)).reshape(lanes, -1, 1, width, width)
 
     def second_changes(self, tangents: Point, mixing: AnyArray) -> AnyArray:
-        """Σ_r A'W V_r W V_r WA, where the V_r are `mixing`, (1, r, parameters), times the V_j."""
         if self._is_by_cell(tangents):
             moves = (mixing @ tangents.residual)[0][:, self.stack.cell[0]]
             middle = np.tensordot(self.inverse, np.tensordot(moves, moves, (0, 0)), ((2, 3), (1, 2)))
@@ -148,17 +195,6 @@ class Inverted:
             parts = [own if len(own) == lanes else xp.repeat(own, lanes, 0) for own in parts]
             self._tangents = xp.concatenate(parts, 1) if parts[1:] else parts[0]
         return self._tangents
-
-    @cached_property
-    def _has_outer(self) -> bool:
-        return self.stack.outer.shape[1] > 0
-
-    def _by_owner(self, columns: AnyArray) -> AnyArray:
-        """(..., blocks, T, depth, m) as matrices of m columns: one for each block that has its own, or one in all."""
-        return merged(columns, -3, -1) if self._has_outer else merged(columns, -4, -1)[..., None, :, :]
-
-    def _gram(self, left: AnyArray, right: AnyArray) -> AnyArray:
-        return self._by_owner(left).mT @ self._by_owner(right)
 
     @staticmethod
     def _times(matrices: AnyArray, columns: AnyArray) -> AnyArray:

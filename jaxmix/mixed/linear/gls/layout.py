@@ -10,7 +10,7 @@ from jaxmix.mixed.covariance.correlations import Cells, VisitCovariance
 from jaxmix.mixed.design.matrices import Grouping, MixedDesign
 from jaxmix.mixed.design.visits import Visits
 from jaxmix.mixed.linear.gls.likelihood import Outer
-from jaxmix.mixed.linear.gls.planning import FEW_VISITS, choose_blocks
+from jaxmix.mixed.linear.gls.planning import FEW_VISITS, choose_blocks, most_dense_rows
 from jaxmix.numerics.arrays import Floats, Ints
 
 _SIZES_PER_DOUBLING = 3
@@ -52,14 +52,17 @@ class Layout:
         self._arms, count = int(visits.arm.max()) + 1, len(visits.labels)
         _, self.values, self._inner, block = choose_blocks(design, visits, covariance)
         self.outer_groupings = [index for index in range(len(design.groupings)) if index not in self._inner]
-        sizes = np.bincount(block)
+        sizes, self._most_dense = np.bincount(block), most_dense_rows(design, covariance)
         is_dense = count <= FEW_VISITS or np.mean(sizes**2.0) > count**2 / 2
         self.is_grid = is_dense and len(sizes) == visits.subject.max() + 1
         stacks = list(self._split(self._on_grid() if self.is_grid else rows_by_block(block, visits)))
         self.cells, cells = self._cells(stacks)
         self.stacks = [self._blocks(rows, cell) for rows, cell in zip(stacks, cells, strict=True)]
         self.outer = self._outer()
-        self.largest_matrix = max(int(sizes.max()), len(self.outer.entry) if self.outer else 0)
+        effects = max(len(own.entry[0]) for own in self.stacks)
+        self.largest_matrix = max(
+            min(sizes.max(), self._most_dense), effects, len(self.outer.entry) if self.outer else 0
+        )
 
     def _on_grid(self) -> list[Ints]:
         visits = self._visits
@@ -76,7 +79,7 @@ class Layout:
     def _cells(self, stacks: list[Ints]) -> tuple[Cells, list[Ints]]:
         """The cells of one arm, and where each pair of places finds its own. A stationary Σ has one for each gap."""
         visits, count = self._visits, len(self._visits.labels)
-        at = [np.arange(count)[None] if self.is_grid else visits.visit[rows] for rows in stacks]
+        at = [np.arange(count)[None] if self.is_grid else visits.visit[rows[:, : self._most_dense]] for rows in stacks]
         pairs = [(own[..., None], own[:, None]) for own in at]
         if self._covariance.is_stationary:
             gaps = [visits.gap(*pair) for pair in pairs]
@@ -88,7 +91,9 @@ class Layout:
             keys = [self._covariance.cell(*pair) for pair in pairs]
         size, found = len(cells.gap), []
         for rows, key in zip(stacks, keys, strict=True):
-            if self.is_grid:
+            if rows.shape[1] > self._most_dense:
+                found.append(0 * rows[:1])
+            elif self.is_grid:
                 found.append(key + size * visits.arm[rows[0].max()])
             else:
                 same = visits.subject[rows][..., None] == visits.subject[rows][:, None]

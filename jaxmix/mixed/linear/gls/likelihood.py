@@ -16,7 +16,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxmix.mixed.linear.gls.blocks import Inverted, Point, Stack
+from jaxmix.mixed.linear.gls.blocks import Dense, Inverse, Point, Stack
+from jaxmix.mixed.linear.gls.low_rank import LowRank
 from jaxmix.numerics.arrays import AnyArray, namespace
 from jaxmix.numerics.stacks import add_at, inverse_and_logdet, merged
 
@@ -63,7 +64,7 @@ class Solved:
         self.point, self.outer, self.reml, self.xp = point, outer, reml, namespace(point.residual)
         self.effects = 0 if outer is None else len(outer.entry)
         self.width = self.effects + stacks[0].columns.shape[-1] - stacks[0].outer.shape[1]
-        self.blocks = [Inverted(stack, point) for stack in stacks]
+        self.blocks = [(LowRank if stack.is_low_rank else Dense)(stack, point) for stack in stacks]
         self.products: AnyArray = sum(self._gathered(own, own.products()) for own in self.blocks)
         self._eliminate(sum(own.logdet for own in self.blocks))
 
@@ -96,17 +97,10 @@ class Solved:
         subjects that X takes. That is for models without outer effects.
         """
         sign = (1 - 2 * observed)[:, None, None]
-        parts, each = [], sign[..., None]
-        for own in self.blocks:
-            of_errors, of_traced = (
-                own.outer_product(self._local(own, self.errors)),
-                own.spread(self._local(own, self.traced)),
-            )
-            slope, weight = (
-                own.counted - of_errors - of_traced,
-                each * (own.counted - (1 + exact) * of_traced) + (1 - each) * of_errors,
-            )
-            parts.append(own.derivatives(tangents, slope, weight))
+        parts = [
+            own.derivatives(tangents, self._local(own, self.errors), self._local(own, self.traced), sign, exact)
+            for own in self.blocks
+        ]
         gradient, hessian, curvature, in_cells, in_entries = (sum(own) for own in zip(*parts, strict=True))
         found = Derivatives(gradient, hessian + observed[:, None, None] * curvature, Point(in_cells, in_entries, None))
         if not exact:
@@ -162,19 +156,19 @@ class Solved:
         total = total - (changes @ self.omega[:, None] @ changes).sum(1)
         return (self.to_coef.mT @ total @ self.to_coef)[0]
 
-    def _columns(self, own: Inverted) -> AnyArray:
+    def _columns(self, own: Inverse) -> AnyArray:
         """The places of each block's own columns among A's, (blocks, m)."""
         outer = own.stack.outer
         shared = np.broadcast_to(np.arange(self.effects, self.width), (len(outer), self.width - self.effects))
         return np.concatenate([outer, shared], 1)
 
-    def _gathered(self, own: Inverted, products: AnyArray) -> AnyArray:
+    def _gathered(self, own: Inverse, products: AnyArray) -> AnyArray:
         if self.outer is None:
             return products[..., 0, :, :]
         places = self._columns(own)[:, :, None] * self.width + self._columns(own)[:, None]
         return add_at(products, places, self.width**2).reshape(*products.shape[:-3], self.width, self.width)
 
-    def _local(self, own: Inverted, matrix: AnyArray) -> AnyArray:
+    def _local(self, own: Inverse, matrix: AnyArray) -> AnyArray:
         """Each block's part of a square matrix, or of a column, over A's columns."""
         if self.outer is None:
             return matrix[:, None]

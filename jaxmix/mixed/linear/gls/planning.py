@@ -7,7 +7,7 @@ from scipy import sparse
 
 from jaxmix.data.columns import combine, parents_of
 from jaxmix.errors import SizeLimitError, listed
-from jaxmix.mixed.covariance.correlations import VisitCovariance
+from jaxmix.mixed.covariance.correlations import Uncorrelated, VisitCovariance
 from jaxmix.mixed.design.matrices import MixedDesign
 from jaxmix.mixed.design.visits import Visits
 from jaxmix.mixed.solvers.planning import MOST_BYTES
@@ -18,6 +18,7 @@ MOST_OUTER_EFFECTS = 3000
 FEW_VISITS = 32
 
 _COST_OF_A_VALUE = 40
+_MOST_DENSE_ROWS = 8
 
 
 class Plan(NamedTuple):
@@ -59,6 +60,12 @@ def choose_blocks(design: MixedDesign, visits: Visits, covariance: VisitCovarian
     )
 
 
+def most_dense_rows(design: MixedDesign, covariance: VisitCovariance) -> int:
+    """Larger blocks are of `low_rank`. Small ones gain nothing by that, and would lose digits as an sd nears zero."""
+    is_diagonal = isinstance(covariance.correlation, Uncorrelated) and design.log_sd is not None
+    return _MOST_DENSE_ROWS if is_diagonal else len(design.source.rows)
+
+
 def _plan(design: MixedDesign, visits: Visits, covariance: VisitCovariance, inner: list[int], block: Ints) -> Plan:
     sizes, count = np.bincount(block).astype(float), len(visits.labels)
     k = (visits.arm.max() + 1) * covariance.size + design.covariance_parameters
@@ -67,9 +74,14 @@ def _plan(design: MixedDesign, visits: Visits, covariance: VisitCovariance, inne
     dense = float(len(design.names) + 1 + sum(own.size for own in outer))
     is_by_cell = not design.groupings and design.log_sd is None and count < min(k, FEW_VISITS)
     moves, is_differenced = 1 if is_by_cell else k, covariance.size > 2 and not covariance.is_linear
-    values = (8 + 2 * moves) * (sizes @ sizes) + (4 + moves) * (sizes @ widths) + (6 + 3 * k) * dense**2
+    effects = sum(design.groupings[index].width * _met(block, design.groupings[index].codes) for index in inner)
+    # The side of the matrices that a block inverts, and the columns that each V_j multiplies.
+    is_low_rank = sizes > most_dense_rows(design, covariance)
+    ranks = np.where(is_low_rank, effects, sizes)
+    values = (8 + 2 * moves) * (ranks @ (sizes + ranks * is_low_rank))
+    values += (4 + moves + 2 * moves * is_low_rank) * sizes @ widths + (6 + 3 * k) * dense**2
     values += (k + 2) * (widths @ widths) * bool(outer) + 3.0 * (covariance.size * count) ** 2 * is_differenced
-    work = (2 + 2 * moves) * (sizes**3).sum() + moves * sizes @ (moves * sizes + widths * (sizes + widths))
+    work = (2 + 2 * moves) * (sizes @ ranks**2) + moves * sizes @ (moves * ranks + widths * (ranks + widths))
     return Plan(work + (4 + 3 * k) * dense**3 + _COST_OF_A_VALUE * values, values, inner, block)
 
 

@@ -38,7 +38,9 @@ class Reduced(NamedTuple):
         sums = counts = np.zeros((len(self.unit), cells))
         for stack in self.stacks:
             residuals, seen = stack.columns[..., -1], stack.present * stack.members[..., None]
-            if len(stack.cell) == 1:
+            if stack.is_low_rank:
+                products = residuals[..., 0] ** 2, seen
+            elif len(stack.cell) == 1:
                 flat = merged(residuals.swapaxes(1, 2), 2)
                 products = (flat @ flat.mT)[:, None], (seen.mT @ stack.present)[:, None]
             else:
