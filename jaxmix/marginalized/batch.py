@@ -27,6 +27,8 @@ class MREMBatch(RegressionBatch):
     per_dataset = (*BatchFit.per_dataset, "integration_error")
     per_term = (*BatchFit.per_term, "robust_se")
     per_parameter = (*BatchFit.per_parameter, "parameter_se", "parameter_robust_se")
+    grams: Floats
+    """Each dataset's X'X, where they differ in their rows or predictors."""
 
     def __init__(self, model: Any, estimates: Floats, vcov: Floats, totals: Floats, nobs: Ints, failure: Ints) -> None:
         self.model, parameters = model, model.parameters
@@ -48,6 +50,9 @@ class MREMBatch(RegressionBatch):
         )
         self.robust_se, self.parameter_se, self.parameter_robust_se = estimates[2, :, :count], se, robust_se
 
+    def _gram(self, some: slice) -> Floats:
+        return np.kron(np.eye(self.model.parameters.structure.axes), self.grams[some]).T
+
 
 def fit_batch(
     model: Any, values: NDArray[Any], covariates: Mapping[str, NDArray[Any]], observed: Bools | None
@@ -59,6 +64,7 @@ def fit_batch(
     vcov = np.full((total, count, count), np.nan)
     estimates, totals = np.full((3, total, parameters.count), np.nan), np.full((4, total), np.nan)
     varies, failure = bool(covariates) or observed is not None, np.zeros(total, int)
+    grams = np.full((total * varies, *[count // parameters.structure.axes] * 2), np.nan)
     observed = np.broadcast_to(True, values.shape) if observed is None else observed
     chunk = max(2, _VALUES_AT_ONCE // (parameters.size * max(len(panel), parameters.size)))
     for first in range(0, total, chunk):
@@ -85,6 +91,8 @@ def fit_batch(
                 continue
             columns = columns_for(covariates, now)
         fitted = fit_datasets(integrator, columns, codes[now - first])
+        if varies:
+            grams[now] = _gram_of_mean(parameters, columns, codes[now - first] >= 0)
         with np.errstate(all="ignore"):
             both = covariances(parameters, fitted)
             errors, vcov[now] = np.sqrt(np.diagonal(both, axis1=-2, axis2=-1)), both[0, :, :count, :count]
@@ -97,8 +105,16 @@ def fit_batch(
             is_separated = separates(parameters, x, codes[now[own] - first])
             failure[now[own]] = Failure.SEPARATED if is_separated else Failure.NOT_CONVERGED
     batch = MREMBatch(model, estimates, vcov, totals, observed.sum(axis=1), failure)
-    batch.shares_design = not varies
+    batch.shares_design, batch.grams = not varies, grams
     return batch
+
+
+def _gram_of_mean(parameters: Parameters, columns: Columns, used: Bools) -> Floats:
+    """X'X of the marginal regression at the `used` steps. Cut-points stand for the intercept, so they centre X."""
+    x = columns.by_slot["mean"] @ np.linalg.inv(parameters.terms.regressions["mean"].transform)
+    if parameters.structure.family == "ordinal":
+        x = (x - (used / used.sum(1, keepdims=True))[:, None] @ x)[..., 1:]
+    return (x * used[..., None]).mT @ x
 
 
 def unseen_directions(parameters: Parameters, columns: Columns, used: Bools) -> Floats:

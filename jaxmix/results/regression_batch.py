@@ -117,10 +117,7 @@ class RegressionBatch(BatchFit):
 
     def _gram(self, some: slice) -> Floats:
         """X'X of some datasets, on the columns of γ."""
-        raise ModelError(
-            "With interactions, a type II hypothesis depends on a dataset's own rows and predictors, which differ "
-            "in this batch. Use type=3, or fit the model without its interactions for the main effects."
-        )
+        raise NotImplementedError
 
     def t_tests(self, answer: Answer, level: float, alternative: Alternative | None = None) -> Wald:
         """The test and the interval of one contrast."""

@@ -181,10 +181,22 @@ def test_a_marginalized_fit_gives_risk_differences(trial, family):
     assert fit.emtrends("arm", var="time")["estimate"].iloc[-1] == pytest.approx(fit.coef.iloc[-1])
     assert "high - placebo" in repr(means)
     batch = fit.model.fit_many(fit.response[None])
-    np.testing.assert_allclose(batch.anova()["p"], fit.anova()["p"], rtol=0.01)
+    np.testing.assert_allclose(batch.anova()["p"], fit.anova()["p"], rtol=1e-4)
     np.testing.assert_allclose(
-        batch.contrast(fit.coef.index[-1])["se"], fit.contrast(fit.coef.index[-1])["se"], rtol=2e-3
+        batch.contrast(fit.coef.index[-1])["se"], fit.contrast(fit.coef.index[-1])["se"], rtol=1e-4
     )
+
+
+@pytest.mark.parametrize("family", ["binary", "ordinal", "nominal"])
+def test_a_marginalized_batch_with_gaps_has_the_type_two_tests_of_its_single_fits(family):
+    rng = np.random.default_rng(4)
+    data = jm.layouts.longitudinal(subjects=45, times=4, between={"arm": ["placebo", "low", "high"]})
+    latent = rng.normal(size=45)[data["subject"].cat.codes] + rng.logistic(size=180) + 0.3 * data["time"]
+    y = pd.Series(np.digitize(latent, [0.5] if family == "binary" else [-0.3, 1.2]))
+    frame = pd.DataFrame({"whole": y, "gaps": y.mask((data["arm"] == "low") & (rng.random(180) < data["time"] / 4))})
+    batch = jm.MREM("y ~ arm * time", data, "subject", family=family).fit_each(frame)
+    tests = batch.anova(2).query("dataset == 'gaps'")
+    np.testing.assert_allclose(tests["f"] * tests["num_df"], batch["gaps"].anova(2)["statistic"], rtol=2e-4)
 
 
 @pytest.mark.parametrize(("count", "df"), [(2, 5.0), (4, 20.0), (12, np.inf)])
