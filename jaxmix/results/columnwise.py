@@ -12,7 +12,7 @@ from jaxmix.errors import DataError, ModelError, listed, silenced
 from jaxmix.formula.parser import parse_formula
 from jaxmix.formula.tokens import quote
 from jaxmix.inference.adjustments import NAMES, adjusted, read_adjustment
-from jaxmix.numerics.arrays import Floats
+from jaxmix.numerics.arrays import Floats, Ints
 from jaxmix.numerics.random import generator
 from jaxmix.results.batch import REASONS, Failure
 from jaxmix.results.noted import NotedTable
@@ -30,7 +30,7 @@ def fit_each(model: Any, responses: Data) -> Any:
             "the frame, and write the formula as 'y ~ ...'."
         )
     model = model.without_response()
-    frame = _wide(responses, model.rows, "responses")
+    frame = _wide(responses, model, "responses")
     values = _numbers(frame, model.rows, model.takes_labels)
     batch = model.fit_many(values)
     batch.name_datasets(frame.columns, partial(_fit_one, model, values))
@@ -48,7 +48,15 @@ def _fit_one(model: Any, values: NDArray[Any], index: int, name: Any) -> Any:
 
 def scan(model: Any, predictors: Data, y: ArrayLike | None, adjust: str | None, level: float) -> pd.DataFrame:
     """See `RegressionModel.scan`."""
-    frame, method = _wide(predictors, model.rows, "predictors"), read_adjustment(adjust)
+    model = model if y is None else model.without_response()
+    frame, method, rows = _wide(predictors, model, "predictors"), read_adjustment(adjust), model.rows
+    present: Ints | slice = slice(None)
+    if y is not None:
+        if isinstance(y, pd.Series):
+            _wide(y, model, "values of y")
+        y = rows.align(y, "y", dtype=None)
+        present = np.flatnonzero(~pd.isna(y).reshape(len(y), -1).any(axis=1))
+        model, y = model.rebuilt(rows=present) if len(present) < len(y) else model, y[present]
     response, fixed = (model.response if y is None else model.fit(y).response), model.fixed_effects
     ones = fixed.whiten(np.ones((model.nobs, 1)))
     has_constant = np.allclose(fixed.basis.q @ (fixed.basis.q.T @ ones), ones, rtol=0, atol=1e-9 * ones.max())
@@ -57,7 +65,7 @@ def scan(model: Any, predictors: Data, y: ArrayLike | None, adjust: str | None, 
         larger = model.rebuilt(f". ~ . + {quote(_PREDICTOR)}", columns=stand_in)
     step, parts = max(1, _VALUES_AT_ONCE // model.nobs), []
     for first in range(0, frame.shape[1], step):
-        values, unit = _standardized(_numbers(frame.iloc[:, first : first + step], model.rows), has_constant)
+        values, unit = _standardized(_numbers(frame.iloc[:, first : first + step], rows)[:, present], has_constant)
         batch = larger.fit_many(np.broadcast_to(response, values.shape), covariates={_PREDICTOR: values})
         parts.append(_tests_of_predictor(batch, unit, level))
     table = NotedTable(pd.concat(parts).set_axis(frame.columns.rename("predictor")))
@@ -98,9 +106,10 @@ def _tests_of_predictor(batch: Any, unit: Floats, level: float) -> pd.DataFrame:
     return table.drop(columns=["dataset", "p_adjusted"]).assign(nobs=batch.nobs, singular=batch.singular, reason=reason)
 
 
-def _wide(data: Data, rows: Rows, what: str) -> pd.DataFrame:
+def _wide(data: Data, model: Any, what: str) -> pd.DataFrame:
     """Check that a frame has the data's rows in their order, and columns of different names."""
     frame = pd.DataFrame(data) if isinstance(data, np.ndarray | pd.Series) else as_frame(data)
+    rows = model.rows
     if not frame.shape[1] or len(frame) not in (len(rows), rows.total):
         turn = " Transpose it." * (frame.shape[1] in (len(rows), rows.total))
         raise DataError(
@@ -117,7 +126,28 @@ def _wide(data: Data, rows: Rows, what: str) -> pd.DataFrame:
             f"The {what} have the data's row labels in another order. Match them by label with .loc[data.index], or "
             "by position with .set_axis(data.index)."
         )
+    if not own.equals(index) and not isinstance(frame.index, pd.RangeIndex):
+        _check_sample_names(own, frame.index, model, what)
     return frame
+
+
+def _check_sample_names(own: pd.Index, labels: pd.Index, model: Any, what: str) -> None:
+    """A wide frame is often labelled by what is a column in the data. `own` are its `labels` in the rows in use."""
+    origin = model.origin.narrowed(model.rows.kept)
+    if origin.data is None or not labels.is_unique:
+        return
+    shuffled = []
+    for name, column in as_frame(origin.data).select_dtypes(exclude="floating").items():
+        names = pd.Index(column.array[origin.places])
+        if names.is_unique and names.isin(labels).all():
+            if names.tolist() == own.tolist():
+                return
+            shuffled.append(name)
+    if shuffled:
+        raise DataError(
+            f"The {what} are labelled by the data's column '{shuffled[0]}', but stand in another order. Match them by "
+            f"label with .loc[data[{shuffled[0]!r}]], or by position with .set_axis(data.index)."
+        )
 
 
 def _numbers(frame: pd.DataFrame, rows: Rows, labels: bool = False) -> NDArray[Any]:

@@ -104,7 +104,8 @@ class RegressionFit(Fit):
     def update(self, formula: str | None = None, **arguments: Any) -> Self:
         """Fit again with another formula, in which a dot stands for what it had, or with other arguments.
 
-        Without `data`, the fit keeps its own rows, less those that lack a value in a new column.
+        Without `data`, the fit keeps its own rows, less those that lack a value in a new column. Another response
+        starts from all the rows again.
         """
         model = self.model.rebuilt(formula, **arguments)
         responses = {str(parse(own.formula_text).parts[0]) for own in (self.model, model)}

@@ -9,10 +9,10 @@ from typing import Any, ClassVar, Self
 import pandas as pd
 from numpy.typing import ArrayLike
 
-from jaxmix.data.frames import Data, as_frame, select
+from jaxmix.data.frames import Data, as_frame
 from jaxmix.errors import DataError, check_choice
 from jaxmix.formula.functions import operands
-from jaxmix.formula.parser import Expression
+from jaxmix.formula.parser import Expression, parse_formula
 from jaxmix.formula.rewriting import updated
 from jaxmix.formula.syntax import Node, parse
 from jaxmix.inference.anova import TermHypotheses, term_hypotheses
@@ -20,6 +20,7 @@ from jaxmix.inference.fixed_effects import FixedEffects
 from jaxmix.numerics.arrays import Floats, Ints
 from jaxmix.results import columnwise
 from jaxmix.results.model import Model
+from jaxmix.results.origin import Origin, snapshot
 from jaxmix.results.regression_batch import RegressionBatch
 
 _BY_ROW = ("weights", "offset")
@@ -40,7 +41,7 @@ class RegressionModel(Model):
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         model, arguments = super().__new__(cls), dict(zip(cls.__signature__.parameters, args, strict=False)) | kwargs
-        model.__dict__["_arguments"] = {name: _snapshot(value) for name, value in arguments.items()}
+        model.__dict__["_arguments"] = snapshot(arguments)
         return model
 
     def __init_subclass__(cls) -> None:
@@ -50,7 +51,14 @@ class RegressionModel(Model):
         cls.__signature__ = own.replace(parameters=list(own.parameters.values())[1:])
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_arguments": self._on_own_rows(slice(None)) | {"data": None}}
+        arguments = self._on_own_rows(slice(None)) | {"data": None}
+        return super().__getstate__() | {"_arguments": arguments, "origin": self.origin._replace(data=None, arrays={})}
+
+    @cached_property
+    def origin(self) -> Origin:
+        """That of a model which was built directly. `rebuilt` hands it on."""
+        arrays = {name: self._arguments[name] for name in _arrays_in(self._arguments)}
+        return Origin(self._arguments["data"], arrays, self.rows.total)
 
     @property
     def formula_text(self) -> str:
@@ -62,8 +70,8 @@ class RegressionModel(Model):
 
     def _on_own_rows(self, rows: Ints | slice) -> dict[str, Any]:
         """The arguments, with those that are arrays cut to some of the rows in use."""
-        arrays = [name for name in _BY_ROW if not isinstance(self._arguments.get(name), str | None)]
-        return self._arguments | {name: self.rows.frame[f"({name})"].to_numpy()[rows] for name in arrays}
+        frame, arrays = self.rows.frame, _arrays_in(self._arguments)
+        return self._arguments | {name: frame[f"({name})"].to_numpy()[rows] for name in arrays}
 
     def rebuilt(
         self,
@@ -75,33 +83,34 @@ class RegressionModel(Model):
     ) -> Self:
         """This model with a `change` of formula and other arguments, on some of its `rows` and with more `columns`.
 
-        Any other new column is taken from the data that the model was given. With `data`, those are not used.
+        Any other new column is taken from the `origin`, and so are all the rows for another response. With `data`,
+        the new model has an origin of its own.
         """
         formula = arguments.pop("formula", None) or (
             updated(self.formula_text, change) if change else self.formula_text
         )
-        before, named = _columns_in(self.formula_text), _columns_in(formula)
-        own = self._arguments if "data" in arguments else self._on_own_rows(rows)
+        before, named, own = _columns_in(self.formula_text), _columns_in(formula), self._arguments
+        responses = [set(parse_formula(text).response_columns) for text in (self.formula_text, formula)]
+        origin, kept = self.origin.narrowed(self.rows.kept[rows]), dict[str, Any]()
         for name in (name for name in _BY_COLUMN if isinstance(own.get(name), Mapping)):
-            own = own | {name: {key: v for key, v in own[name].items() if key in named or key not in before} or None}
-        if "data" not in arguments:
-            texts = [value for value in arguments.values() if isinstance(value, str)]
-            perhaps = [name for text in texts for name in (_columns_in(text) if set(text) & set("~|") else [text])]
-            needed = [name for name in named if name not in before]
-            frame = self._with_columns(self.rows.frame.assign(**columns), needed, [*named, *perhaps])
-            arguments["data"] = self._data_for(frame.iloc[rows], rows)
-        return type(self)(**own | arguments | {"formula": formula})
-
-    def _with_columns(self, frame: pd.DataFrame, needed: list[str], wanted: list[str]) -> pd.DataFrame:
-        """Add from the model's data the `needed` columns, and those of the `wanted` ones that they have."""
-        needed, wanted = ([name for name in names if name not in frame] for names in (needed, wanted))
-        if self._arguments["data"] is None and needed:
-            raise DataError(f"This model was saved without the column '{needed[0]}'. Give data= again.")
-        if self._arguments["data"] is None or not wanted:
-            return frame
-        whole = as_frame(self._arguments["data"])
-        added = select(whole, [name for name in wanted if name in needed or name in whole])
-        return frame.assign(**{name: column.array[self.rows.kept] for name, column in added.items()})
+            kept[name] = {key: value for key, value in own[name].items() if key in named or key not in before} or None
+        for name in [] if "data" in arguments else _arrays_in(arguments):
+            origin, arguments[name] = origin.with_array(name, arguments[name])
+        starts_again = responses[0] - responses[1] and not columns and isinstance(rows, slice)
+        if starts_again and "data" not in arguments and origin.data is not None:
+            arguments |= {"data": origin.data} | {name: origin.arrays[name] for name in _arrays_in(own | arguments)}
+        if "data" in arguments:
+            whole = {name: origin.arrays.get(name, own[name]) for name in _arrays_in(own)}
+            return type(self)(**own | whole | kept | arguments | {"formula": formula})
+        texts = [value for value in arguments.values() if isinstance(value, str)]
+        perhaps = [name for text in texts for name in (_columns_in(text) if set(text) & set("~|") else [text])]
+        frame = self.rows.frame.assign(**columns).iloc[rows]
+        needed = [name for name in named if name not in before and name not in frame]
+        frame = frame.assign(**origin.columns(needed, [name for name in [*named, *perhaps] if name not in frame]))
+        data = self._data_for(frame, rows)
+        model = type(self)(**self._on_own_rows(rows) | kept | arguments | {"formula": formula, "data": data})
+        model.__dict__["origin"] = origin if len(data) == len(frame) else self.origin
+        return model
 
     def _data_for(self, frame: pd.DataFrame, rows: Ints | slice) -> pd.DataFrame:
         """The data of a model that is to use `frame`, which holds some of this one's `rows`."""
@@ -109,12 +118,12 @@ class RegressionModel(Model):
 
     def without_response(self) -> Self:
         """This model with the rows that it dropped only for lack of a response."""
-        name = _columns_in(self.formula_text)[0]
-        if name not in self.rows.incomplete_columns:
+        name, origin = _columns_in(self.formula_text)[0], self.origin
+        if name not in self.rows.incomplete_columns and (origin.data is None or origin.total == self.rows.total):
             return self
-        if self._arguments["data"] is None:
+        if origin.data is None:
             raise DataError(f"This model was saved without the rows that lack '{name}'. Build it again.")
-        return self.rebuilt(data=as_frame(self._arguments["data"]).drop(columns=name))
+        return self.rebuilt(data=as_frame(origin.data).drop(columns=name, errors="ignore"))
 
     def fit_each(self, responses: Data) -> RegressionBatch:
         """Fit each column of a frame that has the data's rows. A missing value takes that row from that fit alone.
@@ -155,11 +164,9 @@ class RegressionModel(Model):
         return self._hypotheses[third]
 
 
-def _snapshot(value: Any) -> Any:
-    """pandas copies a frame's values only once the caller changes them."""
-    if isinstance(value, pd.DataFrame):
-        return value.copy(deep=False)
-    return dict(value) if isinstance(value, dict) else value
+def _arrays_in(arguments: Mapping[str, Any]) -> list[str]:
+    """The arguments that are given as an array with an entry for each row, and not as a column's name."""
+    return [name for name in _BY_ROW if not isinstance(arguments.get(name), str | None)]
 
 
 def _columns_in(formula: str) -> list[str]:

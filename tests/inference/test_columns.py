@@ -108,6 +108,56 @@ def test_an_update_is_the_fit_of_the_new_formula_to_the_same_rows(data, genes):
         fit.update("~ . - arms")
 
 
+def test_updates_of_updates_reach_all_the_data(data, genes):
+    given = data.assign(x=genes["TP53"], z=genes["MYC"], y=data["y"].mask(genes["age"].isna()))
+    weights, formula = np.linspace(1, 2, 64), "y ~ arm + (1 | subject)"
+    second = jm.lmer(formula, given).update("~ . + x", weights=weights)
+    direct = jm.lmer(f"{formula} + x + age", given, weights=weights)
+    assert second.update("~ . + age").loglik == pytest.approx(direct.loglik)
+    assert second.update("~ . + age", data=given).loglik == pytest.approx(direct.loglik)
+    # Another response does not lose the rows in which the first was missing.
+    other = jm.lmer("z ~ arm + x + (1 | subject)", given, weights=weights)
+    assert second.update("z ~ .").loglik == pytest.approx(other.loglik)
+    assert second.model.fit_each(genes[["MYC"]]).loglik[0] == pytest.approx(other.loglik)
+    gene = jm.LMM(formula, data).fit_each(genes)["MYC"].update("~ . + age")
+    assert gene.loglik == pytest.approx(jm.lmer("z ~ arm + age + (1 | subject)", given).loglik)
+    with pytest.raises(jm.DataError, match="added after the model was built"):
+        second.update("~ . + later")
+
+
+@pytest.mark.parametrize("library", ["dict", "polars"])
+def test_later_changes_to_the_data_do_not_reach_an_update(data, library):
+    given, weights = {name: np.array(data[name].tolist()) for name in data}, np.linspace(1, 2, 64)
+    given = given if library == "dict" else pytest.importorskip("polars").DataFrame(given)
+    fit, expected = (jm.lmer(FORMULA + more, given, weights=weights) for more in ["", " + age"])
+    weights[0] = 9.0
+    if library == "dict":
+        given["age"][0] = 500.0
+    else:
+        given[0, "age"] = 500.0
+    assert fit.update("~ . + age").loglik == pytest.approx(expected.loglik)
+    assert fit.update("~ . + age", data=data).loglik == pytest.approx(expected.loglik)
+
+
+def test_a_frame_labelled_by_sample_must_have_the_samples_order(data, genes):
+    samples = [f"s{row}" for row in range(64)]
+    model, named = jm.LMM(FORMULA, data.assign(sample=samples)), genes.set_axis(samples)
+    np.testing.assert_array_equal(model.fit_each(named).coef, model.fit_each(genes).coef)
+    for method in (model.fit_each, model.scan):
+        with pytest.raises(jm.DataError, match="labelled by the data's column 'sample'"):
+            method(named.sort_index())
+
+
+def test_a_scan_of_another_response_has_that_response_s_rows(data, genes):
+    formula = "y ~ arm + age + (1 | subject)"
+    model = jm.LMM(formula, data.assign(y=genes["age"]))
+    own = jm.lmer(f"{formula} + x", data.assign(y=genes["MYC"], x=genes["TP53"])).table().loc["x"]
+    table = model.scan(genes[["TP53"]], y=genes["MYC"])
+    np.testing.assert_allclose(table.loc["TP53", own.index].astype(float), own, rtol=1e-3)
+    with pytest.raises(jm.DataError, match="another order"):
+        model.scan(genes[["TP53"]], y=genes["MYC"][::-1])
+
+
 def test_drop1_has_the_likelihood_ratio_of_each_outermost_term(data, genes):
     fit = jm.lmer("y ~ arm * visit + x + (1 | subject)", data.assign(x=genes["TP53"]))
     table, test = fit.drop1(), jm.lrt(jm.lmer(FORMULA, data[genes["TP53"].notna()]), fit)

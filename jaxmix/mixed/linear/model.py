@@ -139,7 +139,7 @@ class LMM(MixedModel):
 
     def rebuilt(self, change: str | None = None, **arguments: Any) -> Self:
         twin = super().rebuilt(change, **arguments)
-        if "data" not in arguments and self.visits and twin.visits:
+        if twin.origin.places is not None and self.visits and twin.visits:
             # The rows in use do not show a visit that every subject missed.
             twin.__dict__["visits"] = twin.visits.placed_among(self.visits)
             twin.__dict__.pop("residuals", None)
