@@ -22,7 +22,7 @@ from jaxmix.numerics.arrays import Floats, namespace
 MOST_COLUMNS = 5000
 MOST_CELLS = 500_000_000
 
-_Value = Floats | Basis | Coded
+type _Value = Floats | Basis | Coded
 Block = tuple[tuple[Node, bool], ...]
 """Factors whose columns are multiplied, each with whether it is coded in full and not by contrasts."""
 

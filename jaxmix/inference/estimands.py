@@ -1,7 +1,7 @@
 """What intervals can be asked for: the parameters by name, and functions of them."""
 
 import copy
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import permutations
 from typing import Any, NamedTuple, NoReturn, Self
 
@@ -101,7 +101,7 @@ class Estimands(dict[str, Floats]):
         """The targets by label. By default they are all the parameters, without the derived `icc`."""
         if parameters is None:
             return {name: name for name in self if name != "icc"}
-        if isinstance(parameters, str) or not np.iterable(parameters):
+        if isinstance(parameters, str) or not isinstance(parameters, Iterable):
             parameters = [parameters]
         targets: dict[str, Any] = (
             dict(parameters) if isinstance(parameters, Mapping) else {name: name for name in parameters}

@@ -81,7 +81,9 @@ def pair_table(means: Means, level: float) -> pd.DataFrame:
     tables, places, claim = [], [], Alternative()
     for cells in (cells for cells in means.families if len(cells) > 1):
         pairs = np.triu_indices(len(cells), 1)
-        found = family_table(means, cells, comparisons.differences(*pairs, len(cells)), claim, "tukey", level)
+        found = family_table(
+            means, cells, comparisons.differences(pairs[0], pairs[1], len(cells)), claim, "tukey", level
+        )
         alone = claim.test(found["estimate"], found["se"], found["df"], level)._asdict()
         together = {"p_tukey": found["p_adjusted"], "p_holm": adjusted(found["p"], "holm")}
         together |= {f"{end}_tukey": found[end] for end in ("lower", "upper")}

@@ -20,7 +20,7 @@ from jaxmix.results.noted import NotedTable
 
 _VALUES_AT_ONCE = 1 << 22
 
-Question = str | Floats
+type Question = str | Floats
 """A term's name, or rows of weights on the coefficients that are tested together."""
 
 Reduce = Callable[[slice, Covariances], Floats]

@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 
     from jaxmix.inference.bootstrap import Refits
 
-Cluster = str | ArrayLike | None
+type Cluster = str | ArrayLike | None
 
 
 class MixedFit(RegressionFit):

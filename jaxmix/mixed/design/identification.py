@@ -113,7 +113,8 @@ def _check_residual(design: MixedDesign, is_binary: bool) -> None:
             raise DataError(
                 f"No level of '{grouping.name}' has more {row}s than its {widest} correlated effects, so "
                 f"their covariance cannot be told from the {residual} variance. Remove a random slope."
-                + " For a covariance among visits, use jaxmix.mmrm, residual= or --residual." * (not is_binary)
+                + " For a covariance among visits, use jaxmix.mmrm, residual= or --residual."
+                * (not is_binary)
             )
 
 

@@ -77,7 +77,7 @@ def read_source(
     names = [name for name in parsed.response_columns if _has_column(frame, name)] + names
     for key, array in arrays.items():
         _check_order(key, array, frame.index)
-    rows = complete_rows(frame, names, arrays, to_fit=True)  # type: ignore[arg-type]
+    rows = complete_rows(frame, names, arrays, to_fit=True)
     zeros = 0
     if weights is not None:
         values = numeric(rows.frame[keys["weights"]])
@@ -90,7 +90,7 @@ def read_source(
         if zeros:
             positive = np.ones(rows.total, bool)
             positive[rows.kept[values == 0]] = False
-            rows = complete_rows(frame, names, arrays, keep=positive)  # type: ignore[arg-type]
+            rows = complete_rows(frame, names, arrays, keep=positive)
     columns = {role: numeric(rows.frame[key]) for role, key in keys.items()}
     offsets = [evaluate(term, rows.frame) for term in parsed.offsets] + ([] if offset is None else [columns["offset"]])
     total = np.sum(offsets, axis=0) if offsets else None

@@ -393,5 +393,5 @@ def _same_fixed(first: LMM, second: LMM) -> bool:
     overlap = one.basis.q.T @ other.basis.q
     volumes = [np.log(np.diagonal(d.basis.r) * d.residual.mean_variance**0.5).sum() for d in (one, other)]
     same_space = np.allclose(overlap.T @ overlap, np.eye(len(overlap)), rtol=0, atol=1e-10)
-    same_offset = np.array_equal(one.source.offset, other.source.offset)  # type: ignore[arg-type]
+    same_offset = np.array_equal(one.source.offset, other.source.offset)
     return same_space and same_offset and abs(volumes[0] - volumes[1]) < 1e-8

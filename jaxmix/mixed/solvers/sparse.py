@@ -79,7 +79,7 @@ class Evaluation:
         shift = vcov @ products[:-1, -1]
         self._contrast = contrast = np.concatenate([-shift, [1.0]])
         rss = sum_squares(residuals @ contrast[:, None])[0] + (modes @ contrast) @ (penalized @ contrast)
-        self.solution = Solution(*map(np.asarray, (rss, shift, vcov)))  # type: ignore[arg-type]
+        self.solution = Solution(*map(np.asarray, (rss, shift, vcov)))
         logdet = self._factor.logdet + dataset.reml * fixed_logdet
         self.deviance = logdet + dataset.df * (1 + np.log(2 * np.pi * rss / dataset.df))
         if dataset.known is not None:

@@ -87,7 +87,8 @@ class Layout:
             cells = Cells(np.zeros(len(distinct), int), np.zeros(len(distinct), int), distinct)
             keys = [np.searchsorted(distinct, gap) for gap in gaps]
         else:
-            cells = Cells(*np.triu_indices(count), visits.gap(*np.triu_indices(count)))
+            earlier, later = np.triu_indices(count)
+            cells = Cells(earlier, later, visits.gap(earlier, later))
             keys = [self._covariance.cell(*pair) for pair in pairs]
         size, found = len(cells.gap), []
         for rows, key in zip(stacks, keys, strict=True):

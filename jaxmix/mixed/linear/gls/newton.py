@@ -47,7 +47,8 @@ class Newton:
         lanes, size = safe.shape
         self._evaluate, self._reach = evaluate, reach
         self.phi, self._step, self.deviance = safe.copy(), bold - safe, np.full(lanes, np.inf)
-        self._fall, self._is_near, self._is_minimum = np.full(lanes, np.inf), *np.zeros((2, lanes), bool)
+        self._fall = np.full(lanes, np.inf)
+        self._is_near, self._is_minimum = np.zeros((2, lanes), bool)
         self._promised = np.zeros(lanes)
         self.errors, self.expected = np.full((2, lanes, size, size), np.nan)
         self.curvature = np.full((lanes, size), np.nan)
