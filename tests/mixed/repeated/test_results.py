@@ -253,3 +253,12 @@ def test_log_sd_takes_groups_of_any_size():
     x = rng.normal(size=len(group))
     frame = {"g": group, "x": x, "y": group + np.exp(0.3 * x) * rng.normal(size=len(x))}
     assert jm.LMM("y ~ 1 + (1 | g)", frame, log_sd="~ x").fit().log_sd_coef["x"] == pytest.approx(0.3, abs=0.015)
+
+
+def test_the_optimum_where_one_visit_has_almost_no_residual_variance_is_found():
+    rng, (subject, t) = np.random.default_rng(2), np.divmod(np.arange(160), 4)
+    sd = 1 + np.arange(4) / 5
+    y = rng.multivariate_normal(np.zeros(4), 0.5 ** abs(t[:4, None] - t[:4]) * np.outer(sd, sd) + 0.5, 40).ravel()
+    fit = jm.lmer("y ~ t + (1 | id)", {"id": subject, "t": t, "y": y}, residual="csh(t | id)")
+    # The best of 25 random starts of SciPy on the dense likelihood.
+    assert fit.converged and fit.loglik == pytest.approx(-255.65293, abs=1e-4)

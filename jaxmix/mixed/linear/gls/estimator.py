@@ -1,10 +1,12 @@
 """Datasets to estimates: reduce, search and read out. One fit and a batch run the same code."""
 
+from collections.abc import Iterator
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
+from jaxmix.data.columns import parents_of
 from jaxmix.mixed.design.nesting import Nesting
 from jaxmix.mixed.fitting.information import Information
 from jaxmix.mixed.linear.gls import likelihood
@@ -25,6 +27,10 @@ from jaxmix.results.batch import Failure
 # also scatter the residuals' parameters.
 _SHARES = (0.3, 0.02, 0.9, 0.5)
 _SCATTER = 0.8
+# A random effect of the subjects can stand in for nearly all the variance at any one visit, and each such visit makes
+# an optimum. The starts for those have this share and correlation, and this much less of that visit's log sd.
+_VANISHING = (0.6, 0.7, 2.0)
+_MOST_VANISHING = 12
 _WEAK = 0.25
 _MANY_GROUPS = 200
 _BETTER = 1e-6
@@ -63,6 +69,8 @@ class Estimator:
         self.layout = Layout(self.design, residuals.visits, residuals.covariance)
         self.parameters = residuals.parameters(held, self.layout.cells)
         self.cells = self.parameters.arms * len(self.layout.cells.gap) + 1
+        is_within = any(parents_of(own.codes, residuals.visits.subject) is not None for own in self.design.groupings)
+        self._may_vanish = is_within and residuals.covariance.sds > 1 and not self._is_linear
 
     def solve(self, reduced: Reduced, phi: Floats) -> tuple[Solved, Linearized]:
         linearized = self.parameters.linearize(phi, reduced.unit)
@@ -95,11 +103,10 @@ class Estimator:
         failure = np.where(self.lacks_variance(*moments).any((1, 2)), Failure.NO_RESIDUAL.value, Failure.NONE.value)
         reduced = reduced._replace(failure=np.where(reduced.failure, reduced.failure, failure))
         lanes = np.flatnonzero(reduced.failure == Failure.NONE.value)
-        best = self._search(reduced, moments, 0, lanes)
-        for attempt in range(1, len(_SHARES)) if len(self.parameters.free) or not self._is_linear else [1]:
-            if not len(doubtful := lanes[self._is_doubtful(best)[lanes]]):
-                break
-            other = self._search(reduced, moments, attempt, doubtful)
+        starts = self._starts(moments, reduced.unit)
+        best = self._search(reduced, *next(starts), lanes)
+        while len(doubtful := lanes[self._is_doubtful(best)[lanes]]) and (start := next(starts, None)):
+            other = self._search(reduced, *start, doubtful)
             gain = np.nan_to_num(other.loglik, nan=-np.inf) - np.nan_to_num(best.loglik, nan=-np.inf)
             wins = (other.failure == Failure.NONE.value) & (gain > np.where(best.failure, -_BETTER, _BETTER))
             best = _chosen(wins, other, best)
@@ -123,17 +130,29 @@ class Estimator:
         errors = found.errors[:, self.parameters.residual]
         is_weak = (np.vecdot(errors, errors) > _WEAK**2).any(1) & (errors.shape[1] > 1 and not self._is_linear)
         is_small = min((grouping.count for grouping in self.design.groupings), default=0) < _MANY_GROUPS
-        return is_weak | found.singular & is_small | (found.failure == Failure.NOT_CONVERGED.value)
+        return self._may_vanish | is_weak | found.singular & is_small | (found.failure == Failure.NOT_CONVERGED.value)
 
-    def _search(self, reduced: Reduced, moments: tuple[Floats, Floats], attempt: int, lanes: Ints) -> Estimates:
+    def _starts(self, moments: tuple[Floats, Floats], unit: Floats) -> Iterator[tuple[Floats, Floats]]:
+        """A safe and a bold φ for each search."""
+        parameters, covariance = self.parameters, self.parameters.covariance
+        yield parameters.start(*moments, unit, _SHARES[0])
+        for attempt in range(1, len(_SHARES)) if len(parameters.free) or not self._is_linear else [1]:
+            safe, own = parameters.start(*moments, unit, _SHARES[attempt])[0], parameters.residual
+            bold = safe.copy()
+            bold[:, own] += generator(attempt).normal(0, _SCATTER * (not self._is_linear), own.stop)
+            yield safe, bold
+        if self._may_vanish:
+            share, correlation, fall = _VANISHING
+            safe = parameters.start(*moments, unit, share, correlation)[0]
+            sds = np.flatnonzero(np.arange(parameters.residual.stop) % covariance.size < covariance.sds)
+            for place in sds[np.argsort(safe[:, sds])].T[:_MOST_VANISHING]:
+                yield safe, safe - fall * (np.arange(parameters.size) == place[:, None])
+
+    def _search(self, reduced: Reduced, safe: Floats, bold: Floats, lanes: Ints) -> Estimates:
         def evaluate(lanes: Ints, phi: Floats, observed: Floats, exact: bool) -> Evaluation:
             deviance, coef, vcov, found = self.evaluate(reduced, phi, observed, exact, lanes)
             return Evaluation(deviance, found.gradient, found.hessian, (coef, vcov, found.vcov_slopes) if exact else ())
 
-        safe, bold = self.parameters.start(*moments, reduced.unit, _SHARES[attempt])
-        if attempt:
-            bold, own = safe.copy(), self.parameters.residual
-            bold[:, own] += generator(attempt).normal(0, _SCATTER * (not self._is_linear), own.stop)
         newton = Newton(evaluate, safe, bold, self.parameters.reach)
         newton.run(lanes, roughly_first=not self.design.groupings)
         return self._read(reduced, newton)

@@ -161,10 +161,12 @@ class Parameters:
             phi[self.log_sd] = phi[self.log_sd] / 3 + np.log(unit / self.scale) * self.design.log_sd.values.mean(1)
         return phi
 
-    def start(self, sums: Floats, counts: Floats, unit: Floats, share: float) -> tuple[Floats, Floats]:
+    def start(
+        self, sums: Floats, counts: Floats, unit: Floats, share: float, correlation: float | None = None
+    ) -> tuple[Floats, Floats]:
         """A valid φ, and a better one that may not be, from each cell's sum and count of products of residuals.
 
-        Both give the random effects a `share` of the variance.
+        Both give the random effects a `share` of the variance. A `correlation` replaces that of adjacent visits.
         """
         covariance, cells, lanes = self.covariance, self.cells, len(unit)
         sums, counts = (own[:, :-1].reshape(len(own), self.arms, -1) for own in (sums, counts))
@@ -181,6 +183,7 @@ class Parameters:
             near = ~is_own & (cells.gap <= covariance.correlation.typical)
             adjacent = (sums / scales)[..., near].sum(-1) / np.maximum(counts[..., near].sum(-1), 1)
             adjacent = np.maximum((adjacent - share) / (1 - share), np.minimum(adjacent, 0.1))
+            adjacent = adjacent if correlation is None else np.full(adjacent.shape, correlation)
             logs = np.log((1 - share) * variances[..., : covariance.sds]) / 2
             safe = bold = np.concatenate([logs, covariance.correlation.start(adjacent[..., None])], -1)
         others: list[Floats] = [np.zeros((lanes, 0))]
