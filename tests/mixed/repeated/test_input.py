@@ -149,3 +149,13 @@ def test_the_command_line(run_cli, tmp_path):
     )
     assert run.returncode == 0, run.stderr
     assert json.loads(run.stdout)["loglik"] == pytest.approx(fit(log_sd="~ x").loglik)
+
+
+@pytest.mark.parametrize("method", ["poly", "consecutive", ["dunnett", "poly"]], ids=str)
+def test_trends_take_text_visits_in_the_order_of_their_numbers(method):
+    frame = trials.trial()
+    weeks = frame.assign(visit=[f"Week {4 * t + 4}" for t in frame["t"]])
+    fits = (jm.mmrm("y ~ arm * visit + ar1(visit | id)", own) for own in (frame, weeks))
+    expected, found = (fit.emmeans("visit", by="arm").contrast(method, adjust="none") for fit in fits)
+    for name in ["estimate", "se"]:
+        assert list(found[name]) == pytest.approx(list(expected[name]))
