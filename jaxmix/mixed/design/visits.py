@@ -1,6 +1,5 @@
 """Which subject, visit and arm each row belongs to, and the order of the visits."""
 
-import re
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -10,7 +9,7 @@ import pandas as pd
 
 from jaxmix.data.columns import Factor, FromText, combine, factor, group_labels, numeric, place, positions
 from jaxmix.data.frames import Data, Rows, as_frame, complete_rows, select
-from jaxmix.data.spelling import YEAR_FIRST
+from jaxmix.data.label_order import order_by_number
 from jaxmix.errors import DataError, DataWarning, listed, warn
 from jaxmix.formula.coding import Coded
 from jaxmix.formula.evaluation import Evaluator
@@ -19,8 +18,6 @@ from jaxmix.formula.residual import ResidualTerm
 from jaxmix.mixed.covariance.correlations import CORRELATIONS
 from jaxmix.numerics.arrays import AnyArray, Floats, Ints
 
-# A dash is a minus only where it does not join the number to a word, as it does in "V-2".
-_NUMBER = re.compile(r"((?:(?<![^\s(])[-−](?=\d))?\d+(?:\.\d+)?)")
 _BY_LAG = ("ar1", "toep")
 
 
@@ -80,8 +77,36 @@ def read_visits(term: ResidualTerm, rows: Rows, data: Data) -> Visits:
     arm, arms = factor(frame[term.arm]) if term.arm else (np.zeros(len(frame), int), None)
     if arms is not None:
         subject = _within_arms(term, frame, subject, visit, arm)
-    _check_visits(term, frame, subject, visit, labels)
+    _check_repeats(term, frame, subject, visit, labels)
+    if subject.max() == len(frame) - 1:
+        raise DataError(
+            f"No subject of '{':'.join(term.subject)}' has more than one row, so {term.text} has no correlation to "
+            "estimate. Leave it out."
+        )
     return Visits(subject, visit, arm, labels, places, arms if arms is None else arms.rename(term.arm), tuple(notes))
+
+
+def new_visits(term: ResidualTerm, frame: pd.DataFrame, fitted: Visits) -> Visits:
+    """Those of rows to predict, whose subjects may be new. Only `sp_exp` also takes new times."""
+    if term.kind == "sp_exp":
+        visit, labels, places = _coordinates(term, frame)
+    else:
+        visit, labels, places = fitted_codes(frame, fitted.labels), fitted.labels, fitted.positions
+    arm = np.zeros(len(frame), int) if fitted.arms is None else fitted_codes(frame, fitted.arms)
+    subject = combine([arm, *(factor(frame[name]).codes for name in term.subject)])
+    _check_repeats(term, frame, subject, visit, labels)
+    return Visits(subject, visit, arm, labels, places, fitted.arms)
+
+
+def fitted_codes(frame: pd.DataFrame, levels: pd.Index) -> Ints:
+    """The places of new rows among the fitted visits or arms, which are named after their column."""
+    codes, labels = factor(frame[levels.name])
+    if ((found := positions(labels, levels)) < 0).any():
+        raise DataError(
+            f"The residual covariance at {listed(labels[found < 0])} of '{levels.name}' was not estimated, so it has "
+            f"no prediction interval or conditional prediction. The fitted levels are {listed(levels)}."
+        )
+    return found[codes]
 
 
 def _coordinates(term: ResidualTerm, frame: pd.DataFrame) -> tuple[Ints, pd.Index, Floats]:
@@ -108,7 +133,7 @@ def visits_in_order(visit: Expression, frame: pd.DataFrame, kind: str, notes: li
     # pandas sorts the categories of astype("category") by the alphabet, which is no statement of an order.
     if not is_text and (column.dtype.ordered or words != sorted(words)):
         return Factor(codes, labels)
-    order, needs_order = _by_number(words), CORRELATIONS[kind.removesuffix("h")].needs_order and len(words) > 2
+    order, needs_order = order_by_number(words), CORRELATIONS[kind.removesuffix("h")].needs_order and len(words) > 2
     if order is None and needs_order:
         problem = (
             f"{kind} depends on the order of the visits, which the labels {listed(words)} of '{name}' do not show. "
@@ -124,30 +149,18 @@ def visits_in_order(visit: Expression, frame: pd.DataFrame, kind: str, notes: li
     return Factor(np.argsort(order)[codes], labels[order])
 
 
-def _by_number(words: Sequence[str]) -> Ints | None:
-    """The order of labels that differ only in their numbers, such as "Week 2" and "Week 10"."""
-    if all(map(YEAR_FIRST.fullmatch, words)):
-        return np.argsort(pd.to_datetime(list(words), format="ISO8601", utc=True, errors="coerce"), kind="stable")
-    parts = [_NUMBER.split(word) for word in words]
-    # "1 week" goes with "2 weeks".
-    frames = {tuple(text.strip().casefold().removesuffix("s") for text in own[::2]) for own in parts}
-    keys = [tuple(float(number.replace("−", "-")) for number in own[1::2]) for own in parts]
-    # Several bare numbers may be a date with the day first.
-    if len(frames) > 1 or len(set(keys)) < len(keys) or (len(keys[0]) > 1 and not parts[0][0].strip()):
-        return None
-    return np.array(sorted(range(len(keys)), key=keys.__getitem__))
-
-
 def _among_all_visits(term: ResidualTerm, data: Data, labels: pd.Index) -> tuple[Ints, Sequence[Any]]:
     """The positions of the visits in use, and the visits between them that only dropped rows have."""
     names = term.visit[0].variables
     with suppress(DataError):
         if select(as_frame(data, names), names)[names[0]].nunique() > len(labels):
             known = visits_in_order(term.visit[0], complete_rows(data, names).frame, "us", []).levels
-            if labels.dtype.kind not in "biufMm" and _by_number(list(map(str, labels))) is not None:
+            if labels.dtype.kind not in "biufMm" and order_by_number(list(map(str, labels))) is not None:
                 # A dropped "Baseline" must not put the numbered visits in alphabetical order.
-                alike = known[[own == labels[0] or _by_number([str(labels[0]), str(own)]) is not None for own in known]]
-                known = labels if (order := _by_number(list(map(str, alike)))) is None else alike[order]
+                alike = known[
+                    [own == labels[0] or order_by_number([str(labels[0]), str(own)]) is not None for own in known]
+                ]
+                known = labels if (order := order_by_number(list(map(str, alike)))) is None else alike[order]
             if (places := positions(labels, known))[0] >= 0 and (np.diff(places) > 0).all():
                 return places - places[0], list(known[np.setdiff1d(np.arange(places[0], places[-1]), places)])
     return np.arange(len(labels)), []
@@ -165,7 +178,7 @@ def _within_arms(term: ResidualTerm, frame: pd.DataFrame, subject: Ints, visit: 
     return nested
 
 
-def _check_visits(term: ResidualTerm, frame: pd.DataFrame, subject: Ints, visit: Ints, labels: pd.Index) -> None:
+def _check_repeats(term: ResidualTerm, frame: pd.DataFrame, subject: Ints, visit: Ints, labels: pd.Index) -> None:
     seen = combine([subject, visit])
     if seen.max() < len(frame) - 1:
         rows = np.flatnonzero(seen == np.bincount(seen).argmax()).tolist()
@@ -174,9 +187,4 @@ def _check_visits(term: ResidualTerm, frame: pd.DataFrame, subject: Ints, visit:
             f"The subject '{who}' has the visit '{labels[visit[rows[0]]]}' more than once, in "
             f"{place(frame.index, rows[0])} and {place(frame.index, rows[1])}. {term.text} allows one row for each "
             "visit. Remove or average the repeats or, if subjects are numbered within sites, write 'site:subject'."
-        )
-    if subject.max() == len(frame) - 1:
-        raise DataError(
-            f"No subject of '{':'.join(term.subject)}' has more than one row, so {term.text} has no correlation to "
-            "estimate. Leave it out."
         )

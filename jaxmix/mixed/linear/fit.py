@@ -378,17 +378,27 @@ class LMMFit(MixedFit):
         interval: str | None = None,
         level: float = 0.95,
         weights: str | ArrayLike | None = None,
+        conditional: bool = False,
     ) -> Any:
         """Predict each row of `newdata`, or of the fitted data. A row with a missing value gives NaN.
 
         `random` says whose fitted effects to add: those of all grouping factors, none, or the named ones. A new
         group has an effect of zero. With `interval`, "confidence" for the mean or "prediction" for a new
-        observation of the given `weights`, the Series becomes a table.
+        observation of the given `weights`, the Series becomes a table. With `residual`, `conditional` predicts
+        each missing response of `newdata` from that subject's other responses there, as mmrm's does.
         """
         from jaxmix.mixed.linear.inference.prediction import predict
 
+        if conditional:
+            return self._predict_conditional(newdata, interval, level, weights)
         error = self._prediction_error
         return predict(self._record, self.linear_prediction, error, newdata, random, interval, level, weights)
+
+    def _predict_conditional(self, *_: Any) -> pd.Series | pd.DataFrame:
+        raise ModelError(
+            "conditional=True is for a model with residual= and no random term. Without it, a fitted group's "
+            "prediction has that group's random effects."
+        )
 
     def _prediction_error(self, *rows: Any) -> tuple[Floats, Floats]:
         from jaxmix.mixed.linear.inference.prediction import prediction_error

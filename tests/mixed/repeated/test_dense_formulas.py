@@ -132,3 +132,36 @@ def test_cluster_robust_errors(random):
     np.testing.assert_allclose(fit.table(cluster=site)["se"], np.linalg.norm(scores, axis=0), rtol=1e-7)
     with pytest.raises(jm.ModelError, match="reach across the clusters"):
         fit.table(cluster="t")
+
+
+def test_missing_responses_of_new_subjects_are_predicted_from_their_observed_ones(fit):
+    new = trials.trial(9, seed=1)
+    arrays, seen = {name: column.to_numpy() for name, column in new.items()}, np.arange(len(new)) % 3 > 0
+    new = new.assign(y=new["y"].where(seen))
+    if fit.design.groupings or not fit.model.residual:
+        with pytest.raises(jm.ModelError, match="conditional=True is for a model with residual="):
+            fit.predict(new, conditional=True)
+        return
+    weights = None if fit.design.source.weights is None else "w"
+    r, x = trials.residual_matrix(fit.model, arrays, fit.params), fit.design.fixed.matrix(new)
+    gain, mean = r[:, seen] @ np.linalg.inv(r[np.ix_(seen, seen)]), x @ fit.coef.to_numpy()
+    of_mean = (x - gain @ x[seen]) @ fit.vcov.to_numpy() @ (x - gain @ x[seen]).T
+    means, table = (
+        fit.predict(new, conditional=True, interval=own, weights=weights) for own in ["confidence", "prediction"]
+    )
+    np.testing.assert_allclose(table["estimate"], mean + gain @ (arrays["y"] - mean)[seen])
+    np.testing.assert_allclose(table["se"] ** 2 - means["se"] ** 2, (r - gain @ r[seen]).diagonal(), atol=1e-9)
+    assert (means["se"] ** 2 > of_mean.diagonal() - 1e-9).all() and (means["df"] > 3).all()
+    gaps = fit.predict(new.assign(id=new["id"].where(new["id"] > 0)), conditional=True, weights=weights)
+    np.testing.assert_allclose(gaps, table["estimate"].where(new["id"] > 0))
+
+
+def test_a_conditional_prediction_from_complete_data_is_a_regression_on_the_other_visits():
+    frame, new = trials.trial(lost=0.0), trials.trial(3, seed=1, lost=0.0).sort_values(["id", "t"])
+    wide, ahead = (own.pivot(index="id", columns="visit", values="y") for own in (frame, new))
+    expected = jm.lmer("v4 ~ v1 + v2 + v3", wide).predict(ahead, interval="prediction")
+    fit = jm.mmrm("y ~ visit + us(visit | id)", frame)
+    found = fit.predict(new.assign(y=new["y"].where(new["t"] < 3)), conditional=True, interval="prediction")[3::4]
+    np.testing.assert_allclose(found["estimate"], expected["estimate"], rtol=1e-6)
+    np.testing.assert_allclose(39 * found["se"] ** 2, 36 * expected["se"] ** 2, rtol=1e-4)
+    np.testing.assert_allclose(found["df"], 39, rtol=1e-3)

@@ -202,6 +202,13 @@ class GLSFit(LMMFit):
             return Units(np.arange(self.nobs), frame.index.to_flat_index().rename("row"), cost)
         return super()._units(group)._replace(cost=cost)
 
+    def _predict_conditional(self, *request: Any) -> pd.Series | pd.DataFrame:
+        from jaxmix.mixed.linear.gls.conditional import predict_conditional
+
+        if self.design.groupings or not self.model.residual_term:
+            return super()._predict_conditional(*request)
+        return predict_conditional(self._gls, self._found, self._record, *request)
+
     def _prediction_error(self, *rows: Any) -> tuple[Floats, Floats]:
         from jaxmix.mixed.linear.gls.prediction import prediction_error
 

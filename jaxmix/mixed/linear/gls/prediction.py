@@ -1,14 +1,14 @@
 """The errors of predictions from a fit by generalized least squares."""
 
-import numpy as np
-import pandas as pd
+from collections.abc import Callable
 
-from jaxmix.data.columns import factor, positions
+import numpy as np
+
 from jaxmix.data.frames import Data
-from jaxmix.errors import DataError, listed
 from jaxmix.inference.prediction import rows_to_predict
 from jaxmix.inference.uncertainty import quadratic
 from jaxmix.mixed.base.new_rows import NewRows
+from jaxmix.mixed.design.visits import fitted_codes
 from jaxmix.mixed.linear.gls.estimator import Estimates
 from jaxmix.mixed.linear.gls.model import GLS
 from jaxmix.mixed.linear.gls.parameters import Stated
@@ -25,9 +25,9 @@ def prediction_error(
 
     With `weights`, it adds that of a new residual, which is independent of the fitted ones.
     """
-    design, residuals, errors = gls.design, gls.residuals, found.errors[0]
+    design, residuals = gls.design, gls.residuals
     fixed, conditional = rows.x @ design.to_coef, np.any([0 * rows.kept, *rows.seen], axis=0)
-    places = None if weights is None else _places(gls, newdata, rows)
+    places = None if weights is None else variance_places(gls, newdata, rows)
 
     def variance(step: Floats) -> Floats:
         stated: Stated = gls.estimator.parameters.stated(found.phi[0] + step, found.unit[0])
@@ -46,16 +46,27 @@ def prediction_error(
             else total + residuals.sd(stated, *places[1:]) ** 2 / (weights * places[0])
         )
 
-    central, lengths = variance(np.zeros(len(errors))), _STEP / np.maximum(abs(errors).max(0, initial=0.0), 1.0)
-    slopes = [(variance(length * error) - central) / length for length, error in zip(lengths, errors.T, strict=True)]
-    with np.errstate(all="ignore"):
-        df = 2 / sum(((slope / central) ** 2 for slope in slopes), 0 * central)
+    central, df = with_df(variance, found.errors[0])
     # Near a variance of zero the match of moments breaks down, and would give fewer df than any term has.
     least = min((gls.model.nesting.free_groups(index) for index in range(len(design.groupings))), default=1)
-    return central, np.where(conditional, np.maximum(df, least), np.where(central == 0, np.inf, df))
+    return central, np.where(conditional, np.maximum(df, least), df)
 
 
-def _places(gls: GLS, newdata: Data | None, rows: NewRows) -> tuple[Floats, Ints, Ints, Floats | None]:
+def with_df(variance: Callable[[Floats], Floats], errors: Floats) -> tuple[Floats, Floats]:
+    """Variances at the estimates and their Satterthwaite df, from the variances after a step in φ."""
+    central, spread = delta_variance(variance, errors)
+    with np.errstate(all="ignore"):
+        return central, np.where(central == 0, np.inf, 2 * central**2 / spread)
+
+
+def delta_variance(function: Callable[[Floats], Floats], errors: Floats) -> tuple[Floats, Floats]:
+    """A function of a step in φ at the estimates, and its variance along their independent `errors`."""
+    central, lengths = function(np.zeros(len(errors))), _STEP / np.maximum(abs(errors).max(0, initial=0.0), 1.0)
+    slopes = ((function(length * error) - central) / length for length, error in zip(lengths, errors.T, strict=True))
+    return central, sum((slope**2 for slope in slopes), 0 * central)
+
+
+def variance_places(gls: GLS, newdata: Data | None, rows: NewRows) -> tuple[Floats, Ints, Ints, Floats | None]:
     """One where a row has all that its variance depends on, and NaN elsewhere; its arm, its visit and its `log_sd`."""
     visits, log_sd, sds = gls.residuals.visits, gls.design.log_sd, gls.residuals.covariance.sds
     if newdata is None:
@@ -67,17 +78,7 @@ def _places(gls: GLS, newdata: Data | None, rows: NewRows) -> tuple[Floats, Ints
     if names and (complete := rows_to_predict(newdata, names)[1]) is not None:
         known[complete.kept] = 1.0
         for own, levels in zip(codes, factors, strict=True):
-            own[complete.kept] = 0 if levels is None else _codes(complete.frame[levels.name], levels)
+            own[complete.kept] = 0 if levels is None else fitted_codes(complete.frame, levels)
         if log_sd:
             columns[:, complete.kept] = (log_sd.recipe.matrix(complete.frame) @ log_sd.to_user).T
     return known[rows.kept], codes[0, rows.kept], codes[1, rows.kept], columns[:, rows.kept]
-
-
-def _codes(column: pd.Series, levels: pd.Index) -> Ints:
-    codes, labels = factor(column)
-    if ((found := positions(labels, levels)) < 0).any():
-        raise DataError(
-            f"The residual variance at {listed(labels[found < 0])} of '{column.name}' was not estimated, so it has no "
-            f"prediction interval. The fitted levels are {listed(levels)}."
-        )
-    return found[codes]

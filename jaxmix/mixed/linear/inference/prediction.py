@@ -37,9 +37,7 @@ def predict(
     weights: str | ArrayLike | None,
 ) -> pd.Series | pd.DataFrame:
     """See `LMMFit.predict`."""
-    if interval is not None:
-        check_choice("interval", interval, ["confidence", "prediction"])
-    check_level(level)
+    check_interval(interval, level)
     design = fit.design
     used = chosen_groupings(design, random)
     varying = chosen_groupings(design, True) if interval == "prediction" else used
@@ -48,14 +46,25 @@ def predict(
     if interval is None:
         return pd.Series(mean, index=rows.index, name="estimate")
     variance, df = error(
-        newdata, rows, varying, _weights(fit, newdata, rows, weights) if interval == "prediction" else None
+        newdata, rows, varying, row_weights(fit, newdata, rows, weights) if interval == "prediction" else None
     )
-    table = wald_table(rows.index, mean, rows.expand(np.sqrt(variance)), rows.expand(df), level)
-    table = table.drop(columns=["statistic", "p"])
+    table = prediction_table(rows, mean, variance, df, level)
     if fit.sigma_at_zero and np.any(rows.seen):
         table.attrs["notes"] = [SIGMA_AT_ZERO]
         return NotedTable.of(table)
     return table
+
+
+def check_interval(interval: str | None, level: float) -> None:
+    if interval is not None:
+        check_choice("interval", interval, ["confidence", "prediction"])
+    check_level(level)
+
+
+def prediction_table(rows: NewRows, mean: Floats, variance: Floats, df: Floats, level: float) -> pd.DataFrame:
+    """`mean` is of all the rows, and the others are of those that are kept."""
+    table = wald_table(rows.index, mean, rows.expand(np.sqrt(variance)), rows.expand(df), level)
+    return table.drop(columns=["statistic", "p"])
 
 
 def prediction_error(
@@ -103,7 +112,7 @@ def prediction_error(
     return tuple(np.where(conditional & fit.sigma_at_zero, np.nan, [fit.sigma**2 * central, df]))
 
 
-def _weights(fit: LinearEstimates, newdata: Data | None, rows: NewRows, weights: str | ArrayLike | None) -> Floats:
+def row_weights(fit: LinearEstimates, newdata: Data | None, rows: NewRows, weights: str | ArrayLike | None) -> Floats:
     fit.design.residual.require_independent("A prediction interval")
     fitted = fit.design.source.weights
     if weights is None and fitted is None:
