@@ -7,6 +7,7 @@ that close one group after another. A label unlike the others adds to them, but 
 
 import re
 from collections.abc import Iterable
+from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -41,13 +42,15 @@ class _Match(NamedTuple):
 
 def check_totals(frame: pd.DataFrame) -> None:
     """Refuse sums, means or medians at either end of a table, and sums or means after or before each group."""
-    columns = [column for _, column in frame.items()]
-    numbers = [column.to_numpy(float, na_value=np.nan) for column in columns if column.dtype.kind in "iuf"]
-    measured = [values for values in numbers if len(values) > 3 and not _counts_rows(values)][:_MOST_COLUMNS]
+    is_number = np.array([dtype.kind in "iuf" for dtype in frame.dtypes], bool)
+    numbers = (frame.iloc[:, position].to_numpy(float, na_value=np.nan) for position in np.flatnonzero(is_number))
+    measured = list(
+        islice((values for values in numbers if len(values) > 3 and not _counts_rows(values)), _MOST_COLUMNS)
+    )
     if not measured:
         return
     with np.errstate(all="ignore"):
-        table = _Table(measured, [column for column in columns if column.dtype.kind not in "iuf"])
+        table = _Table(measured, [frame.iloc[:, position] for position in np.flatnonzero(~is_number)])
         downward = np.arange(len(table.rows))
         for order in (downward[::-1], downward):
             if (row := table.total(order)) is not None or (row := table.subtotal(order[::-1][:_END_ROWS])) is not None:
