@@ -1,6 +1,5 @@
 """Marginalized random-effects models: a formula and a frame in, a labelled fit out."""
 
-import copy
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property, partial
@@ -131,7 +130,7 @@ class MREM(PanelModel):
         """This model, or for a plan that lists no categories a copy with those of the responses or parameters."""
         if self.categories is not None:
             return self
-        settled = copy.copy(self)
+        settled = self.twin()
         if values is None:
             settled.__dict__["categories"] = response.implied(self.family, self.response_name, params)
         else:

@@ -54,6 +54,12 @@ class RegressionModel(Model):
         arguments = self._on_own_rows(slice(None)) | {"data": None}
         return super().__getstate__() | {"_arguments": arguments, "origin": self.origin._replace(data=None, arrays={})}
 
+    def twin(self, **arguments: Any) -> Self:
+        """A copy without what was cached, which still has its data and whose updates get these `arguments`."""
+        twin = object.__new__(type(self))
+        twin.__dict__.update(super().__getstate__(), _arguments=self._arguments | arguments, origin=self.origin)
+        return twin
+
     @cached_property
     def origin(self) -> Origin:
         """That of a model which was built directly. `rebuilt` hands it on."""

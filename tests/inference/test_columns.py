@@ -163,6 +163,9 @@ def test_drop1_has_the_likelihood_ratio_of_each_outermost_term(data, genes):
     table, test = fit.drop1(), jm.lrt(jm.lmer(FORMULA, data[genes["TP53"].notna()]), fit)
     assert table["df"].to_dict() == {"(none)": 0, "x": 1, "arm:visit": 3}
     np.testing.assert_allclose(table.loc["x", ["statistic", "p"]], [test.statistic, test.p], rtol=1e-5)
+    refitted = fit.model.by_ml.fit()
+    np.testing.assert_allclose(refitted.drop1(), table, rtol=1e-5)
+    assert refitted.update("~ . + age").loglik == pytest.approx(fit.update("~ . + age", reml=False).loglik)
 
 
 def test_codes_for_a_whole_model_are_those_of_each_factor(data):

@@ -1,6 +1,5 @@
 """The generalized linear mixed model: formula and frame in, labelled fit out."""
 
-import copy
 from collections.abc import Collection, Mapping, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple, Self
@@ -199,7 +198,7 @@ class GLMM(MixedModel):
         ladder = _ladder(self.design, nagq)
         if ladder == self.ladder:
             return self
-        twin = copy.copy(self)
+        twin = self.twin(nagq=nagq)
         twin.__dict__["ladder"] = ladder
         return twin
 

@@ -1,6 +1,5 @@
 """The linear mixed model: formula and frame in, labelled fit out."""
 
-import copy
 import math
 from collections.abc import Collection, Mapping, Sequence
 from functools import cached_property
@@ -291,7 +290,7 @@ class LMM(MixedModel):
         """This model, fitted by maximum likelihood."""
         if not self.reml:
             return self
-        twin = copy.copy(self)
+        twin = self.twin(reml=False)
         twin.__dict__["reml"] = False
         return twin
 
