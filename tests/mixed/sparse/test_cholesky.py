@@ -42,6 +42,7 @@ def related(rng):
 def test_the_determinant_solves_and_inverse_are_those_of_the_dense_matrix(design, small_fronts, monkeypatch):
     if small_fronts:
         monkeypatch.setattr(tree, "FLOPS_PER_FRONT", 0.0)
+        monkeypatch.setattr("jaxmix.mixed.elimination.cholesky.factor._VALUES_AT_ONCE", 1 << 13)
     rng = np.random.default_rng(0)
     pattern = Pattern(terms := design(rng), 1e9)
     values = [rng.normal(size=(term.width, len(term.codes))) for term in terms]
@@ -52,9 +53,11 @@ def test_the_determinant_solves_and_inverse_are_those_of_the_dense_matrix(design
     assert factor.logdet == pytest.approx(np.linalg.slogdet(dense)[1] - np.linalg.slogdet(prior)[1], rel=1e-12)
     right = rng.normal(size=(len(dense), 2))
     np.testing.assert_allclose(factor.solve(right), inverse @ right, atol=1e-10)
-    anywhere = sparse.random_array((200, len(dense)), density=3 / len(dense), rng=rng)
-    rows = sparse.vstack([z, sparse.eye_array(len(dense)), anywhere], format="csr")
-    np.testing.assert_allclose(factor.inverse_forms(rows), (rows * (rows @ inverse)).sum(1), atol=1e-10)
+    # Few rows outside the pattern take a solve each, and many take one for each unknown.
+    for count in (20, 3000):
+        anywhere = sparse.random_array((count, len(dense)), density=3 / len(dense), rng=rng)
+        rows = sparse.vstack([z, sparse.eye_array(len(dense)), anywhere], format="csr")
+        np.testing.assert_allclose(factor.inverse_forms(rows), (rows * (rows @ inverse)).sum(1), atol=1e-10)
     assert sum(front.panel(factor.cholesky.inverse).size for front in pattern.layout.fronts) == pattern.analysis.values
     assert np.isnan(pattern.factor(pattern.products(values, -100 * weights)).logdet)
 

@@ -20,6 +20,7 @@ from jaxmix.numerics.arrays import Floats, Ints
 _VALUES_PER_SCATTER = 1 << 15
 _VALUES_AT_ONCE = 1 << 22
 _LONGEST_ROW = 96
+_ROWS_PER_COLUMN = 3
 
 
 class Cholesky:
@@ -58,10 +59,15 @@ class Cholesky:
 
     def backward(self, right: Floats) -> Floats:
         """L'⁻¹ times columns, (size, n), which are overwritten."""
-        for columns, rows, panel in reversed(self._fronts):
-            right[columns] = panel.T.dot(right.take(rows, axis=0))
+        self._backward_fronts(right)
         for columns, matrix in reversed(self._stages):
             right[columns] = matrix.T @ right
+        return right
+
+    def _backward_fronts(self, right: Floats, skipped: int = 0) -> Floats:
+        for columns, rows, panel in reversed(self._fronts):
+            own = slice(columns.start - skipped, columns.stop - skipped)
+            right[own] = panel.T.dot(right.take(rows - skipped if skipped else rows, axis=0))
         return right
 
     @cached_property
@@ -96,13 +102,34 @@ class Cholesky:
                 total[waiting] += (moved[:, columns] ** 2).sum(axis=1)
                 rows = (rows + moved) @ sparse.diags_array((np.arange(rows.shape[1]) >= columns.stop).astype(float))
         skipped = self._stages[-1][0].stop if self._stages else 0
-        # Rows that begin in the same front pass through the same few.
         rows = rows[:, skipped:].sorted_indices()
+        is_tall = rows.shape[0] > _ROWS_PER_COLUMN * rows.shape[1]
+        total[waiting] += (self._forms_by_column if is_tall else self._forms_by_row)(rows, skipped)
+        return total
+
+    def _forms_by_row(self, rows: sparse.csr_array, skipped: int) -> Floats:
+        """For rows over the fronts' unknowns, by half a solve for each."""
+        # Rows that begin in the same front pass through the same few.
         order = np.argsort(np.pad(rows.indices, (0, 1))[rows.indptr[:-1]], kind="stable")
+        forms = np.empty(len(order))
         for own in np.array_split(order, min(1 + len(order) * rows.shape[1] // _VALUES_AT_ONCE, len(order))):
             half = self._forward_fronts(rows[own].T.toarray(order="C"), skipped)
-            total[waiting[own]] += np.einsum("ij,ij->j", half, half)
-        return total
+            forms[own] = np.einsum("ij,ij->j", half, half)
+        return forms
+
+    def _forms_by_column(self, rows: sparse.csr_array, skipped: int) -> Floats:
+        """The same as Σⱼ aⱼ a'A⁻¹eⱼ, by a solve for each unknown j."""
+        (count, size), by_column = rows.shape, rows.tocsc()
+        pairs = float(np.square(np.diff(rows.indptr), dtype=float).sum())
+        forms, step = np.zeros(count), 1 + int(_VALUES_AT_ONCE / max(size, pairs / size))
+        for first in range(0, size, step):
+            own = by_column[:, first : first + step].tocoo()
+            units = np.eye(size, own.shape[1], -first)
+            inverse = self._backward_fronts(self._forward_fronts(units, skipped), skipped)
+            partners = rows[own.row]
+            partners.data *= inverse[partners.indices, own.col.repeat(np.diff(partners.indptr))]
+            forms += np.bincount(own.row, own.data * partners.sum(axis=1), count)
+        return forms
 
     def _selected_forms(self, rows: sparse.csr_array) -> Floats:
         """NaN for a row that needs an entry outside the factor's pattern."""
