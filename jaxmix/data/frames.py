@@ -51,6 +51,8 @@ class Rows:
         if array.ndim <= leading or array.shape[leading] not in (len(self), self.total) or not array.size:
             shape = f"(datasets, {len(self)})" if leading else f"({len(self)},)"
             raise DataError(f"{what} must have shape {shape}, one entry for each row, not {array.shape}.")
+        if isinstance(values, pd.Series):
+            check_order(what, values if len(values) == len(self) else values.iloc[self.kept], self.frame.index)
         return array if array.shape[leading] == len(self) else array.take(self.kept, axis=leading)
 
     def stacked(self, covariates: Mapping[str, NDArray[Any]]) -> pd.DataFrame:
@@ -58,6 +60,17 @@ class Rows:
         datasets = len(next(iter(covariates.values())))
         frame = self.frame.iloc[np.tile(np.arange(len(self)), datasets)]
         return frame.assign(**{name: values.reshape(-1) for name, values in covariates.items()})
+
+
+def check_order(what: str, array: object, index: pd.Index) -> None:
+    """Refuse a Series that would give another result by label than by position."""
+    if not isinstance(array, pd.Series) or len(array) != len(index) or array.index.equals(index):
+        return
+    if array.index.isin(index).all():
+        raise DataError(
+            f"The Series of {what} has the data's row labels in another order. Make it a column of the data to match "
+            "by label, or pass its to_numpy() to match by position."
+        )
 
 
 def as_frame(data: Data, names: Iterable[str] | None = None) -> pd.DataFrame:

@@ -148,3 +148,13 @@ def test_only_the_columns_in_use_are_read_and_the_response_may_be_composed_other
 def test_ambiguous_input_is_refused(formula, weights, message):
     with pytest.raises(jm.JaxmixError, match=message):
         jm.LMM(formula, UNEVEN.assign(**{"a:c": UNEVEN["b"]}).rename_axis("file line"), weights=weights)
+
+
+def test_a_response_with_the_row_labels_in_another_order_is_refused():
+    data = jm.dataset("sleepstudy")
+    model, reversed_rows = jm.LMM("Reaction ~ Days + (1 | Subject)", data), data.iloc[::-1]
+    with pytest.raises(jm.DataError, match="another order"):
+        model.fit(reversed_rows["Reaction"])
+    with pytest.raises(jm.DataError, match="another order"):
+        model.fit().table(cluster=reversed_rows["Subject"])
+    assert model.fit(data["Reaction"]).loglik == model.fit().loglik

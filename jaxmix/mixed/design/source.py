@@ -9,7 +9,7 @@ import pandas as pd
 from numpy.typing import ArrayLike
 
 from jaxmix.data.columns import numeric, place
-from jaxmix.data.frames import Data, Rows, as_frame, complete_rows
+from jaxmix.data.frames import Data, Rows, as_frame, check_order, complete_rows
 from jaxmix.data.spelling import tidy
 from jaxmix.errors import DataError, ModelError
 from jaxmix.formula.design import evaluate
@@ -76,7 +76,7 @@ def read_source(
     frame = as_frame(data, [*parsed.response_columns, *names])
     names = [name for name in parsed.response_columns if _has_column(frame, name)] + names
     for key, array in arrays.items():
-        _check_order(key, array, frame.index)
+        check_order(key.strip("()"), array, frame.index)
     rows = complete_rows(frame, names, arrays, to_fit=True)
     zeros = 0
     if weights is not None:
@@ -95,16 +95,6 @@ def read_source(
     offsets = [evaluate(term, rows.frame) for term in parsed.offsets] + ([] if offset is None else [columns["offset"]])
     total = np.sum(offsets, axis=0) if offsets else None
     return Source(parsed, rows, columns.get("weights"), total, zeros, tuple(frame.columns), keys)
-
-
-def _check_order(key: str, array: object, index: pd.Index) -> None:
-    """Refuse a Series that would give another result by label than by position."""
-    is_reordered = isinstance(array, pd.Series) and len(array) == len(index) and not array.index.equals(index)
-    if is_reordered and array.index.isin(index).all():  # type: ignore[attr-defined]
-        raise DataError(
-            f"The Series of {key.strip('()')} has the data's row labels in another order. Make it a column of the "
-            "data to match by label, or pass its to_numpy() to match by position."
-        )
 
 
 def _has_column(frame: pd.DataFrame, name: str) -> bool:
