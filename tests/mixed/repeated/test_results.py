@@ -262,3 +262,15 @@ def test_the_optimum_where_one_visit_has_almost_no_residual_variance_is_found():
     fit = jm.lmer("y ~ t + (1 | id)", {"id": subject, "t": t, "y": y}, residual="csh(t | id)")
     # The best of 25 random starts of SciPy on the dense likelihood.
     assert fit.converged and fit.loglik == pytest.approx(-255.65293, abs=1e-4)
+
+
+@pytest.mark.parametrize("sd", [1e2, 1e4])
+def test_crossed_effects_far_larger_than_the_residuals_keep_their_df(sd):
+    frame, rng = trials.trial(60), np.random.default_rng(0)
+    frame = frame.assign(y=frame["y"] + sd * rng.normal(size=6)[frame["rater"]])
+    usual, same = (jm.lmer("y ~ x + (1 | id) + (1 | rater)", frame, **own) for own in ({}, {"log_sd": "~ 1"}))
+    assert same.converged and same.model.gls.estimator.layout.outer is not None
+    for df in ["satterthwaite", "kenward_roger"]:
+        np.testing.assert_allclose(same.table(df)["se"], usual.table(df)["se"], rtol=2e-3)
+        # The intercept is all but the mean of six raters.
+        assert same.table(df).loc["Intercept", "df"] == pytest.approx(5, rel=1e-3)

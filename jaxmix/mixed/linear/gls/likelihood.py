@@ -79,8 +79,12 @@ class Solved:
             system = np.eye(q) + covariance @ products[:, :q, :q]
             system[~np.isfinite(system).all((1, 2))] = np.eye(q)
             of_effects = np.zeros(products.shape)
-            of_effects[:, :q, :q] = np.linalg.solve(system, covariance)
-            columns = np.concatenate([-of_effects[:, :q, :q] @ products[:, :q, q:], columns], 1)
+            # Products with the first part of the solution would lose twice the digits where G is large.
+            right = [covariance, np.eye(q) + 0 * covariance, covariance @ products[:, :q, q:]]
+            of_effects[:, :q, :q], self._shrinkage, modes = np.split(
+                np.linalg.solve(system, np.concatenate(right, 2)), [q, 2 * q], 2
+            )
+            columns = np.concatenate([-modes, columns], 1)
             border, logdet = products[:, q:] @ columns, logdet + np.linalg.slogdet(system)[1]
         self.vcov, of_fixed = inverse_and_logdet(border[:, :p, :p])
         self.coef = (self.vcov @ border[:, :p, p:])[..., 0]
@@ -106,34 +110,42 @@ class Solved:
         if not exact:
             return found
         changes = sum(self._gathered(own, own.changes(tangents)) for own in self.blocks)
-        if self.outer is not None:
-            found, changes = self._with_outer(found, changes, tangents, sign)
         moved, traced = (changes @ self.errors[:, None])[..., 0], self.traced[:, None] @ changes
         products = sign * (merged(traced, 2) @ merged(traced.mT, 2).mT) - (1 - sign) * (moved @ self.omega @ moved.mT)
-        return found._replace(
+        found = found._replace(
             hessian=found.hessian + products,
             coef_slopes=-moved @ self.to_coef,
             vcov_slopes=self.to_coef.mT[:, None] @ changes @ self.to_coef[:, None],
         )
+        return found if self.outer is None else self._with_outer(found, changes, tangents, sign)
 
-    def _with_outer(
-        self, found: Derivatives, changes: AnyArray, tangents: Point, sign: AnyArray
-    ) -> tuple[Derivatives, AnyArray]:
-        """Add what V_j = Z G_j Z' gives, for which C_j = C G_j C."""
+    def _with_outer(self, found: Derivatives, changes: AnyArray, tangents: Point, sign: AnyArray) -> Derivatives:
+        """Add what V_j = Z G_j Z' gives.
+
+        PZ is formed first. Expanding it in the products would lose twice the digits where G is large.
+        """
         assert self.outer is not None
-        q, side = self.effects, self.products[..., : self.effects]
-        which, moves = self._outer_tangents(tangents)
-        squares = self.errors @ self.errors.mT
-        of_pairs = (1 - sign) * squares - 2 * sign * self.traced
-        changes[:, which] += side[:, None] @ moves @ side.mT[:, None]
-        slope = side[:, :q] - side.mT @ (squares + self.traced) @ side
-        partners = sign[..., None] * changes[..., :q, :q] + changes[..., :q, :] @ (of_pairs @ side)[:, None]
-        gradient, pairs = found.gradient.copy(), np.zeros(found.hessian.shape)
-        gradient[:, which] += np.matvec(merged(moves, 2), merged(slope, 1))
-        pairs[:, which] = merged(moves, 2) @ merged(partners, 2).mT
-        pairs[..., which] /= 2
+        side, (which, moves) = self.products[..., : self.effects].mT, self._outer_tangents(tangents)
+        projected, traced = self._projected(reml=True), self._projected(self.reml)
+        errors, to_coef, among = side @ self.errors, side @ self.to_coef, side @ traced
+        slope, moved, half = among - errors @ errors.mT, np.matvec(moves, errors.mT), moves @ among[:, None]
+        with_inner = sign * (merged(traced[:, None] @ moves @ traced.mT[:, None], 2) @ merged(changes, 2).mT)
+        with_inner += (1 - sign) * (moved @ projected.mT @ np.matvec(changes, self.errors.mT).mT)
+        with_outer = sign * (merged(half, 2) @ merged(half.mT, 2).mT)
+        with_outer += (1 - sign) * (moved @ side @ projected @ moved.mT)
+        found.gradient[:, which] += np.matvec(merged(moves, 2), merged(slope, 1))
+        found.hessian[:, which] += with_inner
+        found.hessian[..., which] += with_inner.mT
+        found.hessian[:, which[:, None], which] += with_outer
+        found.coef_slopes[:, which] -= moved @ to_coef
+        found.vcov_slopes[:, which] += to_coef.mT[:, None] @ moves @ to_coef[:, None]
         random = found.slope.random + add_at(slope * self.outer.relation, self.outer.entry, self.point.random.shape[1])
-        return Derivatives(gradient, found.hessian + pairs + pairs.mT, found.slope._replace(random=random)), changes
+        return found._replace(slope=found.slope._replace(random=random))
+
+    def _projected(self, reml: bool) -> AnyArray:
+        """The combinations of A's columns that W turns into PZ or, unless `reml`, into V⁻¹Z."""
+        own = np.pad(self._shrinkage, [(0, 0), (0, self.width - self.effects), (0, 0)])
+        return own - self.to_coef @ (self.products[:, self.effects : -1] @ own) if reml else own
 
     def _outer_tangents(self, tangents: Point) -> tuple[AnyArray, AnyArray]:
         """The parameters that move G, with its derivatives in them."""
@@ -147,14 +159,14 @@ class Solved:
         changes = sum(self._gathered(own, own.changes(tangents)) for own in self.blocks)
         changes = (mixed @ merged(changes, 2)).reshape(1, -1, self.width, self.width)
         total = sum(self._gathered(own, own.second_changes(tangents, mixed)) for own in self.blocks)
+        moved = changes @ self.to_coef[:, None]
+        total = self.to_coef.mT @ total @ self.to_coef - (moved.mT @ self.omega[:, None] @ moved).sum(1)
         if self.outer is not None:
-            side, (which, moves) = self.products[..., : self.effects], self._outer_tangents(tangents)
-            half = side[:, None] @ np.tensordot(mixed[0][:, which], moves[0], 1)
-            outer = half @ side.mT[:, None]
-            crossed = (half @ (changes + outer / 2)[..., : self.effects, :]).sum(1)
-            total, changes = total + crossed + crossed.mT, changes + outer
-        total = total - (changes @ self.omega[:, None] @ changes).sum(1)
-        return (self.to_coef.mT @ total @ self.to_coef)[0]
+            side, (which, moves) = self.products[..., : self.effects].mT, self._outer_tangents(tangents)
+            outer = np.tensordot(mixed[0][:, which], (moves @ (side @ self.to_coef)[:, None])[0], 1)
+            crossed = ((self._projected(reml=True) @ outer).mT @ (moved + side.mT @ outer / 2)).sum(1)
+            total = total + crossed + crossed.mT
+        return total[0]
 
     def _columns(self, own: Inverse) -> AnyArray:
         """The places of each block's own columns among A's, (blocks, m)."""
