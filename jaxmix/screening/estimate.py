@@ -17,7 +17,6 @@ from jaxmix.numerics.arrays import namespace
 from jaxmix.numerics.linalg import cholesky
 from jaxmix.numerics.precision import pure
 from jaxmix.screening.experiment.split import Split
-from jaxmix.screening.likelihood import squared_length
 
 _DEPENDENT = 1e-9
 _TIED = 1e-9
@@ -84,7 +83,7 @@ def forward(
         gain = jnp.where(allowed, (columns @ state.residual) ** 2 / state.free, -1.0)
         term = jnp.argmax(allowed & (gain >= jnp.max(gain) * (1 - _TIED) - floor))
         direction = columns[term] - (state.basis @ columns[term]) @ state.basis
-        direction /= jnp.sqrt(squared_length(direction))
+        direction /= jnp.sqrt(jnp.sum(direction**2))
         residual = state.residual - direction * (direction @ state.residual)
         deviance = runs * jnp.log(jnp.maximum(residual @ residual, floor))
         criterion, judged = deviance + penalty[size], deviance + (penalty if choice is None else choice)[size]
@@ -130,7 +129,7 @@ def main_effects(
     """
     xp = namespace(y, floor, *split)
     estimate, even = xp.dot(split.slopes, y), xp.dot(split.even, y)
-    error_ss = squared_length(xp.dot(split.error, y))
+    error_ss = xp.sum(xp.dot(split.error, y) ** 2)
     size = estimate**2 / xp.sum(split.slopes**2, axis=1)
     active = size * split.error_df > critical_f * xp.maximum(error_ss, floor)
     # Single precision makes equal effects equal, so that their order does not turn on rounding.

@@ -5,7 +5,6 @@
 
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -23,17 +22,10 @@ class LeastSquares(NamedTuple):
     rss: AnyArray
 
 
-def squared_length(vector: AnyArray) -> AnyArray:
-    """Rounding to the same precision changes nothing, but stops YNNPACK from miscompiling a product with this sum."""
-    if namespace(vector) is np:
-        return vector @ vector
-    return jnp.sum(jax.lax.reduce_precision(vector, exponent_bits=11, mantissa_bits=52) ** 2)
-
-
 @pure
 def loglik(coef: Array, sigma: Array, columns: Array, y: Array) -> Array:
     """Return −n/2 log(2πσ²) − |y − Xβ|² / 2σ², for shapes (terms,), (), (terms, n) and (n,)."""
-    return -len(y) / 2 * jnp.log(2 * jnp.pi * sigma**2) - squared_length(y - coef @ columns) / (2 * sigma**2)
+    return -len(y) / 2 * jnp.log(2 * jnp.pi * sigma**2) - jnp.sum((y - coef @ columns) ** 2) / (2 * sigma**2)
 
 
 @pure
@@ -49,7 +41,7 @@ def least_squares(columns: AnyArray, y: AnyArray, used: AnyArray) -> LeastSquare
     inflation = xp.diagonal(inverse) * xp.diagonal(information)
     inverse = xp.where(xp.max(inflation) < 1e11, inverse, np.nan)
     coef = inverse @ (columns @ y)
-    return LeastSquares(coef, inverse, squared_length(y - coef @ columns))
+    return LeastSquares(coef, inverse, xp.sum((y - coef @ columns) ** 2))
 
 
 def _inverse(information: AnyArray) -> AnyArray:
