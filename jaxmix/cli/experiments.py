@@ -42,7 +42,9 @@ class Columns(NamedTuple):
 
     @property
     def notes(self) -> list[str]:
-        return [f"Taken for further responses, and not analysed: {listed(self.others)}."] if self.others else []
+        from jaxmix.screening.experiment.sheet import further_responses_note
+
+        return [further_responses_note(self.others)] if self.others else []
 
 
 def block_columns(block: str | None) -> list[str]:

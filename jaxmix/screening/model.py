@@ -36,10 +36,10 @@ _loglik = compiled(likelihood.loglik)
 class Screening(Selector, Plan):
     """The runs of a screening experiment and a method for choosing their model.
 
-    Without `factors`, every column is one but the response, the blocks, run numbers, fake factors and remarks. Without
-    `block`, a column of that name gives the blocks; `block=""` leaves them out. `leave_out` holds the numbers of runs
-    to leave out. `method` is `two_stage` (the default), `forward` or `main_effects`; `terms` fits the named terms
-    instead. An option that the method has no use for is refused.
+    Without `factors`, every column is one but the response, the blocks, run numbers, fake factors, remarks and further
+    responses. Without `block`, a column of that name gives the blocks; `block=""` leaves them out. `leave_out` holds
+    the numbers of runs to leave out. `method` is `two_stage` (the default), `forward` or `main_effects`; `terms` fits
+    the named terms instead. An option that the method has no use for is refused.
 
     `heredity` is `none`, `weak` or `strong`; left out, it is strong in the two-stage method and none in forward
     selection. `criterion` ends forward selection, or with `p_enter` chooses along the path of the terms whose p is

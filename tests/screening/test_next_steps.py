@@ -126,3 +126,24 @@ def test_contours_lie_where_the_prediction_has_their_level(dome):
         np.testing.assert_allclose(dome.predict({"A": points[:, 0], "B": points[:, 1], "F": "new"}), level, atol=0.01)
     with pytest.raises(jm.ModelError, match="only two levels"):
         dome.plot_contour("F")
+
+
+@pytest.mark.parametrize("logged", [191.5, 1900])
+def test_a_setting_beyond_its_level_does_not_widen_the_region(natural, logged):
+    sheet = natural.assign(A=natural["A"].astype(float).mask(natural.index == natural["A"].argmax(), logged))
+    fit = jm.screen(sheet.eval("Y = A + 100 * B"), "Y", terms=["A", "B"])
+    best = fit.best_settings()
+    assert best.settings["A"] == 190 and "planned levels, 150 to 190" in best.notes[0]
+    assert best.predictions["estimate"].item() == pytest.approx(210)
+    assert fit.best_settings(bounds={"A": (160, None)}).settings["A"] == 190
+    for asked in [{"bounds": {"A": (160, 191)}}, {"fixed": {"A": 191}}]:
+        best = fit.best_settings(**asked)
+        assert best.settings["A"] == 191 and len(best.notes) == 1
+    assert set(fit.augment()["A"]) <= {150, 170, 190}
+    for plot in [fit.plot_profile(), fit.plot_contour("A", "B")]:
+        assert [label.get_text() for label in plot.axes[0].get_xticklabels()] == ["150", "170", "190"]
+
+
+def test_axial_runs_belong_to_the_region():
+    runs = pd.DataFrame([*product([-1, 1], repeat=3), *np.eye(3) * 1.68, *np.eye(3) * -1.68], columns=list("ABC"))
+    assert jm.screen(runs.eval("Y = A + B"), "Y", list("ABC"), terms=["A", "B"]).best_settings().settings["A"] == 1.68

@@ -9,6 +9,7 @@ from scipy import stats
 
 import jaxmix as jm
 from jaxmix.screening import beam
+from jaxmix.screening.experiment.sheet import find_responses
 
 FACTORS = list("ABCDEF")
 FAULTS = {
@@ -125,3 +126,14 @@ def test_the_beam_finds_the_best_model_by_brute_force():
     assert tuple(np.flatnonzero(found.best)) == min(scores, key=scores.get)
     assert found.score == pytest.approx(min(scores.values()), abs=0.01)
     assert found.log_odds == pytest.approx(np.logaddexp.reduce(-np.array(list(scores.values())) / 2), abs=0.02)
+
+
+def test_further_responses_are_passed_over_but_a_factor_that_drifted_is_not(data):
+    sheet = data.assign(Z=data["A"] + data["Y"] / 1000, cost=data["Y"] ** 2)
+    for name in ["Y", "Z", "cost"]:
+        fit = jm.screen(sheet, name)
+        assert fit.model.factors == FACTORS and "further responses" in fit.notes[0]
+    drifted = data.assign(F=data["F"] + np.random.default_rng(0).normal(0, 0.2, 17))
+    assert find_responses(drifted, [], None) == ["Y"]
+    with pytest.raises(jm.DataError, match="whether 'F' is a factor"):
+        jm.screen(drifted, "Y")

@@ -1,7 +1,7 @@
 """Coding factors from −1 to +1."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import compress, pairwise
 from typing import Any
 
@@ -124,6 +124,20 @@ def planned_ends(values: Floats) -> tuple[float, float] | None:
     if np.abs(coded - np.rint(coded)).max() > _NEAR or min(map(len, ends)) < max(3, _NEAR * len(values)):
         return None
     return float(np.median(ends[0])), float(np.median(ends[1]))
+
+
+def as_planned(coding: Coding, values: Floats) -> Coding:
+    """A factor's range without the settings that overshot their level: by a little, or in a single run."""
+    if not (ends := planned_ends(values)):
+        return coding
+    low, high = ends
+    near, kept = _NEAR * (high - low) / 2, []
+    # The axial runs of a central composite design lie beyond both levels on purpose.
+    is_axial = abs(coding.code(ends).sum()) < _ROUNDING
+    for planned, observed in [(low, coding.low), (high, coding.high)]:
+        is_slip = abs(observed - planned) <= near or (np.count_nonzero(values == observed) == 1 and not is_axial)
+        kept.append(planned if is_slip else observed)
+    return replace(coding, low=kept[0], high=kept[1])
 
 
 def _read_column(column: pd.Series) -> tuple[Floats | Ints, list[Any]]:

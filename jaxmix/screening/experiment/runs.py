@@ -12,10 +12,10 @@ from numpy.typing import NDArray
 
 from jaxmix.data.columns import factor, is_numeric, numeric, place
 from jaxmix.data.frames import Data, Rows, complete_rows, select
-from jaxmix.errors import DataError, ModelError, SizeLimitError, listed, suggestion, warn
+from jaxmix.errors import DataError, ModelError, SizeLimitError, suggestion, warn
 from jaxmix.numerics.arrays import Bools, Floats, Ints
 from jaxmix.results.summary import format_value
-from jaxmix.screening.experiment.factors import Coding, check_distinct, plain_numbers, read_factors
+from jaxmix.screening.experiment.factors import Coding, as_planned, check_distinct, plain_numbers, read_factors
 from jaxmix.screening.experiment.sheet import (
     check_labels_kept,
     find_block,
@@ -49,8 +49,7 @@ class Runs:
         names = [factors] if isinstance(factors, str) else [str(name) for name in (() if factors is None else factors)]
         self.block = block = find_block(frame, [self.response, *names]) if block is None else str(block) or None
         if factors is None:
-            names, remarks = find_factors(frame, [self.response], block)
-            self.notes += [f"Passed over as remarks: {listed(remarks)}."] if remarks else []
+            names, self.notes = find_factors(frame, [self.response], block)
         _check_roles(names, self.response, block)
         if block is not None and (filled := with_first_block(select(frame, [block])[block])) is not None:
             frame = frame.assign(**{block: filled.to_numpy()})
@@ -85,6 +84,14 @@ class Runs:
     def numbers(self) -> Ints:
         """The number of each run in use."""
         return run_numbers(self.sheet)[self.rows.kept]
+
+    @cached_property
+    def planned(self) -> list[Coding]:
+        """The factors with the ranges that they were meant to have."""
+        return [
+            as_planned(coding, numeric(self.rows.frame[coding.name])) if (coded % 1).any() else coding
+            for coding, coded in zip(self.factors, self.coded.T, strict=True)
+        ]
 
     def name_of(self, row: int) -> str:
         """A run by its number and by where it stands in the data."""

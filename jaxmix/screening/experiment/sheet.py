@@ -25,6 +25,7 @@ _BOOKKEEPING = re.compile(
 _REMARKS = re.compile(r"(note|comment|remark)s?", re.IGNORECASE)
 _MOST_LEVELS = 5
 _MOST_CORRELATION = 0.8
+_MOST_EVEN, _LEAST_UNEXPLAINED = 0.1, 0.7
 
 
 class _Role(Enum):
@@ -81,7 +82,7 @@ def run_numbers(frame: pd.DataFrame) -> Ints:
 def find_factors(
     frame: pd.DataFrame, responses: Collection[str | None], block: str | None
 ) -> tuple[list[str], list[str]]:
-    """The factors, and the columns of remarks. Empty columns, run numbers and fake factors are neither.
+    """The factors, and notes on the remarks and further responses. Empty columns and bookkeeping need none.
 
     A column that is not plainly one of those is neither used nor passed over: either could be wrong unnoticed.
     """
@@ -90,33 +91,47 @@ def find_factors(
     factors, remarks, doubtful = (
         [name for name in roles if roles[name] is role] for role in (_Role.FACTOR, _Role.REMARKS, _Role.DOUBTFUL)
     )
+    named = [name for name in responses if name]
+    notes = [f"Passed over as remarks: {listed(remarks)}."] if remarks else []
+    if doubtful and factors and named and all(name in frame for name in named):
+        measured = find_responses(frame, named, block)
+        if further := [name for name in doubtful if name in measured and frame[name].nunique() > _MOST_LEVELS]:
+            notes.append(further_responses_note(further))
+            doubtful = [name for name in doubtful if name not in further]
     if doubtful:
         # A misspelt response leaves the real one among these, and is the mistake to name. So is one garbled setting.
         select(frame, [name for name in taken if name is not None])
         for column in (column.dropna() for column in select(frame, doubtful).values()):
             if column.nunique() == 4 and numbers_as_text(column):
                 numeric(column)
-        named = [name for name in responses if name]
         raise DataError(
             f"Cannot tell whether {listed(doubtful)} {'is a factor' if len(doubtful) == 1 else 'are factors'}"
             f"{f' for the response {listed(named)}' if named else ''}: a screening factor is at or near two or three "
             "levels, and has a setting in every run. Name the factors with `factors`."
             + (f" These look like factors: {listed(factors, 50)}." if factors else "")
         )
-    return factors, remarks
+    return factors, notes
+
+
+def further_responses_note(names: list[str]) -> str:
+    return f"Taken for further responses, and not analysed: {listed(names)}."
 
 
 def find_responses(frame: pd.DataFrame, named: Collection[str], block: str | None) -> list[str]:
     """The columns of measurements that follow the factors, filled in or not, other than those already `named`.
 
-    One with few values could be a factor, so it counts only if no filled-in response comes after it.
+    One with few values could be a factor, so it counts only if no filled-in response comes after it. One that is
+    mirrored as the factors are is a factor that was badly held.
     """
     roles, responses, is_last = _roles(frame, [*named, block]), [], True
+    factors = [name for name in roles if roles[name] is _Role.FACTOR]
     for name in reversed(frame.columns.tolist()):
         role = roles.get(name, _Role.REMARKS)
         if role in (_Role.DOUBTFUL, _Role.FACTOR):
             distinct = frame[name].nunique()
             if not (is_last and distinct == 1) and (role is _Role.FACTOR or not (is_last or distinct > _MOST_LEVELS)):
+                break
+            if _is_mirrored(frame, name, factors):
                 break
         responses += [name] * (role is not _Role.REMARKS)
         is_last &= name not in named and role in (_Role.EMPTY, _Role.REMARKS)
@@ -209,3 +224,19 @@ def _follows_others(name: str, factors: dict[str, Floats]) -> bool:
     terms = others[left] * others[right]
     terms -= terms.mean(axis=1, keepdims=True)
     return bool((np.abs(terms @ own) > _MOST_CORRELATION * np.linalg.norm(terms, axis=1) * np.linalg.norm(own)).any())
+
+
+def _is_mirrored(frame: pd.DataFrame, name: str, factors: list[str]) -> bool:
+    """Whether a column turns over between mirrored runs without following the factors, which no response does."""
+    if not factors or not np.isfinite(own := as_numbers(frame[name])).all():
+        return False
+    settings = np.array([_centred(frame[factor]) for factor in factors]).T
+    settings = np.rint(settings / np.maximum(np.abs(settings).max(axis=0), 1e-300))
+    mirrors = settings @ settings.T == -(settings**2).sum(axis=1)
+    first, second = np.nonzero(np.triu(mirrors & mirrors.T, 1))
+    if len(first) < len(frame) / 3:
+        return False
+    own = own - own.mean()
+    free = own - settings @ np.linalg.lstsq(settings, own)[0]
+    odd, even = own[first] - own[second], own[first] + own[second]
+    return bool(even @ even < _MOST_EVEN * (odd @ odd) and free @ free > _LEAST_UNEXPLAINED * (own @ own))

@@ -31,9 +31,9 @@ def by_response(fits: Any) -> dict[str, Regression]:
 
 
 def common_factors(fits: Mapping[str, Regression]) -> dict[str, Coding]:
-    """The range that all fits cover. They can differ a little, where one lacks a run that was off its level."""
+    """The planned range that all fits cover. They can differ a little, where one lacks some runs."""
     factors: dict[str, Coding] = {}
-    for factor in (factor for fit in fits.values() for factor in fit.model.runs.factors):
+    for factor in (factor for fit in fits.values() for factor in fit.model.runs.planned):
         known = factors.setdefault(factor.name, factor)
         if known == factor:
             continue
@@ -42,6 +42,12 @@ def common_factors(fits: Mapping[str, Regression]) -> dict[str, Coding]:
             raise ModelError(f"Factor '{factor.name}' has different levels in two fits. Use fits to the same runs.")
         factors[factor.name] = replace(known, low=max(known.low, factor.low), high=min(known.high, factor.high))
     return factors
+
+
+def _as_run(fits: Mapping[str, Regression], factor: Coding) -> Coding:
+    """A factor with the range that the runs of all fits reached, on purpose or not."""
+    own = [one for fit in fits.values() for one in fit.model.runs.factors if one.name == factor.name]
+    return replace(factor, low=max(one.low for one in own), high=min(one.high for one in own))
 
 
 def used_factors(fits: Mapping[str, Regression]) -> set[str]:
@@ -61,19 +67,24 @@ def number_of(fits: Mapping[str, Regression], factor: Coding, setting: Any) -> A
 
 
 def constrained(fits: Mapping[str, Regression], fixed: Any, bounds: Any) -> tuple[list[Coding], list[str]]:
-    """Each factor with the ends that it may take, and notes on those that were asked for outside the experiment."""
+    """Each factor with the ends that it may take, and notes where those are not the experiment's."""
     factors, notes = common_factors(fits), []
     for given, name in [(fixed, "fixed"), (bounds, "bounds")]:
         check_keys(given, name, [], list(factors))
     for name in fixed.keys() & bounds.keys():
         raise ModelError(f"Factor '{name}' is both fixed and bounded. Name it in only one of them.")
+    notes += [
+        f"'{name}' was kept to its planned levels, {_ends_of(factor)}, though a run went beyond. Bounds can widen that."
+        for name, factor in factors.items()
+        if factor != _as_run(fits, factor) and not (factor.two_level or name in fixed or name in bounds)
+    ]
     for name, setting in fixed.items():
-        factor, value = factors[name], number_of(fits, factors[name], setting)
+        factor, value = _as_run(fits, factors[name]), number_of(fits, factors[name], setting)
         if abs(factor.code([value])[0]) > 1:
             notes.append(f"'{name}' is fixed outside {_range_of(factor)}, so the predictions are extrapolated.")
         factors[name] = replace(factor, low=value, high=value)
     for name, ends in bounds.items():
-        factor = factors[name]
+        factor, reached = factors[name], _as_run(fits, factors[name])
         if factor.categorical:
             raise ModelError(f"Factor '{name}' has labels, so it can be fixed but not bounded.")
         if np.shape(np.array(ends, object)) != (2,):
@@ -83,18 +94,22 @@ def constrained(fits: Mapping[str, Regression], fixed: Any, bounds: Any) -> tupl
             for end, own in zip(ends, (factor.low, factor.high), strict=True)
         )
         inside = [end for end in (factor.low, factor.high) if low <= end <= high]
-        inside = inside if factor.two_level else [max(low, factor.low), min(high, factor.high)]
+        inside = inside if factor.two_level else [max(low, reached.low), min(high, reached.high)]
         if not inside or inside[0] > inside[-1]:
             raise ModelError(f"The bounds {ends!r} leave '{name}' no setting in {_range_of(factor)}.")
-        if np.abs(factor.code([low, high])).max() > 1:
-            notes.append(f"The bounds of '{name}' were cut to {_range_of(factor)}.")
+        if np.abs(reached.code([low, high])).max() > 1:
+            notes.append(f"The bounds of '{name}' were cut to {_range_of(reached)}.")
         factors[name] = replace(factor, low=inside[0], high=inside[-1])
     return list(factors.values()), notes
 
 
 def _range_of(factor: Coding) -> str:
+    return f"the experiment's range, {_ends_of(factor)}"
+
+
+def _ends_of(factor: Coding) -> str:
     low, high = (format_value(factor.setting(end), 10) for end in (-1, 1))
-    return f"the experiment's range, {low} {'or' if factor.two_level else 'to'} {high}"
+    return f"{low} {'or' if factor.two_level else 'to'} {high}"
 
 
 def surface_over(fit: Regression, factors: Sequence[Coding]) -> Surface:

@@ -116,7 +116,7 @@ def plot_contour(fit: Regression, x: str | None, y: str | None, at: Mapping[str,
 
 def _pairs(fit: Regression, x: str | None, y: str | None) -> list[tuple[Coding, Coding]]:
     """The pairs that have the named factors, filled up from the continuous ones that move the response most."""
-    factors = {factor.name: factor for factor in fit.model.runs.factors}
+    factors = {factor.name: factor for factor in fit.model.runs.planned}
     for name in (name for name in (x, y) if name is not None):
         check_choice("factor", name, factors)
         if factors[name].two_level:
