@@ -75,8 +75,9 @@ def most_probable(
     incidence: AnyArray,
     depth: int,
     outlier_costs: Floats | None = None,
+    width: int = WIDTH,
 ) -> Evidence:
-    """Extend the best models of each size by every term, up to `depth` terms.
+    """Extend the `width` best models of each size by every term, up to `depth` terms.
 
     `candidates`, (terms, n), and `y` are free of the intercept and blocks, which leave `df` degrees of freedom. The
     rows are the main effects, then the second-order terms, whose factors `incidence` (factors, second-order terms)
@@ -85,7 +86,7 @@ def most_probable(
     """
     xp, count = namespace(candidates, y), len(candidates)
     lengths, total = (candidates**2).sum(axis=1), xp.maximum(y @ y, floor)
-    floor, earlier, terms = xp.maximum(floor / total, EXACT), np.tri(WIDTH, k=-1), np.arange(count)
+    floor, earlier, terms = xp.maximum(floor / total, EXACT), np.tri(width, k=-1), np.arange(count)
     is_run, least_free = 1.0 * (terms >= sum(incidence.shape)), DEPENDENT * (1 + lengths)
     prior = _prior(incidence, np.zeros((0, 0)) if outlier_costs is None else outlier_costs)
 
@@ -97,7 +98,7 @@ def most_probable(
         rss = xp.maximum(beam.rss[:, None] - beam.products**2 / xp.maximum(beam.free, least_free), floor)
         cost = _fit_cost(rss, size + 1, df, (beam.inside @ is_run)[:, None] + is_run) + prior(beam.inside)
         scores = xp.where(allowed, cost, np.inf).ravel()
-        kept = _lowest(scores)
+        kept = _lowest(scores, width)
         (parent, term), score = xp.divmod(kept, count), scores[kept]
         basis, column = beam.basis[parent], candidates[term]
         scale = (xp.isfinite(score) / xp.sqrt(xp.maximum(beam.free[parent, term], DEPENDENT)))[:, None]
@@ -118,14 +119,14 @@ def most_probable(
         size, beam, evidence = state
         return (size < depth) & (df - size > _LEAST_DF) & (beam.score[0] - _PATIENCE - df / 3 < evidence.score)
 
-    across = xp.ones((WIDTH, 1))
+    across = xp.ones((width, 1))
     start = _Beam(
-        xp.zeros((WIDTH, count)),
-        xp.zeros((WIDTH, 0 if xp is np else depth, len(y))),
+        xp.zeros((width, count)),
+        xp.zeros((width, 0 if xp is np else depth, len(y))),
         across * lengths,
         across * (candidates @ y) / xp.sqrt(total),
         across[:, 0],
-        xp.where(np.arange(WIDTH) == 0, 0.0, np.inf),
+        xp.where(np.arange(width) == 0, 0.0, np.inf),
     )
     nothing = Evidence(xp.zeros(count, bool), total + np.inf, 0 * total - 1e6, xp.zeros(count))
     return repeat_while(is_promising, step, (0, start, nothing))[2]
@@ -173,13 +174,13 @@ def _prior(incidence: AnyArray, outlier_costs: Floats) -> Callable[[AnyArray], A
     return cost
 
 
-def _lowest(scores: AnyArray) -> AnyArray:
+def _lowest(scores: AnyArray, width: int) -> AnyArray:
     """The positions of the lowest few, in order. XLA selects quickly only in single precision."""
     rounded = scores.astype(np.float32)
     if namespace(scores) is not np:
-        return jax.lax.top_k(-rounded, WIDTH)[1]
-    near = np.flatnonzero(rounded <= np.partition(rounded, WIDTH - 1)[WIDTH - 1])
-    return near[np.argsort(rounded[near], kind="stable")[:WIDTH]]
+        return jax.lax.top_k(-rounded, width)[1]
+    near = np.flatnonzero(rounded <= np.partition(rounded, width - 1)[width - 1])
+    return near[np.argsort(rounded[near], kind="stable")[:width]]
 
 
 def _updated(evidence: Evidence, inside: AnyArray, score: AnyArray) -> Evidence:

@@ -69,3 +69,12 @@ def test_box_cox_has_the_textbook_profile_and_finds_a_logarithm(data):
     assert "Box-Cox" not in fit.model.fit(np.log(y)).summary()
     with pytest.raises(jm.DataError, match="above zero"):
         jm.screen(data, "Y").box_cox()
+
+
+def test_an_outlier_that_hides_every_term_is_named():
+    model = jm.Screening(jm.dsd(8), method="main_effects")
+    coef = {"A": 2, "B": 2, "C": -2, "D": 3, "E": 2, "A:B": 2, "C:D": -2, "E^2": 3}
+    responses = model.simulate({"coef": coef, "sigma": 0.5}, 21, seed=8)
+    for run, sign in [(4, 1), (4, -1), (5, 1), (5, -1), (11, 1), (11, -1)]:
+        y = responses[run] + sign * 15 * (np.arange(21) == run)
+        assert model.fit(y).diagnostics()["outlier"].iloc[run]

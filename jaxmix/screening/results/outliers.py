@@ -4,6 +4,7 @@ Selection bends a model towards an outlier, so its residuals show little. Here e
 terms in one search, and a run's probability is the share of the odds held by the models that set it apart.
 """
 
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -19,6 +20,7 @@ NAMED_FROM, DOUBTED_FROM = 1 / 3, 0.15
 # so that a sound experiment is doubted less than one time in ten: with few runs, chance mimics an outlier more easily.
 _ODDS = (0.01, 0.02, 0.03)
 _MIRRORED_COST = 60.0
+_WIDER, _CONVINCING_ODDS, _FEW_RUNS = 8 * WIDTH, 500.0, 32
 
 
 class Outliers(NamedTuple):
@@ -40,12 +42,17 @@ def find_outliers(runs: Runs, response: Response) -> Outliers:
     candidates, y = (within_blocks(own, runs.columns[: terms.forced]) for own in (rows, response.y))
     depth, excess = search_depth(df, factors + 1), np.full(count, np.nan)
     with blas_for(WIDTH * candidates.size):
-        evidence = most_probable(candidates, y, df, response.floor, terms.incidence, depth, costs)
+        search = partial(most_probable, y=y, df=df, floor=response.floor, incidence=terms.incidence, depth=depth)
+        evidence, width = search(candidates, outlier_costs=costs), WIDTH
+        is_unclear = evidence.score > -2 * np.log(_CONVINCING_ODDS) and evidence.share[-count:].max() < NAMED_FROM
+        if is_unclear and count <= _FEW_RUNS:
+            # In few runs, an outlier and the terms that it hides may fit only together, and so drop out of the beam.
+            evidence, width = search(candidates, outlier_costs=costs, width=_WIDER), _WIDER
         share = evidence.share[-count:]
         sound = 0.0
         if share.max() >= NAMED_FROM:
             # The indicators may have crowded the best models without any out of the beam.
-            sound = most_probable(candidates[:-count], y, df, response.floor, terms.incidence, depth).log_odds
+            sound = search(candidates[:-count], width=width).log_odds
     others = np.maximum(1 - share, np.exp(min(sound - evidence.log_odds, 700)))
     probability = np.minimum(share / (share + others), 1.0)
     if (named := probability >= NAMED_FROM).any():
