@@ -17,6 +17,7 @@ from jaxmix.mediation.design.variables import Design
 from jaxmix.mediation.equations.estimate import is_singular
 from jaxmix.mediation.equations.records import Status
 from jaxmix.mediation.methods import pipeline
+from jaxmix.mediation.methods.averages import with_error_of_centring
 from jaxmix.mediation.methods.dispatch import MOST_FAILED_SHARE, closed_form, infer
 from jaxmix.mediation.methods.draws import bartlett_polynomials
 from jaxmix.mediation.methods.intervals import GRID, bca_curve, percentile_curve, read_tests
@@ -248,6 +249,7 @@ def _fit_one(
         result = closed_form(problem, fitted, seed, method.draws, posterior=True)
     else:
         result = infer(method, problem, units, fitted, seed, resamples(units.count))
+    result = with_error_of_centring(problem, fitted, result, seed)
     if omnibus is not None:
         statistics = np.asarray(
             compiled_statistics(system, omnibus.hypotheses, fitted, problem.sample, problem.scenarios)

@@ -26,6 +26,7 @@ from jaxmix.mediation.design.variables import Design
 from jaxmix.mediation.equations.records import Estimate, Status
 from jaxmix.mediation.fit import MediationFit
 from jaxmix.mediation.methods import kernels
+from jaxmix.mediation.methods.averages import with_error_of_centring
 from jaxmix.mediation.methods.dispatch import infer
 from jaxmix.mediation.methods.options import Method
 from jaxmix.mediation.methods.problem import Problem, fit_equations, pose
@@ -137,6 +138,7 @@ class Mediation(Batched):
         responses = self._own_responses() if y is None else self._new_responses(y)
         problem, units, fitted = self._estimate(responses)
         inference = infer(self.method, problem, units, fitted, self.method.seed)
+        inference = with_error_of_centring(problem, fitted, inference, self.method.seed)
         report.check_finite(self, inference)
         concerns = report.concerns(self, fitted, inference)
         for concern in concerns:

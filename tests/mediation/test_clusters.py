@@ -99,3 +99,16 @@ def test_two_conditions_are_regressions_of_differences(ols):
     datasets[0, 0] = np.nan
     batch = fit.model.fit_many(datasets)
     assert batch.nobs[:2].tolist() == [78, 80] and (np.abs(batch.coef.mean(axis=0) - fit.coef) < 0.35 * fit.se).all()
+
+
+@pytest.mark.parametrize("method", ["sobel", "monte_carlo", "bootstrap"])
+def test_the_total_effect_of_two_conditions_has_the_error_of_the_mean_difference(method):
+    rng = np.random.default_rng(1)
+    m = 2 * rng.normal(size=(200, 1)) * [1, 1.5] + rng.normal(size=(200, 2))
+    y = m * [0.2, 0.8] + 0.5 * rng.normal(size=(200, 2))
+    data = pd.DataFrame({"id": np.arange(400) // 2, "x": [0, 1] * 200, "m": m.ravel(), "y": y.ravel()})
+    fit = jm.mediate(data, "x", "m", "y", group="id", method=method)
+    assert fit.coef["total"] == pytest.approx(np.diff(y).mean())
+    assert fit.se["total"] == pytest.approx(stats.sem(np.diff(y)[:, 0]), rel=0.005 if method == "sobel" else 0.03)
+    assert fit.omnibus().loc["total", "f"] == pytest.approx(stats.ttest_rel(*y.T).statistic ** 2, rel=0.01)
+    assert fit.model.fit_many(fit.response[None]).se[0] == pytest.approx(fit.se.to_numpy(), rel=0.04)

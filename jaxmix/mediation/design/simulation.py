@@ -183,8 +183,9 @@ def _pairs(design: Design, population: Population, values: Mapping[str, Any], no
     )
     for own, name in enumerate(design.roles.responses):
         averages[own] = values[name][pairs].mean(axis=0) if name in values else averages[own]
-    for column, average in zip(design.columns.mediator_means, averages, strict=False):
-        variables[column] = average - average.mean(axis=-1, keepdims=True)
+    for column, name, average in zip(design.columns.mediator_means, design.roles.m, averages, strict=False):
+        # Averages that are drawn are centred in their population, and not in each dataset.
+        variables[column] = average - average.mean() if name in values else average
     differences, order = respond(system, parameters, variables, noise.normal(*shape), noise), np.argsort(pairs.ravel())
     halves = zip(averages, (differences[column] / 2 for column in system.responses), strict=True)
     return [np.concatenate([average - half, average + half], axis=-1)[:, order] for average, half in halves]

@@ -19,6 +19,7 @@ from jaxmix.mediation.design.variables import Design
 from jaxmix.mediation.equations.estimate import is_singular
 from jaxmix.mediation.equations.records import Estimate, Parameters, Status
 from jaxmix.mediation.equations.system import System
+from jaxmix.mediation.methods.averages import widened
 from jaxmix.mediation.methods.dispatch import Inference, Run, monitored
 from jaxmix.mediation.methods.intervals import read_tests
 from jaxmix.mediation.methods.omnibus import Omnibus, compiled_statistics, total_regression
@@ -159,8 +160,8 @@ class Tables(Fit):
         self._classical("Omnibus tests")
         problem, groups = self._problem, self.model.design.groups
         assert isinstance(problem.estimands, Estimands)
-        omnibus = Omnibus(problem.estimands)
-        found = compiled_statistics(problem.system, omnibus.hypotheses, self._fitted, problem.sample, problem.scenarios)
+        omnibus, fitted = Omnibus(problem.estimands), widened(problem, self._fitted)
+        found = compiled_statistics(problem.system, omnibus.hypotheses, fitted, problem.sample, problem.scenarios)
         columns = omnibus.tests(np.asarray(found), problem.sample.gram[0, 0], groups.count if groups else 0)
         return pd.DataFrame(columns, list(omnibus.names))
 
