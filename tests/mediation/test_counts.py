@@ -75,3 +75,14 @@ def test_counts_without_overdispersion_or_without_events(counts):
         counts.model.fit(np.c_[m, counts.response[:, 1] * x])
     with pytest.raises(jm.DataError, match=r"must hold counts, but row 0 holds 0\.5"):
         jm.mediate(DESIGN.assign(m=m, y=0.5 + x), "x", "m", "y", family="poisson")
+
+
+@pytest.mark.parametrize("method", ["sobel", "monte_carlo"])
+def test_effects_on_a_count_have_the_error_of_the_mediators_variance(method):
+    model = jm.Mediation({"x": np.arange(300) % 2}, "x", "m", "y", family="poisson", method=method)
+    params = {"coef": {"m": {"x": 1.0}, "y": {"Intercept": 9.0, "x": 0.5, "m": 1.0}}, "sigma": 1.0}
+    fit = model.fit(model.simulate(params)[0])
+    # Such large counts fix their own equation, and leave the error of log E exp(M) = mean + variance / 2.
+    variance = fit.params["sigma"]["m"] ** 2
+    expected = np.sqrt(variance / 150 + variance**2 / (2 * 298))
+    assert fit.se["direct_control"] / fit.coef["direct_control"] == pytest.approx(expected, rel=0.03)

@@ -105,6 +105,12 @@ class System:
         return any(equation.discrete for equation in self.equations)
 
     @property
+    def spread_raises_mean(self) -> bool:
+        """Whether Gaussian mediators act on a count, whose mean then grows with their variance, and has its error."""
+        outcome = self.equations[-1]
+        return outcome.discrete and not outcome.distribution.bounded and not self.equations[0].discrete
+
+    @property
     def pooled(self) -> bool:
         """Whether the likelihood reads cross-products pooled by pattern: of missing values, or of group size."""
         return bool(self.incomplete or self.latent)

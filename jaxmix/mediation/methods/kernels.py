@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxmix.mediation.bayes.sampler import run_chains
@@ -17,6 +18,7 @@ from jaxmix.mediation.equations.likelihood import loglik
 from jaxmix.mediation.equations.records import Estimate, Parameters, Sample, Status
 from jaxmix.mediation.equations.system import System
 from jaxmix.mediation.methods.draws import draw_parameters
+from jaxmix.numerics import streams
 from jaxmix.numerics.batching import map_lanes
 from jaxmix.numerics.compilation import compiled
 
@@ -42,7 +44,22 @@ def delta(system: System, fitted: Estimate, sample: Sample, scenarios: Scenarios
     # The sum over a mediator's counts is a loop of unknown length, which can only be differentiated forwards.
     backwards = len(fitted.vcov) > max(_MOST_FORWARD, len(scenarios.readout)) and not sums_over_counts(system)
     jacobian, values = (jax.jacrev if backwards else jax.jacfwd)(named, has_aux=True)(fitted.parameters.coef)
-    return values, jacobian @ fitted.vcov @ jacobian.T
+    vcov = jacobian @ fitted.vcov @ jacobian.T
+    if system.spread_raises_mean:
+
+        def with_spread(steps: Array) -> Array:
+            return effects(system, _rescaled(system, fitted.parameters, sample, steps), sample, scenarios)
+
+        root = jax.jacfwd(with_spread)(jnp.zeros(len(system.equations) - 1))
+        vcov += root @ root.T
+    return values, vcov
+
+
+def _rescaled(system: System, parameters: Parameters, sample: Sample, steps: Array) -> Parameters:
+    """Move the residual spread of each of the mediators' equations by some standard errors of its logarithm."""
+    equation_of = np.repeat(np.arange(len(system.equations)), [len(eq.responses) for eq in system.equations])[:-1]
+    change = steps[..., equation_of] / jnp.sqrt(2 * (sample.gram[0, 0] - system.sizes[:-1]))
+    return parameters._replace(sigma=jnp.asarray(parameters.sigma).at[..., :-1].multiply(jnp.exp(change)))
 
 
 def _block(count: int, values_each: int) -> int:
@@ -66,6 +83,9 @@ def draw(
     block = partial(draw_parameters, system, fitted, sample.gram[0, 0], key, count=size, chi=chi)
     blocks = map_lanes(block, jnp.arange(0, count, size), 1)
     draws = jax.tree.map(lambda values: values.reshape(count, *values.shape[2:]), blocks)
+    if system.spread_raises_mean and chi is None:
+        steps = streams.normal(streams.substream(key, 0), jnp.zeros((), int), len(system.equations) - 1, count)
+        draws = _rescaled(system, draws, sample, steps.T)
     values = effects_of_draws(system, draws, sample, scenarios)
     return draws, values, effects(system, fitted.parameters, sample, scenarios) if chi is None else values.mean(axis=0)
 
