@@ -102,6 +102,9 @@ class Search(NamedTuple):
     tolerance: AnyArray
     on_boundary: AnyArray = None
     """Marks the attempts that only a fit with a variance of zero gets."""
+    pole: AnyArray = None
+    """Where the likelihood may rise without limit whatever the response, the variances past which a descent that
+    has not converged is falling into that pole."""
 
     @classmethod
     def plan(
@@ -115,6 +118,13 @@ class Search(NamedTuple):
         clear = rise + np.sqrt(rise * (rise + 2)) + (np.inf if When.ALWAYS in later else 0.0)
         large = information.noise * (_DWARFS if When.DWARFS_RESIDUAL in later else np.inf)
         return cls(criterion, information, attempts, within_reach, clear, large, np.float64(tolerance))
+
+    def avoiding_pole(self) -> Self:
+        """The same search, in which any true optimum beats a descent into the pole at σ = 0."""
+        return self._replace(pole=_RESIDUAL_NEAR_ZERO * self.information.noise)
+
+    def _in_pole(self, point: Optimum) -> AnyArray:
+        return np.False_ if self.pole is None else (point.spectrum.variances > self.pole).any(0) & ~point.converged
 
     def run(self, statistics: Packed, start: Start, count: AnyArray) -> Optimum:
         """Search the first `count` lanes, or those of a mask."""
@@ -214,7 +224,9 @@ class Search(NamedTuple):
         """A lower deviance wins. So does a converged fit that is as low as one that did not converge, or simpler."""
         xp, rise = namespace(goal), found.deviance - best.deviance
         allowed = xp.where(best.converged, self.tolerance * (goal == Goal.SIMPLIFY.value), _GOOD_ENOUGH)
-        wins = (goal < Goal.CHECK_ZEROS.value) & ~rough & (rise < allowed * found.converged)
+        fell, had_fallen = self._in_pole(found), self._in_pole(best)
+        is_lower = xp.where(fell == had_fallen, rise < allowed * found.converged, had_fallen & found.converged)
+        wins = (goal < Goal.CHECK_ZEROS.value) & ~rough & is_lower
         unchanged = rise <= self._rounding(found.spectrum.variances)
         far_out = (best.spectrum.variances > _RESIDUAL_NEAR_ZERO * self.information.noise).any(0)
         checked = (goal == Goal.CHECK_RESIDUAL.value) & (rise < 2 * _WORST_ROUNDING)

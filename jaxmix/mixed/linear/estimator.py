@@ -165,8 +165,7 @@ class Estimator:
         self.varies = isinstance(structure, likelihood.VaryingStructure)
         self.varies |= self.on_host and structure.shared is None
         may_saturate = (effects >= self.rows or self.varies) and self.design.source.sigma is None
-        # Under ML a centred kinship has a pole at σ = 0, into which a start far out would fall.
-        is_kinship = self.design.has_related and len(held) == 1 and reml and not self.on_host
+        is_kinship = self.design.has_related and len(held) == 1 and not self.on_host
         self.search = Search.plan(
             criterion,
             information,
@@ -176,6 +175,9 @@ class Estimator:
             may_saturate=may_saturate,
             is_kinship=is_kinship,
         )
+        if self.design.has_related and not reml:
+            # A centred kinship and the intercept together can fit every row.
+            self.search = self.search.avoiding_pole()
         # Elimination subtracts from a sum of squares of one a row, so a far smaller remainder is only rounding.
         least_rss = np.float64(0.0 if on_strata else _LEAST_RESIDUAL_SHARE)
         self._reading = _Reading(self.readout, to_user_units(self.design) if batch else None, least_rss, information)

@@ -214,7 +214,8 @@ class LMM(MixedModel):
         if self.design.has_related and not self.reml:
             return (
                 f"The ML likelihood of '{name}' rises without limit as σ goes to zero, as it can where a singular "
-                "matrix and the fixed effects together fit every row. Use REML, with its tests, rlrt and heritability."
+                "matrix and the fixed effects together fit every row. Use REML, with its tests, rlrt, heritability and "
+                "confint('wald') or confint('bootstrap')."
             )
         return (
             f"The model fits the response '{name}' exactly, up to rounding, so the residual variance is zero and the "

@@ -157,6 +157,23 @@ def test_with_correlated_residuals(data, kinship, k):
     assert 0 < fit.heritability()["lower"].item() < fit.icc
 
 
+def test_ml_with_a_centred_kinship_finds_the_maximum_beside_the_pole():
+    rng, rows = np.random.default_rng(0), 100
+    markers = rng.normal(size=(rows, 300))
+    centred = (markers - markers.mean(0)) @ (markers - markers.mean(0)).T / 300
+    (sizes, axes), ratios = np.linalg.eigh(centred), np.append(0, np.logspace(-3, 4, 1000))
+    turned, variances = rng.normal(size=(100, rows)) * np.sqrt(1 + sizes), 1 + np.outer(ratios, sizes[1:])
+    squares = turned[:, 1:] ** 2 @ (1 / variances).T
+    profile = -(np.log(variances).sum(1) + rows * (1 + np.log(2 * np.pi * squares / rows))) / 2
+    # The best point from which the profile falls is its best local maximum.
+    best = np.where(np.diff(profile) < 0, profile[:, :-1], np.nan)
+    responses, has_none = turned @ axes.T, np.isnan(best).all(1)
+    model = jm.LMM("y ~ 1 + (1 | line)", {"line": range(rows)}, reml=False, known={"line": pd.DataFrame(centred)})
+    np.testing.assert_allclose(model.fit_many(responses).loglik, np.fmax.reduce(best, axis=1), atol=1e-3)
+    with pytest.raises(jm.DataError, match="rises without limit"):
+        model.fit(responses[has_none][0])
+
+
 def test_the_test_of_the_variance_has_its_level(data, fit):
     null = jm.lmer("y ~ x", data, weights="w")
     test = jm.lrt(null, fit)
