@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike, NDArray
 from jaxmix.arguments import whole_number
 from jaxmix.data.columns import finite
 from jaxmix.data.params import Params, check_keys, coefficients
-from jaxmix.errors import DataError, ModelError, SizeLimitError, suggestion
+from jaxmix.errors import DataError, ModelError, SizeLimitError, silenced, suggestion
 from jaxmix.formula.parser import Expression
 from jaxmix.formula.varying import coded_levels, encode_covariates
 from jaxmix.inference.fixed_effects import FixedEffects
@@ -27,6 +27,7 @@ from jaxmix.mixed.design.matrices import MixedDesign
 from jaxmix.mixed.design.nesting import Nesting
 from jaxmix.mixed.design.parameters import named_components, read_factor
 from jaxmix.mixed.design.rescaling import rescaled_designs
+from jaxmix.mixed.design.source import distinct_visits
 from jaxmix.numerics.arrays import Bools, Floats
 from jaxmix.numerics.batching import map_chunks
 from jaxmix.numerics.random import Seed
@@ -70,6 +71,19 @@ class MixedModel(RegressionModel):
     def known(self) -> dict[str, Any] | None:
         """The checked relationships of the groups that have them."""
         return {own.name: own.relatedness.source for own in self.design.groupings if own.relatedness} or None
+
+    def rebuilt(self, change: str | None = None, **arguments: Any) -> Self:
+        twin = super().rebuilt(change, **arguments)
+        source, data = twin.design.source, twin.origin.data
+        if "data" in arguments or not source.visits:
+            return twin
+        # The rows in use do not show a visit that every group missed.
+        given = {} if data is None else distinct_visits(source.formula, data)
+        source = source._replace(visits={**source.visits, **given, **self.design.source.visits})
+        with silenced():
+            design = MixedDesign(source, twin.design.residual, twin.design.states)
+        design.notes[:] = [note for note in twin.design.notes if note not in twin.design.term_notes] + design.term_notes
+        return twin.with_design(design, twin.held)
 
     def check_contains(self, smaller: Model, pairing: Pairing) -> None:
         if not isinstance(smaller, MixedModel):

@@ -161,7 +161,7 @@ class CompoundSymmetry(Correlated):
 
 @dataclass(frozen=True)
 class Autoregressive(Correlated):
-    """Effects at the `times` i and j, which are 0 to k − 1 in some order, have the correlation ρ^|i − j|."""
+    """Effects at the `times` i and j, whole numbers from zero in any order, have the correlation ρ^|i − j|."""
 
     times: tuple[int, ...]
 
@@ -173,7 +173,8 @@ class Autoregressive(Correlated):
 
     @property
     def _neighbours(self) -> tuple[int, int]:
-        first, second = sorted(map(self.times.index, (0, 1)))
+        nearest = int(np.diff(times := sorted(self.times)).argmin())
+        first, second = sorted(map(self.times.index, times[nearest : nearest + 2]))
         return first, second
 
     @cached_property
@@ -184,14 +185,19 @@ class Autoregressive(Correlated):
         return _powers(rho, self._lags)
 
     def _correlation_root(self, angle: AnyArray) -> AnyArray:
-        """Column t is what the innovation at time t adds to each effect."""
-        xp, since = namespace(angle), np.subtract.outer(self.times, np.arange(self.size))
+        """Column t is what the innovation at the t-th time adds to each effect."""
+        xp, times = namespace(angle), np.sort(self.times)
+        rho, since, steps = xp.cos(2 * angle), np.subtract.outer(self.times, times), np.diff(times, prepend=-1)
         innovation = xp.where(np.arange(self.size)[:, None] == 0, 1.0, xp.sin(2 * angle))
-        return _powers(xp.cos(2 * angle), np.maximum(since, 0)) * (since >= 0)[:, :, None] * innovation
+        if steps.max() > 1:
+            # Over d steps its variance is 1 − ρ²ᵈ = (1 − ρ²)(1 + ρ² + … + ρ²ᵈ⁻²), a form that is smooth at ρ = ±1.
+            lags = np.arange(steps.max())[:, None]
+            innovation = innovation * xp.sqrt((_powers(rho, 2 * lags) * (lags < steps)[:, :, None]).sum(0))
+        return _powers(rho, np.maximum(since, 0)) * (since >= 0)[:, :, None] * innovation
 
     def _typical_correlation(self, covariance: AnyArray, products: AnyArray) -> AnyArray:
         """From the shortest lag at which two effects vary. Only the odd lags show the sign."""
-        xp, lags = namespace(covariance), np.arange(1, self.size)[:, None]
+        xp, lags = namespace(covariance), np.arange(1, max(self.times) + 1)[:, None]
         by_lag = (self._lags.ravel() == lags).astype(float)
         sums, weights = (by_lag @ part.reshape(self.size**2, -1) for part in (covariance * (products > 0), products))
         shortest = lags == 1 + (weights > _NEAR_BOUNDARY * weights.max(0)).argmax(0)

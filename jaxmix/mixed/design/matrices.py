@@ -43,6 +43,7 @@ class Grouping:
     values: Floats
     to_user: Floats
     recipes: tuple[Design, ...]
+    notes: tuple[str, ...] = ()
     relatedness: Relatedness | None = None
 
     @property
@@ -117,10 +118,11 @@ class MixedDesign(Immutable):
         for term in source.formula.random:
             terms = by_group.setdefault(frozenset(term.group), [])
             terms += [] if any(replace(term, group=other.group) == other for other in terms) else [term]
-        groupings = (_grouping(terms, frame, self.residual, states) for terms in by_group.values())
+        groupings = (_grouping(terms, source, self.residual, states) for terms in by_group.values())
         self.groupings = tuple(
             self._with_relatedness(own) if frozenset(own.columns) in source.known else own for own in groupings
         )
+        self.notes.extend(self.term_notes)
         self.has_related = any(grouping.relatedness for grouping in self.groupings)
         if len({grouping.name for grouping in self.groupings}) < len(self.groupings):
             raise DataError("A grouping column has the name of an interaction of others. Rename it without ':'.")
@@ -138,6 +140,10 @@ class MixedDesign(Immutable):
         own = Relatedness(relationships, group_labels(self.source.rows.frame, grouping.columns, codes), codes, lengths)
         self.notes.extend(relationships.notes)
         return replace(grouping, to_user=grouping.to_user / own.unit**0.5, relatedness=own)
+
+    @property
+    def term_notes(self) -> list[str]:
+        return [note for grouping in self.groupings for note in grouping.notes]
 
     @property
     def states(self) -> dict[str, State]:
@@ -189,10 +195,8 @@ def _row_notes(source: Source) -> list[str]:
     return [f"{source.zero_weights} of {rows.total} rows were dropped for {cause}{also}."]
 
 
-def _grouping(
-    terms: Sequence[RandomTerm], frame: pd.DataFrame, residual: Residual, states: Mapping[str, State]
-) -> Grouping:
-    columns = terms[0].group
+def _grouping(terms: Sequence[RandomTerm], source: Source, residual: Residual, states: Mapping[str, State]) -> Grouping:
+    columns, frame, notes = terms[0].group, source.rows.frame, list[str]()
     name = ":".join(columns)
     codes = combine([factor(frame[column]).codes for column in columns])
     count = int(codes.max()) + 1
@@ -206,7 +210,7 @@ def _grouping(
             f"The random terms give '{name}' the effect {listed(repeated)} twice. "
             f"Leave it out of all terms but one, as in '(1 | {name}) + (0 + x | {name})'."
         )
-    blocks = [term_structures(term, recipe, frame) for term, recipe in zip(terms, recipes, strict=True)]
+    blocks = [term_structures(term, recipe, source, notes) for term, recipe in zip(terms, recipes, strict=True)]
     covariance = block_diagonal(sum(blocks, ()))
     matrix = np.hstack(matrices)
     to_user, values = np.zeros((len(effects), len(effects))), np.empty((len(effects), len(frame)))
@@ -224,4 +228,4 @@ def _grouping(
             basis = basis._replace(q=basis.q @ basis.r / length, r=length * np.eye(structure.size))
         to_user[block, block] = basis.r_inverse * np.sqrt(len(frame))
         values[block] = residual.unwhiten(basis.q).T * np.sqrt(len(frame))
-    return Grouping(columns, codes, count, effects, covariance, values, to_user, recipes)
+    return Grouping(columns, codes, count, effects, covariance, values, to_user, recipes, tuple(notes))

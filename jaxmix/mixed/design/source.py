@@ -9,7 +9,7 @@ import pandas as pd
 from numpy.typing import ArrayLike
 
 from jaxmix.data.columns import numeric, place
-from jaxmix.data.frames import Data, Rows, as_frame, check_order, complete_rows
+from jaxmix.data.frames import Data, Rows, as_frame, check_order, complete_rows, select
 from jaxmix.data.spelling import tidy
 from jaxmix.errors import DataError, ModelError
 from jaxmix.formula.design import evaluate
@@ -24,7 +24,8 @@ class Source(NamedTuple):
 
     `columns` names the data's columns, to suggest one in place of a response that is absent. `roles` names the
     columns of `rows` that were given as the weights and the offset. `known` has the relationships of some groups,
-    and `sigma` is the residual sd where that is held fixed.
+    and `sigma` is the residual sd where that is held fixed. `visits` has the distinct values of each column of an
+    `ar1` term, with those of the dropped rows.
     """
 
     formula: Formula
@@ -36,6 +37,7 @@ class Source(NamedTuple):
     roles: dict[str, str]
     known: Mapping[frozenset[str], Relationships] = {}
     sigma: float | None = None
+    visits: Mapping[str, pd.DataFrame] = {}
 
     @property
     def has_response(self) -> bool:
@@ -94,7 +96,16 @@ def read_source(
     columns = {role: numeric(rows.frame[key]) for role, key in keys.items()}
     offsets = [evaluate(term, rows.frame) for term in parsed.offsets] + ([] if offset is None else [columns["offset"]])
     total = np.sum(offsets, axis=0) if offsets else None
-    return Source(parsed, rows, columns.get("weights"), total, zeros, tuple(frame.columns), keys)
+    visits = distinct_visits(parsed, frame)
+    return Source(parsed, rows, columns.get("weights"), total, zeros, tuple(frame.columns), keys, visits=visits)
+
+
+def distinct_visits(formula: Formula, data: Data) -> dict[str, pd.DataFrame]:
+    """The values of each column of the formula's `ar1` terms that the data have."""
+    names = [name for term in formula.random if term.structure == "ar1" for name in term.effects.variables]
+    frame = as_frame(data, names) if names else pd.DataFrame()
+    found = select(frame, [name for name in dict.fromkeys(names) if _has_column(frame, name)])
+    return {name: column.drop_duplicates().to_frame(name) for name, column in found.items()}
 
 
 def _has_column(frame: pd.DataFrame, name: str) -> bool:

@@ -1,17 +1,19 @@
 """The covariance structure that a random term asks for."""
 
-import pandas as pd
+import numpy as np
 
 from jaxmix.data.columns import positions
 from jaxmix.errors import DataWarning, ModelError, warn
 from jaxmix.formula.design import Design
+from jaxmix.formula.functions import FACTORS
 from jaxmix.formula.parser import Expression, RandomTerm
 from jaxmix.mixed.covariance.correlated import Autoregressive, CompoundSymmetry
 from jaxmix.mixed.covariance.structures import Covariance, Diagonal, Spherical, Unstructured
-from jaxmix.mixed.design.visits import visits_in_order
+from jaxmix.mixed.design.source import Source
+from jaxmix.mixed.design.visits import visit_positions, visits_in_order
 
 
-def term_structures(term: RandomTerm, recipe: Design, frame: pd.DataFrame) -> tuple[Covariance, ...]:
+def term_structures(term: RandomTerm, recipe: Design, source: Source, notes: list[str]) -> tuple[Covariance, ...]:
     """The independent blocks of a term's covariance."""
     size = len(recipe.names)
     if term.structure in ("cs", "ar1"):
@@ -24,7 +26,7 @@ def term_structures(term: RandomTerm, recipe: Design, frame: pd.DataFrame) -> tu
         return (Unstructured(size),)
     if term.structure == "cs":
         return (CompoundSymmetry(size, term.homogeneous),)
-    return (Autoregressive(size, term.homogeneous, _times(recipe, frame)),)
+    return (Autoregressive(size, term.homogeneous, _times(recipe, source, notes)),)
 
 
 def _check_columns(term: RandomTerm, recipe: Design) -> None:
@@ -42,11 +44,17 @@ def _check_columns(term: RandomTerm, recipe: Design) -> None:
         )
 
 
-def _times(recipe: Design, frame: pd.DataFrame) -> tuple[int, ...]:
-    """The place of each column in time. That is its own place, unless the columns are visits named by text."""
+def _times(recipe: Design, source: Source, notes: list[str]) -> tuple[int, ...]:
+    """The place of each column in time. That is its own place, unless the columns are visits."""
     factors = [node for block in recipe.blocks for node, _ in block]
-    if len(factors) == len(recipe.levels) == 1 and len(factors[0].parts) <= 1 and "Intercept" not in recipe.names:
-        ((name, levels),) = recipe.levels.items()
-        in_order = visits_in_order(Expression(str(factors[0]), (name,)), frame, "ar1", []).levels
-        return tuple(positions(levels, in_order).tolist())
-    return tuple(range(len(recipe.names)))
+    is_one_factor = len(factors) == len(recipe.levels) == 1 and "Intercept" not in recipe.names
+    if not is_one_factor or (len(factors[0].parts) > 1 and not factors[0].is_call(*FACTORS)):
+        return tuple(range(len(recipe.names)))
+    ((name, levels),) = recipe.levels.items()
+    visit = Expression(str(factors[0]), (name,))
+    in_order = visits_in_order(visit, source.rows.frame, "ar1", notes).levels
+    times = visit_positions(visit, in_order, source.visits.get(name), "ar1", notes)
+    # Stated levels have put the columns in order already.
+    times = times if len(factors[0].parts) > 1 else times[positions(levels, in_order)]
+    # Lags that are all even could not show the sign of ρ.
+    return tuple((times // np.gcd.reduce(times)).tolist())

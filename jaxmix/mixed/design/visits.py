@@ -10,7 +10,7 @@ import pandas as pd
 from jaxmix.data.columns import Factor, FromText, combine, factor, group_labels, numeric, place, positions
 from jaxmix.data.frames import Data, Rows, as_frame, complete_rows, select
 from jaxmix.data.label_order import order_by_number
-from jaxmix.errors import DataError, DataWarning, listed, warn
+from jaxmix.errors import DataError, DataWarning, FormulaError, listed, warn
 from jaxmix.formula.coding import Coded
 from jaxmix.formula.evaluation import Evaluator
 from jaxmix.formula.parser import Expression
@@ -56,23 +56,13 @@ class Visits(NamedTuple):
 
 def read_visits(term: ResidualTerm, rows: Rows, data: Data) -> Visits:
     """`data` also has the rows that were dropped. A visit that only those have still counts in the lags."""
-    frame, kind, notes = rows.frame, term.kind.removesuffix("h"), list[str]()
+    frame, notes = rows.frame, list[str]()
     places: AnyArray
-    if kind == "sp_exp":
+    if term.kind == "sp_exp":
         visit, labels, places = _coordinates(term, frame)
     else:
         visit, labels = visits_in_order(term.visit[0], frame, term.kind, notes)
-        places, missed = (
-            _among_all_visits(term, data, labels) if len(rows) < rows.total else (np.arange(len(labels)), [])
-        )
-        if kind in _BY_LAG and len(missed):
-            notes.append(f"No row is left at the visit {listed(missed)}, which still counts in the lags.")
-        if kind in _BY_LAG and labels.dtype.kind in "iuf" and len(labels) > 2:
-            steps = np.diff(labels.to_numpy(float)) / np.diff(places)
-            notes += [
-                f"The visits of '{labels.name}' are unevenly spaced, and {term.kind} counts each as one step from the "
-                "last. sp_exp uses the time between them."
-            ] * bool(np.ptp(steps) > 0.01 * steps.max())
+        places = visit_positions(term.visit[0], labels, data if len(rows) < rows.total else None, term.kind, notes)
     subject = combine([factor(frame[name]).codes for name in term.subject])
     arm, arms = factor(frame[term.arm]) if term.arm else (np.zeros(len(frame), int), None)
     if arms is not None:
@@ -149,12 +139,28 @@ def visits_in_order(visit: Expression, frame: pd.DataFrame, kind: str, notes: li
     return Factor(np.argsort(order)[codes], labels[order])
 
 
-def _among_all_visits(term: ResidualTerm, data: Data, labels: pd.Index) -> tuple[Ints, Sequence[Any]]:
+def visit_positions(visit: Expression, labels: pd.Index, data: Data | None, kind: str, notes: list[str]) -> Ints:
+    """The places of the visits in use, which are in order, among those of any `data` that have further rows."""
+    places, missed = (np.arange(len(labels)), []) if data is None else _among_all_visits(visit, data, labels)
+    if kind.removesuffix("h") not in _BY_LAG:
+        return places
+    if len(missed):
+        notes.append(f"No row is left at the visit {listed(missed)}, which still counts in the lags.")
+    if labels.dtype.kind in "iuf" and len(labels) > 2:
+        steps = np.diff(labels.to_numpy(float)) / np.diff(places)
+        notes += [
+            f"The visits of '{labels.name}' are unevenly spaced, and {kind} counts each as one step from the "
+            "last. sp_exp uses the time between them."
+        ] * bool(np.ptp(steps) > 0.01 * steps.max())
+    return places
+
+
+def _among_all_visits(visit: Expression, data: Data, labels: pd.Index) -> tuple[Ints, Sequence[Any]]:
     """The positions of the visits in use, and the visits between them that only dropped rows have."""
-    names = term.visit[0].variables
-    with suppress(DataError):
+    names = visit.variables
+    with suppress(DataError, FormulaError):
         if select(as_frame(data, names), names)[names[0]].nunique() > len(labels):
-            known = visits_in_order(term.visit[0], complete_rows(data, names).frame, "us", []).levels
+            known = visits_in_order(visit, complete_rows(data, names).frame, "us", []).levels
             if labels.dtype.kind not in "biufMm" and order_by_number(list(map(str, labels))) is not None:
                 # A dropped "Baseline" must not put the numbered visits in alphabetical order.
                 alike = known[

@@ -1,3 +1,5 @@
+import pickle
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -66,6 +68,35 @@ def test_visits_named_by_text_go_by_their_numbers_or_are_refused(data, ar1):
         jm.LMM(AR1, named)
     stated = jm.lmer("y ~ x + ar1(0 + factor(visit, levels = c('spring', 'summer', 'autumn', 'winter')) | g)", named)
     assert stated.loglik == pytest.approx(ar1.loglik, abs=1e-7)
+
+
+def test_a_visit_that_all_missed_leaves_its_gap_in_refits_too(data):
+    gapped, left = data.assign(y=data.y.where(data.time != 1)), data[data.time != 1]
+    x, lags = np.column_stack([np.ones(len(left)), left.x]), LAGS[np.ix_(left.time, left.time)]
+
+    def covariance(own):
+        return dense.same(left.g) * own[0] ** 2 * own[1] ** lags + own[2] ** 2 * np.eye(len(left))
+
+    fit, (loglik, best) = jm.lmer(AR1, gapped), dense.maximum(x, left.y.to_numpy(), covariance, [1, 0.3, 1])
+    assert "still counts in the lags" in " ".join(fit.notes)
+    assert "cor[visit[v2],visit[v3]|g]" in fit.estimands
+    np.testing.assert_allclose(
+        fit.table()["df"], dense.satterthwaite(x, left.y.to_numpy(), covariance, best), rtol=2e-3
+    )
+    others = [
+        jm.LMM("y ~ x + (1 | g)", gapped).rebuilt(formula=AR1),
+        pickle.loads(pickle.dumps(fit.model)).rebuilt().rebuilt(),
+        jm.LMM("y ~ x + ar1(0 + factor(time) | g)", gapped).rebuilt(),
+        jm.LMM(AR1, gapped.assign(visit=[f"Week {own}" for own in np.array([4, 8, 12, 16])[data.time]])),
+    ]
+    assert [fit.loglik, *(own.fit().loglik for own in others)] == pytest.approx([loglik] * 5, abs=1e-6)
+    assert not any("unevenly" in note for note in others[2].design.notes)
+    assert (
+        jm.GLMM("count ~ ar1(0 + visit | g)", gapped.assign(count=gapped["count"] + 0 * gapped.y), "poisson")
+        .rebuilt()
+        .design.covariance
+        == fit.design.covariance
+    )
 
 
 def test_a_batch_equals_its_single_fits_and_recovers_the_stated_correlation(data, ar1):
