@@ -1,3 +1,4 @@
+import gc
 import os
 import subprocess
 import sys
@@ -5,6 +6,9 @@ from pathlib import Path
 
 import jax
 import pytest
+
+# Tracing makes millions of lasting objects, which the collector would scan again and again.
+gc.set_threshold(200_000)
 
 
 @pytest.fixture(scope="session", autouse=True)
