@@ -12,7 +12,7 @@ from jaxmix.data.frames import Data
 from jaxmix.data.params import numbers
 from jaxmix.errors import ConvergenceWarning, ModelError, check_choice, warn
 from jaxmix.inference.back_transform import Inverse
-from jaxmix.inference.means import Cells, Means, expit
+from jaxmix.inference.means import LOGIT, Cells, Link, Means, expit
 from jaxmix.inference.uncertainty import JointTest, Uncertainty
 from jaxmix.inference.wald import wald_table
 from jaxmix.marginalized import simulation
@@ -220,6 +220,10 @@ class MREMFit(RegressionFit):
 
         parameters = self.model.parameters
         return marginal_means(parameters, marginal(**options), cells, self.model.response_name)
+
+    @property
+    def _link(self) -> Link:
+        return LOGIT
 
     def _scale_of_means(self, scale: str) -> tuple[Inverse, list[str]]:
         if self.model.family == "binary":

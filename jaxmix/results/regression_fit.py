@@ -45,6 +45,15 @@ class RegressionFit(Fit):
         """The mean response at values of the linear predictor, and its derivative."""
         return linear, np.ones_like(linear)
 
+    def ratios(self, *, level: float = 0.95, **options: Any) -> pd.DataFrame:
+        """exp(coefficient) with its interval: odds ratios for logit, rate ratios for log, hazard ratios for cloglog."""
+        if (name := self._link.ratio) is None:
+            raise ModelError("Under this model's link, the coefficients are not the logarithms of ratios.")
+        table = self.table(level=level, **options)
+        with np.errstate(over="ignore"):
+            ratios = np.exp(table[["estimate", "lower", "upper"]]).assign(p=table["p"])
+        return ratios.rename_axis(columns=name)
+
     def contrast(
         self,
         weights: Any,

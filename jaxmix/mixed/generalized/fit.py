@@ -258,15 +258,6 @@ class GLMMFit(MixedFit):
         shares, fixed = self.simulated_residuals().to_numpy(), self.fixed_part
         return residuals(shares, fixed, bins_along(fixed), self.family.link.name)
 
-    def ratios(self, *, level: float = 0.95) -> pd.DataFrame:
-        """exp(coefficient) with its interval: odds ratios for logit, rate ratios for log, hazard ratios for cloglog."""
-        if self.family.link.ratio is None:
-            raise ModelError(f"Coefficients under the {self.family.link.name} link are not the logarithms of ratios.")
-        table = self.table(level=level)
-        with np.errstate(over="ignore"):
-            ratios = np.exp(table[["estimate", "lower", "upper"]]).assign(p=table["p"])
-        return ratios.rename_axis(columns=self.family.link.ratio)
-
     def r2(self) -> pd.Series:
         """The `marginal` and `conditional` R², and `icc_adjusted` and `icc_unadjusted`, on the scale of the link."""
         residual = self.family.link.latent_variance(self.response.mean(), self.alpha)
