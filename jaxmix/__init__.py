@@ -19,6 +19,7 @@ if TYPE_CHECKING:  # For editors and type checkers, which cannot follow __getatt
     from jaxmix.marginalized import AR1 as AR1
     from jaxmix.marginalized import MREM as MREM
     from jaxmix.marginalized import Cholesky as Cholesky
+    from jaxmix.marginalized import Independence as Independence
     from jaxmix.marginalized import RandomIntercept as RandomIntercept
     from jaxmix.marginalized import Transition as Transition
     from jaxmix.marginalized import household_panel as household_panel
@@ -63,7 +64,16 @@ _NAMES_BY_MODULE = {
     "results.comparison": ["compare", "lrt"],
     "mixed": ["LMM", "lmer", "mmrm", "GLMM", "glmer"],
     "mixed.relatedness.pedigree": ["pedigree"],
-    "marginalized": ["MREM", "mrem", "RandomIntercept", "AR1", "Cholesky", "Transition", "household_panel"],
+    "marginalized": [
+        "MREM",
+        "mrem",
+        "RandomIntercept",
+        "AR1",
+        "Cholesky",
+        "Transition",
+        "Independence",
+        "household_panel",
+    ],
     "screening": ["Screening", "screen", "dsd", "best_settings", "plot_profiles"],
     "mediation": ["Mediation", "mediate"],
     "studies.runner": ["study", "load_study"],

@@ -3,11 +3,10 @@
 from abc import abstractmethod
 from functools import cached_property
 
-import numpy as np
-
 from jaxmix.data.conditioning import orthonormalize
 from jaxmix.data.params import Params
 from jaxmix.formula.parser import Expression, Formula
+from jaxmix.inference.contrasts import independent_rows
 from jaxmix.inference.fixed_effects import FixedEffects
 from jaxmix.marginalized.design.dependence import Dependence
 from jaxmix.marginalized.design.panel import Panel
@@ -23,6 +22,7 @@ class PanelModel(RegressionModel):
     family: str
     group: str
     dependence: Dependence
+    nonproportional: str | None
     panel: Panel
     terms: Terms
 
@@ -50,8 +50,12 @@ class PanelModel(RegressionModel):
         return self.formula.offsets
 
     def on_coefficients(self, rows: Floats) -> Floats:
+        marginal = self.parameters.marginal
         # No term's hypothesis involves the intercept, which an ordinal model has among its cut-points.
-        return rows[:, 1:] if self.family == "ordinal" else np.kron(np.eye(self.parameters.structure.axes), rows)
+        each = marginal.each_logit(rows)[:, : len(marginal.names)]
+        if self.family != "ordinal":
+            return each
+        return independent_rows(each)[0] if marginal.is_partial and len(rows) else each[: len(rows)]
 
     @abstractmethod
     def delta(self, params: Params) -> Floats:

@@ -51,7 +51,7 @@ class MREMBatch(RegressionBatch):
         self.robust_se, self.parameter_se, self.parameter_robust_se = estimates[2, :, :count], se, robust_se
 
     def _gram(self, some: slice) -> Floats:
-        return np.kron(np.eye(self.model.parameters.structure.axes), self.grams[some]).T
+        return self.model.parameters.marginal.gram(self.grams[some]).T
 
 
 def fit_batch(
@@ -64,7 +64,7 @@ def fit_batch(
     vcov = np.full((total, count, count), np.nan)
     estimates, totals = np.full((3, total, parameters.count), np.nan), np.full((4, total), np.nan)
     varies, failure = bool(covariates) or observed is not None, np.zeros(total, int)
-    grams = np.full((total * varies, *[count // parameters.structure.axes] * 2), np.nan)
+    grams = np.full((total * varies, *[len(set(parameters.marginal.column[:count]))] * 2), np.nan)
     observed = np.broadcast_to(True, values.shape) if observed is None else observed
     chunk = max(2, _VALUES_AT_ONCE // (parameters.size * max(len(panel), parameters.size)))
     for first in range(0, total, chunk):

@@ -86,6 +86,7 @@ class MREMFit(RegressionFit):
     @property
     def label(self) -> str:
         family = "" if self.model.family == "binary" else f", {self.model.family}"
+        family += f", nonproportional {self.model.nonproportional}" * self.model.parameters.marginal.is_partial
         return f"{self.model.formula.text}{family}, {notes.short_name(self.model.dependence)}"
 
     def _vcov_of(self, robust: bool) -> Floats:
@@ -172,8 +173,7 @@ class MREMFit(RegressionFit):
     @property
     def _terms(self) -> tuple[str, ...]:
         """The term of each marginal coefficient."""
-        terms, structure = self.model.terms.regressions["mean"].term_of, self.model.parameters.structure
-        return terms[1:] if structure.family == "ordinal" else terms * structure.axes
+        return tuple(self.model.parameters.marginal.terms)
 
     def wald_test(self, hypothesis: str | Sequence[str] | Mapping[str, float], *, robust: bool = False) -> pd.Series:
         """Test that the named terms or parameters are all zero, or, given a dict of weights, that their sum is."""
@@ -228,8 +228,9 @@ class MREMFit(RegressionFit):
     def _scale_of_means(self, scale: str) -> tuple[Inverse, list[str]]:
         if self.model.family == "binary":
             return expit, super()._scale_of_means(scale)[1]
+        kind = "partial" if self.model.parameters.marginal.is_partial else self.model.family
         on_response = "The means and the differences are those of each category's probability."
-        return expit, [NOTES[self.model.family] if scale == "link" else on_response]
+        return expit, [NOTES[kind] if scale == "link" else on_response]
 
     def anova(  # type: ignore[override]
         self, type: int | str = 3, *, by: Names = (), at: Mapping[str, Any] | None = None, robust: bool = False
@@ -292,7 +293,7 @@ class MREMFit(RegressionFit):
             "AIC": self.aic,
             "BIC": f"{self.bic:.7g} ({self.npar} parameters, n = {self.sample_size:,} rows)",
         }
-        if model.dependence.kind != "transition":
+        if model.parameters.structure.has_effects:
             facts["Integration"] = f"{self._rule}, error of the log-likelihood about {self.integration_error:.1g}"
         table = self.table(robust=robust, all_parameters=True).drop(columns="se")
         table.insert(1, "se", self._errors(False))

@@ -6,6 +6,7 @@
 | --- | --- |
 | `mean` | The marginal logit; for an ordinal response that of the first category; for a nominal one each logit |
 | `log_spacing` | The logarithms of the distances between the cut-points |
+| `departure` | What the terms without proportional odds add to each cumulative logit after the first |
 | `log_sd` | log σ; for a nominal response the logarithm of a multiplier of `factor` |
 | `factor` | The lower triangle, by rows, of L in Σ = L L' |
 | `rho` | The angle whose sine gives the AR(1) correlation, by `structure.rho` |
@@ -52,6 +53,8 @@ def loglik(structure: Structure, predictors: Predictors, visits: Visits, rule: R
 @pure
 def visit_logliks(structure: Structure, predictors: Predictors, visits: Visits, rule: Rule) -> tuple[Array, Array]:
     """Return log P(y_t | the subject's earlier responses) and the largest sd of b_t, each of shape (visits, lanes)."""
+    if structure.kind == "independence":
+        return _independent_logliks(structure, predictors, visits.response), jnp.zeros(visits.response.shape)
     rule = jax.tree.map(jnp.asarray, rule)
     observed = visits.response >= 0
     predictors, beyond = _clip_logits(structure, predictors, visits.response)
@@ -86,6 +89,8 @@ def visit_logliks(structure: Structure, predictors: Predictors, visits: Visits, 
 @pure
 def delta_and_sd(structure: Structure, predictors: Predictors, visits: Visits, rule: Rule) -> tuple[Array, Array]:
     """Return Δ, of shape (visits, lanes, categories − 1), and sd(b_t), of shape (visits, lanes, axes)."""
+    if structure.kind == "independence":
+        return _cumulative_logits(predictors), jnp.zeros_like(predictors["mean"])
     if structure.family == "nominal":
         odds, sd = _nominal_effect(structure, predictors, rule)
         return multinomial_delta(predictors["mean"], odds, rule.weights), sd
@@ -127,7 +132,21 @@ def _cumulative_logits(predictors: Predictors) -> Array:
     if "log_spacing" not in predictors:
         return predictors["mean"]
     spacing = jnp.exp(predictors["log_spacing"])
-    return predictors["mean"] + spacing @ np.tri(spacing.shape[-1] + 1, spacing.shape[-1], -1).T
+    size = spacing.shape[-1]
+    logits = predictors["mean"] + spacing @ np.tri(size + 1, size, -1).T
+    return logits + predictors["departure"] @ np.eye(size, size + 1, 1) if "departure" in predictors else logits
+
+
+def _independent_logliks(structure: Structure, predictors: Predictors, response: Array) -> Array:
+    """log P(y_t) by the marginal model alone."""
+    logits, chosen = _cumulative_logits(predictors), response[..., None] == np.arange(structure.categories)
+    zero = jnp.zeros_like(logits[..., :1])
+    if structure.family != "ordinal":
+        logits = jnp.concatenate([zero, logits] if structure.family == "binary" else [logits, zero], axis=-1)
+        return jnp.sum(chosen * jax.nn.log_softmax(logits), axis=-1)
+    ends, far = jnp.concatenate([zero - _FAR, logits, zero + _FAR], axis=-1), _FAR * (response < 0)
+    lower, upper = jnp.sum(chosen * ends[..., :-1], axis=-1) - far, jnp.sum(chosen * ends[..., 1:], axis=-1) + far
+    return jax.nn.log_sigmoid(upper) + jax.nn.log_sigmoid(-lower) + jnp.log(-jnp.expm1(lower - upper))
 
 
 def _interval(

@@ -23,6 +23,7 @@ from jaxmix.marginalized.base import PanelModel
 from jaxmix.marginalized.batch import MREMBatch, fit_batch, unseen_directions
 from jaxmix.marginalized.design import response
 from jaxmix.marginalized.design.dependence import Cholesky, Dependence, as_dependence
+from jaxmix.marginalized.design.marginal import MarginalLogits, nonproportional_columns
 from jaxmix.marginalized.design.panel import Panel
 from jaxmix.marginalized.design.parameters import Parameters
 from jaxmix.marginalized.design.separation import refuse_separated
@@ -46,9 +47,10 @@ class MREM(PanelModel):
     """A marginal regression for repeated categorical responses, whose dependence gives it a full likelihood.
 
     `group` names the subjects and `time` orders their visits. `family` is `binary`, `ordinal` or `nominal`.
-    `dependence` is `RandomIntercept` (the default), `AR1`, `Cholesky` or `Transition`, or a dict that states one.
-    `categories` lists the response's values in order: the last is the event of a binary response, the highest of an
-    ordinal one and the baseline of a nominal one. The response column may be absent until it is needed.
+    `dependence` is `RandomIntercept` (the default), `AR1`, `Cholesky`, `Transition` or `Independence`, or a dict that
+    states one. `categories` lists the response's values in order: the last is the event of a binary response, the
+    highest of an ordinal one and the baseline of a nominal one. `nonproportional`, such as `"~ arm"`, names the terms
+    of an ordinal model that have a coefficient at each cut-point. The response may be absent until it is needed.
     """
 
     discrete = takes_labels = True
@@ -63,6 +65,7 @@ class MREM(PanelModel):
         dependence: Dependence | Mapping[str, Any] | str | None = None,
         categories: Sequence[Any] | None = None,
         *,
+        nonproportional: str | None = None,
         contrasts: Any = None,
     ) -> None:
         family = "binary" if family == "binomial" else family
@@ -81,6 +84,8 @@ class MREM(PanelModel):
         order = int(self.dependence.order) if isinstance(self.dependence, Cholesky) else 0
         self.terms = Terms(self.formula, formulas, family, order, self.panel, self.rows.frame, whole)
         self._check_sd(self.terms.columns)
+        self.nonproportional = nonproportional
+        self._nonproportional_columns = nonproportional_columns(nonproportional, family, self.terms.regressions["mean"])
 
     def _read_response(
         self, whole: pd.DataFrame, listed: Sequence[Any] | None
@@ -117,8 +122,11 @@ class MREM(PanelModel):
     def parameters(self) -> Parameters:
         assert self.categories is not None
         negative = self.panel.whole_gaps or self.dependence.kind != "ar1"
-        structure = Structure(self.family, self.dependence.kind, len(self.categories), self.terms.order, negative)
-        return Parameters(structure, self.terms, self.categories)
+        marginal = MarginalLogits(self.categories, self.terms.regressions["mean"], self._nonproportional_columns)
+        structure = Structure(
+            self.family, self.dependence.kind, len(self.categories), self.terms.order, negative, marginal.is_partial
+        )
+        return Parameters(structure, self.terms, self.categories, marginal)
 
     @cached_property
     def integrator(self) -> Integrator:
@@ -204,7 +212,9 @@ class MREM(PanelModel):
         columns = self.terms.varied(frame, {k: v[None] for k, v in filled.items()}) if varied else self.terms.columns
         frame = frame.assign(**{name: _like(frame[name], own) for name, own in filled.items()})
         settings = self.group, self.time, self.family, self.dependence, parameters.categories.labels
-        alone = MREM(self.formula.text, frame[present], *settings, contrasts=self.contrasts)
+        alone = MREM(
+            self.formula.text, frame[present], *settings, nonproportional=self.nonproportional, contrasts=self.contrasts
+        )
         refit = fit_batch(alone, values[None, present], {}, None)
         unseen = unseen_directions(parameters, columns, self.panel.by_step(np.where(present, 0, -1)[None]) >= 0)[0]
         estimable = is_estimable(parameters.jacobian(np.full(parameters.count, 0.5)), unseen)
@@ -287,7 +297,7 @@ def _check_arguments(formula: Formula, group: Any, time: Any, family: str, depen
         raise ModelError("A marginalized model needs one response for each visit, not counts in cbind().")
     if not isinstance(group, str) or not isinstance(time, str | None):
         raise ModelError("`group` and `time` must each be the name of one column.")
-    if time is None and dependence.kind != "intercept":
+    if time is None and dependence.is_serial:
         raise ModelError(f"{type(dependence).__name__} needs `time`, the column that orders a subject's visits.")
     if dependence.kind.startswith("transition") and family != "binary":
         raise ModelError(f"Transition is for a binary response. For the family '{family}', use RandomIntercept or AR1.")
@@ -306,7 +316,9 @@ def mrem(
     dependence: Dependence | Mapping[str, Any] | str | None = None,
     categories: Sequence[Any] | None = None,
     *,
+    nonproportional: str | None = None,
     contrasts: Any = None,
 ) -> MREMFit:
     """Fit a marginalized random-effects model. The arguments are those of `MREM`."""
-    return MREM(formula, data, group, time, family, dependence, categories, contrasts=contrasts).fit()
+    options = {"nonproportional": nonproportional, "contrasts": contrasts}
+    return MREM(formula, data, group, time, family, dependence, categories, **options).fit()

@@ -56,7 +56,7 @@ def _later_steps(integrator: Integrator) -> Sequence[Ints]:
 def _effects(integrator: Integrator, parts: dict[str, Floats], normal: Floats) -> Floats:
     """The random effects, of shape (datasets, steps, axes)."""
     structure, panel = integrator.structure, integrator.panel
-    if structure.kind == "transition":
+    if not structure.has_effects:
         return np.zeros_like(normal)
     if structure.kind == "cholesky":
         effect = normal * np.exp(parts["log_innovation_variance"] / 2)

@@ -25,9 +25,27 @@ class Dependence:
         raise NotImplementedError
 
     @property
+    def is_serial(self) -> bool:
+        """Whether the order of the visits matters."""
+        return self.kind not in ("intercept", "independence")
+
+    @property
     def formulas(self) -> dict[str, Formula]:
         """The regressions, by the name that their coefficients have in `params["dependence"]`."""
         raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class Independence(Dependence):
+    """No dependence: the ordinary logistic, proportional-odds or multinomial regression, as a baseline."""
+
+    @property
+    def kind(self) -> str:
+        return "independence"
+
+    @property
+    def formulas(self) -> dict[str, Formula]:
+        return {}
 
 
 @dataclass(frozen=True)
@@ -109,7 +127,13 @@ class Transition(Dependence):
         return _parsed(transition=self.transition, **({} if self.log_sd is None else {"log_sd": self.log_sd}))
 
 
-_KINDS: dict[str, Any] = {"intercept": RandomIntercept, "ar1": AR1, "cholesky": Cholesky, "transition": Transition}
+_KINDS: dict[str, Any] = {
+    "intercept": RandomIntercept,
+    "ar1": AR1,
+    "cholesky": Cholesky,
+    "transition": Transition,
+    "independence": Independence,
+}
 
 
 def _parsed(**texts: str) -> dict[str, Formula]:
@@ -123,8 +147,8 @@ def as_dependence(value: Dependence | Mapping[str, Any] | str | None) -> Depende
     stated = {"kind": "intercept" if value is None else value} if value is None or isinstance(value, str) else value
     if not isinstance(stated, Mapping) or "kind" not in stated:
         raise ModelError(
-            "dependence must be RandomIntercept(), AR1(), Cholesky() or Transition(), or a dict with a 'kind' such as "
-            f"{{'kind': 'ar1'}}, not {value!r}."
+            "dependence must be RandomIntercept(), AR1(), Cholesky(), Transition() or Independence(), or a dict with a "
+            f"'kind' such as {{'kind': 'ar1'}}, not {value!r}."
         )
     check_choice("kind of dependence", stated["kind"], _KINDS)
     model = _KINDS[stated["kind"]]

@@ -182,7 +182,7 @@ def _times(frame: pd.DataFrame, time: str | None, dependence: Dependence) -> Flo
     if time is None:
         return np.arange(len(frame), dtype=float)
     # A shared intercept uses the times only to find repeated rows, so any labels will do.
-    return factor(frame[time]).codes.astype(float) if dependence.kind == "intercept" else _as_numbers(frame[time])
+    return _as_numbers(frame[time]) if dependence.is_serial else factor(frame[time]).codes.astype(float)
 
 
 def _unit(gaps: Floats) -> tuple[float, bool]:

@@ -1,12 +1,14 @@
 """The vector θ that the optimizer sees, its wiring to the predictors, and the parameters that users see."""
 
 from collections.abc import Mapping
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from jaxmix.data.params import Params, check_keys, coefficients, named_values, numbers
 from jaxmix.errors import ModelError, SizeLimitError
+from jaxmix.marginalized.design.marginal import MarginalLogits
 from jaxmix.marginalized.design.response import Categories, label
 from jaxmix.marginalized.design.terms import Columns, Terms
 from jaxmix.marginalized.integration.structure import Structure, Wiring
@@ -22,9 +24,10 @@ class Parameters:
     The natural parameters are as many. `labels` names them by group: `coef`, `cutpoints`, then the dependence.
     """
 
-    def __init__(self, structure: Structure, terms: Terms, categories: Categories) -> None:
-        self.structure, self.terms, self.categories = structure, terms, categories
-        self._is_nominal = structure.family == "nominal"
+    def __init__(self, structure: Structure, terms: Terms, categories: Categories, marginal: MarginalLogits) -> None:
+        self.structure, self.terms, self.categories, self.marginal = structure, terms, categories, marginal
+        self.marginal_count = marginal.count
+        self._is_nominal, self._has_cov = structure.family == "nominal", "factor" in structure.slots
         self.spans: dict[str, slice] = {}
         parameter_of, slot_of, used, slots_used = [], [], 0, 0
         for slot, width in structure.slots.items():
@@ -46,7 +49,21 @@ class Parameters:
         self.wiring = Wiring(pad(identity[parameter_of], self.size), identity[len(slot_of)], slot_matrix)
         self.labels = self._labels()
 
+    @cached_property
+    def _departure(self) -> tuple[Floats, Floats]:
+        """Orthonormal, centred columns that span the nonproportional terms, as weights on the conditioned X and on X.
+
+        Centring puts the distances between the cut-points at the average row, where they are surely positive.
+        """
+        transform, x = self.terms.regressions["mean"].transform, self.terms.columns.by_slot["mean"][0]
+        chosen = np.append(0, np.flatnonzero(self.marginal.nonproportional))
+        own = np.linalg.inv(transform)[:, chosen]
+        turn = np.linalg.inv(np.linalg.qr(x @ own, mode="r"))[:, 1:] * np.sqrt(len(x))
+        return own @ turn, np.eye(len(transform))[:, chosen] @ turn
+
     def _columns(self, columns: Columns, slot: str) -> Floats:
+        if slot == "departure":
+            return columns.by_slot["mean"] @ self._departure[0]
         if slot not in columns.by_slot:
             return np.ones_like(columns.offset)
         # A nominal model's covariance holds the constant part of log σ.
@@ -76,15 +93,15 @@ class Parameters:
         return pad(leader, len(matrix), self.size, fill=-1)
 
     def _labels(self) -> dict[str, list[str]]:
-        names = {slot: list(each.names) for slot, each in self.terms.regressions.items()}
-        levels, mean = self.categories.labels, names.pop("mean")
-        labels = {"coef": [f"{k}:{name}" for k in levels[:-1] for name in mean] if self._is_nominal else mean}
-        if self.structure.family == "ordinal":
-            labels = {"coef": mean[1:], "cutpoints": [f"{levels[k]}|{levels[k + 1]}" for k in range(len(levels) - 1)]}
+        names = {slot: list(each.names) for slot, each in self.terms.regressions.items() if slot != "mean"}
+        levels = self.categories.labels
+        labels = {"coef": self.marginal.names}
+        if self.marginal.cutpoints:
+            labels["cutpoints"] = self.marginal.cutpoints
         if "garp" in names and not self.terms.shared_garp:
             suffixes = ["" if name == "Intercept" else f":{name}" for name in names["garp"]]
             names["garp"] = [f"lag{j + 1}{suffix}" for j in range(self.structure.order) for suffix in suffixes]
-        if self._is_nominal:
+        if self._has_cov:
             names["log_sd"] = names["log_sd"][1:]
             names["cov"] = [f"{levels[k]},{levels[j]}" for k, j in zip(*self._triangle, strict=True)]
         if self.structure.kind == "ar1":
@@ -119,15 +136,14 @@ class Parameters:
         """Map θ, of shape (..., count), to the natural parameters. It may be complex, for `jacobian`."""
         values = {slot: theta[..., span] for slot, span in self.spans.items()}
         lead = theta.shape[:-1]
-        if self._is_nominal:
+        if self._has_cov:
             values["log_sd"] = np.concatenate([np.zeros((*lead, 1)), values["log_sd"]], axis=-1)
         for slot, each in self.terms.regressions.items():
             values[slot] = (values[slot].reshape(*lead, -1, len(each.names)) @ each.transform.T).reshape(*lead, -1)
-        values["coef"] = mean = values["mean"]
+        values["coef"] = values["mean"]
         if self.structure.family == "ordinal":
-            steps = [mean[..., :1], np.exp(values.get("log_spacing", mean[..., :0]))]
-            values["coef"], values["cutpoints"] = mean[..., 1:], np.concatenate(steps, axis=-1).cumsum(axis=-1)
-        if self._is_nominal:
+            values["coef"], values["cutpoints"] = self._ordinal_estimates(values)
+        if self._has_cov:
             factor = self.factor(theta) * np.exp(values["log_sd"][..., :1, None])
             values["cov"], values["log_sd"] = (factor @ factor.mT)[(..., *self._triangle)], values["log_sd"][..., 1:]
         if "rho" in values:
@@ -135,6 +151,19 @@ class Parameters:
             sign = np.where(per_unit.real < 0, -1.0, 1.0)
             values["rho"] = sign * (sign * per_unit + 1e-300) ** (1 / self.terms.panel.unit)
         return np.concatenate([values[group] for group in self.labels], axis=-1)
+
+    def _ordinal_estimates(self, values: Mapping[str, Any]) -> list[Any]:
+        """The coefficients and the cut-points, from the first logit's coefficients and the other slots of θ."""
+        mean, marginal = values["mean"], self.marginal
+        estimates = mean[..., marginal.column]
+        if "log_spacing" in values:
+            estimates[..., marginal.owner[1:, 0]] += np.exp(values["log_spacing"]).cumsum(axis=-1)
+        if "departure" in values:
+            departures = values["departure"].reshape(*mean.shape[:-1], len(marginal.owner) - 1, -1)
+            estimates[..., marginal.owner[1:, marginal.is_split]] += (
+                departures @ self._departure[1][marginal.is_split].T
+            )
+        return np.split(estimates, [len(marginal.names)], axis=-1)
 
     def jacobian(self, theta: Floats) -> Floats:
         """∂ natural / ∂θ, by a complex step, which is exact to rounding."""
@@ -148,6 +177,7 @@ class Parameters:
             names, rows = self.terms.regressions["mean"].names, groups["coef"].reshape(self.structure.axes, -1)
             by_term = [dict(zip(names, row, strict=True)) for row in rows.tolist()]
             nested["coef"] = dict(zip(self.categories.labels, by_term, strict=False))
+        if self._has_cov:
             cov = np.zeros((self.structure.axes,) * 2)
             cov[self._triangle] = cov.T[self._triangle] = groups["cov"]
             nested["cov"] = cov.tolist()
@@ -159,17 +189,17 @@ class Parameters:
     def read(self, params: Params) -> Floats:
         """Check `params`, and return θ."""
         marginal = [group for group in self.labels if group in ("coef", "cutpoints")]
-        check_keys(params, "params", [*marginal, "dependence"])
-        stated, where = params["dependence"], "params['dependence']"
+        check_keys(params, "params", marginal + ["dependence"] * (self.count > self.marginal_count), ["dependence"])
+        stated, where = params.get("dependence", {}), "params['dependence']"
         check_keys(stated, where, [group for group in self.labels if group not in marginal])
         regressed = [slot for slot in self.terms.regressions if slot in self.labels]
         values = {slot: named_values(stated[slot], self.labels[slot], f"{where}['{slot}']") for slot in regressed}
-        values.update(self._read_marginal(params))
-        if self._is_nominal:
+        values.update(self._marginal_slots(self._read_marginal(params)))
+        if self._has_cov:
             values["log_sd"] = np.append(0.0, values.get("log_sd", []))
         for slot, each in self.terms.regressions.items():
             values[slot] = np.linalg.solve(each.transform, values[slot].reshape(-1, len(each.names)).T).T.ravel()
-        if self._is_nominal:
+        if self._has_cov:
             factor = _square_root(numbers(stated["cov"], f"{where}['cov']", (self.structure.axes,) * 2))
             values["factor"] = factor[self._triangle] * np.exp(values["log_sd"][0])
             values["log_sd"] = values["log_sd"][1:]
@@ -180,28 +210,42 @@ class Parameters:
     def flatten(self, params: Params) -> Floats:
         """Check `params`, and return its values exactly as stated, in the order of `names`."""
         self.read(params)
-        coef = self._read_marginal(params)["mean"][int("cutpoints" in self.labels) :]
-        values = {"coef": coef, "cutpoints": params.get("cutpoints"), **params["dependence"]}
+        coef = self._read_marginal(params)[: len(self.marginal.names)]
+        values = {"coef": coef, "cutpoints": params.get("cutpoints"), **params.get("dependence", {})}
         for group in self.terms.regressions.keys() & self.labels.keys():
             values[group] = named_values(values[group], self.labels[group], group)
-        if self._is_nominal:
+        if self._has_cov:
             values["cov"] = np.asarray(values["cov"], float)[self._triangle]
         return np.concatenate([np.ravel(np.asarray(values[group], float)) for group in self.labels])
 
-    def _read_marginal(self, params: Params) -> dict[str, Floats]:
+    def _read_marginal(self, params: Params) -> Floats:
+        """The coefficients, and then any cut-points."""
         coef = params["coef"]
         if self._is_nominal:
             coef = {label(key): value for key, value in coef.items()} if isinstance(coef, Mapping) else coef
             levels, names = self.categories.labels[:-1], self.terms.regressions["mean"].names
             check_keys(coef, "params['coef']", levels)
-            return {"mean": np.concatenate([coefficients(coef[k], names, f"params['coef']['{k}']") for k in levels])}
+            return np.concatenate([coefficients(coef[k], names, f"params['coef']['{k}']") for k in levels])
         slopes = coefficients(coef, self.labels["coef"], "params['coef']")
         if self.structure.family == "binary":
-            return {"mean": slopes}
+            return slopes
         cutpoints = numbers(params["cutpoints"], "params['cutpoints']", (len(self.categories) - 1,))
-        if (np.diff(cutpoints) <= 0).any():
-            raise ModelError(f"params['cutpoints'] must increase, not {cutpoints.tolist()}.")
-        return {"mean": np.append(cutpoints[0], slopes), "log_spacing": np.log(np.diff(cutpoints))}
+        return np.append(slopes, cutpoints)
+
+    def _marginal_slots(self, estimates: Floats) -> dict[str, Floats]:
+        """The inverse of `_ordinal_estimates`."""
+        if self.structure.family != "ordinal":
+            return {"mean": estimates}
+        by_logit, chosen = estimates[self.marginal.owner], self.marginal.nonproportional
+        later, slots = by_logit[1:] - by_logit[0], {"mean": by_logit[0]}
+        if self.marginal.is_partial:
+            departures = np.linalg.solve(self._departure[1][chosen], later[:, chosen].T).T
+            later, slots["departure"] = later - departures @ self._departure[1].T, departures.ravel()
+        spacing = np.diff(later[:, 0], prepend=0.0)
+        if (spacing <= 0).any():
+            where = " at the mean of the nonproportional terms" * self.marginal.is_partial
+            raise ModelError(f"params['cutpoints'] must increase{where}, not {by_logit[:, 0].tolist()}.")
+        return slots | {"log_spacing": np.log(spacing)}
 
     def _read_rho(self, rho: float) -> Floats:
         if abs(rho) > 1:

@@ -28,11 +28,12 @@ def _signed(parameters: Parameters, x: Floats, codes: Ints) -> tuple[Floats, lis
     if parameters.structure.family == "binary":
         signed, rows = signed_rows(x, y, 1 - y), np.abs(signed_rows(rows, y, 1 - y))
     elif parameters.structure.family == "ordinal":
-        # The cut-point above a response may rise, and the one below it may fall.
+        # The logit above a response may rise, and the one below it may fall.
+        marginal = parameters.marginal
         above, below = (
-            np.column_stack([np.eye(last)[k[kept]], x[kept, 1:]]) for k, kept in [(y, y < last), (y - 1, y > 0)]
+            marginal.gradient(np.eye(last)[k[kept], None], x[kept])[:, 0] for k, kept in [(y, y < last), (y - 1, y > 0)]
         )
-        signed, labels = np.concatenate([above, -below]), ["Intercept"] * last + labels[1:]
+        signed, labels = np.roll(np.concatenate([above, -below]), last, axis=1), ["Intercept"] * last + marginal.terms
         rows = np.concatenate([rows[y < last], rows[y > 0]])
     else:
         # A response's logit may rise against that of each other category.

@@ -159,7 +159,7 @@ class Integrator:
         """Δ and sd(b) at every step of each dataset, on a grid that is fine enough for the largest sd."""
         structure = self.structure
         options = rules.ladder(structure._replace(kind="intercept", order=0))
-        options = (Rung(1),) if structure.kind == "transition" else options if structure.axes > 1 else options[4::4]
+        options = (Rung(1),) if not structure.has_effects else options if structure.axes > 1 else options[4::4]
         level = 0
         while True:
             delta, sd = self._describe(predictors, options[level])

@@ -168,7 +168,7 @@ def _judge(integrator: Integrator, found: Estimate, level: int) -> tuple[Fitted,
     is_saddle = values[:, 0] < -_FLAT
 
     # Separation leaves the marginal parameters without information, whatever the dependence does.
-    marginal = slice(parameters.spans.get("log_spacing", parameters.spans["mean"]).stop)
+    marginal = slice(parameters.marginal_count)
     identified = np.linalg.eigvalsh(information[:, marginal, marginal])[:, 0] > _FLAT
     converged = (decrement < _CONVERGED) & ~is_saddle & identified
     # The information is at hand, so a last Newton step is free.

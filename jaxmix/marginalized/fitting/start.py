@@ -32,6 +32,7 @@ def starting_values(parameters: Parameters, columns: Columns, codes: Ints) -> tu
             cuts = special.logit(shares) * stretch
             values["mean"][:, :1] += cuts[:, :1] - np.take_along_axis(cuts, middle, axis=1)
             values["log_spacing"] = np.log(np.diff(cuts, axis=1))
+            values["departure"] = np.zeros((len(codes), (last - 1) * parameters.marginal.nonproportional.sum()))
 
     near, far = (_latent_correlation(residuals, panel.position, lag) for lag in (1, 2))
     # The search cannot leave ρ = 1, so it starts no closer than the data can tell apart.
@@ -49,7 +50,7 @@ def starting_values(parameters: Parameters, columns: Columns, codes: Ints) -> tu
     def constant(slot: str, value: Floats) -> Floats:
         return columns.by_slot[slot].mean(axis=1) * value[:, None]
 
-    if structure.family == "nominal":
+    if "factor" in structure.slots:
         # Each logit holds the baseline's effect, which correlates them by a half.
         factor = np.linalg.cholesky((np.eye(last) + 1) / 2)[np.tril_indices(last)]
         values["factor"], values["log_sd"] = sd[:, None] * factor, constant("log_sd", 0 * sd)[:, 1:]

@@ -63,7 +63,7 @@ class Rung(NamedTuple):
 
 def ladder(structure: Structure) -> tuple[Rung, ...]:
     """The rules that a model can use, coarsest first."""
-    if structure.kind == "transition":
+    if not structure.has_effects:
         return (Rung(1),)
     if structure.order > 1:
         return tuple(Rung(*sizes) for sizes in (_NODES_AND_DEGREES if structure.order == 2 else _NODES_AND_DRAWS))

@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 class Structure(NamedTuple):
     """The part of a model that is fixed at compile time.
 
-    `family` is binary, ordinal or nominal. `kind` is intercept, ar1, cholesky, transition or transition_intercept.
-    `order` is that of a Cholesky model. `negative` says whether the times allow an AR(1) correlation below zero.
+    `family` is binary, ordinal or nominal. `kind` is intercept, ar1, cholesky, transition, transition_intercept or
+    independence. `order` is that of a Cholesky model. `negative` says whether the times allow an AR(1) correlation
+    below zero, and `partial` whether an ordinal model's odds are only partly proportional.
     """
 
     family: str = "binary"
@@ -15,6 +16,12 @@ class Structure(NamedTuple):
     categories: int = 2
     order: int = 0
     negative: bool = True
+    partial: bool = False
+
+    @property
+    def has_effects(self) -> bool:
+        """Whether there is a random effect to integrate out."""
+        return self.kind not in ("transition", "independence")
 
     @property
     def axes(self) -> int:
@@ -37,11 +44,12 @@ class Structure(NamedTuple):
         widths = {
             "mean": self.axes,
             "log_spacing": self.categories - 2 if self.family == "ordinal" else 0,
+            "departure": self.categories - 2 if self.partial else 0,
             "transition": self.kind.startswith("transition"),
             "garp": self.order,
             "log_innovation_variance": self.kind == "cholesky",
             "log_sd": self.is_shared or self.kind == "ar1",
-            "factor": self.axes * (self.axes + 1) // 2 if self.family == "nominal" else 0,
+            "factor": self.axes * (self.axes + 1) // 2 if self.family == "nominal" and self.has_effects else 0,
             "rho": self.kind == "ar1",
         }
         return {name: int(width) for name, width in widths.items() if width}

@@ -10,6 +10,7 @@ from jaxmix.marginalized.results.prediction import probabilities_at
 
 NOTES = {
     "ordinal": "The link is the log odds of a category or any lower one, averaged over the cut-points.",
+    "partial": "The link is the log odds of being below each cut-point.",
     "nominal": "The link is the log odds of each category against the baseline.",
 }
 
@@ -17,13 +18,15 @@ NOTES = {
 def marginal_means(parameters: Parameters, uncertainty: Uncertainty, cells: Cells, response: str) -> Means:
     """`uncertainty` is that of the coefficients and the cut-points. `response` names the categories."""
     family, labels, estimates = parameters.structure.family, list(parameters.categories.labels), uncertainty.coef
-    x, index, by, copies = cells.x[:, int(family == "ordinal") :], cells.index, cells.by, 1
-    if family == "nominal":
-        copies = len(labels) - 1
-        rows, index, by = np.kron(np.eye(copies), x), _for_each(labels[:-1], response, index), by + 1
+    marginal, x, index, by, copies = parameters.marginal, cells.x, cells.index, cells.by, 1
+    if family == "nominal" or marginal.is_partial:
+        copies, level = (
+            len(labels) - 1,
+            (marginal.cutpoints, "cutpoint") if marginal.is_partial else (labels[:-1], response),
+        )
+        rows, index, by = marginal.each_logit(x), _for_each(*level, index), by + 1
     else:
-        cuts = len(estimates) - x.shape[1]
-        rows = np.hstack([x, np.ones((len(x), cuts)) / cuts])
+        rows = marginal.gradient(np.full((1, 1, len(labels) - 1), 1 / (len(labels) - 1)), x)[:, 0]
     linear = Linearized(rows @ estimates + np.tile(cells.offset, copies), rows, np.tile(cells.gap, (copies, 1)))
     if family == "binary":
         return Means(uncertainty, index, by, linear, LOGIT)

@@ -28,6 +28,7 @@ def long_name(parameters: Parameters, dependence: Any) -> str:
         "intercept": "a random vector for each subject"
         if parameters.structure.family == "nominal"
         else "random intercept",
+        "independence": "none: the visits are taken as independent",
         "ar1": f"AR(1), with correlation rho^|t − s| in '{panel.time}'",
         "cholesky": f"modified Cholesky of order {order}, with lags in steps of the schedule {schedule}",
         "transition": "transition from the previous response",

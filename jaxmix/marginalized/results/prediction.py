@@ -13,7 +13,8 @@ from jaxmix.numerics.arrays import Floats
 
 def probabilities(parameters: Parameters, estimates: Floats, frame: pd.DataFrame) -> Floats:
     """P(y = k), of shape (rows, categories)."""
-    return _from_logits(parameters, _logits(parameters, estimates, *_rows(parameters, frame)))[0]
+    x, offset = _rows(parameters, frame)
+    return _from_logits(parameters, parameters.marginal.logits(estimates, x) + offset[:, None])[0]
 
 
 def probabilities_and_gradient(parameters: Parameters, estimates: Floats, frame: pd.DataFrame) -> tuple[Floats, Floats]:
@@ -23,28 +24,20 @@ def probabilities_and_gradient(parameters: Parameters, estimates: Floats, frame:
 
 def probabilities_at(parameters: Parameters, estimates: Floats, x: Floats, offset: Floats) -> tuple[Floats, Floats]:
     """The same for rows of X."""
-    p, slopes = _from_logits(parameters, _logits(parameters, estimates, x, offset))
-    if parameters.structure.family == "ordinal":
-        return p, np.concatenate([slopes.sum(axis=-1, keepdims=True) * x[:, None], slopes], axis=-1)
-    return p, (slopes[..., None] * x[:, None, None]).reshape(*p.shape, -1)
+    p, slopes = _from_logits(parameters, parameters.marginal.logits(estimates, x) + offset[:, None])
+    return p, parameters.marginal.gradient(slopes, x)
 
 
 def _rows(parameters: Parameters, frame: pd.DataFrame) -> tuple[Floats, Floats]:
-    x = parameters.terms.regressions["mean"].raw(frame)[:, int(parameters.structure.family == "ordinal") :]
-    return x, parameters.terms.offset(frame)
-
-
-def _logits(parameters: Parameters, estimates: Floats, x: Floats, offset: Floats) -> Floats:
-    groups = parameters.groups(estimates)
-    coef = groups["coef"].reshape(parameters.structure.axes, x.shape[1])
-    return x @ coef.T + groups.get("cutpoints", 0.0) + offset[:, None]
+    return parameters.terms.regressions["mean"].raw(frame), parameters.terms.offset(frame)
 
 
 def _from_logits(parameters: Parameters, logits: Floats) -> tuple[Floats, Floats]:
     """The probabilities, and their derivatives in the logits, of shape (rows, categories, categories − 1)."""
     size = logits.shape[1]
     if parameters.structure.family == "ordinal":
-        below = special.expit(logits)
+        # Where the logits of nonproportional terms cross, the model gives no distribution.
+        below = np.where((np.diff(logits, axis=1) < 0).any(axis=1, keepdims=True), np.nan, special.expit(logits))
         slopes = (np.eye(size + 1, size) - np.eye(size + 1, size, -1)) * (below * (1 - below))[:, None]
         return np.diff(below, axis=1, prepend=0.0, append=1.0), slopes
     position = np.eye(size + 1, size, -1 if parameters.structure.family == "binary" else 0)
