@@ -11,7 +11,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
+from scipy.linalg import solve_triangular
 
+from jaxmix.data import conditioning
 from jaxmix.errors import listed
 from jaxmix.formula.bases import Basis
 from jaxmix.formula.coding import Coded
@@ -19,23 +21,26 @@ from jaxmix.formula.evaluation import Evaluator
 from jaxmix.formula.terms import parse_terms
 from jaxmix.inference.fixed_effects import FixedEffects
 from jaxmix.inference.uncertainty import JointTest
-from jaxmix.numerics.arrays import Floats
+from jaxmix.numerics.arrays import Bools, Floats, Ints
+from jaxmix.progress import counted
 
 _RANK = 1e-9
+_NO_WEIGHT = 1e-12
+_VALUES_AT_ONCE = 1 << 22
 _CENTRED = ("center(", "scale(", "poly(")
 
 
 class _Term(NamedTuple):
     """`columns` are all the term's cells times its covariates, on the orthonormal basis of X.
 
-    `kept` and `lost` count the term's coefficients and its aliased columns.
+    `kept` are the positions of the term's coefficients, and `lost` counts its aliased columns.
     """
 
     name: str
     factors: frozenset[str]
     covariates: frozenset[str]
     columns: Floats
-    kept: int
+    kept: list[int]
     lost: int
 
 
@@ -52,14 +57,15 @@ def term_hypotheses(fixed: FixedEffects, third: bool) -> TermHypotheses:
     rows: dict[str, Floats] = {term.name: np.zeros((0, len(fixed.names))) for term in terms if term.factors}
     # A term that lost all its columns is not in the fitted model, so it takes nothing from the others' tests.
     terms = [term for term in terms if term.kept]
-    rows |= {name: own @ fixed.basis.r for name, own in _hypotheses(terms, third)}
+    rows |= {name: own @ fixed.basis.r for name, own in _hypotheses(terms, fixed.basis, third)}
     return TermHypotheses(rows, _notes(rows, terms if third else []))
 
 
 def anova(hypotheses: Mapping[Any, Floats], notes: list[str], test: Callable[[Floats], JointTest]) -> pd.DataFrame:
     """Apply `test` to each hypothesis, by its label. One without rows has `num_df` 0."""
     tests = {
-        name: test(rows) if len(rows) else JointTest(0, np.nan, np.nan, np.nan) for name, rows in hypotheses.items()
+        name: test(rows) if len(rows) else JointTest(0, np.nan, np.nan, np.nan)
+        for name, rows in counted(hypotheses.items(), "tests")
     }
     table = pd.DataFrame(list(tests.values()), index=pd.Index(list(tests)), columns=list(JointTest._fields))
     blank = [name for name, test in tests.items() if test.num_df and np.isnan(test.p)]
@@ -87,45 +93,90 @@ def _notes(rows: dict[str, Floats], third: list[_Term]) -> list[str]:
     return [sentence.format(listed(names)) for sentence, names in sentences.items() if names]
 
 
-def _hypotheses(terms: list[_Term], third: bool) -> Iterator[tuple[str, Floats]]:
+def _hypotheses(terms: list[_Term], basis: conditioning.Basis, third: bool) -> Iterator[tuple[str, Floats]]:
     """Yield each term but the intercept with the rows of its hypothesis, as weights on the orthonormal basis of X."""
-    for term in terms:
+    if not terms:
+        return
+    cells = np.hstack([term.columns for term in terms])
+    length = np.linalg.norm(cells, axis=0)
+    length[length == 0] = 1.0
+    of_cell, of_coef = np.repeat(np.arange(len(terms)), [term.columns.shape[1] for term in terms]), _owners(terms)
+    r, r_inverse = basis.r, basis.r_inverse
+    # Which coefficients each cell is made of.
+    uses = np.abs(r_inverse @ cells) * np.linalg.norm(r, axis=0)[:, None] > _NO_WEIGHT * length
+    for index, term in enumerate(counted(terms, "terms")):
         if not term.factors:
             continue
         # Type III tests a factor where the covariates are zero, so its products with them do not contain it.
-        contains = [
-            term.factors <= other.factors and (not third or term.covariates == other.covariates) for other in terms
-        ]
-        others = [other.columns for other, inside in zip(terms, contains, strict=True) if not inside]
-        size = len(term.columns)
-        with_term, without = _free_of(others, size), _free_of([*others, term.columns], size)
-        overlap = without.T @ with_term
-        if third:
-            cells = np.hstack([other.columns for other, inside in zip(terms, contains, strict=True) if inside])
-            overlap = np.linalg.qr(cells.T @ without)[0].T @ (cells.T @ with_term)
-        rows = np.linalg.svd(overlap)[2][len(overlap) :] @ with_term.T
+        contains = np.array(
+            [term.factors <= other.factors and (not third or term.covariates == other.covariates) for other in terms]
+        )
+        free = _free_of_the_others(r, r_inverse, contains[of_coef])
+        # Where a lower term is absent or aliased, the other terms' cells span more than their coefficients do.
+        if (beyond := uses[contains[of_coef]].any(0) & ~contains[of_cell]).any():
+            spanned = _span(free.T @ cells[:, beyond] / length[beyond])
+            free = free @ np.linalg.qr(spanned, "complete").Q[:, spanned.shape[1] :]
+        rows = _span(free.T @ term.columns / length[of_cell == index])
+        if third and 0 < rows.shape[1] < len(rows):
+            # With G the weights on the cells, (G G')⁻¹ takes the rows to those orthogonal to the rest on the cells.
+            root = np.linalg.qr(cells[:, contains[of_cell]].T @ free, "r")
+            rows = solve_triangular(root, np.linalg.qr(solve_triangular(root, rows, trans="T")).Q)
+        rows = free @ rows
         # The denominator df depend on the rows chosen. Rows that are orthonormal on the cells treat all levels alike.
-        rows = np.linalg.solve(np.linalg.qr(term.columns.T @ rows.T).R.T, rows)
-        yield term.name, rows
+        yield term.name, np.linalg.solve(np.linalg.qr(term.columns.T @ rows, "r").T, rows.T)
 
 
-def _free_of(blocks: list[Floats], size: int) -> Floats:
-    """An orthonormal basis of the vectors that are orthogonal to all the columns."""
-    columns = np.hstack([np.zeros((size, size)), *blocks])
-    length = np.linalg.norm(columns, axis=0)
-    axes, sizes, _ = np.linalg.svd(columns / np.where(length > 0, length, 1.0), full_matrices=False)
-    return axes[:, sizes < _RANK]
+def _owners(terms: list[_Term]) -> Ints:
+    """The term of each coefficient."""
+    owners = np.empty(sum(len(term.kept) for term in terms), int)
+    for index, term in enumerate(terms):
+        owners[term.kept] = index
+    return owners
+
+
+def _free_of_the_others(r: Floats, r_inverse: Floats, chosen: Bools) -> Floats:
+    """An orthonormal basis of what is orthogonal to the columns of X that are not chosen: the chosen rows of R⁻¹."""
+    free = np.linalg.qr(r_inverse[chosen].T).Q
+    # Rows that are nearly parallel leave a rounding error, which one step of refinement takes out.
+    return np.linalg.qr(free - r_inverse.T @ np.where(chosen[:, None], 0.0, r.T @ free)).Q
+
+
+def _span(columns: Floats) -> Floats:
+    """An orthonormal basis of columns whose lengths are at most one."""
+    axes, sizes, _ = np.linalg.svd(columns, full_matrices=False)
+    return axes[:, sizes >= _RANK]
 
 
 def _terms(fixed: FixedEffects) -> list[_Term]:
-    design, frame, aliased = fixed.design, fixed.frame, fixed.aliased
+    """The cells of many terms go to the basis in one product, since each product reads all of it."""
+    terms: list[_Term] = []
+    waiting: list[_Term] = []
+
+    def move_to_basis() -> None:
+        cells = fixed.basis.q.T @ fixed.whiten(np.hstack([term.columns for term in waiting]))
+        parts = np.hsplit(cells, np.cumsum([term.columns.shape[1] for term in waiting[:-1]], dtype=int))
+        terms.extend(term._replace(columns=own) for term, own in zip(waiting, parts, strict=True))
+        waiting.clear()
+
+    held = 0
+    for term in _terms_by_row(fixed):
+        waiting.append(term)
+        if (held := held + term.columns.size) > _VALUES_AT_ONCE:
+            move_to_basis()
+            held = 0
+    if waiting:
+        move_to_basis()
+    return terms
+
+
+def _terms_by_row(fixed: FixedEffects) -> Iterator[_Term]:
+    """The terms, with their cells in each row of the data as their `columns`."""
+    design, frame = fixed.design, fixed.frame
     evaluator = Evaluator(frame, dict(design.levels), dict(design.states))
     constant = np.ones((len(frame), 1))
-
-    def coordinates(columns: Floats) -> Floats:
-        return fixed.basis.q.T @ fixed.whiten(columns)
-
-    terms = [_Term("Intercept", frozenset(), frozenset(), coordinates(constant), 1, 0)] * fixed.adds_intercept
+    position = {column - fixed.adds_intercept: own for own, column in enumerate(fixed.basis.kept.tolist())}
+    if fixed.adds_intercept:
+        yield _Term("Intercept", frozenset(), frozenset(), constant, [0], 0)
     for term, nodes in zip(design.terms, parse_terms(design.expression.text), strict=True):
         columns, covariates = constant, set()
         for node in nodes:
@@ -136,7 +187,6 @@ def _terms(fixed: FixedEffects) -> list[_Term]:
                 own = value.columns.T if isinstance(value, Basis) else value[:, None]
                 covariates.add(str(node))
             columns = (columns[:, :, None] * own[:, None]).reshape(len(frame), -1)
-        lost = sum(design.names[column] in aliased for column in term.columns)
+        kept = [position[column] for column in term.columns if column in position]
         variables = frozenset(map(str, nodes)), frozenset(covariates)
-        terms.append(_Term(term.name, *variables, coordinates(columns), len(term.columns) - lost, lost))
-    return terms
+        yield _Term(term.name, *variables, columns, kept, len(term.columns) - len(kept))

@@ -1,5 +1,7 @@
 """Satterthwaite's degrees of freedom for contrasts of the coefficients."""
 
+from functools import cached_property
+
 import numpy as np
 
 from jaxmix.inference.uncertainty import Uncertainty, combined_df, quadratic
@@ -24,6 +26,10 @@ class Satterthwaite(Uncertainty):
         relative = np.reshape(slopes, (len(slopes), len(rows))) / quadratic(rows, self._unscaled_vcov)
         return self._curvature.satterthwaite(relative[..., None])[:, 0]
 
+    @cached_property
+    def _root(self) -> Floats:
+        return np.linalg.cholesky(self._unscaled_vcov)
+
     def _denominator(self, rows: Floats) -> tuple[float, float]:
-        axes = np.linalg.svd(rows @ np.linalg.cholesky(self._unscaled_vcov), full_matrices=False)[0]
+        axes = np.linalg.svd(rows @ self._root, full_matrices=False)[0]
         return float(combined_df(self._df(axes.T @ rows))), 1.0
