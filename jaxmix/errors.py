@@ -11,6 +11,8 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from types import FrameType, ModuleType
 
+from jaxmix.progress import make_room
+
 
 class JaxmixError(Exception):
     """The base of every error that jaxmix raises on purpose."""
@@ -70,6 +72,7 @@ def warn(message: str, category: type[JaxmixWarning] = JaxmixWarning) -> None:
     level = 1
     while frame is not None and frame.f_code.co_filename.startswith(package):
         frame, level = frame.f_back, level + 1
+    make_room()
     warnings.warn(message, category, stacklevel=level)
 
 

@@ -2,6 +2,7 @@
 
 import gc
 import io
+import os
 import pkgutil
 import sys
 import warnings
@@ -14,6 +15,7 @@ from jaxmix.cli import commands
 from jaxmix.errors import JaxmixError
 
 _OBJECTS_BETWEEN_COLLECTIONS = 200_000
+_INTERRUPTED = 130
 
 
 def build_app() -> typer.Typer:
@@ -50,5 +52,11 @@ def main(arguments: list[str] | None = None) -> None:
         sys.exit(f"Error: {error}")
     except MemoryError:
         sys.exit("Error: This machine has too little memory for the job.")
+    except SystemExit as stop:
+        if stop.code != _INTERRUPTED:
+            raise
+        print("Interrupted.", file=sys.stderr, flush=True)
+        # An ordinary exit would wait for the chunks under way, whose results nobody is left to store.
+        os._exit(_INTERRUPTED)
     finally:
         gc.freeze()

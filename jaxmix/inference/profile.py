@@ -13,6 +13,7 @@ from jaxmix.inference.estimands import Estimands, Function, Targets
 from jaxmix.inference.intervals import interval_table
 from jaxmix.numerics.arrays import Floats
 from jaxmix.numerics.precision import in_float64
+from jaxmix.progress import counted
 
 _STEP = 1e-6
 _AT_THE_EDGE = 1e-6
@@ -69,7 +70,7 @@ def profile_intervals(
             return [-1.0, 1.0]
         return [end(target, -1).value, end(target, 1).value]
 
-    ends = np.array([interval(target) for target in targets.values()], float)
+    ends = np.array([interval(target) for target in counted(targets.values(), "intervals")], float)
     if failed := [label for label, own in zip(targets, ends, strict=True) if np.isnan(own).any()]:
         advice = "The likelihood may be too flat for one: try method='bootstrap'."
         notes = [*notes, f"The profile of {listed(failed)} did not reach an end. {advice}"]

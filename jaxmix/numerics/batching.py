@@ -3,7 +3,6 @@
 import os
 import threading
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
 from typing import Any
@@ -14,6 +13,8 @@ from numpy.typing import NDArray
 
 from jaxmix.numerics.blas import single_threaded_blas
 from jaxmix.numerics.precision import in_float64, own_settings
+from jaxmix.numerics.threads import run_tasks
+from jaxmix.progress import counting
 
 _CPU_CHUNK_BYTES = 1 << 23
 _CPU_CHUNK_MOST = 1024
@@ -135,10 +136,11 @@ def as_worker(index: int = 0, device: Any = None) -> Iterator[None]:
 
 
 @in_float64
-def map_chunks[T](work: Callable[[slice], T], total: int, size: int) -> T:
+def map_chunks[T](work: Callable[[slice], T], total: int, size: int, unit: str = "datasets") -> T:
     """Call `work` on slices of `range(total)`, in double precision, and join its results as NumPy arrays.
 
     `work` returns a tree of arrays with one row per dataset. Rows past the end of its slice are padding.
+    `unit` is what the progress bar counts.
     """
     slices = [slice(first, min(first + size, total)) for first in range(0, total, size)]
     if len(slices) == 1:
@@ -160,11 +162,12 @@ def map_chunks[T](work: Callable[[slice], T], total: int, size: int) -> T:
     def run_as_worker(index: int) -> None:
         with as_worker(index, device):
             run(slices[index])
+        count.add(slices[index].stop - slices[index].start)
 
     if getattr(_worker, "active", False):
         for rows in slices:
             run(rows)
     else:
-        with single_threaded_blas(), ThreadPoolExecutor(worker_count()) as pool:
-            list(pool.map(run_as_worker, range(len(slices))))
+        with single_threaded_blas(), counting(total, unit) as count:
+            run_tasks(run_as_worker, len(slices), worker_count())
     return jax.tree.unflatten(structure[0], joined)

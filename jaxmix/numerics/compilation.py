@@ -7,21 +7,27 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from contextvars import ContextVar
-from functools import wraps
+from contextvars import ContextVar, copy_context
+from functools import partial, wraps
 from pathlib import Path
 from typing import Any
 
 import jax
 
 from jaxmix.errors import JaxmixError
-from jaxmix.numerics.batching import current_device, on_accelerator
-from jaxmix.numerics.precision import in_float64
+from jaxmix.numerics.batching import chosen_device, current_device, on_accelerator
+from jaxmix.numerics.precision import in_float64, own_settings
+from jaxmix.numerics.threads import is_interruptible, run_tasks, stop_if_abandoned
 
 _MOST_SHAPES = 64
 _CLOCK_SLACK = 2.0
+_SECONDS_THAT_REPAY_A_THREAD = 0.01
 _device_locks: dict[Any, threading.RLock] = {}
 _tracing = ContextVar("tracing", default=False)
+
+
+class _NotCompiled(Exception):
+    """The main thread has met a new shape, and must leave the compiling to another."""
 
 
 class MappedRegions:
@@ -56,12 +62,16 @@ def compiled(
     `many_small` suits a kernel made of many small elementwise steps. Called from another kernel, it is part of that.
     `one_thread` suits one that runs on every core at once, a chunk to each, so that sharing out its steps is waste.
     Each shape's code takes megabytes, so after some dozens of shapes all are dropped and memory stays bounded.
+
+    The main thread runs a kernel itself only if it is compiled and was quick last time, so that Ctrl-C is heard.
     """
-    shapes = 0
+    shapes, was_slow = 0, False
 
     @wraps(function)
     def counted(*args: Any, **kwargs: Any) -> Any:
         nonlocal shapes
+        if is_interruptible():
+            raise _NotCompiled
         shapes += 1
         _regions.grew = True
         token = _tracing.set(True)
@@ -72,10 +82,30 @@ def compiled(
 
     jitted: Any = jax.jit(counted, static_argnames=tuple(static), compiler_options=_options(many_small, one_thread))
 
+    def run(*args: Any, **kwargs: Any) -> Any:
+        if not on_accelerator():
+            return jitted(*args, **kwargs)
+        # Calls of one GPU kernel from several threads at once were seen to spoil each other's results
+        # (docs/architecture.md). A device runs one kernel at a time anyway.
+        with _device_locks.setdefault(current_device(), threading.RLock()):
+            return jax.block_until_ready(jitted(*args, **kwargs))
+
+    def run_interruptibly(*args: Any, **kwargs: Any) -> Any:
+        if not was_slow:
+            with suppress(_NotCompiled):
+                return jax.block_until_ready(run(*args, **kwargs))
+        device, context = chosen_device(), copy_context()
+
+        def aside(_: int) -> Any:
+            with own_settings(), jax.default_device(device):
+                return jax.block_until_ready(run(*args, **kwargs))
+
+        return run_tasks(partial(context.run, aside), 1, 1)[0]
+
     @in_float64
     @wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
-        nonlocal shapes
+        nonlocal shapes, was_slow
         if _tracing.get():
             return function(*args, **kwargs)
         if shapes > _MOST_SHAPES:
@@ -83,12 +113,14 @@ def compiled(
             jitted.clear_cache()
         if _regions.grew:
             _regions.make_room()
-        if not on_accelerator():
-            return jitted(*args, **kwargs)
-        # Calls of one GPU kernel from several threads at once were seen to spoil each other's results
-        # (docs/architecture.md). A device runs one kernel at a time anyway.
-        with _device_locks.setdefault(current_device(), threading.RLock()):
-            return jax.block_until_ready(jitted(*args, **kwargs))
+        if not is_interruptible():
+            stop_if_abandoned()
+            return run(*args, **kwargs)
+        began = time.perf_counter()
+        try:
+            return run_interruptibly(*args, **kwargs)
+        finally:
+            was_slow = time.perf_counter() - began > _SECONDS_THAT_REPAY_A_THREAD
 
     return call
 

@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from jaxmix.errors import JaxmixError
+from jaxmix.progress import waiting
 
 _TRANSFERS = ("allow", None, "log", "log_explicit")
 # For each of JAX's settings, the values that do no harm. The first replaces any other.
@@ -83,13 +84,17 @@ def own_settings() -> Iterator[None]:
 
 
 def in_float64[**P, T](function: Callable[P, T]) -> Callable[P, T]:
-    """Run the function under `own_settings`, which only the outermost of such calls pays for."""
+    """Run the function under `own_settings`, which only the outermost of such calls pays for.
+
+    That one is the call which the user made, so it is also the one whose progress is shown.
+    """
+    name = "preparing" if (own := getattr(function, "__name__", "_")).startswith(("_", "<")) else own
 
     @wraps(function)
     def wrapped(*args: P.args, **kwargs: P.kwargs) -> T:
         if _thread.inside and _jax().enable_x64.value:
             return function(*args, **kwargs)
-        with own_settings():
+        with own_settings(), waiting(name):
             return function(*args, **kwargs)
 
     return wrapped

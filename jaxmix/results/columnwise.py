@@ -14,6 +14,7 @@ from jaxmix.formula.tokens import quote
 from jaxmix.inference.adjustments import NAMES, adjusted, read_adjustment
 from jaxmix.numerics.arrays import Floats, Ints
 from jaxmix.numerics.random import generator
+from jaxmix.progress import in_steps
 from jaxmix.results.batch import REASONS, Failure
 from jaxmix.results.noted import NotedTable
 
@@ -64,8 +65,8 @@ def scan(model: Any, predictors: Data, y: ArrayLike | None, adjust: str | None, 
         stand_in = {_PREDICTOR: generator(0).standard_normal(model.nobs)}
         larger = model.rebuilt(f". ~ . + {quote(_PREDICTOR)}", columns=stand_in)
     step, parts = max(1, _VALUES_AT_ONCE // model.nobs), []
-    for first in range(0, frame.shape[1], step):
-        values, unit = _standardized(_numbers(frame.iloc[:, first : first + step], rows)[:, present], has_constant)
+    for own in in_steps(frame.shape[1], step, "predictors"):
+        values, unit = _standardized(_numbers(frame.iloc[:, own], rows)[:, present], has_constant)
         batch = larger.fit_many(np.broadcast_to(response, values.shape), covariates={_PREDICTOR: values})
         parts.append(_tests_of_predictor(batch, unit, level))
     table = NotedTable(pd.concat(parts).set_axis(frame.columns.rename("predictor")))

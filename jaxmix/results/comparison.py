@@ -17,6 +17,7 @@ from jaxmix.inference.likelihood_ratio import (
 from jaxmix.numerics.arrays import Floats
 from jaxmix.numerics.precision import in_float64
 from jaxmix.numerics.random import Seed
+from jaxmix.progress import counted
 from jaxmix.results.alignment import pair_data
 from jaxmix.results.batch import BatchFit
 from jaxmix.results.fit import Fit
@@ -143,8 +144,8 @@ def _bootstrap(smaller: Fit, larger: Fit, pairing: Pairing, n: int, seed: Seed) 
     statistics = []
     for responses in simulate_in_chunks(smaller, n, seed):
         counts = pairing.recode(smaller.model.response_form.to_counts(responses)).take(pairing.order, axis=1)
-        full = larger.model.fit_many(larger.model.response_form.from_counts(counts))
-        statistics.append(null_statistics(smaller.model.fit_many(responses), full))
+        jobs = [(smaller.model, responses), (larger.model, larger.model.response_form.from_counts(counts))]
+        statistics.append(null_statistics(*(model.fit_many(own) for model, own in counted(jobs, "models"))))
     return bootstrap_distribution(np.concatenate(statistics))
 
 

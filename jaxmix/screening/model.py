@@ -13,6 +13,7 @@ from jaxmix.errors import DataError, ModelError, SizeLimitError, listed
 from jaxmix.numerics.arrays import Floats, Ints
 from jaxmix.numerics.compilation import compiled
 from jaxmix.numerics.random import Seed, draw_replicates
+from jaxmix.progress import in_steps
 from jaxmix.results.model import Covariates, Model
 from jaxmix.results.response import Pairing
 from jaxmix.screening import likelihood
@@ -132,7 +133,7 @@ class Screening(Selector, Plan):
         each = self.nobs * (len(terms) + self.nobs) if settings or seen is not None else len(terms)
         step = 1 << max(_VALUES_AT_ONCE // each, 1).bit_length() - 1
         parts = []
-        for rows in (slice(first, first + step) for first in range(0, total, step)):
+        for rows in in_steps(total, step, "datasets"):
             data = Datasets(responses[rows], None if seen is None else seen[rows], self.runs.columns, min(total, step))
             if settings:
                 data = self._with_settings(data, {name: values[rows] for name, values in settings.items()})

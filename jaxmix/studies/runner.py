@@ -1,21 +1,19 @@
 """Running a study, and loading one that was run."""
 
 import os
-import sys
 import uuid
 from collections.abc import Mapping
 from concurrent.futures import Executor
-from contextlib import closing
+from contextlib import AbstractContextManager, closing
 from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from tqdm import tqdm
-
 from jaxmix.errors import DataError, JaxmixError
 from jaxmix.io.files import write_table
 from jaxmix.numerics.precision import in_float64
+from jaxmix.progress import Count, kept_bar, waiting
 from jaxmix.studies import execution, keys, recipes, storage
 from jaxmix.studies.analysis import Chunk, Column
 from jaxmix.studies.description import describe
@@ -58,14 +56,15 @@ def study(
     chunk = None if chunk is None else keys.whole(chunk, "chunk")
     run = uuid.uuid4().hex
     try:
-        with noting_misplaced(from_source):
+        with noting_misplaced(from_source), waiting("study", progress):
             specification = specify({**from_source, **{k: v for k, v in stated.items() if v is not None}}, folder)
             manifest = _manifest(specification, run)
         store = _open_store(out, source, manifest, extend, Identity(specification, run))
         tallies = Tallies()
         gaps, stored_columns = _tally_stored(store, manifest, tallies)
         if gaps:
-            _try_doubtful_terms(specification, manifest["report"], run)
+            with waiting("study", progress):
+                _try_doubtful_terms(specification, manifest["report"], run)
             with workers_for(executor, scheduler) as workers, _bar(manifest, gaps, progress) as bar:
                 rows = [scenario["n_obs"] for scenario in manifest["scenarios"]]
                 with closing(execution.compute(workers, run, specification, rows, gaps, chunk)) as finished:
@@ -79,7 +78,7 @@ def study(
                             )
                         store.write(span, results)
                         tallies.add(span.scenario, span.start, tallied)
-                        bar.update(span.stop - span.start)
+                        bar.add(span.stop - span.start)
     finally:
         execution.forget(run)
     result = StudyResult(manifest, tallies.finish(), store, specification)
@@ -181,17 +180,9 @@ def _check_terms(report: Mapping[str, Any], chunk: Chunk) -> None:
             keys.choice(term, key, {column.term: None for column in chunk.columns if column.term})
 
 
-def _bar(manifest: Mapping[str, Any], gaps: list[Span], progress: bool | None) -> tqdm:
+def _bar(manifest: Mapping[str, Any], gaps: list[Span], progress: bool | None) -> AbstractContextManager[Count]:
     total = manifest["replicates"] * len(manifest["scenarios"])
-    watched = sys.stderr is not None and sys.stderr.isatty()
-    in_notebook = "ipykernel" in sys.modules
-    return tqdm(
-        total=total,
-        initial=total - sum(gap.stop - gap.start for gap in gaps),
-        disable=not (watched or in_notebook if progress is None else progress),
-        mininterval=0.2 if watched or in_notebook else 5,
-        bar_format="{percentage:3.0f}%|{bar:30}| {n:,}/{total:,} datasets, {elapsed} so far, {remaining} left",
-    )
+    return kept_bar(total, "datasets", total - sum(gap.stop - gap.start for gap in gaps), progress)
 
 
 def _publish(result: StudyResult, folder: Folder) -> None:

@@ -1,6 +1,5 @@
 """`jaxmix study`: run a simulation study from a TOML file."""
 
-import os
 import sys
 from pathlib import Path
 from typing import Annotated, Any
@@ -9,8 +8,6 @@ import typer
 
 from jaxmix.cli.shared import start_engine
 from jaxmix.errors import JaxmixError
-
-_INTERRUPTED = 130
 
 
 def command(
@@ -82,11 +79,8 @@ def command(
             seed=seed,
         )
     except KeyboardInterrupt:
-        print(
-            "\nInterrupted. The finished chunks are kept: run the same command to go on.", file=sys.stderr, flush=True
-        )
-        # An ordinary exit would wait for the chunks under way, whose results nobody is left to store.
-        os._exit(_INTERRUPTED)
+        print("The finished chunks are kept: run the same command to go on.", file=sys.stderr)
+        raise
     print(result.summary())
     assert result.folder is not None
     files = sorted(path.name for path in result.folder.iterdir() if path.suffix in (".csv", ".png"))

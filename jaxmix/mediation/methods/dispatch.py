@@ -147,7 +147,7 @@ def _nuts(method: Method, problem: Problem, fitted: Estimate, seed: Seed) -> Inf
             with on_cpu():
                 return kernels.sample_posterior(system, *arguments, method.warmup, length)
 
-        return map_chunks(work, method.chains, 1)
+        return map_chunks(work, method.chains, 1, "chains")
 
     chains = run_chains(0.85 if adapts(system) or method.priors else 0.8)
     if chains.diverging.any():

@@ -69,6 +69,6 @@ def refit(
         return kernels.refit(system, own, shared, whole, scenarios)
 
     with single_threaded_blas():
-        parameters, effects, status, sd = map_chunks(work, total, size)
+        parameters, effects, status, sd = map_chunks(work, total, size, "resamples")
     good = status == Status.CONVERGED
     return Refits(parameters.at(good), effects[good], sd[good], status)

@@ -13,6 +13,7 @@ from jaxmix.mixed.design.nesting import Nesting
 from jaxmix.mixed.linear.inference.estimates import LinearEstimates
 from jaxmix.mixed.solvers.planning import plan_sparse
 from jaxmix.numerics.arrays import Ints
+from jaxmix.progress import in_steps
 from jaxmix.results.batch import BatchFit
 from jaxmix.results.noted import NotedTable
 
@@ -58,7 +59,8 @@ def influence(
         )
     standardize = np.linalg.solve(np.linalg.cholesky(fit.unscaled_vcov), design.basis.r) / fit.sigma
     step, parts = max(1, _VALUES_AT_ONCE // len(fit.response)), []
-    for left_out in np.split(chosen, range(step, len(chosen), step)):
+    for own in in_steps(len(chosen), step, "refits"):
+        left_out = chosen[own]
         observed = codes != left_out[:, None]
         batch = fit_many(np.broadcast_to(fit.response, observed.shape), observed=observed)
         change = np.where(batch.estimable, fit.coef - batch.coef, np.nan)
