@@ -1,1 +1,1 @@
-"""The response families: links, log densities and samplers, for every model that has a binary or count response."""
+"""The response families: links, log densities and samplers, for every model whose response is not normal."""

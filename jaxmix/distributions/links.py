@@ -14,7 +14,7 @@ from jaxmix.numerics.arrays import AnyArray, Floats, namespace
 class Link:
     """μ = `mean`(η) with its derivative `slope`, and η = `apply`(μ). `ratio` names exp(β), where that has a name.
 
-    `latent_variance`(mean μ, α) is a row's own variance on the scale of η.
+    `latent_variance`(mean, variance) is a row's own variance on the scale of η, from the moments of its response.
     """
 
     name: str
@@ -37,7 +37,8 @@ def _special(name: str) -> Callable[[AnyArray], AnyArray]:
     return lambda x: getattr(special if namespace(x) is np else jax.scipy.special, name)(x)
 
 
-LOG = Link("log", _log, _exp, _exp, "rate ratio", lambda mean, alpha: np.log1p(1 / mean + alpha))
+IDENTITY = Link("identity", lambda mean: mean, lambda eta: eta, np.ones_like, None, lambda _, variance: variance)
+LOG = Link("log", _log, _exp, _exp, "rate ratio", lambda mean, variance: np.log1p(variance / mean**2))
 LOGIT = Link(
     "logit",
     _special("logit"),

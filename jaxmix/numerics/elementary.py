@@ -20,7 +20,7 @@ _TAYLOR = np.polynomial.Polynomial(1 / np.arange(1.0, 61))(np.polynomial.Polynom
 _LOG_RATIO = np.polynomial.chebyshev.cheb2poly(np.polynomial.chebyshev.poly2cheb(_TAYLOR.coef)[:20]).tolist()
 
 
-def _polynomial(coefficients: Sequence[float], x: AnyArray) -> AnyArray:
+def polynomial(coefficients: Sequence[float], x: AnyArray) -> AnyArray:
     """Σ cₖ xᵏ"""
     total: Any = coefficients[-1]
     for coefficient in reversed(coefficients[:-1]):
@@ -37,27 +37,51 @@ def reciprocal(x: Array) -> Array:
 reciprocal.defjvps(lambda change, inverse, _: change * -(inverse * inverse))
 
 
+def _log_of(x: Array, less_one: Array) -> Array:
+    """log x, from x = 2ᵏ m with √½ ≤ m < √2."""
+    bits = jax.lax.bitcast_convert_type(x, jnp.int64)
+    power = (bits - np.sqrt(0.5).view(np.int64)) >> 52
+    mantissa = jax.lax.bitcast_convert_type(bits - (power << 52), x.dtype)
+    rest = jnp.where(power == 0, less_one, mantissa - 1)
+    z = rest / (2 + rest)
+    # log m = 2 artanh z. The last term passes on a NaN, which the bits have lost.
+    series = z * polynomial([2 / k for k in range(1, 20, 2)], z * z)
+    return power.astype(x.dtype) * math.log(2) + series + 0 * less_one
+
+
+@jax.custom_jvp
+@jax.jit
+def log(x: Array) -> Array:
+    """log x for finite x > 0."""
+    return _log_of(x, x - 1)
+
+
+log.defjvps(lambda change, _, x: change * reciprocal(x))
+
+
 @jax.custom_jvp
 @jax.jit
 def log1p(x: Array) -> Array:
-    """log(1 + x) for finite x > −1, from 1 + x = 2ᵏ m with √½ ≤ m < √2."""
-    bits = jax.lax.bitcast_convert_type(1 + x, jnp.int64)
-    power = (bits - np.sqrt(0.5).view(np.int64)) >> 52
-    mantissa = jax.lax.bitcast_convert_type(bits - (power << 52), x.dtype)
-    rest = jnp.where(power == 0, x, mantissa - 1)
-    z = rest / (2 + rest)
-    # log m = 2 artanh z. The last term passes on a NaN, which the bits have lost.
-    return power.astype(x.dtype) * math.log(2) + z * _polynomial([2 / k for k in range(1, 20, 2)], z * z) + 0 * x
+    """log(1 + x) for finite x > −1."""
+    return _log_of(1 + x, x)
 
 
 log1p.defjvps(lambda change, _, x: change * reciprocal(1 + x))
+
+
+def log1p_ratio(x: AnyArray) -> AnyArray:
+    """log(1 + x) / x for x ≥ 0, in NumPy or JAX. Its derivatives keep their digits at zero."""
+    xp, small = namespace(x), x < 2e-3
+    near, far = xp.where(small, x, 0.0), xp.where(small, 1.0, x)
+    direct = np.log1p(far) / far if xp is np else log1p(far) * reciprocal(far)
+    return xp.where(small, polynomial([(-1) ** k / (k + 1) for k in range(6)], near), direct)
 
 
 @jax.custom_jvp
 @jax.jit
 def expm1(x: Array) -> Array:
     """exp(x) − 1"""
-    series = x * _polynomial([1 / math.factorial(k) for k in range(1, 9)], x)
+    series = x * polynomial([1 / math.factorial(k) for k in range(1, 9)], x)
     return jnp.where(jnp.abs(x) < 0.05, series, jnp.exp(x) - 1)
 
 
@@ -71,15 +95,15 @@ def _lesser_share(x: Array) -> Array:
 
 @jax.custom_jvp
 @jax.jit
-def _logistic_pair(x: Array) -> tuple[Array, Array]:
+def logistic_pair(x: Array) -> tuple[Array, Array]:
     """p = 1 / (1 + exp(−x)) and 1 − p, each to full relative precision."""
     lesser = _lesser_share(x)
     return jnp.where(x > 0, 1 - lesser, lesser), jnp.where(x > 0, lesser, 1 - lesser)
 
 
-@_logistic_pair.defjvp
+@logistic_pair.defjvp
 def _logistic_pair_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Any, Any]:
-    p, q = _logistic_pair(*primals)
+    p, q = logistic_pair(*primals)
     change = p * q * tangents[0]
     return (p, q), (change, -change)
 
@@ -90,11 +114,11 @@ def softplus(x: Array) -> Array:
     """log(1 + exp x)"""
     lesser = _lesser_share(x)
     t = 4 * lesser - 1
-    even, odd = (_polynomial(_LOG_RATIO[first::2], t * t) for first in (0, 1))
+    even, odd = (polynomial(_LOG_RATIO[first::2], t * t) for first in (0, 1))
     return jnp.maximum(x, 0.0) + lesser * (even + t * odd)
 
 
-softplus.defjvps(lambda change, _, x: change * _logistic_pair(x)[0])
+softplus.defjvps(lambda change, _, x: change * logistic_pair(x)[0])
 
 
 def stirling_remainder(z: AnyArray) -> AnyArray:
@@ -102,9 +126,9 @@ def stirling_remainder(z: AnyArray) -> AnyArray:
 
     Ten steps of Γ(z + 1) = z Γ(z) bring any z > 0 within reach of Stirling's series.
     """
-    log, invert = (np.log1p, np.reciprocal) if namespace(z) is np else (log1p, reciprocal)
+    grown, invert = (np.log1p, np.reciprocal) if namespace(z) is np else (log1p, reciprocal)
     inverse, shifted = invert(z), invert(z + 10)
-    series = shifted * _polynomial([1 / 12, -1 / 360, 1 / 1260, -1 / 1680, 1 / 1188], shifted * shifted)
+    series = shifted * polynomial([1 / 12, -1 / 360, 1 / 1260, -1 / 1680, 1 / 1188], shifted * shifted)
     # The polynomial is Π (1 + j/z) − 1 over j = 1, ..., 9.
-    steps = inverse * _polynomial(np.poly(-np.arange(1.0, 10))[1:].tolist(), inverse)
-    return series + (z + 9.5) * log(10 * inverse) - 10 - log(steps)
+    steps = inverse * polynomial(np.poly(-np.arange(1.0, 10))[1:].tolist(), inverse)
+    return series + (z + 9.5) * grown(10 * inverse) - 10 - grown(steps)

@@ -1,4 +1,4 @@
-"""Exact binomial, Poisson and gamma draws from the counter-based streams, in NumPy or in compiled code.
+"""Exact binomial, Poisson, gamma and beta draws from the counter-based streams, in NumPy or in compiled code.
 
 Each try of a rejection sampler has a counter of its own, so no value depends on how many tries another took.
 """
@@ -21,19 +21,30 @@ _LARGEST_INVERTED = 24.0
 _TERMS_PER_STEP = 8
 _FEW_VALUES = 4096
 _MOST_TRIES_AT_ONCE = 16
-_INVERSION, _BOOST, _COUNT_TRIES, _GAMMA_TRIES = range(4)
+_INVERSION, _BOOST, _COUNT_TRIES, _GAMMA_TRIES, _UNIFORM, _NORMAL, _PARTS = range(7)
 
 
 class Variates(NamedTuple):
     """`size` values for each of the replicates `first` to `first + lanes - 1`. All draws have shape (size, lanes).
 
-    They are independent of each other and of what `streams` gives for the same key. A NaN parameter gives NaN.
+    They are independent of each other and of what `streams` gives for the same key. A second count, or a second draw
+    of any one kind, needs a `part` of its own. A NaN parameter gives NaN.
     """
 
     key: AnyArray
     first: AnyArray
     size: int
     lanes: int
+
+    def part(self, number: int) -> "Variates":
+        """Independent variates of the same shape."""
+        return self._replace(key=streams.substream(self.key, _PARTS + number))
+
+    def uniform(self) -> AnyArray:
+        return self._uniform(_UNIFORM)
+
+    def normal(self) -> AnyArray:
+        return streams.normal(streams.substream(self.key, _NORMAL), self.first, self.size, self.lanes)
 
     def bernoulli(self, p: AnyArray) -> AnyArray:
         """`binomial` for one trial."""
@@ -49,7 +60,18 @@ class Variates(NamedTuple):
         return self._counts(self._uniform(_INVERSION), mean, -mean, 0.0)
 
     def gamma(self, shape: AnyArray) -> AnyArray:
-        """With a mean of one. Cheng's (1977) sampler needs a shape above one, so it is raised by one and undone."""
+        """With a mean of one."""
+        log_boost, raised = self._gamma_factors(shape)
+        return namespace(self.key).exp(log_boost) * (1 + 1 / shape) * raised
+
+    def beta(self, a: AnyArray, b: AnyArray) -> AnyArray:
+        """A ratio of gammas, whose small factors stay in logarithms, since with tiny shapes both would underflow."""
+        xp = namespace(self.key)
+        (boost_a, raised_a), (boost_b, raised_b) = self.part(0)._gamma_factors(a), self.part(1)._gamma_factors(b)
+        return 1 / (1 + xp.exp(xp.minimum(boost_b - boost_a, 600.0)) * ((b + 1) * raised_b) / ((a + 1) * raised_a))
+
+    def _gamma_factors(self, shape: AnyArray) -> Arrays:
+        """Cheng's (1977) sampler needs a shape above one. Return log of what undoes raising it by one, and the draw."""
         xp = namespace(self.key)
 
         def propose(u: AnyArray, v: AnyArray, shape: AnyArray) -> tuple[AnyArray, AnyArray]:
@@ -58,8 +80,8 @@ class Variates(NamedTuple):
             bound = xp.exp(logit - shape * (xp.expm1(log_ratio) - log_ratio))
             return xp.exp(log_ratio), 4 * u * u * v <= bound
 
-        boost = xp.exp(_log1p(self._uniform(_BOOST) - 1) / shape) * (1 + 1 / shape)
-        return boost * self._reject(_GAMMA_TRIES, propose, boost, xp.isfinite(boost * shape), shape + 1)
+        log_boost = _log1p(self._uniform(_BOOST) - 1) / shape
+        return log_boost, self._reject(_GAMMA_TRIES, propose, log_boost, xp.isfinite(log_boost * shape), shape + 1)
 
     def _uniform(self, stream: int) -> AnyArray:
         return streams.uniform(streams.substream(self.key, stream), self.first, self.size, self.lanes)

@@ -29,7 +29,7 @@ def as_names(value: Names, argument: str) -> tuple[str, ...]:
 def read_family(name: str, argument: str) -> str:
     """One of `FAMILIES`, which may also be spelled as for `glmer`."""
     if name not in FAMILIES:
-        with suppress(ModelError):
+        with suppress(ModelError, StopIteration):
             found = find_family(name)
             return next(key for key, family in DISCRETE.items() if family is found)
     check_choice(argument, name, FAMILIES)

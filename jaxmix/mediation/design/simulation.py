@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from jaxmix.distributions.families import Family
 from jaxmix.distributions.links import PROBIT
+from jaxmix.distributions.record import Family
 from jaxmix.mediation.design.groups import Layout
 from jaxmix.mediation.design.params import Population
 from jaxmix.mediation.design.variables import Design, coded

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxmix.distributions.families import Family
+from jaxmix.distributions.record import Family
 from jaxmix.mediation.equations import patterns
 from jaxmix.mediation.equations.records import Parameters, Sample, auxiliary_of, coefficient_matrix, residual_matrix
 from jaxmix.mediation.equations.system import System, runs
@@ -52,8 +52,8 @@ def loglik(system: System, parameters: Parameters, sample: Sample) -> Array:
 def log_density(family: Family, y: Array, eta: Array, alpha: Array) -> Array:
     """Of each row's count, or of its one trial."""
     one = jnp.ones(())
-    density = family.log_density(y, one, mean=eta, **family.others(alpha))
-    density += family.dispersion.term(y, alpha) if family.dispersion else 0.0
+    others, term = family.split(y, one, **family.others(alpha))
+    density = family.log_density(y, one, mean=eta, **others) + term
     return density if family.bounded else density + family.constant(y, one)
 
 

@@ -10,7 +10,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxmix.distributions.families import Family, find_family
+from jaxmix.distributions.families import find_family
+from jaxmix.distributions.record import Family
 from jaxmix.numerics.arrays import AnyArray, Ints, namespace
 
 DISCRETE = {

@@ -38,7 +38,7 @@ class GLMMBatch(MixedBatch):
         variances, axes = principal_axes(self._found.correlations[..., own])
         root = deviations[:, None] * axes * np.sqrt(np.maximum(variances, 0.0))
         mean = np.where(present, responses, 0.0).sum(0) / present.sum(0)
-        latent = np.broadcast_to(link.latent_variance(mean, self._found.dispersion[own]), mean.shape)
+        latent = np.broadcast_to(link.latent_variance(mean, mean + self._found.dispersion[own] * mean**2), mean.shape)
         return np.tensordot(np.linalg.inv(to_user_units(self.model.design)[..., 0]), root, 1), latent
 
     @property

@@ -260,7 +260,8 @@ class GLMMFit(MixedFit):
 
     def r2(self) -> pd.Series:
         """The `marginal` and `conditional` R², and `icc_adjusted` and `icc_unadjusted`, on the scale of the link."""
-        residual = self.family.link.latent_variance(self.response.mean(), self.alpha)
+        mean = self.response.mean()
+        residual = self.family.link.latent_variance(mean, mean + self.alpha * mean**2)
         return r_squared(self.design, self._coef, self.factor, residual)
 
     def to_marginaleffects(self, **options: Any) -> Any:

@@ -15,7 +15,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxmix.distributions.families import Family
+from jaxmix.distributions.record import Family
 from jaxmix.mixed.elimination.effects import identities
 from jaxmix.mixed.generalized.modes import Groups, Response, conditional_modes, load, sum_lanes
 from jaxmix.mixed.generalized.quadrature import Rule, correction, lower_triangular
@@ -107,7 +107,7 @@ def deviance_at(
     products = groups.products(loadings, response.derivatives(predictor)[1])
     rows = response.loglik(predictor)
     if family.dispersion is not None:
-        rows = rows + response.weight * family.dispersion.term(data.y, **others)
+        rows = rows + response.weight * family.split(data.y, response.trials, **others)[1]
     total = groups.eliminate(identities(loadings), products)[1] - 2 * (sum_lanes(rows) + data.constant)
     total = total + sum(jnp.sum(u * own, axis=(0, 1)) for u, own in zip(modes, groups.penalized(modes), strict=True))
     if rule is not None:

@@ -10,7 +10,8 @@ from numpy.typing import ArrayLike
 from jaxmix.data.frames import Data
 from jaxmix.data.params import Params, numbers
 from jaxmix.data.separation import refuse_separation
-from jaxmix.distributions.families import LARGEST_COUNT, find_family
+from jaxmix.distributions.counts import LARGEST_COUNT
+from jaxmix.distributions.families import find_family
 from jaxmix.errors import ConvergenceWarning, DataError, ModelError, warn
 from jaxmix.inference.likelihood_ratio import NullDistribution, chi_square_mixture
 from jaxmix.mixed.base import containment
@@ -61,6 +62,8 @@ class GLMM(MixedModel):
         contrasts: Any = None,
     ) -> None:
         self.family = find_family(family, link)
+        if self.family.name not in ("binomial", "poisson", "negative_binomial"):
+            raise ModelError(f"The {self.family.name} family cannot be fitted yet.")
         source, self.outcome = read_outcome(self.family, formula, data, weights, offset)
         super().__init__(formula, MixedDesign(source.coded(contrasts).given(known)))
         self.offset_column, self.has_offset = offset if isinstance(offset, str) else None, offset is not None

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxmix.distributions.families import Family
+from jaxmix.distributions.record import Family
 from jaxmix.mixed.elimination.effects import Order, Products, eliminate_effects, inverse_form
 from jaxmix.mixed.elimination.products import Cells, sum_rows, tiled_products, to_rows
 from jaxmix.numerics.lanes import extended, matmul, transpose

@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 
 from jaxmix.data.columns import factor, is_numeric
 from jaxmix.data.frames import Data, as_frame
-from jaxmix.distributions.families import Family
+from jaxmix.distributions.record import Family
 from jaxmix.errors import DataError, FormulaError, listed, suggestion
 from jaxmix.formula.design import evaluate
 from jaxmix.formula.parser import Expression
@@ -105,8 +105,8 @@ class Outcome:
     def pearson(self, response: Floats, predictor: Floats, dispersion: Any) -> Floats:
         """The residuals from the means at η, over their standard deviations."""
         predictors = {"mean": predictor, **self.family.others(dispersion)}
-        variance = np.maximum(self.family.variance(**predictors), 1e-300)
-        return (self.to_y(response) - self.family.mean(**predictors)) * np.sqrt(self.trials * self.prior / variance)
+        variance = np.maximum(self.family.variance(self.trials, **predictors), 1e-300)
+        return (self.to_y(response) - self.family.mean(**predictors)) * np.sqrt(self.prior / variance)
 
     def _faults(self, response: Floats) -> dict[str, Bools]:
         """The family's check, made after rounding, since a proportion may have been written to a few decimals."""

@@ -38,7 +38,7 @@ def test_the_negative_binomials_own_derivatives_are_those_of_autodiff(float64):
     family, y = find_family("nb"), np.array([0.0, 1.0, 3.0, 40.0, 900.0])
 
     def ours(x):
-        return (family.log_density(y, 1.0, x[:5], x[5]) + family.dispersion.term(y, x[5])).sum()
+        return (family.log_density(y, 1.0, x[:5], x[5]) + family.split(y, 1.0, x[5])[1]).sum()
 
     def plain(x):
         return jax_stats.nbinom.logpmf(y, 1 / x[5], 1 / (1 + x[5] * jax.numpy.exp(x[:5]))).sum()

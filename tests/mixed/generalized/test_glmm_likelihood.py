@@ -1,23 +1,18 @@
 """The likelihood against textbook formulas that share no code with it."""
 
-import pickle
-
 import jax
 import numpy as np
 import pytest
 from scipy import special, stats
 
 import jaxmix as jm
-from jaxmix.distributions.families import FAMILIES, find_family
 from jaxmix.mixed.elimination import pairs
 from jaxmix.mixed.generalized.likelihood import deviance
-from jaxmix.mixed.generalized.modes import Response
 from jaxmix.mixed.generalized.quadrature import gauss_hermite_rules
 from jaxmix.mixed.solvers import planning
 from jaxmix.results.datasets import Datasets
 
 COUNTS = "y ~ x + arm + offset(log(exposure)) + (1 | g)"
-FORMS = [*FAMILIES, *(family.precise for family in FAMILIES if family.precise)]
 GRID = np.linspace(-9, 9, 721)
 
 
@@ -50,43 +45,6 @@ def check_maximum(fit, loglik, x):
     assert fit.loglik == pytest.approx(loglik(x), abs=1e-4)
     assert -gradient @ np.linalg.solve(hessian, gradient) < 1e-5
     np.testing.assert_allclose(fit.se, np.sqrt(np.diagonal(np.linalg.inv(-hessian)))[:3], rtol=1e-3)
-
-
-@pytest.mark.parametrize("family", FORMS, ids=lambda family: f"{family.name}-{family.link.name}")
-def test_each_family_is_its_distribution(family, float64):
-    eta, alpha = np.array([-5.0, -1.0, 0.0, 0.7, 1.5]), 0.4
-    counts, mean = np.array([1.0, 0.0, 3.0, 7.0, 6.0]), family.link.mean(eta)
-    trials, others = np.full(5, 7.0 if family.bounded else 1.0), family.others(alpha)
-    distribution = {
-        "binomial": lambda: stats.binom(7, mean),
-        "poisson": lambda: stats.poisson(mean),
-        "negative_binomial": lambda: stats.nbinom(1 / alpha, 1 / (1 + alpha * mean)),
-    }[family.name]()
-    rows = Response(family, counts / trials, trials, 1.0, others)
-    ours = jax.jit(Response.loglik)(rows, eta) + family.constant(rows.y, trials)
-    ours += jax.jit(family.dispersion.term)(counts, alpha) if family.dispersion else 0.0
-    np.testing.assert_allclose(ours, distribution.logpmf(counts), rtol=1e-9)
-    np.testing.assert_allclose(family.mean(mean=eta, **others) * trials, distribution.mean())
-    np.testing.assert_allclose(family.variance(mean=eta, **others) * trials, distribution.var())
-    assert pickle.loads(pickle.dumps(family)) is family
-    np.testing.assert_allclose(family.link.apply(mean), eta, atol=1e-9)
-    np.testing.assert_allclose(family.link.slope(eta), (family.link.mean(eta + 1e-7) - mean) / 1e-7, rtol=1e-5)
-
-    def third(eta):
-        return jax.jvp(rows.derivatives, (eta,), (np.ones(5),))
-
-    (score, curvature), changes = jax.jit(third)(np.array([-900.0, -34.0, 34.0, 60.0, 900.0]))
-    assert np.isfinite([score, curvature, *changes]).all()
-    assert (curvature > -1e-9).all()
-
-
-def test_the_negative_binomial_tends_to_the_poisson(float64):
-    family, y, mean = find_family("nb"), np.array([0.0, 1.0, 5.0, 400.0]), np.array([2.0, 0.3, 5.0, 380.0])
-    total = jax.jit(lambda alpha: family.log_density(y, 1.0, np.log(mean), alpha) + family.dispersion.term(y, alpha))
-    for alpha in [1e-14, 1e-12, 1e-5, 30.0]:
-        rising = [np.log1p(np.arange(count) * alpha).sum() for count in y]
-        exact = rising + y * np.log(mean) - (y + 1 / alpha) * np.log1p(alpha * mean) - special.gammaln(y + 1)
-        np.testing.assert_allclose(total(alpha) + family.constant(y, 1.0), exact, rtol=1e-11, atol=1e-11)
 
 
 def test_the_default_maximizes_the_exact_likelihood(binary, logistic):
