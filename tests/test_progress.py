@@ -167,3 +167,12 @@ def test_ctrl_c_leaves_a_kernel_that_was_slow_before(stuck):
     kernel(np.float32(0.02))
     with pytest.raises(KeyboardInterrupt):
         kernel(np.float32(0))
+
+
+def test_a_kernel_compiled_aside_is_called_by_the_fast_path(monkeypatch):
+    from jax._src.interpreters.pxla import ExecuteReplicated
+
+    kernel = compiled(lambda x: 2 * x)
+    kernel(np.ones(2))
+    monkeypatch.setattr(ExecuteReplicated, "__call__", None)
+    assert [kernel(np.ones(2)).tolist() for _ in range(3)] == [[2.0, 2.0]] * 3

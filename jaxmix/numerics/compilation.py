@@ -94,6 +94,7 @@ def compiled(
         if not was_slow:
             with suppress(_NotCompiled):
                 return jax.block_until_ready(run(*args, **kwargs))
+            jitted._clear_cache()  # JAX would take its slow path for good with a shape whose tracing raised.
         device, context = chosen_device(), copy_context()
 
         def aside(_: int) -> Any:
