@@ -35,6 +35,7 @@ if TYPE_CHECKING:  # For editors and type checkers, which cannot follow __getatt
     from jaxmix.numerics.compilation import enable_cache as enable_cache
     from jaxmix.results.comparison import compare as compare
     from jaxmix.results.comparison import lrt as lrt
+    from jaxmix.results.tables.layout import table as table
     from jaxmix.screening.design import dsd as dsd
     from jaxmix.screening.model import Screening as Screening
     from jaxmix.screening.model import screen as screen
@@ -62,6 +63,7 @@ _NAMES_BY_MODULE = {
     "io.files": ["read_table"],
     "datasets": ["dataset"],
     "results.comparison": ["compare", "lrt"],
+    "results.tables.layout": ["table"],
     "mixed": ["LMM", "lmer", "mmrm", "GLMM", "glmer"],
     "mixed.relatedness.pedigree": ["pedigree"],
     "marginalized": [

@@ -196,6 +196,16 @@ def is_covariate(fixed: FixedEffects, name: str) -> bool:
     return name not in fixed.design.levels and is_numeric(fixed.frame[name]) and fixed.frame[name].nunique() != 2
 
 
+def levels_of(fixed: FixedEffects, name: str) -> list[Any] | None:
+    """The levels of a factor, or None for a covariate."""
+    if name in fixed.design.levels:
+        return list(fixed.design.levels[name])
+    if is_covariate(fixed, name):
+        return None
+    column = fixed.frame[name]
+    return sorted(column.unique()) if is_numeric(column) else list(factor(column).levels)
+
+
 def read_variables(known: list[str], names: str | Sequence[str]) -> list[str]:
     """Read a column's name, several joined by ':', or a list of them."""
     wrapped = {f"{call}({name})": name for name in known for call in ("C", "factor")}
@@ -214,10 +224,8 @@ def _reference_values(fixed: FixedEffects, at: dict[str, Any], focal: list[str])
     values = {}
     for name in fixed.design.variables:
         column = fixed.frame[name]
-        if name in fixed.design.levels:
-            values[name] = list(fixed.design.levels[name])
-        elif not is_covariate(fixed, name):
-            values[name] = sorted(column.unique()) if is_numeric(column) else list(factor(column).levels)
+        if (levels := levels_of(fixed, name)) is not None:
+            values[name] = levels
         elif name not in focal:
             values[name] = [column.mean() if column.dtype.kind in "Mm" else numeric(column).mean()]
     for name, given in at.items():

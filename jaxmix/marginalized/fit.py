@@ -20,12 +20,13 @@ from jaxmix.marginalized.base import PanelModel
 from jaxmix.marginalized.fitting.covariance import covariances
 from jaxmix.marginalized.fitting.refine import Boundary, Fitted
 from jaxmix.marginalized.integration import rules
-from jaxmix.marginalized.results import notes, prediction
+from jaxmix.marginalized.results import effect, notes, prediction
 from jaxmix.marginalized.results.means import NOTES, marginal_means
 from jaxmix.numerics.arrays import Floats, Ints
 from jaxmix.numerics.random import Seed
 from jaxmix.results.noted import NotedTable
 from jaxmix.results.regression_fit import Names, RegressionFit
+from jaxmix.results.reported import Block, Effect, Grid
 from jaxmix.results.summary import Summary
 
 if TYPE_CHECKING:
@@ -260,23 +261,34 @@ class MREMFit(RegressionFit):
         covariance = self._vcov_of(robust) if interval else None
         return prediction.predict(model.parameters, self._estimates, covariance, data, model.response_name, level)
 
-    def plot(
-        self, x: str | None = None, by: str | None = None, *, level: float = 0.95, robust: bool = False
-    ) -> "Figure":
-        """Draw the marginal probabilities against a covariate, with intervals, averaged over the other covariates."""
-        from jaxmix.marginalized.results.plots import plot_probabilities
+    def plot(self, kind: str | None = None, by: str | None = None, *, ax: Any = None, **options: Any) -> "Figure":
+        """As `Fit.plot`, by default the "effect" along time. A covariate's name in place of `kind` is its `x`."""
+        covariates, time = self._predictors, self.model.parameters.terms.panel.time
+        if kind is not None and "x" not in options and (kind in covariates or kind not in self.plot_kinds):
+            check_choice("kind or covariate", kind, [*self.plot_kinds, *covariates])
+            kind, options["x"] = "effect", kind
+        if kind in (None, "effect"):
+            options |= {"x": options.get("x") or (time if time in covariates and time != by else None), "by": by}
+        return super().plot(kind or "effect", ax=ax, **options)
 
-        model = self.model
-        return plot_probabilities(
-            model.parameters,
-            model.rows.frame,
-            model.response_name,
-            self._estimates,
-            self._vcov_of(robust),
-            x,
-            by,
-            level,
-        )
+    @property
+    def _predictors(self) -> Mapping[str, Sequence[Any] | None]:
+        return effect.predictors(self.model.parameters, self.model.rows.frame)
+
+    def _effect(self, grid: Grid, at: Grid, level: float, robust: bool = False) -> Effect:  # type: ignore[override]
+        parameters, frame, covariance = self.model.parameters, self.model.rows.frame, self._vcov_of(robust)
+        curves, notes = effect.average_probabilities(parameters, frame, self._estimates, covariance, grid, at, level)
+        return Effect(curves, self._label_on("response"), self._observed("response"), notes)
+
+    def _label_on(self, scale: str) -> str:
+        is_event = self.model.family == "binary" and scale == "response"
+        return super()._label_on(scale) + f" = {self.categories[1]}" * is_event
+
+    def _blocks(self, level: float, options: Mapping[str, Any]) -> list[Block]:
+        table = self.table(level=level, all_parameters=True, **options)[["estimate", "se", "lower", "upper"]]
+        others, cuts = table.iloc[len(self._coef) :], self.model.parameters.labels.get("cutpoints", [])
+        parts = {"Cut-points": others.iloc[: len(cuts)].set_axis(cuts), "Dependence": others.iloc[len(cuts) :]}
+        return [*super()._blocks(level, options), *(Block(title, own) for title, own in parts.items() if len(own))]
 
     def summary(self, *, robust: bool = False) -> Summary:
         """A report of the fit. With `robust`, the tests and intervals use the sandwich standard errors."""

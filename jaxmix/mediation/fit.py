@@ -1,5 +1,7 @@
 """The result of one mediation analysis."""
 
+from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -8,10 +10,12 @@ from numpy.typing import ArrayLike
 
 from jaxmix.arguments import whole_number
 from jaxmix.errors import check_choice
+from jaxmix.mediation.equations.system import DISCRETE
 from jaxmix.mediation.results import export, moderation, predictive, report
 from jaxmix.mediation.results.sensitivity import Sensitivity, sensitivity
 from jaxmix.mediation.results.tables import Tables
 from jaxmix.numerics.random import Seed, generator
+from jaxmix.results.reported import Block, Reported
 from jaxmix.results.summary import Summary
 
 if TYPE_CHECKING:
@@ -23,6 +27,8 @@ class MediationFit(Tables):
 
     `loglik` is the maximum of the joint log-likelihood of the mediators and the outcome, whatever the method.
     """
+
+    plot_kinds = ("paths", "effects", "posterior", "trace", *Tables.plot_kinds)
 
     def sensitivity(self, rho: ArrayLike | None = None, *, level: float = 0.95) -> Sensitivity:
         """The indirect effect if the errors of the mediator and the outcome had each correlation in `rho`."""
@@ -54,14 +60,54 @@ class MediationFit(Tables):
     def summary(self, *, standardized: bool | str = False) -> Summary:
         return report.summary(self, standardized)
 
-    def plot(self, kind: str = "paths") -> "Figure":
-        """Draw the path diagram, or the `effects` with their intervals, their `posterior` or their `trace`."""
+    def plot(self, kind: str = "paths", *, ax: Any = None, **options: Any) -> "Figure":
+        """Draw the path diagram, or the `effects` with their intervals, their `posterior` or their `trace`.
+
+        "effect" is that of `Fit.plot`, for the equation of the outcome or of the mediator `y`.
+        """
         from jaxmix.mediation.results import plots
 
-        check_choice("kind", kind, ["paths", "effects", "posterior", "trace"])
+        check_choice("kind", kind, self.plot_kinds)
+        if kind in ("effects", *Tables.plot_kinds):
+            return super().plot(kind, ax=ax, **options)
         if kind == "trace":
             self._run("Trace plots")
-        return super().plot() if kind == "effects" else getattr(plots, kind)(self)
+        return getattr(plots, kind)(self, ax, **options)
+
+    def _plot_coefficients(self, *, terms: Sequence[str] | None = None, **options: Any) -> "Figure":
+        return super()._plot_coefficients(terms=self._names if terms is None else terms, **options)
+
+    def _plot_effect(self, y: str | None = None, x: str | None = None, **options: Any) -> "Figure":
+        from jaxmix.mediation.results import effect
+        from jaxmix.results.effect_plot import plot_effect
+
+        roles = self.model.roles
+        predictors = effect.predictors(self, y := y or roles.y)
+        x = roles.x if x is None and options.get("by") != roles.x else x
+        return plot_effect(predictors, self.model.rows.frame, partial(effect.effect, self, y), x, **options)
+
+    def _blocks(self, level: float, options: Mapping[str, Any]) -> list[Block]:
+        equations, roles = self.equations(level=level, **options), self.model.roles
+        links = {
+            name: DISCRETE[own].link
+            for name, own in zip(roles.responses, roles.families, strict=True)
+            if own in DISCRETE
+        }
+        blocks = [Block("Effects", self.table(level=level, **options))]
+        for name in equations.index.unique("response"):
+            blocks.append(
+                Block(f"Equation of {name}", equations.loc[name], links[name].ratio if name in links else None)
+            )
+        if self._inference.run is None:
+            return blocks
+        return [block._replace(table=block.table[["estimate", "se", "lower", "upper"]]) for block in blocks]
+
+    def _reported(self, level: float, options: Mapping[str, Any]) -> Reported:
+        return report.reported(self, super()._reported(level, options), options.get("standardized", False))
+
+    @property
+    def _response_name(self) -> str:
+        return self.model.roles.y
 
     def to_arviz(self, *, predictive: bool = True) -> Any:
         """The posterior and the sampler's records: an `InferenceData` on ArviZ 0.x, and a `DataTree` on 1.x.

@@ -1,20 +1,22 @@
 """The result of one fit."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
 from jaxmix.data.frames import Data
+from jaxmix.errors import ModelError, check_choice
 from jaxmix.inference.wald import wald_table
 from jaxmix.numerics.arrays import Floats, Ints
 from jaxmix.numerics.random import Seed
 from jaxmix.results.criteria import information_criterion
 from jaxmix.results.model import Immutable, Model
+from jaxmix.results.reported import Block, Effect, Grid, Reported
 from jaxmix.results.response import Pairing
 from jaxmix.results.summary import Summarized, Summary
 
@@ -28,6 +30,8 @@ class Fit(Immutable, Summarized, ABC):
     `singular` means on a boundary of the parameter space, which is not a failure. `notes` are sentences that the
     summary ends with. `response` holds the values that were fitted, in the order of the model's rows.
     """
+
+    plot_kinds: ClassVar[tuple[str, ...]] = ("coefficients", "effect")
 
     def __init__(
         self,
@@ -105,15 +109,71 @@ class Fit(Immutable, Summarized, ABC):
     def predict(self, newdata: Data | None = None) -> Any:
         """Predict each row of `newdata`, or of the fitted data."""
 
-    def plot(self) -> "Figure":
-        """Draw the coefficients with their intervals."""
-        from jaxmix.results.plots import draw_intervals, figure
+    def plot(self, kind: str = "coefficients", *, ax: Any = None, **options: Any) -> "Figure":
+        """Draw one of `plot_kinds`, in a new figure or on `ax`.
 
-        table = self.table()
-        with figure(size=(6.0, 1.2 + 0.3 * len(table))) as (plot, axes):
-            draw_intervals(axes[0, 0], table)
-            axes[0, 0].set_xlabel("Estimate with 95% interval")
-        return plot
+        "coefficients" takes `ratios`, `intercept` and `terms`. "effect" draws the prediction along `x` for each value
+        of `by`, and takes `at` and `data`. Both take `level` and the options of the tests.
+        """
+        check_choice("kind", kind, self.plot_kinds)
+        return (self._plot_effect if kind == "effect" else self._plot_coefficients)(ax=ax, **options)
+
+    def _plot_coefficients(
+        self,
+        *,
+        ratios: bool = False,
+        intercept: bool = False,
+        terms: Sequence[str] | None = None,
+        level: float = 0.95,
+        ax: Any = None,
+        **options: Any,
+    ) -> "Figure":
+        from jaxmix.results.forest_plot import plot_coefficients
+
+        blocks = self._blocks(level, options)
+        shown = [blocks[0], *(block for block in blocks[1:] if "p" in block.table)]
+        return plot_coefficients(shown, level, ratios, intercept, terms, ax)
+
+    def _plot_effect(self, **options: Any) -> "Figure":
+        from jaxmix.results.effect_plot import plot_effect
+
+        return plot_effect(self._predictors, self.model.rows.frame, self._effect, **options)
+
+    @property
+    def _predictors(self) -> Mapping[str, Sequence[Any] | None]:
+        """What an effect plot may run along: each factor with its levels, and each numeric predictor with None."""
+        raise ModelError("This model has no effect plot.")
+
+    def _effect(self, grid: Grid, at: Grid, level: float) -> Effect:
+        """The mean response in each cell of the `grid`, with other predictors `at` the given values."""
+        raise NotImplementedError
+
+    def _blocks(self, level: float, options: Mapping[str, Any]) -> list[Block]:
+        """The estimates that have standard errors, with those of `table` first. Untested ones have no `p`."""
+        return [Block("Coefficients", self.table(level=level, **options))]
+
+    def _reported(self, level: float, options: Mapping[str, Any]) -> Reported:
+        """What `jaxmix.table` shows. `options` are those of `table`."""
+        groups = {f"Groups: {name}": count for name, count in getattr(self, "ngroups", {}).items()}
+        criteria = {"Log-likelihood": self.loglik, "AIC": self.aic, "BIC": self.bic} if np.isfinite(self.loglik) else {}
+        return Reported(self._blocks(level, options), self.summary(), {"Observations": self.nobs} | groups, criteria)
+
+    @property
+    def _response_name(self) -> str:
+        return self.label.partition(" ~ ")[0]
+
+    @property
+    def __maketables_coef_table__(self) -> pd.DataFrame:
+        """This and the next two let the `ETable` of maketables set a fit beside those of other packages."""
+        names = {"estimate": "b", "statistic": "t", "lower": "ci95l", "upper": "ci95u"}
+        return self.table().rename(columns=names)
+
+    @property
+    def __maketables_depvar__(self) -> str:
+        return self._response_name
+
+    def __maketables_stat__(self, key: str) -> float | None:
+        return {"N": self.nobs, "ll": self.loglik}.get(key) if key not in ("aic", "bic") else getattr(self, key)
 
     def simulate(self, n: int = 1, seed: Seed = 0) -> NDArray[Any]:
         """Draw new responses from the fitted model."""

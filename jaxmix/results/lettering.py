@@ -6,6 +6,7 @@ All lengths are in inches. Text is measured from its font, which costs far less 
 import re
 from typing import Any
 
+import numpy as np
 from matplotlib.font_manager import FontProperties
 from matplotlib.textpath import text_to_path
 from matplotlib.ticker import FixedLocator
@@ -51,9 +52,12 @@ def make_room(plot: Any, grid: Any, size: tuple[float, float]) -> None:
     plot.set_size_inches(width, height + sum(_wrap(text, width - _DECORATION) for text in plot.texts))
 
 
-def add_legend(plot: Any, handles: list[Any], labels: list[str], title: str = "") -> None:
-    """Put a legend of users' labels to the right of the panels, which keep their size."""
+def add_legend(plot: Any, handles: list[Any], labels: list[str], title: str = "", ax: Any = None) -> None:
+    """Put a legend of users' labels to the right of the panels, which keep their size, or inside the user's `ax`."""
     *labels, title = (wrapped(text, 2.2) for text in [*labels, title])
+    if ax is not None:
+        np.ravel(ax)[-1].legend(handles, labels, title=title, alignment="left", frameon=False)
+        return
     plot.legend(handles, labels, title=title, alignment="left", loc="outside right center")
     width, height = plot.get_size_inches()
     needed = _DECORATION + sum(_LINE * (text.count("\n") + 1.4) for text in [*labels, title])

@@ -1,11 +1,11 @@
 """Marginal means as a table that prints with its differences, and makes their contrasts."""
 
-from typing import Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
 import pandas as pd
 
-from jaxmix.errors import ModelError
+from jaxmix.errors import ModelError, check_choice
 from jaxmix.inference import comparisons, simultaneous
 from jaxmix.inference.alternatives import Alternative
 from jaxmix.inference.letters import compact_letters
@@ -14,7 +14,11 @@ from jaxmix.inference.means import Means
 from jaxmix.results.noted import NotedTable
 from jaxmix.results.summary import Summarized, Summary
 
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
 _MOST_PAIRS_SHOWN = 45
+_LEAST_FOR_A_CURVE = 8
 
 
 class Contrasts(Summarized, pd.DataFrame):
@@ -22,6 +26,17 @@ class Contrasts(Summarized, pd.DataFrame):
 
     def summary(self) -> Summary:
         return Summary.of("Contrasts", tables={"Estimates": _labelled(self)}, notes=self.attrs.get("notes", ()))
+
+    def plot(self, *, ax: Any = None) -> "Figure":
+        """Draw each contrast with its interval. Ratios stand on a logarithmic axis."""
+        from jaxmix.results.forest_plot import plot_forest
+
+        table = _labelled(self)
+        within = table.index.names[:-1]
+        rows = table.index.to_frame().itertuples(index=False)
+        labels = [", ".join([*map("{} = {}".format, within, row), row[-1]]) for row in rows]
+        interval = f"{100 * self.attrs['level']:g}% interval"
+        return plot_forest(table.set_axis(labels), self.attrs["ratio"], interval, self.attrs["notes"], ax)
 
 
 def _labelled(contrasts: pd.DataFrame) -> pd.DataFrame:
@@ -34,23 +49,61 @@ def _labelled(contrasts: pd.DataFrame) -> pd.DataFrame:
 class MarginalMeans(Summarized, pd.DataFrame):
     """The means or slopes, one row per level. Their differences print below them."""
 
-    _metadata: ClassVar[list[str]] = ["_means", "_on_response", "_level", "_notes"]
+    _metadata: ClassVar[list[str]] = ["_means", "_on_response", "_level", "_notes", "_label"]
     _means: Means
     _on_response: bool
     _level: float
     _notes: list[str]
+    _label: str
 
     @classmethod
-    def of(cls, means: Means, on_response: bool, level: float, notes: list[str]) -> Self:
+    def of(cls, means: Means, on_response: bool, level: float, notes: list[str], label: str) -> Self:
         result = cls(means.table(level, on_response))
         blank = ["A blank mean needs a combination of levels that the data do not have."]
-        result._means, result._on_response, result._level = means, on_response, level
+        result._means, result._on_response, result._level, result._label = means, on_response, level, label
         result._notes = notes + blank * bool(result["estimate"].isna().any())
         return result
 
     @property
     def means(self) -> pd.DataFrame:
         return pd.DataFrame(self)
+
+    @property
+    def where(self) -> list[str]:
+        """The notes that say what was held fixed and averaged over, without advice or the differences."""
+        return [note.partition(" Give ")[0] for note in self._notes if "differences" not in note]
+
+    def _for_table(self) -> pd.DataFrame:
+        table = self.means
+        table.attrs = {"level": self._level, "notes": [f"{self._label}: estimated marginal {self._kind}.", *self.where]}
+        return table
+
+    @property
+    def _kind(self) -> str:
+        return "means" if self._means.link else "slopes"
+
+    def plot(self, x: str | None = None, *, ax: Any = None) -> "Figure":
+        """Draw the means with their intervals along `x`, by default the factor with the most levels.
+
+        The other factors give the series or, where the categories of the response do, the panels.
+        """
+        from jaxmix.results.curves import plot_curves
+
+        first = int(self._on_response and self._means.categories is not None)
+        values = {name: self.index.unique(name) for name in self.index.names[first:]}
+        x = max(reversed(values), key=lambda name: len(values[name])) if x is None else x
+        check_choice("x", x, values)
+        place = self.index.names.index(x)
+        return plot_curves(
+            self.means,
+            place,
+            [0] if first else [level for level in range(self.index.nlevels) if level != place],
+            is_line=values[x].dtype.kind in "iufmM" and len(values[x]) >= _LEAST_FOR_A_CURVE,
+            label=self._label,
+            notes=[f"Estimated marginal {self._kind} with {100 * self._level:g}% intervals.", *self.where],
+            reference=None if self._means.link else 0.0,
+            ax=ax,
+        )
 
     @property
     def vcov(self) -> pd.DataFrame:
@@ -86,7 +139,7 @@ class MarginalMeans(Summarized, pd.DataFrame):
         claim, level = (alternative, null, margin), self._level if level is None else level
         found = contrast_table(self._means, method, ref, scale, adjust, claim, level)
         table = Contrasts(found)
-        table.attrs = found.attrs
+        table.attrs = found.attrs | {"level": level, "ratio": self._means.on_scale(scale)[1]}
         return table
 
     def letters(self, alpha: float = 0.05, adjust: str = "tukey") -> pd.DataFrame:

@@ -19,6 +19,7 @@ from jaxmix.inference.wald import check_level
 from jaxmix.numerics.arrays import Floats
 from jaxmix.results.fit import Fit
 from jaxmix.results.noted import NotedTable
+from jaxmix.results.reported import Block, Effect, Grid, Observed, Reported
 
 if TYPE_CHECKING:
     from jaxmix.inference.back_transform import Inverse
@@ -36,6 +37,7 @@ class RegressionFit(Fit):
     """
 
     model: Any
+    _default_df = ""
 
     @abstractmethod
     def uncertainty(self) -> Uncertainty:
@@ -181,7 +183,8 @@ class RegressionFit(Fit):
         check_choice("scale", scale, ["link", "response"])
         grid = self._grid(factor, by, at, weights)
         means, notes = self._means_on(grid, offset, average, options)
-        return MarginalMeans.of(means, scale == "response", level, [*notes, *self._scale_of_means(scale)[1]])
+        notes = [*notes, *self._scale_of_means(scale)[1]]
+        return MarginalMeans.of(means, scale == "response", level, notes, self._label_on(scale))
 
     def emtrends(
         self,
@@ -211,7 +214,58 @@ class RegressionFit(Fit):
         is_linear = not average and np.array_equal(ahead.linear.gradient, links[0].linear.gradient)
         unit = " for each day" * isinstance(step, pd.Timedelta)
         notes = [f"Slopes in '{var}'{unit}, on the {scale} scale.", *grid.notes()]
-        return MarginalMeans.of(slopes(ahead, behind, 2 * length, extent, is_linear), False, level, notes)
+        found = slopes(ahead, behind, 2 * length, extent, is_linear)
+        return MarginalMeans.of(found, False, level, notes, f"Slope in {var}")
+
+    def _blocks(self, level: float, options: Mapping[str, Any]) -> list[Block]:
+        return [Block("Coefficients", self.table(level=level, **options), self._link.ratio)]
+
+    def _reported(self, level: float, options: Mapping[str, Any]) -> Reported:
+        reported = super()._reported(level, options)
+        tests = "Two-sided t tests" if np.isfinite(reported.blocks[0].table.get("df", np.inf)).any() else "Wald z tests"
+        methods = {"satterthwaite": "Satterthwaite's", "kenward_roger": "Kenward and Roger's"}
+        if options.get("cluster") is not None or options.get("robust"):
+            tests += " with cluster-robust standard errors"
+        elif (method := methods.get(options.get("df") or self._default_df)) and tests.endswith("t tests"):
+            tests += f" by {method} method"
+        return reported._replace(notes=[f"{tests}."])
+
+    @property
+    def _predictors(self) -> Mapping[str, Sequence[Any] | None]:
+        from jaxmix.inference.reference_grid import levels_of
+
+        fixed = self.model.fixed_effects
+        return {name: levels_of(fixed, name) for name in fixed.design.variables}
+
+    def _effect(
+        self, grid: Grid, at: Grid, level: float, scale: str = "response", weights: str = "proportional", **options: Any
+    ) -> Effect:
+        """The marginal means of the grid. Weights in proportion to the data's rows keep them among the data."""
+        if not grid:
+            raise ModelError("The model has no predictors, and so no effect plot.")
+        means = self.emmeans(list(grid), at={**grid, **at}, weights=weights, scale=scale, level=level, **options)
+        return Effect(means.means, self._label_on(scale), self._observed(scale), means.where)
+
+    def _observed(self, scale: str) -> Observed | None:
+        """The responses on a scale, if they have a place on it."""
+        form = self.model.response_form
+        if scale == "link":
+            return None
+        if form.trials is None:
+            return Observed(self.response, form.weights if form.categories else None, form.categories)
+        shares = form.to_counts(self.response) / np.maximum(form.trials, 1)
+        return Observed(shares, form.trials * (1.0 if form.weights is None else form.weights))
+
+    @property
+    def _response_name(self) -> str:
+        return str(parse(self.model.formula_text).parts[0])
+
+    def _label_on(self, scale: str) -> str:
+        """What the means on a scale are means of."""
+        form, name = self.model.response_form, self._response_name
+        if scale == "link":
+            return f"{name}, on the link scale"
+        return name if form.trials is None and not form.categories else f"Probability of {name}"
 
     def _grid(self, factor: Names, by: Names, at: Any, weights: str) -> "ReferenceGrid":
         from jaxmix.inference.reference_grid import ReferenceGrid

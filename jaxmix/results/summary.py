@@ -2,6 +2,7 @@
 
 import html
 import textwrap
+import unicodedata
 from collections.abc import Iterable, Mapping
 from functools import cached_property
 from typing import Any, Self
@@ -17,6 +18,8 @@ _WIDTH = 100
 class Summary(str):
     """The text of a report. A notebook shows it as HTML, in which users' labels stay text."""
 
+    heading: str
+    facts: dict[str, str]
     _parts: tuple[list[str], dict[str, pd.DataFrame], list[str]]
 
     @classmethod
@@ -28,12 +31,13 @@ class Summary(str):
         notes: Iterable[str] = (),
     ) -> Self:
         """Lay out a title, one-line facts, titled tables and closing notes."""
-        head = [title, *(f"{name}: {format_value(value, digits=7)}" for name, value in (facts or {}).items())]
+        stated = {name: format_value(value, digits=7) for name, value in (facts or {}).items()}
+        head = [title, *(f"{name}: {value}" for name, value in stated.items())]
         cells, notes = {name: format_table(table) for name, table in (tables or {}).items()}, list(notes)
         text = ["\n".join(head)]
         text += ["\n".join(line.rstrip() for line in [name, *_lines(table)]) for name, table in cells.items()]
         summary = cls("\n\n".join([*text, *map(_wrap, notes)]))
-        summary._parts = head, cells, notes
+        summary.heading, summary.facts, summary._parts = title, stated, (head, cells, notes)
         return summary
 
     def __repr__(self) -> str:
@@ -92,6 +96,11 @@ class Summarized(InFloat64):
 def without_math(parts: Iterable[str]) -> str:
     """Join pieces of HTML, marked so that a notebook's MathJax leaves the text between two dollar signs alone."""
     return "\n".join(['<div class="tex2jax_ignore mathjax_ignore">', *parts, "</div>"])
+
+
+def length_of(text: str) -> int:
+    """The columns that text takes in a terminal. Korean and Japanese characters are twice as wide as others."""
+    return sum(2 if unicodedata.east_asian_width(letter) in "WF" else 1 for letter in text)
 
 
 def format_value(value: Any, digits: int = 5) -> str:

@@ -23,6 +23,8 @@ class ScreeningFit(Diagnosed):
     search them all.
     """
 
+    plot_kinds = ("effects", *Diagnosed.plot_kinds)
+
     def refit(self, terms: Sequence[str]) -> "ScreeningFit":
         """Fit the named terms, such as a rival's, to the same response."""
         return self.model.with_terms(terms).fit(self.response)
@@ -48,35 +50,40 @@ class ScreeningFit(Diagnosed):
         """
         return augment([self], runs, seed)
 
-    def plot(self) -> "Figure":
-        """Draw the chosen effects with their intervals, and the main effects that were left out."""
+    def plot(self, kind: str = "effects", *, ax: Any = None, **options: Any) -> "Figure":
+        """Draw the chosen `effects` and the main effects that were left out, or one of the kinds of `Fit.plot`."""
         from jaxmix.screening.results.plots import plot_effects
 
-        return plot_effects(self)
+        return plot_effects(self, ax, **options) if kind == "effects" else super().plot(kind, ax=ax, **options)
 
-    def plot_path(self) -> "Figure":
+    def plot_path(self, *, ax: Any = None) -> "Figure":
         """Draw the steps by which the terms were chosen."""
         from jaxmix.screening.results.plots import plot_path
 
-        return plot_path(self)
+        return plot_path(self, ax)
 
-    def plot_residuals(self) -> "Figure":
+    def plot_residuals(self, *, ax: Any = None) -> "Figure":
         """Draw the residuals against the predictions and in the order of the runs."""
         from jaxmix.screening.results.residual_plots import plot_residuals
 
-        return plot_residuals(self.diagnostics(), self.name)
+        return plot_residuals(self.diagnostics(), self.name, ax)
 
     def plot_profile(self, at: Mapping[str, Any] | pd.Series | None = None) -> "Figure":
         """Draw the prediction along each factor, with the others held `at` some settings or at their middle."""
         return plot_profiles(self, at)
 
     def plot_contour(
-        self, x: str | None = None, y: str | None = None, at: Mapping[str, Any] | pd.Series | None = None
+        self,
+        x: str | None = None,
+        y: str | None = None,
+        at: Mapping[str, Any] | pd.Series | None = None,
+        *,
+        ax: Any = None,
     ) -> "Figure":
         """Draw the prediction over two factors, or over each pair of the leading four, with the others held `at`."""
         from jaxmix.screening.results.surface_plots import plot_contour
 
-        return plot_contour(self, x, y, {} if at is None else dict(at))
+        return plot_contour(self, x, y, {} if at is None else dict(at), ax)
 
     def summary(self) -> Summary:
         return report.summary(self)

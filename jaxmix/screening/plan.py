@@ -1,7 +1,7 @@
 """The questions that a design and a model of its runs both answer before any run is made."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
@@ -33,18 +33,18 @@ class Plan(InFloat64):
         """The variance of the predicted mean, in units of that of the noise, `at` some settings or at the runs."""
         return planning.prediction_variance(self._runs(), at, terms)
 
-    def plot_prediction_variance(self, terms: Sequence[str] | None = None) -> "Figure":
+    def plot_prediction_variance(self, terms: Sequence[str] | None = None, *, ax: Any = None) -> "Figure":
         """Draw the fraction of the region in which the prediction variance is at most so large."""
         from jaxmix.screening.results.plots import plot_prediction_variance
 
-        return plot_prediction_variance(planning.variances_in_region(self._runs(), terms))
+        return plot_prediction_variance(planning.variances_in_region(self._runs(), terms), ax)
 
     def correlations(self) -> pd.DataFrame:
         """The correlations between the columns of the terms."""
         return planning.correlations(self._runs())
 
-    def plot_correlations(self) -> "Figure":
+    def plot_correlations(self, *, ax: Any = None) -> "Figure":
         """Draw the absolute correlations between the terms."""
         from jaxmix.screening.results.plots import plot_correlations
 
-        return plot_correlations(self.correlations(), self._runs().terms.kinds)
+        return plot_correlations(self.correlations(), self._runs().terms.kinds, ax)

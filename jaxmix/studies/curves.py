@@ -2,8 +2,8 @@
 
 import math
 import textwrap
-import unicodedata
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,8 +11,9 @@ import pandas as pd
 from matplotlib.ticker import MaxNLocator
 
 from jaxmix.errors import ModelError
+from jaxmix.results.lettering import add_legend
 from jaxmix.results.plots import COLOURS, GREY, Plot, figure, label_ticks, side_by_side
-from jaxmix.results.summary import format_value
+from jaxmix.results.summary import format_value, length_of
 from jaxmix.studies.tables import Z
 
 MOST_PANELS = 24
@@ -38,6 +39,7 @@ def draw_curves(
     title: str = "",
     x_label: str | None = None,
     y_label: str | None = None,
+    ax: Any = None,
 ) -> Plot:
     """Draw `y` against `x`, with bars for the 95% Monte Carlo limits. A ring marks a point with failed fits."""
     if table.empty:
@@ -50,17 +52,17 @@ def draw_curves(
     has_failures = "failed" in table and y != "failed" and table["failed"].any()
     entries = len(styles) * bool(lines) + has_failures
 
-    columns = _panels_across(table, panels, len(groups))
+    columns = _panels_across(table, panels, len(groups)) if ax is None else len(groups)
     rows = math.ceil(len(groups) / columns)
     width, height = _SINGLE_PANEL if len(groups) == 1 else _PANEL
-    longest = max(map(_length, styles))
+    longest = max(map(length_of, styles))
     across = max(1, min(_LEGEND_COLUMNS, int((columns * width + _LEFT) / (0.75 + 0.075 * max(longest, 12)))))
     headings = [_filled(name, width * 12) for name, _ in groups]
     heading = _LINE * (0.7 + 0.75 * (1 + max(text.count("\n") for text in headings))) if panels else 0.1
     title = _filled(title, 11 * (columns * width + _LEFT))
     banner = _LINE * (0.3 + 0.9 * len(title.splitlines())) if title else 0
     top = 0.1 + banner + _LINE * math.ceil(entries / across) + heading
-    bottom = _BOTTOM + (0.06 * max(_length(_shortened(str(name))) for name in categories) if categories else 0)
+    bottom = _BOTTOM + (0.06 * max(length_of(_shortened(str(name))) for name in categories) if categories else 0)
     size = (_LEFT + columns * width + _RIGHT, top + rows * height + (rows - 1) * heading + bottom)
     spacing = {
         "left": _LEFT / size[0],
@@ -70,8 +72,8 @@ def draw_curves(
         "hspace": (heading + 0.1) / height,
         "wspace": 0.1 if y in _SHARES else 0.28,
     }
-    with figure(rows, columns, size, layout="none", sharex=True, sharey=y in _SHARES, gridspec_kw=spacing) as made:
-        plot, grid = made
+    layout = {"layout": "none", "sharex": True, "sharey": y in _SHARES, "gridspec_kw": spacing}
+    with figure(rows, columns, size, ax, **layout) as (plot, grid):
         handles: dict[str, Any] = {}
         for axes, (_, panel), text in zip(grid.flat, groups, headings, strict=False):
             for level in references:
@@ -80,26 +82,31 @@ def draw_curves(
                 handles |= _draw_curve(axes, curve, x, y, categories, name, styles[name], len(styles))
             axes.set_title(text, y=1.0)
             axes.yaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]))
-        _finish_axes(grid, len(groups), categories, table[x].dtype.kind in "iu", y in _SHARES)
+        handles.pop("", None)
+        shown = dict(sorted(handles.items(), key=lambda item: styles.get(item[0], len(styles))))
+        finish = partial(
+            _finish_axes, categories=categories, whole_numbers=table[x].dtype.kind in "iu", is_share=y in _SHARES
+        )
+        if ax is not None:
+            for axes in grid.flat:
+                finish(np.array([[axes]]), 1)
+                axes.set(xlabel=x_label or x, ylabel=y_label or y, title=axes.get_title() or title)
+            if shown:
+                add_legend(plot, list(shown.values()), list(shown), ax=ax)
+            return plot
+        finish(grid, len(groups))
         plot.supxlabel(x_label or x, y=0.08 / size[1], fontsize=10)
         plot.supylabel(y_label or y, x=0.08 / size[0], fontsize=10)
         if title:
             plot.suptitle(title, y=1 - 0.1 / size[1], fontsize=11)
-        handles.pop("", None)
-        if handles:
+        if shown:
             anchor = (0.5, 1 - (0.02 + banner) / size[1])
-            shown = dict(sorted(handles.items(), key=lambda item: styles.get(item[0], len(styles))))
             plot.legend(shown.values(), shown, loc="upper center", bbox_to_anchor=anchor, ncols=across, handlelength=3)
     return plot
 
 
-def _length(text: str) -> int:
-    """Korean and Japanese characters are twice as wide as others."""
-    return sum(2 if unicodedata.east_asian_width(letter) in "WF" else 1 for letter in text)
-
-
 def _filled(text: str, length: float) -> str:
-    return textwrap.fill(text, int(length * len(text) / _length(text))) if text else ""
+    return textwrap.fill(text, int(length * len(text) / length_of(text))) if text else ""
 
 
 def _split(table: pd.DataFrame, names: Sequence[str]) -> dict[str, pd.DataFrame]:

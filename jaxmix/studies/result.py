@@ -18,6 +18,7 @@ from jaxmix.studies import execution, keys
 from jaxmix.studies.analysis import Chunk
 from jaxmix.studies.description import is_plain
 from jaxmix.studies.identity import Identity
+from jaxmix.studies.main_table import main_table
 from jaxmix.studies.report import choose_rows, separating
 from jaxmix.studies.sample_size import size_variable, smallest_sizes
 from jaxmix.studies.specification import Specification, specify
@@ -83,6 +84,9 @@ class StudyResult(Summarized):
         stated = [name for names in self.manifest["axes"].values() for name in names]
         return [*stated, *(name for name in COLUMNS[table] if name in LABEL_COLUMNS and name != "kind")]
 
+    def _for_table(self) -> pd.DataFrame:
+        return main_table(self)
+
     def sample_size(self, power: float = 0.8, along: str | None = None, term: str | None = None) -> pd.DataFrame:
         """The smallest value of the grid variable `along` from which on each test has the power.
 
@@ -110,6 +114,7 @@ class StudyResult(Summarized):
         title: str = "",
         x_label: str | None = None,
         y_label: str | None = None,
+        ax: Any = None,
     ) -> "Figure":
         """Draw a column such as `power`, `share`, `coverage` or `bias` against a variable of the grid.
 
@@ -146,7 +151,7 @@ class StudyResult(Summarized):
         alpha, wanted = self.manifest["alpha"], self.manifest["report"]["sample_size"] or {}
         references = {"power": [alpha, wanted.get("power", 0.8)], "coverage": [1 - alpha], "bias": [0.0]}.get(y, [])
         texts: dict[str, Any] = {"title": title, "x_label": x_label, "y_label": y_label}
-        return draw_curves(rows, x, y, lines_by, panels_by, references=references, **texts)
+        return draw_curves(rows, x, y, lines_by, panels_by, references=references, ax=ax, **texts)
 
     def figures(self) -> Iterator[tuple[str, "Figure"]]:
         """The figures of the report by name, or else one for each question that the study answers."""

@@ -67,11 +67,11 @@ class JohnsonNeyman(Summarized):
             f"Johnson-Neyman regions of {moderator}", facts, {"Regions": self.regions, "Conditional effect": shown}
         )
 
-    def plot(self) -> "Figure":
+    def plot(self, *, ax: Any = None) -> "Figure":
         """Draw the conditional effect with its band, and shade where that excludes zero."""
         from jaxmix.mediation.results.plots import conditional_effect
 
-        return conditional_effect(self.effect, self.table, self.regions, self.level)
+        return conditional_effect(self.effect, self.table, self.regions, self.level, ax)
 
     def to_dict(self) -> dict[str, Any]:
         def records(table: pd.DataFrame) -> Any:

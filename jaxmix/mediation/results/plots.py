@@ -12,7 +12,7 @@ from jaxmix.mediation.equations.system import DISCRETE
 from jaxmix.mediation.results.tables import Tables
 from jaxmix.numerics.arrays import Floats
 from jaxmix.results.lettering import width_of, wrapped
-from jaxmix.results.plots import COLOURS, GREY, figure, panels
+from jaxmix.results.plots import COLOURS, GREY, add_caption, figure, panels
 
 _MOST_PANELS = 12
 _MOST_CAPTIONED = 6
@@ -25,10 +25,10 @@ _MARGIN = 0.07
 Point = tuple[float, float]
 
 
-def paths(fit: Tables) -> Figure:
+def paths(fit: Tables, ax: Any) -> Figure:
     """Each arrow carries its coefficient and standard error, and is dashed where every interval includes zero."""
     roles, arrows = fit.model.roles, _arrows(fit)
-    with figure(layout=None) as (plot, grid):
+    with figure(layout=None, ax=ax) as (plot, grid):
         names = {name: wrapped(name, _WIDEST_NAME) for name in [roles.x, *roles.responses]}
         labels = [label for label, _ in arrows.values()]
         tallest = max(len(text.splitlines()) for text in [*labels, *names.values()])
@@ -39,27 +39,33 @@ def paths(fit: Tables) -> Figure:
         left, right = xs.min() - name_width / 2 - 0.4, xs.max() + name_width / 2 + 0.4
         caption = "\n".join(wrapped(line, right - left) for line in _caption(fit)).splitlines()
         bottom, top = ys.min() - 0.5 - _LINE * (len(caption) + tallest / 2), ys.max() + 0.3 + _LINE * tallest / 2
-        plot.set_size_inches(right - left, top - bottom)
         axes = grid[0, 0]
-        axes.set(position=(0, 0, 1, 1), xlim=(left, right), ylim=(bottom, top))
+        if ax is None:
+            plot.set_size_inches(right - left, top - bottom)
+            axes.set_position((0, 0, 1, 1))
+        axes.set(xlim=(left, right), ylim=(bottom, top), aspect="equal")
+        axes.apply_aspect()
+        zoom = axes.bbox.width / plot.dpi / (right - left)
         axes.set_axis_off()
         box = {"boxstyle": "round,pad=0.5", "facecolor": "white", "edgecolor": "black"}
         centred = {"ha": "center", "va": "center", "zorder": 3}
-        nodes = {name: axes.text(*at, names[name], bbox=box, fontsize=10, **centred) for name, at in places.items()}
+        nodes = {
+            name: axes.text(*at, names[name], bbox=box, fontsize=10 * zoom, **centred) for name, at in places.items()
+        }
         # The axes count in inches, so a box's half size is that of its text and a margin.
-        half = {name: node.get_window_extent().size / (2 * plot.dpi) + _MARGIN for name, node in nodes.items()}
+        half = {name: node.get_window_extent().size / (2 * plot.dpi * zoom) + _MARGIN for name, node in nodes.items()}
         for (cause, response), (label, clear) in arrows.items():
             start, end = np.array(places[cause]), np.array(places[response])
             leaves, enters = (1 / np.max(np.abs(end - start) / half[name]) for name in (cause, response))
             tail, head = tuple(start + leaves * (end - start)), tuple(end - enters * (end - start))
             style: dict[str, Any] = {"color": COLOURS[0]} if clear else {"color": GREY, "linestyle": "--"}
-            axes.add_patch(FancyArrowPatch(tail, head, arrowstyle="-|>", mutation_scale=14, shrinkA=0, **style))
+            axes.add_patch(FancyArrowPatch(tail, head, arrowstyle="-|>", mutation_scale=14 * zoom, shrinkA=0, **style))
             # The arrows of a chain crowd at its two ends, so long ones are labelled low and short ones high.
             height = (0.35 if end[0] - start[0] > 1.5 * across else 0.65) if roles.serial else 0.5
             share = 0.5 + (height - 0.5) * ((cause == roles.x) - (response == roles.y))
             blank = {"facecolor": "white", "edgecolor": "none", "pad": 2}
-            axes.text(*(start + share * (end - start)), label, bbox=blank, **centred)
-        axes.text((left + right) / 2, bottom + 0.1, "\n".join(caption), ha="center", va="bottom", fontsize=8)
+            axes.text(*(start + share * (end - start)), label, bbox=blank, fontsize=9 * zoom, **centred)
+        axes.text((left + right) / 2, bottom + 0.1, "\n".join(caption), ha="center", va="bottom", fontsize=8 * zoom)
     return plot
 
 
@@ -120,10 +126,10 @@ def _caption(fit: Tables) -> list[str]:
     return [*lines, "Coefficient (standard error); dashed where the 95% interval includes zero", *scales]
 
 
-def posterior(fit: Tables) -> Figure:
+def posterior(fit: Tables, ax: Any) -> Figure:
     """A histogram of each effect's draws, with its estimate and interval."""
     effects, draws = fit.effects.head(_MOST_PANELS), fit.draws
-    with panels(len(effects), (2.8, 2.1)) as (plot, grid):
+    with panels(len(effects), (2.8, 2.1), ax=ax) as (plot, grid):
         for axes, (name, row) in zip(grid, effects.iterrows(), strict=True):
             low, high = np.quantile(draws[name], [0.0005, 0.9995])
             axes.hist(draws[name], 50, range=(low, high), density=True, color=COLOURS[5], histtype="stepfilled")
@@ -134,14 +140,14 @@ def posterior(fit: Tables) -> Figure:
             axes.set(title=name, yticks=[])
             axes.locator_params(axis="x", nbins=5)
             axes.spines["left"].set_visible(False)
-        plot.supxlabel(f"Draws, with the estimate and 95% interval{_omitted(fit)}")
+        add_caption(plot, [f"Draws, with the estimate and 95% interval{_omitted(fit)}"], ax)
     return plot
 
 
-def trace(fit: Tables) -> Figure:
+def trace(fit: Tables, ax: Any) -> Figure:
     """Each effect's draws in order, one colour a chain."""
     names, chains = fit.effects.index[:_MOST_PANELS], fit.model.method.chains
-    with figure(len(names), size=(8.0, 1.3 * len(names) + 0.4), sharex=True) as (plot, grid):
+    with figure(len(names), size=(8.0, 1.3 * len(names) + 0.4), sharex=True, ax=ax) as (plot, grid):
         for axes, name in zip(grid.flat, names, strict=True):
             axes.plot(fit.draws[name].to_numpy().reshape(chains, -1).T, linewidth=0.4, alpha=0.6)
             axes.set_title(f"{name} (R-hat {fit.diagnostics.loc[name, 'rhat']:.3f})")
@@ -154,8 +160,8 @@ def _omitted(fit: Tables) -> str:
     return f" (the first {_MOST_PANELS} of {len(fit.effects)} effects)" * (len(fit.effects) > _MOST_PANELS)
 
 
-def sensitivity_curves(table: pd.DataFrame, rho_at_zero: pd.Series, level: float) -> Figure:
-    with panels(len(rho_at_zero), (3.8, 3.0)) as (plot, grid):
+def sensitivity_curves(table: pd.DataFrame, rho_at_zero: pd.Series, level: float, ax: Any) -> Figure:
+    with panels(len(rho_at_zero), (3.8, 3.0), ax=ax) as (plot, grid):
         for axes, (name, zero) in zip(grid, rho_at_zero.items(), strict=True):
             _draw_band(axes, table.loc[name].sort_index())
             axes.axvline(0, color=GREY, linewidth=0.8)
@@ -164,8 +170,8 @@ def sensitivity_curves(table: pd.DataFrame, rho_at_zero: pd.Series, level: float
     return plot
 
 
-def conditional_effect(effect: str, table: pd.DataFrame, regions: pd.DataFrame, level: float) -> Figure:
-    with figure() as (plot, grid):
+def conditional_effect(effect: str, table: pd.DataFrame, regions: pd.DataFrame, level: float, ax: Any) -> Figure:
+    with figure(ax=ax) as (plot, grid):
         axes, label = grid[0, 0], table.index.name
         if table.index.dtype.kind == "m":
             day, label = pd.Timedelta(days=1), f"{label} (days)"
@@ -181,8 +187,8 @@ def conditional_effect(effect: str, table: pd.DataFrame, regions: pd.DataFrame, 
     return plot
 
 
-def predictive_distributions(responses: list[tuple[str, Floats, Floats]], kind: str) -> Figure:
-    with panels(len(shown := responses[-_MOST_PANELS:]), (3.2, 2.6)) as (plot, grid):
+def predictive_distributions(responses: list[tuple[str, Floats, Floats]], kind: str, ax: Any) -> Figure:
+    with panels(len(shown := responses[-_MOST_PANELS:]), (3.2, 2.6), ax=ax) as (plot, grid):
         for axes, (name, observed, replicates) in zip(grid, shown, strict=True):
             reach = np.ptp(observed) * (2 if kind == "prior" else 0.25)
             at = np.linspace(observed.min() - reach, observed.max() + reach, _POINTS_OF_A_CURVE)
@@ -193,7 +199,7 @@ def predictive_distributions(responses: list[tuple[str, Floats, Floats]], kind: 
             axes.plot(at, np.transpose(curves[1:]), color=COLOURS[5], linewidth=0.5, alpha=0.6, drawstyle="steps-post")
             axes.plot(at, curves[0], color="black", drawstyle="steps-post")
             axes.set(xlabel=name, ylabel="Share at or below")
-        plot.supxlabel(f"The data (black) and replicates from the {kind}")
+        add_caption(plot, [f"The data (black) and replicates from the {kind}"], ax)
     return plot
 
 

@@ -32,8 +32,7 @@ def predict(design: Design, fitted: Rows, responses: Floats, parameters: Paramet
     names = [*roles.predictors, *roles.m, *grouping]
     whole = as_frame(newdata, names)
     rows = complete_rows(whole, names)
-    values = {name: design.encode(name, rows.frame[name]) for name in roles.predictors}
-    values |= {name: _mediator_values(design, fitted.frame, rows.frame[name]) for name in roles.m}
+    values = {name: encoded(design, fitted.frame, rows.frame[name]) for name in [*roles.predictors, *roles.m]}
     full = np.full(rows.total, np.nan)
     full[rows.kept] = _expected(
         design, values, parameters, Groups(factor(rows.frame[grouping[0]]).codes) if grouping else None
@@ -92,8 +91,10 @@ def _expected(design: Design, values: dict[str, Any], parameters: Parameters, gr
     )
 
 
-def _mediator_values(design: Design, fitted: pd.DataFrame, column: pd.Series) -> Floats:
-    if design.roles.mediator_family not in ("logit", "probit") or column.name not in fitted:
+def encoded(design: Design, fitted: pd.DataFrame, column: pd.Series) -> Floats:
+    """New values of a predictor or a mediator, coded as the fitted ones are."""
+    is_binary = column.name in design.roles.m and design.roles.mediator_family in ("logit", "probit")
+    if not is_binary or column.name not in fitted:
         return design.encode(str(column.name), column)
     levels = list(factor(fitted[column.name]).levels)
     if not column.isin(levels).all():

@@ -86,11 +86,11 @@ class PredictiveCheck(Summarized):
             f"{self.kind.capitalize()} predictive check", {"Replicates": len(self.replicates)}, tables, [note]
         )
 
-    def plot(self) -> "Figure":
+    def plot(self, *, ax: Any = None) -> "Figure":
         """Draw each response's cumulative distribution over those of some replicates."""
         from jaxmix.mediation.results.plots import predictive_distributions
 
-        return predictive_distributions(self.by_response(), self.kind)
+        return predictive_distributions(self.by_response(), self.kind, ax)
 
     def to_dict(self) -> dict[str, Any]:
         return {

@@ -18,6 +18,7 @@ from jaxmix.mediation.methods.dispatch import Inference, Run
 from jaxmix.mediation.results.moderation import simple_slopes
 from jaxmix.mediation.results.spread import kind_of_standardizing
 from jaxmix.mediation.results.tables import Analysis, Tables, quantities, shares
+from jaxmix.results.reported import Reported
 from jaxmix.results.summary import Summary, format_value
 
 _FEW_CLUSTERS = 30
@@ -129,8 +130,9 @@ def summary(fit: Tables, standardized: bool | str = False) -> Summary:
         columns = [*columns, "p"]
     tables = {f"Effects on {roles.y}{_scale(roles.family)}, with 95% intervals": effects}
     if standardized:
-        kind = "Fully" if kind_of_standardizing(fit._problem, standardized) == "full" else "Partially"
-        tables[f"{kind} standardized effects"] = fit.table(standardized=standardized)[columns]
+        tables[f"{_standardizing(fit, standardized)} standardized effects"] = fit.table(standardized=standardized)[
+            columns
+        ]
     if len(fit.proportion_mediated):
         tables["Proportion mediated"] = fit.proportion_mediated
     if len(design.columns.exposure) > 1:
@@ -152,6 +154,23 @@ def summary(fit: Tables, standardized: bool | str = False) -> Summary:
         )
         tables[title] = pd.DataFrame({"estimate": params["correlation"]})
     return Summary.of(_title(design), facts, tables, [*_explanations(fit), *fit.notes])
+
+
+def reported(fit: Tables, common: Reported, standardized: bool | str) -> Reported:
+    """Add to what a table shows of any fit the groups, the residual sds, and what the effects are."""
+    design, roles = fit.model.design, fit.model.roles
+    groups = {} if design.groups is None else {f"Groups: {roles.grouping}": design.groups.count}
+    sds = {} if standardized else {f"sigma[{name}]": sd for name, sd in fit.params.get("sigma", {}).items()}
+    notes = [f"The effects are on {roles.y}{_scale(roles.family)}."] * (roles.family in DISCRETE)
+    notes += ["Posterior means and standard deviations, with credible intervals."] * (fit._inference.run is not None)
+    if standardized:
+        notes.append(f"{_standardizing(fit, standardized)} standardized.")
+    notes += [note for note in _explanations(fit) if "proportion mediated" not in note]
+    return common._replace(sizes={**common.sizes, **groups}, components=sds, criteria={}, notes=notes)
+
+
+def _standardizing(fit: Tables, standardized: bool | str) -> str:
+    return "Fully" if kind_of_standardizing(fit._problem, standardized) == "full" else "Partially"
 
 
 def _equations(fit: Tables, params: dict[str, Any]) -> dict[str, pd.DataFrame]:

@@ -41,11 +41,11 @@ class Sensitivity(Summarized):
         )
         return Summary.of("Sensitivity to mediator-outcome confounding", {"Exposure": self.comparison}, tables, [note])
 
-    def plot(self) -> "Figure":
+    def plot(self, *, ax: Any = None) -> "Figure":
         """Draw each indirect effect with its interval against rho."""
         from jaxmix.mediation.results.plots import sensitivity_curves
 
-        return sensitivity_curves(self.table, self.rho_at_zero, self.level)
+        return sensitivity_curves(self.table, self.rho_at_zero, self.level, ax)
 
     def to_dict(self) -> dict[str, Any]:
         return {"rho_at_zero": self.rho_at_zero.to_dict(), "table": self.table.reset_index().to_dict("records")}

@@ -1,7 +1,7 @@
 """What the fits of linear and generalized mixed models share: covariances, conditional modes and their report."""
 
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -22,6 +22,7 @@ from jaxmix.numerics.arrays import Floats
 from jaxmix.numerics.random import Seed
 from jaxmix.results.noted import NotedTable
 from jaxmix.results.regression_fit import RegressionFit
+from jaxmix.results.reported import Reported
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -39,7 +40,7 @@ class MixedFit(RegressionFit):
     """
 
     model: Any
-    plot_kinds: ClassVar[tuple[str, ...]] = ("coefficients", "caterpillar")
+    plot_kinds: ClassVar[tuple[str, ...]] = (*RegressionFit.plot_kinds, "caterpillar")
     not_converged: ClassVar[str] = (
         "The optimizer did not converge, so these estimates may not maximize the likelihood. "
         "The data may not support so many random effects: try a simpler random part."
@@ -227,21 +228,35 @@ class MixedFit(RegressionFit):
         matrix[rows.kept] = np.column_stack([rows.x, self.linear_prediction(rows._replace(x=0 * rows.x))])
         return matrix
 
-    def plot(self, kind: str = "coefficients", group: str | None = None) -> "Figure":
-        """Draw one of `plot_kinds`. `group` picks one grouping factor for the plots that show random effects."""
-        check_choice("kind", kind, self.plot_kinds)
-        return super().plot() if kind == "coefficients" else self._plot(kind, group)
+    def plot(self, kind: str = "coefficients", group: str | None = None, *, ax: Any = None, **options: Any) -> "Figure":
+        """As `Fit.plot`. `group` picks one grouping factor for the plots that show random effects.
 
-    def _plot(self, kind: str, group: str | None) -> "Figure":
+        "caterpillar" takes `effect`, one of the group's, and `level`.
+        """
+        check_choice("kind", kind, self.plot_kinds)
+        if kind in RegressionFit.plot_kinds:
+            return super().plot(kind, ax=ax, **options)
+        if kind != "caterpillar":
+            return self._plot(kind, group, ax, **options)
         from jaxmix.mixed.base.plots import caterpillar
 
         if not self.design.groupings:
             raise ModelError("The model has no random term, and so no caterpillar plot.")
-        return caterpillar(self._modes_of(group), self.ranef_sd)
+        return caterpillar(self._modes_of(group), self.ranef_sd, ax=ax, **options)
+
+    @abstractmethod
+    def _plot(self, kind: str, group: str | None, ax: Any) -> "Figure":
+        """Draw one of the family's own `plot_kinds`."""
 
     def _modes_of(self, group: str | None) -> dict[str, pd.DataFrame]:
         chosen = chosen_groupings(self.design, True if group is None else group)
         return {name: modes for index, (name, modes) in enumerate(self.ranef.items()) if index in chosen}
+
+    def _reported(self, level: float, options: Mapping[str, Any]) -> Reported:
+        named = {name: float(own[0]) for name, own in self.estimands.items() if name not in self.estimands.coefficients}
+        lone = {f"sd[{name}]": f"sd[Intercept|{name}]" for name in self.ngroups}
+        components = {lone.get(name, name): value for name, value in named.items() if name != "icc"}
+        return super()._reported(level, options)._replace(components=components)
 
     def to_dict(self) -> dict[str, Any]:
         varcorr = {name: cov.to_dict() for name, cov in self.varcorr.items()}

@@ -22,6 +22,7 @@ from jaxmix.numerics.arrays import Floats
 from jaxmix.numerics.precision import in_float64
 from jaxmix.numerics.random import Seed
 from jaxmix.numerics.tiles import take_lanes
+from jaxmix.results.reported import Effect, Grid, Observed
 from jaxmix.results.summary import Summary
 
 if TYPE_CHECKING:
@@ -249,14 +250,24 @@ class GLMMFit(MixedFit):
 
         return check_overdispersion(self, float((self.residuals**2).sum()), n, seed)
 
-    def _plot(self, kind: str, group: str | None) -> "Figure":
+    def _plot(self, kind: str, group: str | None, ax: Any) -> "Figure":
         from jaxmix.mixed.generalized.checks import bins_along
         from jaxmix.mixed.generalized.plots import residuals
 
-        if kind != "residuals":
-            return super()._plot(kind, group)
         shares, fixed = self.simulated_residuals().to_numpy(), self.fixed_part
-        return residuals(shares, fixed, bins_along(fixed), self.family.link.name)
+        return residuals(shares, fixed, bins_along(fixed), self.family.link.name, ax)
+
+    def _effect(self, grid: Grid, at: Grid, level: float, *args: Any, **options: Any) -> Effect:
+        """Under a log link, the data are scaled to the offset of the curves."""
+        effect, offset = super()._effect(grid, at, level, *args, **options), self.design.source.offset
+        notes = ["The random effects are zero."] * bool(self.design.groupings and not options.get("average"))
+        moved = {self._offset_column, *(name for term in self.model.offsets for name in term.variables)}
+        is_scalable = offset is not None and self.family.link.name == "log"
+        if effect.observed and is_scalable and moved.isdisjoint([*self._predictors, *at]):
+            common = np.mean(offset) if options.get("offset") is None else options["offset"]
+            effect = effect._replace(observed=Observed(self.response * np.exp(common - offset)))
+            notes.insert(0, "The data are scaled to that offset.")
+        return effect._replace(notes=[*effect.notes, *notes])
 
     def r2(self) -> pd.Series:
         """The `marginal` and `conditional` R², and `icc_adjusted` and `icc_unadjusted`, on the scale of the link."""

@@ -1,6 +1,6 @@
 """The result of fitting a linear mixed model."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
@@ -36,6 +36,7 @@ from jaxmix.numerics.precision import in_float64
 from jaxmix.numerics.random import Seed
 from jaxmix.results.datasets import Datasets
 from jaxmix.results.noted import NotedTable
+from jaxmix.results.reported import Effect, Grid, Observed, Reported
 from jaxmix.results.summary import Summary
 
 if TYPE_CHECKING:
@@ -56,6 +57,7 @@ class LMMFit(MixedFit):
     """
 
     plot_kinds = (*MixedFit.plot_kinds, "residuals", "qq", "influence")
+    _default_df = "satterthwaite"
 
     def __init__(self, model: Any, response: Floats, estimates: Estimates, unscaled_vcov: Floats) -> None:
         self.unscaled_vcov, self._estimates, dispersion = unscaled_vcov, estimates, float(estimates.sigma[0])
@@ -349,17 +351,32 @@ class LMMFit(MixedFit):
 
         return groups_of(self.model.nesting, group)
 
-    def _plot(self, kind: str, group: str | None) -> "Figure":
+    def _plot(self, kind: str, group: str | None, ax: Any) -> "Figure":
         from jaxmix.mixed.base import plots
 
         if kind == "influence":
-            return plots.influence(self.influence(group)["cooks_distance"])
-        if kind == "caterpillar":
-            return super()._plot(kind, group)
+            return plots.influence(self.influence(group)["cooks_distance"], ax)
         scaled = self.normalized_residuals.to_numpy()
         if kind == "residuals":
-            return plots.residuals(self.linear_predictor, scaled)
-        return plots.qq(scaled, self._modes_of(group))
+            return plots.residuals(self.linear_predictor, scaled, ax)
+        return plots.qq(scaled, self._modes_of(group), ax)
+
+    def _effect(self, grid: Grid, at: Grid, level: float, scale: str = "link", *args: Any, **options: Any) -> Effect:
+        """A transformed response is shown as it was fitted, unless `scale="response"` carries it back."""
+        return super()._effect(grid, at, level, scale, *args, **options)
+
+    def _reported(self, level: float, options: Mapping[str, Any]) -> Reported:
+        reported, term = super()._reported(level, options), self.model.residual_term
+        subjects = {f"Groups: {':'.join(term.subject)}": int(self.model.visits.subject.max()) + 1} if term else {}
+        names = {"Log-likelihood": "Restricted log-likelihood"} if self.reml else {}
+        criteria = {names.get(name, name): value for name, value in reported.criteria.items()}
+        return reported._replace(sizes={**reported.sizes, **subjects}, criteria=criteria)
+
+    def _observed(self, scale: str) -> Observed:
+        return Observed(self._scale_of_means(scale)[0](self.response)[0])
+
+    def _label_on(self, scale: str) -> str:
+        return getattr(self._scale_of_means(scale)[0], "response", self._response_name)
 
     def reml_model(self, formula: str, order: Ints | slice = slice(None)) -> Any:
         """Another REML model on this fit's rows, in `order`, and with their weights."""

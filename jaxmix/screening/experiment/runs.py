@@ -158,7 +158,7 @@ class Runs:
                 present = column.notna().to_numpy()
                 coded[:, index] = np.nan
                 coded[present, index] = coding.code_column(column[present], fitted)
-        self._warn_outside(np.abs(coded) > 1)
+        self.warn_outside(np.abs(coded) > 1)
         count = len(self.block_levels)
         shares = np.full((len(frame), count), 1 / count)
         if self.block is not None and self.block in frame:
@@ -171,7 +171,7 @@ class Runs:
                 shares[column.isin([level]).to_numpy()] = np.eye(count)[self.block_levels.index(_label(level))]
         return self.terms.some_columns(positions, coded, shares[:, 1:]), frame.index
 
-    def _warn_outside(self, outside: Bools) -> None:
+    def warn_outside(self, outside: Bools) -> None:
         ranges = [
             f"'{coding.name}' ({' to '.join(format_value(coding.setting(end), 10) for end in (-1, 1))})"
             for coding, is_outside in zip(self.factors, outside.any(axis=0), strict=True)

@@ -1,7 +1,7 @@
 """Whether a power of the response fits the chosen terms better."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
@@ -51,11 +51,11 @@ class BoxCox(Summarized):
         note = "This takes the terms as given. After transforming the response, choose its terms again."
         return Summary.of(f"Box-Cox check of {self.response}", facts, {}, [note])
 
-    def plot(self) -> "Figure":
+    def plot(self, *, ax: Any = None) -> "Figure":
         """Draw the profile log-likelihood with the interval."""
         from jaxmix.screening.results.residual_plots import plot_box_cox
 
-        return plot_box_cox(self.profile, self.cutoff, self.level, self.response)
+        return plot_box_cox(self.profile, self.cutoff, self.level, self.response, ax)
 
 
 def box_cox(name: str, y: Floats, basis: Floats, level: float) -> BoxCox:

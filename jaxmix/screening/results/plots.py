@@ -8,7 +8,7 @@ import pandas as pd
 from scipy import special
 
 from jaxmix.numerics.arrays import Floats
-from jaxmix.results.plots import COLOURS, GREY, Plot, draw_intervals, figure, label_ticks
+from jaxmix.results.plots import COLOURS, GREY, Plot, add_key, draw_intervals, figure, label_ticks
 from jaxmix.screening.experiment.split import orthonormal, without
 from jaxmix.screening.results.paths import Selection
 
@@ -16,12 +16,12 @@ _MOST_LABELLED = 70
 _KIND_LABELS = {"main": "main effects", "interaction": "interactions", "quadratic": "squares"}
 
 
-def plot_correlations(correlations: pd.DataFrame, kinds: Sequence[str]) -> Plot:
+def plot_correlations(correlations: pd.DataFrame, kinds: Sequence[str], ax: Any) -> Plot:
     """A map of absolute correlations, with lines between the kinds of term."""
     count = len(kinds)
     side = float(np.clip(2.5 + 0.12 * count, 5, 10)) if count <= _MOST_LABELLED else 7.0
     starts = np.array([kinds.index(kind) for kind in dict.fromkeys(kinds)])
-    with figure(size=(side + 1, side)) as (plot, grid):
+    with figure(size=(side + 1, side), ax=ax) as (plot, grid):
         axes = grid[0, 0]
         image = axes.imshow(correlations.abs().to_numpy(), cmap="Blues", vmin=0, vmax=1)
         for start in starts[1:]:
@@ -43,7 +43,7 @@ def plot_correlations(correlations: pd.DataFrame, kinds: Sequence[str]) -> Plot:
     return plot
 
 
-def plot_effects(fit: Selection) -> Plot:
+def plot_effects(fit: Selection, ax: Any) -> Plot:
     """The chosen terms by size, then each main effect left out, at the estimate it would get beside them."""
     runs = fit.model.runs
     chosen = fit.table().loc[fit.terms].sort_values("estimate", key=abs, ascending=False)
@@ -52,24 +52,24 @@ def plot_effects(fit: Selection) -> Plot:
     estimates = pd.Series(others @ fit.response / np.where(lengths > 1e-9, lengths, np.nan), runs.terms.main_names)
     left_out = estimates.dropna().sort_values(key=abs, ascending=False)
     table = chosen.reindex([*chosen.index, *left_out.index])
-    with figure(size=(6.0, 1.5 + 0.25 * len(table))) as (plot, grid):
+    with figure(size=(6.0, 1.5 + 0.25 * len(table)), ax=ax) as (plot, grid):
         axes = grid[0, 0]
         draw_intervals(axes, table)
         if len(left_out):
             rows = np.arange(len(chosen), len(table))
             axes.plot(left_out, rows, "o", color=GREY, markerfacecolor="white", markersize=4, label="left out")
-            plot.legend(loc="outside lower right")
+            add_key(plot, grid, ax, "lower right")
         axes.set(xlabel="Coded coefficient with 95% interval", title=f"Effects on {fit.name}")
     return plot
 
 
-def plot_path(fit: Selection) -> Plot:
+def plot_path(fit: Selection, ax: Any) -> Plot:
     """The steps of forward selection, or the two stages side by side."""
     if fit.model.method != "two_stage":
-        with figure(size=(6.0, 1.5 + 0.25 * len(fit.path))) as (plot, grid):
+        with figure(size=(6.0, 1.5 + 0.25 * len(fit.path)), ax=ax) as (plot, grid):
             _draw_forward_path(grid[0, 0], fit, f"Selection path for {fit.name}")
         return plot
-    with figure(1, 2, size=(9.0, max(3.5, 1.2 + 0.2 * len(fit.stage_one)))) as (plot, grid):
+    with figure(1, 2, size=(9.0, max(3.5, 1.2 + 0.2 * len(fit.stage_one))), ax=ax) as (plot, grid):
         _draw_stage_one(grid[0, 0], fit)
         if fit.by_subsets:
             _draw_best_subsets(grid[0, 1], fit)
@@ -120,9 +120,9 @@ def _draw_best_subsets(axes: Any, fit: Selection) -> None:
     axes.legend()
 
 
-def plot_prediction_variance(variances: Floats) -> Plot:
+def plot_prediction_variance(variances: Floats, ax: Any) -> Plot:
     """The fraction of the region in which the variance of a prediction is at most so large."""
-    with figure(size=(5.5, 3.5)) as (plot, grid):
+    with figure(size=(5.5, 3.5), ax=ax) as (plot, grid):
         axes, shares = grid[0, 0], np.linspace(0, 1, 201)
         axes.plot(shares, np.quantile(variances, shares), color=COLOURS[0])
         axes.axhline(variances.mean(), color=GREY, linewidth=0.8, linestyle="--", label="average")

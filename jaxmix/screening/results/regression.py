@@ -1,6 +1,6 @@
 """The coefficients, equation and predictions of a chosen model."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -12,7 +12,9 @@ from jaxmix.errors import ModelError, check_choice, listed
 from jaxmix.inference.wald import wald, wald_table
 from jaxmix.numerics.arrays import Floats, Ints
 from jaxmix.results.fit import Fit
+from jaxmix.results.reported import Effect, Grid, Observed, Reported
 from jaxmix.results.response import Pairing
+from jaxmix.screening.results.effect import predictions
 from jaxmix.screening.results.surface import Surface, coded_surface, natural_coefficients, write_equation
 from jaxmix.screening.selection.datasets import Chosen
 from jaxmix.screening.selection.responses import Response
@@ -115,6 +117,22 @@ class Regression(Fit):
         se = np.sqrt(((self._vcov @ columns) * columns).sum(axis=0) + (interval == "prediction") * self.sigma**2)
         bounds = wald(estimate, se, self.df, level)
         return pd.DataFrame({"estimate": estimate, "se": se, "lower": bounds.lower, "upper": bounds.upper}, index=index)
+
+    def _reported(self, level: float, options: Mapping[str, Any]) -> Reported:
+        notes = ["The coefficients are in coded units, and their t tests take the chosen terms as given."]
+        own = {"criteria": {"R²": self.r2, "AICc": self.aicc}, "components": {"sigma": self.sigma}, "notes": notes}
+        return super()._reported(level, options)._replace(**own)
+
+    @property
+    def _predictors(self) -> Mapping[str, Sequence[Any] | None]:
+        """The factors of the chosen terms come first, and win a tie for the default axis."""
+        factors, used = self.model.runs.factors, self.model.runs.terms.factors_in(self.positions)
+        ordered = [factors[index] for index in dict.fromkeys([*used, *range(len(factors))])]
+        return {f.name: [f.setting(-1), f.setting(1)] if f.two_level else None for f in ordered}
+
+    def _effect(self, grid: Grid, at: Grid, level: float) -> Effect:
+        curves, notes = predictions(self.model.runs, self.positions, self._coef, self._vcov, self.df, grid, at, level)
+        return Effect(curves, self.name, Observed(self.response), notes)
 
     def check_contains(self, smaller: Fit, pairing: Pairing) -> None:
         super().check_contains(smaller, pairing)

@@ -83,7 +83,7 @@ def _mark_levels(set_ticks: Any, factor: Coding) -> None:
         set_ticks([factor.low, factor.high], [str(factor.setting(end)) for end in (-1, 1)], fontsize="x-small")
 
 
-def plot_contour(fit: Regression, x: str | None, y: str | None, at: Mapping[str, Any]) -> Plot:
+def plot_contour(fit: Regression, x: str | None, y: str | None, at: Mapping[str, Any], ax: Any) -> Plot:
     """The prediction over pairs of factors, on one scale of colours."""
     fits, pairs = {fit.name: fit}, _pairs(fit, x, y)
     held = _held(fits, at)
@@ -95,7 +95,7 @@ def plot_contour(fit: Regression, x: str | None, y: str | None, at: Mapping[str,
         with silenced():
             surfaces.append(fit.predict(pd.DataFrame(held | points)).to_numpy().reshape(len(_STEPS), -1))
     levels = MaxNLocator(12).tick_values(np.min(surfaces), np.max(surfaces))
-    with panels(len(pairs), (4.6, 3.8) if len(pairs) == 1 else (3.0, 2.7)) as (plot, grid):
+    with panels(len(pairs), (4.6, 3.8) if len(pairs) == 1 else (3.0, 2.7), ax=ax) as (plot, grid):
         for axes, (across, up), values in zip(grid, pairs, surfaces, strict=True):
             mesh = [factor.middle + factor.half_range * _STEPS for factor in (across, up)]
             filled = axes.contourf(*mesh, values, levels, cmap="viridis")
@@ -110,7 +110,8 @@ def plot_contour(fit: Regression, x: str | None, y: str | None, at: Mapping[str,
         varied = set.intersection(*({across.name, up.name} for across, up in pairs))
         used = used_factors(fits) - varied
         others = [f"{name} = {format_value(value, 4)}" for name, value in held.items() if name in used]
-        plot.suptitle(f"Predicted {fit.name}" + f", other factors at {', '.join(others)}" * bool(others))
+        title = f"Predicted {fit.name}" + f", other factors at {', '.join(others)}" * bool(others)
+        (plot.suptitle if ax is None else grid[0].set_title)(title)
     return plot
 
 

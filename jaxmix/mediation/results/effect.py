@@ -1,0 +1,66 @@
+"""What one equation predicts along one or two of its predictors."""
+
+from collections.abc import Sequence
+from itertools import product
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from jaxmix.data.columns import factor
+from jaxmix.errors import ModelError, check_choice, listed
+from jaxmix.mediation.equations.system import DISCRETE
+from jaxmix.mediation.results.prediction import encoded
+from jaxmix.mediation.results.tables import Tables
+from jaxmix.results.reported import Effect, Grid, Observed
+
+
+def predictors(fit: Tables, y: str) -> dict[str, Sequence[Any] | None]:
+    """Those of the equation of `y`, with the levels of each that has some or takes only two values."""
+    design, frame = fit.model.design, fit.model.rows.frame
+    if design.roles.group is not None:
+        raise ModelError(
+            "An effect plot is not drawn where group= splits the variables within and between groups. Use "
+            "plot('effects') or plot('paths')."
+        )
+    check_choice("response", y, design.roles.responses)
+    system, found = design.system, dict[str, Sequence[Any] | None]()
+    columns = system.column_of[(system.response_of == design.roles.responses.index(y)) & (system.column_of > 0)]
+    for name in (design.variables[own].column for column in columns for own in system.factors(column)):
+        if name in design.levels:
+            found[name] = list(design.levels[name])
+        elif name in frame:
+            found[name] = list(factor(frame[name].dropna()).levels) if frame[name].nunique() == 2 else None
+    return found
+
+
+def effect(fit: Tables, y: str, grid: Grid, at: Grid, level: float) -> Effect:
+    """The linear predictor's mean over the rows, with the grid's variables set in each, carried through the link."""
+    design, frame, known = fit.model.design, fit.model.rows.frame, predictors(fit, y)
+    system, response = design.system, design.roles.responses.index(y)
+    for name in at:
+        check_choice("predictor", name, known)
+    values = {**design.values, **dict(zip(design.roles.responses, fit.response.T, strict=True))}
+    codes = {name: encoded(design, frame, pd.Series(list(own), name=name)) for name, own in {**grid, **at}.items()}
+    own = system.response_of == response
+    rows = []
+    for point in product(*codes.values()):
+        settings = {name: np.full(len(fit.response), code) for name, code in zip(codes, point, strict=True)}
+        rows.append(np.nanmean(system.expand(design.matrix(values | settings))[system.column_of[own]], axis=1))
+    cells = pd.MultiIndex.from_product(list(grid.values()), names=list(grid))
+    x, (matrix, offset) = (
+        np.reshape(rows, (len(cells), -1, own.sum())).mean(1),
+        fit._problem.scaling.coefficient_map(system),
+    )
+    curves = fit._regressions[0].combinations(x @ matrix[own], x @ offset[own], response, cells, level)
+    curves, family = curves[["estimate", "lower", "upper"]], DISCRETE.get(system.families[response])
+    is_share, others = bool(family and family.bounded), [name for name in known if name not in codes]
+    through = [name for name in others if name in design.roles.m and design.roles.x in grid]
+    notes = [
+        *[f"With {listed(others)} at the mean."] * bool(others),
+        *[f"This leaves out the effect through {listed(through)}."] * bool(through),
+        *(f"At {name} = {', '.join(map(str, given))}." for name, given in at.items()),
+    ]
+    observed = Observed(fit.response[:, response], np.ones(len(frame)) if is_share else None)
+    curves = curves.apply(lambda column: family.link.mean(column.to_numpy())) if family else curves
+    return Effect(curves, f"Probability of {y}" if is_share else y, observed, notes)

@@ -1,0 +1,63 @@
+"""The records by which a fit of any family enters a table or a plot."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from jaxmix.numerics.arrays import Floats
+from jaxmix.results.summary import Summary
+
+Grid = Mapping[str, Sequence[Any]]
+"""The values of some predictors, by name."""
+
+
+class Block(NamedTuple):
+    """Rows with the columns of `Fit.table`. `ratio` names exp(estimate), where that has a name."""
+
+    title: str
+    table: pd.DataFrame
+    ratio: str | None = None
+
+    def as_ratios(self) -> pd.DataFrame:
+        """The standard errors are by the delta method, and the tests stay those of the logarithms."""
+        with np.errstate(over="ignore", invalid="ignore"):
+            ratios = {name: np.exp(self.table[name]) for name in ("estimate", "lower", "upper")}
+            return self.table.assign(**ratios, se=ratios["estimate"] * self.table["se"])
+
+
+class Reported(NamedTuple):
+    """What a table shows of a fit. `components` has the names of `confint`, and the head of `summary` is its note."""
+
+    blocks: Sequence[Block]
+    summary: Summary
+    sizes: Mapping[str, int]
+    criteria: Mapping[str, float]
+    components: Mapping[str, float] = {}
+    notes: Sequence[str] = ()
+
+
+class Observed(NamedTuple):
+    """Each row's response. With `trials` it is a share of those, and with `categories` one of their numbers."""
+
+    values: Floats
+    trials: Floats | None = None
+    categories: Mapping[str, float] | None = None
+
+
+class Effect(NamedTuple):
+    """`curves` has `estimate`, `lower` and `upper`, indexed by the category if there are any and then by the grid.
+
+    `observed` is None where the data have no place on the scale of the curves.
+    """
+
+    curves: pd.DataFrame
+    label: str
+    observed: Observed | None
+    notes: Sequence[str] = ()
+
+
+def is_intercept(term: str) -> bool:
+    """A nominal response has one for each category, such as `low:Intercept`."""
+    return term.rpartition(":")[2] == "Intercept"
