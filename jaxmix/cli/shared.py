@@ -69,9 +69,9 @@ def split_commas(values: list[str] | None, known: Any = ()) -> list[str]:
     return [part.strip() for part in parts if part.strip()]
 
 
-def show(result: Any, as_json: bool) -> None:
-    """Print a result's summary, or its `to_dict()` as JSON, in which a missing number is null."""
-    print(json.dumps(plain(result.to_dict()), indent=2, ensure_ascii=False) if as_json else result.summary())
+def show(result: Any, as_json: bool, **options: Any) -> None:
+    """Print a result's summary with its `options`, or its `to_dict()` as JSON, in which a missing number is null."""
+    print(json.dumps(plain(result.to_dict()), indent=2, ensure_ascii=False) if as_json else result.summary(**options))
 
 
 def plain(value: Any) -> Any:

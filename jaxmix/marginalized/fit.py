@@ -1,6 +1,6 @@
 """The result of fitting a marginalized model."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -9,7 +9,6 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from jaxmix.data.frames import Data
-from jaxmix.data.params import numbers
 from jaxmix.errors import ConvergenceWarning, ModelError, check_choice, warn
 from jaxmix.inference.back_transform import Inverse
 from jaxmix.inference.means import LOGIT, Cells, Link, Means, expit
@@ -20,8 +19,9 @@ from jaxmix.marginalized.base import PanelModel
 from jaxmix.marginalized.fitting.covariance import covariances
 from jaxmix.marginalized.fitting.refine import Boundary, Fitted
 from jaxmix.marginalized.integration import rules
-from jaxmix.marginalized.results import effect, notes, prediction
+from jaxmix.marginalized.results import effect, modes, notes, prediction
 from jaxmix.marginalized.results.means import NOTES, marginal_means
+from jaxmix.marginalized.results.proportional_odds import proportional_odds_test
 from jaxmix.numerics.arrays import Floats, Ints
 from jaxmix.numerics.random import Seed
 from jaxmix.results.noted import NotedTable
@@ -55,7 +55,8 @@ class MREMFit(RegressionFit):
         self.integration_error, self.integration_shift = float(fitted.error), float(fitted.shift)
         self._rule = rules.describe(parameters.structure, model.integrator.ladder[int(fitted.level)])
         self.evaluations = int(fitted.evaluations)
-        doubts = notes.doubts(fitted)
+        crossed = prediction.crossing(parameters, self._estimates, model.rows.frame)
+        doubts = [*notes.doubts(fitted), *filter(None, [crossed])]
         remarks = [*notes.on_correlation(parameters, fitted, model.rows.frame), *notes.on_boundary(parameters, fitted)]
         super().__init__(
             model,
@@ -67,14 +68,14 @@ class MREMFit(RegressionFit):
             npar=parameters.count,
             converged=bool(fitted.converged),
             singular=bool(fitted.boundary != Boundary.NONE),
-            notes=[*model.rows.notes, *notes.on_design(parameters), *remarks, *doubts],
+            notes=[*model.notes, *notes.on_design(parameters), *remarks, *doubts],
         )
         for doubt in doubts:
             warn(doubt, ConvergenceWarning)
 
     @property
     def ngroups(self) -> dict[str, int]:
-        return {self.model.group: len(self.model.panel.labels)}
+        return self.model.ngroups
 
     @property
     def categories(self) -> list[str]:
@@ -140,7 +141,44 @@ class MREMFit(RegressionFit):
         """The conditional intercepts Δ, in the order of the data's rows."""
         return self.model.delta(self.params)
 
+    @cached_property
+    def fitted(self) -> pd.Series | pd.DataFrame:
+        """The marginal probabilities of the rows that were used, in the form that `predict` gives."""
+        fitted = self.predict()
+        return fitted.rename("fitted") if self.model.family == "binary" else fitted
+
+    @cached_property
+    def residuals(self) -> pd.Series | pd.DataFrame:
+        """Pearson residuals from `fitted`. Unless the response is binary, those of each category's indicator."""
+        p, numbers = self.fitted, self.model.parameters.categories.numbers
+        observed = self.response if self.model.family == "binary" else self.response[:, None] == numbers
+        pearson = (observed - p) / np.sqrt(np.maximum(p * (1 - p), 1e-300))
+        return pearson.rename("residuals") if self.model.family == "binary" else pearson
+
+    @cached_property
+    def _modes(self) -> list[dict[str, pd.DataFrame]]:
+        model = self.model
+        codes = pd.Index(model.parameters.categories.numbers).get_indexer(self.response)
+        found = modes.conditional_modes(model.integrator, self._theta, model.panel.by_step(codes))
+        return [modes.labelled(model.integrator, values, model.rows.frame) for values in found]
+
+    @property
+    def ranef(self) -> dict[str, pd.DataFrame]:
+        """The conditional modes of b: a row for each subject, or under `AR1` and `Cholesky` for each of its visits."""
+        return self._modes[0]
+
+    @property
+    def ranef_sd(self) -> dict[str, pd.DataFrame]:
+        """The conditional standard deviations that go with `ranef`, given the estimates."""
+        return self._modes[1]
+
+    def proportional_odds_test(self) -> pd.DataFrame:
+        """The likelihood-ratio test of each term, and of all, against a coefficient at each cut-point."""
+        return proportional_odds_test(self)
+
     def simulate(self, n: int = 1, seed: Seed = 0) -> NDArray[Any]:
+        if self.model.parameters.marginal.is_partial:
+            prediction.refuse_crossing(self.model.parameters, self._theta, self.model.rows.frame)
         # `params` would not do: in a very fine or coarse unit of time, its rho rounds to 1 or 0.
         return simulation.simulate(self.model.integrator, self._theta, self.model.terms.columns, n, seed, 0)
 
@@ -163,39 +201,6 @@ class MREMFit(RegressionFit):
                 table["estimate"] * ratio**k for k in (-1, 1)
             )
         return table if all_parameters else table.iloc[: len(self._coef)]
-
-    def odds_ratios(self, *, level: float = 0.95, robust: bool = False) -> pd.DataFrame:
-        """exp(coefficient) with its interval: population-averaged odds ratios, in the summary's direction."""
-        table = self.table(level=level, robust=robust)[np.array(self._terms) != "Intercept"]
-        with np.errstate(over="ignore"):
-            ratios = np.exp(table[["estimate", "lower", "upper"]])
-        return ratios.rename(columns={"estimate": "odds_ratio"}).assign(p=table["p"])
-
-    @property
-    def _terms(self) -> tuple[str, ...]:
-        """The term of each marginal coefficient."""
-        return tuple(self.model.parameters.marginal.terms)
-
-    def wald_test(self, hypothesis: str | Sequence[str] | Mapping[str, float], *, robust: bool = False) -> pd.Series:
-        """Test that the named terms or parameters are all zero, or, given a dict of weights, that their sum is."""
-        names = np.array(self.model.parameters.names)
-        terms = np.array([*self._terms, *names[len(self._coef) :]])
-        asked = [hypothesis] if isinstance(hypothesis, str) else list(hypothesis)
-        if not asked:
-            raise ModelError("Name at least one term or parameter to test.")
-        for name in asked:
-            check_choice(
-                "parameter",
-                name,
-                dict.fromkeys(map(str, names if isinstance(hypothesis, Mapping) else [*terms, *names])),
-            )
-        if isinstance(hypothesis, Mapping):
-            weights = numbers([hypothesis.get(name, 0.0) for name in names], "The weights", names.shape)[None]
-        else:
-            weights = np.eye(len(names))[np.isin(names, asked) | np.isin(terms, asked)]
-        if not weights.any():
-            raise ModelError("A contrast needs at least one weight that is not zero.")
-        return pd.Series(_chi_square(*self._joint(weights, robust)))
 
     def _joint(self, weights: Floats, robust: bool) -> JointTest:
         """Test rows of weights on the first parameters. Those without weight may lack a variance."""
@@ -293,14 +298,11 @@ class MREMFit(RegressionFit):
     def summary(self, *, robust: bool = False) -> Summary:
         """A report of the fit. With `robust`, the tests and intervals use the sandwich standard errors."""
         model, count = self.model, len(self._coef)
-        visits = np.bincount(model.panel.subject[model.panel.row >= 0])
         facts = {
             "Formula": model.formula.text,
             **model.parameters.categories.convention,
             "Dependence": notes.long_name(model.parameters, model.dependence),
-            "Rows": f"{self.nobs:,} in {self.ngroups[model.group]:,} subjects of '{model.group}', with "
-            + " to ".join(map(str, np.unique([visits.min(), visits.max()])))
-            + " visits each",
+            "Rows": model.layout,
             "Log-likelihood": self.loglik,
             "AIC": self.aic,
             "BIC": f"{self.bic:.7g} ({self.npar} parameters, n = {self.sample_size:,} rows)",
@@ -312,9 +314,10 @@ class MREMFit(RegressionFit):
         table.insert(2, "robust_se", self._errors(True))
         cuts = count + len(model.parameters.labels.get("cutpoints", []))
         others = table.drop(columns=["statistic", "p"])
+        ratios = self.ratios(robust=robust).drop(columns="p").rename_axis(columns=None)
         tables = {
             f"Marginal coefficients (tests use {'robust_se' if robust else 'se'})": table.iloc[:count],
-            "Odds ratios": self.odds_ratios(robust=robust).drop(columns="p"),
+            "Odds ratios": ratios[np.array(model.parameters.marginal.terms) != "Intercept"],
             "Cut-points": others.iloc[count:cuts].set_axis(model.parameters.labels.get("cutpoints", [])),
             "Dependence": others.iloc[cuts:],
         }

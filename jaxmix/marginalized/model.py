@@ -9,30 +9,27 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike, NDArray
 
-from jaxmix.data.columns import check_not_numbers, is_numeric
 from jaxmix.data.conditioning import is_estimable
-from jaxmix.data.frames import Data, as_frame, complete_rows, without_missing
+from jaxmix.data.frames import Data, as_frame, without_missing
 from jaxmix.data.params import Params
-from jaxmix.errors import DataError, FormulaError, ModelError, check_choice, silenced, suggestion
-from jaxmix.formula.design import evaluate
+from jaxmix.errors import DataError, FormulaError, ModelError, check_choice, silenced
 from jaxmix.formula.parser import Formula, parse_formula
-from jaxmix.formula.rewriting import with_contrasts
 from jaxmix.inference.likelihood_ratio import NullDistribution
 from jaxmix.marginalized import simulation
 from jaxmix.marginalized.base import PanelModel
 from jaxmix.marginalized.batch import MREMBatch, fit_batch, unseen_directions
 from jaxmix.marginalized.design import response
-from jaxmix.marginalized.design.dependence import Cholesky, Dependence, as_dependence
+from jaxmix.marginalized.design.dependence import Dependence, as_dependence
 from jaxmix.marginalized.design.marginal import MarginalLogits, nonproportional_columns
-from jaxmix.marginalized.design.panel import Panel
 from jaxmix.marginalized.design.parameters import Parameters
 from jaxmix.marginalized.design.separation import refuse_separated
-from jaxmix.marginalized.design.terms import Columns, Terms, dependence_columns
+from jaxmix.marginalized.design.subjects import Group
+from jaxmix.marginalized.design.terms import Columns, dependence_columns
 from jaxmix.marginalized.fit import MREMFit
 from jaxmix.marginalized.fitting import refine
 from jaxmix.marginalized.fitting.integrator import Integrator
 from jaxmix.marginalized.integration.structure import Structure
-from jaxmix.marginalized.results import nesting
+from jaxmix.marginalized.results import nesting, prediction
 from jaxmix.numerics.arrays import Bools, Floats, Ints
 from jaxmix.numerics.random import Seed
 from jaxmix.results.batch import Failure
@@ -46,7 +43,8 @@ _SMALL, _CAUTION = 5000, 1.6
 class MREM(PanelModel):
     """A marginal regression for repeated categorical responses, whose dependence gives it a full likelihood.
 
-    `group` names the subjects and `time` orders their visits. `family` is `binary`, `ordinal` or `nominal`.
+    `group` is the column of subjects, or a list of columns, and `time` orders their visits.
+    `family` is `binary`, `ordinal` or `nominal`.
     `dependence` is `RandomIntercept` (the default), `AR1`, `Cholesky`, `Transition` or `Independence`, or a dict that
     states one. `categories` lists the response's values in order: the last is the event of a binary response, the
     highest of an ordinal one and the baseline of a nominal one. `nonproportional`, such as `"~ arm"`, names the terms
@@ -59,7 +57,7 @@ class MREM(PanelModel):
         self,
         formula: str,
         data: Data,
-        group: str,
+        group: Group,
         time: str | None = None,
         family: str = "binary",
         dependence: Dependence | Mapping[str, Any] | str | None = None,
@@ -72,37 +70,14 @@ class MREM(PanelModel):
         check_choice("family", family, response.FAMILIES)
         parsed, self.dependence = parse_formula(formula), as_dependence(dependence)
         self.group, self.time, self.family = group, time, family
-        _check_arguments(parsed, group, time, family, self.dependence)
-        whole, formulas = as_frame(data), self.dependence.formulas
-        absent = [name for name in parsed.response_columns if name not in whole.columns]
-        needed = [*parsed.predictor_columns, *dependence_columns(formulas), group, *([time] if time else [])]
-        self.rows = complete_rows(whole, needed if absent else [*parsed.response_columns, *needed], to_fit=True)
-        self.formula = with_contrasts(parsed, contrasts, self.rows.frame)
-        self._absence = absent and f"The data have no column '{absent[0]}'. {suggestion(absent[0], whole.columns)}"
-        self.categories, self._codes = self._read_response(whole, categories)
-        self.panel = Panel(self.rows.frame, group, time, self.dependence)
-        order = int(self.dependence.order) if isinstance(self.dependence, Cholesky) else 0
-        self.terms = Terms(self.formula, formulas, family, order, self.panel, self.rows.frame, whole)
+        _check_arguments(parsed, time, family, self.dependence)
+        whole = as_frame(data)
+        self._take_rows(parsed, whole, dependence_columns(self.dependence.formulas), contrasts)
+        self.categories, self._codes = self._read_categories(whole, categories)
+        self._lay_out(whole, self.dependence)
         self._check_sd(self.terms.columns)
         self.nonproportional = nonproportional
         self._nonproportional_columns = nonproportional_columns(nonproportional, family, self.terms.regressions["mean"])
-
-    def _read_response(
-        self, whole: pd.DataFrame, listed: Sequence[Any] | None
-    ) -> tuple[response.Categories | None, Ints | None]:
-        name, frame = self.response_name, self.rows.frame
-        if self._absence:
-            listed = [0, 1] if listed is None and self.family == "binary" else listed
-            return None if listed is None else response.declared(self.family, name, listed, None), None
-        is_column = self.formula.response[0].is_column
-        values = np.asarray(frame[name]) if is_column else evaluate(self.formula.response[0], frame)
-        if listed is None:
-            if is_column and not is_numeric(frame[name]):
-                check_not_numbers(frame[name], "list them in `categories`")
-            categories = response.found(self.family, name, values, whole[name].dtype if is_column else None)
-        else:
-            categories = response.declared(self.family, name, listed, values)
-        return categories, categories.checked_code(values, frame.index, stand_ins=False)
 
     def _data_for(self, frame: pd.DataFrame, rows: Any) -> pd.DataFrame:
         """The rows of missed visits stay, with an empty response, where the dependence reads its covariates there."""
@@ -157,13 +132,9 @@ class MREM(PanelModel):
         return self.parameters.categories.numbers[codes]
 
     def columns_for(self, covariates: Mapping[str, NDArray[Any]], datasets: slice | Ints) -> Columns:
-        """The model's own columns, or those of some datasets of a batch with `covariates`."""
-        if not covariates:
-            return self.terms.columns
-        if name := next((name for name in covariates if name in (self.group, self.time)), None):
-            raise DataError(f"'{name}' lays out the visits, so it cannot differ between datasets. Use `observed`.")
-        columns = self.terms.varied(self.rows.frame, {name: each[datasets] for name, each in covariates.items()})
-        self._check_sd(columns)
+        columns = super().columns_for(covariates, datasets)
+        if covariates:
+            self._check_sd(columns)
         return columns
 
     def fit(self, y: ArrayLike | None = None) -> MREMFit:
@@ -230,7 +201,12 @@ class MREM(PanelModel):
         model = self._with_categories(params=params)
         varied = self._variation(n, covariates)[0]
         columns = partial(model.columns_for, varied) if varied else model.terms.columns
-        return simulation.simulate(model.integrator, model.parameters.read(params), columns, n, seed, start)
+        theta = model.parameters.read(params)
+        if model.parameters.marginal.is_partial:
+            prediction.refuse_crossing(
+                model.parameters, theta, self.rows.stacked(varied) if varied else self.rows.frame
+            )
+        return simulation.simulate(model.integrator, theta, columns, n, seed, start)
 
     def true_values(self, params: Params) -> dict[str, float]:
         parameters = self._with_categories(params=params).parameters
@@ -241,6 +217,10 @@ class MREM(PanelModel):
         if self.family == "binary" or self.categories is None:
             return ResponseForm(trials=np.ones(self.nobs) if self.family == "binary" else None)
         return ResponseForm(categories=dict(zip(self.categories.labels, self.categories.numbers, strict=True)))
+
+    @property
+    def marginal_scale(self) -> tuple[str, str] | None:
+        return ("binary", "logit") if self.family == "binary" else None
 
     def check_contains(self, smaller: Model, pairing: Pairing) -> None:
         if not isinstance(smaller, MREM):
@@ -260,7 +240,7 @@ class MREM(PanelModel):
         logliks, error = refine.evaluate(self.integrator, self.terms.columns, codes, self.parameters.read(params))
         if not np.isfinite(error):
             raise ModelError("The parameters are too extreme for the likelihood to be computed.")
-        series = pd.Series(logliks, index=self.panel.labels.rename(self.group), name="loglik")
+        series = pd.Series(logliks, index=self.panel.labels, name="loglik")
         series.attrs["integration_error"] = error
         return series
 
@@ -287,7 +267,7 @@ def _like(column: pd.Series, values: NDArray[Any]) -> Any:
     return pd.Categorical(values, dtype=column.dtype) if isinstance(column.dtype, pd.CategoricalDtype) else values
 
 
-def _check_arguments(formula: Formula, group: Any, time: Any, family: str, dependence: Dependence) -> None:
+def _check_arguments(formula: Formula, time: Any, family: str, dependence: Dependence) -> None:
     if formula.random:
         raise ModelError(
             "A marginalized model takes no random term in its formula. Name the subjects with `group`, and choose "
@@ -295,8 +275,6 @@ def _check_arguments(formula: Formula, group: Any, time: Any, family: str, depen
         )
     if len(formula.response) > 1:
         raise ModelError("A marginalized model needs one response for each visit, not counts in cbind().")
-    if not isinstance(group, str) or not isinstance(time, str | None):
-        raise ModelError("`group` and `time` must each be the name of one column.")
     if time is None and dependence.is_serial:
         raise ModelError(f"{type(dependence).__name__} needs `time`, the column that orders a subject's visits.")
     if dependence.kind.startswith("transition") and family != "binary":
@@ -310,7 +288,7 @@ def _check_arguments(formula: Formula, group: Any, time: Any, family: str, depen
 def mrem(
     formula: str,
     data: Data,
-    group: str,
+    group: Group,
     time: str | None = None,
     family: str = "binary",
     dependence: Dependence | Mapping[str, Any] | str | None = None,
@@ -320,5 +298,5 @@ def mrem(
     contrasts: Any = None,
 ) -> MREMFit:
     """Fit a marginalized random-effects model. The arguments are those of `MREM`."""
-    options = {"nonproportional": nonproportional, "contrasts": contrasts}
+    options: dict[str, Any] = {"nonproportional": nonproportional, "contrasts": contrasts}
     return MREM(formula, data, group, time, family, dependence, categories, **options).fit()

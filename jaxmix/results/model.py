@@ -40,6 +40,7 @@ class Model(Immutable, ABC):
     rows: Rows
     discrete = False
     """Whether the response is a count or a category, so that the likelihood is a probability."""
+    has_likelihood = True
 
     @property
     def nobs(self) -> int:
@@ -50,6 +51,11 @@ class Model(Immutable, ABC):
     def estimand_notes(self) -> tuple[str, ...]:
         """What a reader of a study must know of the quantities that this model estimates."""
         return ()
+
+    @property
+    def marginal_scale(self) -> tuple[str, str] | None:
+        """The family and link on which the coefficients are population averages, and so shared with other models."""
+        return None
 
     @property
     def joint_tests(self) -> tuple[str, ...]:
@@ -101,7 +107,12 @@ class Model(Immutable, ABC):
         return ResponseForm()
 
     def check_same_measure(self, other: "Model") -> None:
-        """Refuse to set a density beside a probability."""
+        """Refuse to set a density beside a probability, or either beside no likelihood."""
+        if not (self.has_likelihood and other.has_likelihood):
+            raise ModelError(
+                "GEE has no likelihood, so it has no likelihood-ratio test, AIC or BIC. Test its terms with anova() or "
+                "joint_test(). jaxmix.compare gives the QIC if all the fits are by GEE, and of one family."
+            )
         if other.discrete != self.discrete:
             raise ModelError(
                 "A linear model's likelihood is a density, and that of a model for counts or categories is a "

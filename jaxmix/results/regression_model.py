@@ -108,7 +108,9 @@ class RegressionModel(Model):
         if "data" in arguments:
             whole = {name: origin.arrays.get(name, own[name]) for name in _arrays_in(own)}
             return type(self)(**own | whole | kept | arguments | {"formula": formula})
-        texts = [value for value in arguments.values() if isinstance(value, str)]
+        group = arguments.get("group")
+        values = [*arguments.values(), *(group if isinstance(group, list | tuple) else ())]
+        texts = [value for value in values if isinstance(value, str)]
         perhaps = [name for text in texts for name in (_columns_in(text) if set(text) & set("~|") else [text])]
         frame = self.rows.frame.assign(**columns).iloc[rows]
         needed = [name for name in named if name not in before and name not in frame]

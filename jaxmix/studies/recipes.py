@@ -215,6 +215,8 @@ def shares_parameters(one: Recipe, other: Recipe, models: tuple[Model, Model]) -
         families = [getattr(model, p.name, recipe.get(p.name, p.default)) for p in parameters]
         return [(family.name, family.link.name) if hasattr(family, "link") else family for family in families]
 
+    if models[0].marginal_scale is not None and models[0].marginal_scale == models[1].marginal_scale:
+        return True
     return type(models[0]) is type(models[1]) and scale(one, models[0]) == scale(other, models[1])
 
 

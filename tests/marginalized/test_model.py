@@ -164,9 +164,7 @@ def test_a_boundary_is_singular_explained_and_has_no_standard_error(pattern, wor
     assert result.singular and result.converged and words in result.notes[-1]
     table, batch = result.table(all_parameters=True), result.model.fit_many([y])
     assert np.isfinite(result.table()).all(axis=None) and np.isfinite(table["estimate"]).all()
-    assert table.loc["log_sd[Intercept]", ["se", "lower", "upper"]].isna().all() and np.isnan(
-        result.wald_test("log_sd[Intercept]")["p"]
-    )
+    assert table.loc["log_sd[Intercept]", ["se", "lower", "upper"]].isna().all() and np.isnan(table["p"].iloc[-1])
     assert np.isnan(batch.parameter_se["log_sd[Intercept]"]) and np.isfinite(batch.se).all()
     assert result.anova()["p"].item() == pytest.approx(table.loc["g", "p"])
     np.testing.assert_allclose(result.predict(), np.mean(y), atol=5e-3)

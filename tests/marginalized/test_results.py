@@ -16,16 +16,16 @@ FITS = ["binary_fit", "ordinal_fit", "nominal_fit"]
 
 def test_odds_ratios_and_wald_tests(binary_fit, nominal_fit):
     table = binary_fit.table(robust=True)
-    np.testing.assert_allclose(binary_fit.odds_ratios(robust=True)["lower"], np.exp(table["lower"][1:]))
+    np.testing.assert_allclose(binary_fit.ratios(robust=True)["lower"], np.exp(table["lower"]))
     np.testing.assert_allclose(binary_fit.anova(robust=True)["p"], table["p"][1:])
     weights = np.array([0, 1, -1])
     expected = (weights @ binary_fit.coef) ** 2 / (weights @ binary_fit.vcov @ weights)
-    assert binary_fit.wald_test({"g": 1, "x": -1})["statistic"] == pytest.approx(expected)
+    assert binary_fit.joint_test({"g": 1, "x": -1})["f"] == pytest.approx(expected)
     names = ["bus:x", "car:x"]
     coef, vcov = nominal_fit.coef[names], nominal_fit.vcov.loc[names, names]
     assert nominal_fit.anova().loc["x"].tolist()[:2] == pytest.approx([coef @ np.linalg.solve(vcov, coef), 2])
-    with pytest.raises(jm.ModelError, match="Unknown parameter 'z'"):
-        binary_fit.wald_test("z")
+    with pytest.raises(jm.ModelError, match="no coefficient 'z'"):
+        binary_fit.joint_test("z")
 
 
 def test_binary_intervals_are_those_of_the_logit(binary_fit):
@@ -108,7 +108,9 @@ def test_anova_tests_the_sum_coded_columns_under_any_coding(name, request):
     data = base.model.rows.frame.assign(y=base.response, late=lambda frame: np.where(frame["t"] > 3, "yes", "no"))
     codings = ["C(g, Sum) * C(late, Sum)", "g * late", "C(g) * relevel(late, 'yes')"]
     summed, numeric, other = (jm.mrem(f"y ~ {fixed}", data, "id", "t", base.model.family) for fixed in codings)
-    expected = [summed.wald_test(term) for term in summed.anova().index]
+    terms = np.array(summed.model.parameters.marginal.terms)
+    tests = [summed.joint_test(list(summed.coef.index[terms == term])) for term in summed.anova().index]
+    expected = [[test["f"] * test["num_df"], test["num_df"], test["p"]] for test in tests]
     np.testing.assert_allclose(other.anova(), expected, rtol=2e-3)
     np.testing.assert_allclose(numeric.anova(2), summed.anova(2), rtol=2e-3)
     assert "tested where that is zero" in repr(numeric.anova())

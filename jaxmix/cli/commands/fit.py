@@ -51,9 +51,13 @@ def command(
     link: Annotated[str | None, _option("A generalized model's link: logit, probit, cloglog or log.")] = None,
     offset: Annotated[str | None, _option("The column of a generalized model's offset.")] = None,
     nagq: Annotated[int | None, _option("A generalized model's quadrature nodes; 1 is Laplace.")] = None,
-    group: Annotated[str | None, _option("The column of subjects. It asks for a marginalized model.")] = None,
+    group: Annotated[
+        str | None, _option("The column of subjects, or several with commas between. It asks for a marginalized model.")
+    ] = None,
     time: Annotated[str | None, _option("The column of a marginalized model's times.")] = None,
-    dependence: Annotated[str | None, _option("intercept (the default), ar1, cholesky or transition.")] = None,
+    dependence: Annotated[
+        str | None, _option("intercept (the default), ar1, cholesky, transition or independence.")
+    ] = None,
     log_sd: Annotated[
         str | None,
         _option('A model for the log of the residual sd, or with --group of the random sd, such as "~ age".'),
@@ -62,6 +66,8 @@ def command(
     garp: Annotated[str | None, _option("The model for its autoregressive parameters.")] = None,
     log_innovation_variance: Annotated[str | None, _option("The model for its log innovation variances.")] = None,
     transition: Annotated[str | None, _option("The model for the transition's log odds ratio.")] = None,
+    nonproportional: Annotated[str | None, _option('Ordinal terms without proportional odds, such as "~ arm".')] = None,
+    robust: Annotated[bool, typer.Option("--robust", help="Test a marginalized model by its sandwich errors.")] = False,
     categories: Annotated[str | None, _option("The response's categories in order, with commas between.")] = None,
     contrasts: Annotated[
         str | None, _option("The coding of all factors: treatment (the default), sum and others.")
@@ -88,9 +94,9 @@ def command(
     check_new_image(plot)
     check_new(out)
     if each:
-        _refuse("--each", scan=scan, plot=plot)
+        _refuse("--each", scan=scan, plot=plot, robust=robust or None)
     elif scan:
-        _refuse("--scan", table=table, plot=plot)
+        _refuse("--scan", table=table, plot=plot, robust=robust or None)
     else:
         _refuse("a single fit", table=table, adjust=adjust, out=out)
     import jaxmix as jm
@@ -106,13 +112,15 @@ def command(
         "transition": transition,
     }
     panel = {"time": time, "dependence": dependence, "categories": categories, **serial}
+    panel |= {"nonproportional": nonproportional, "robust": robust or None}
     family = family and choice(family)
     if group is None and family in _MARGINALIZED_FAMILIES:
         raise ModelError(
             f"--family {family} is a marginalized model, which needs --group. "
             "For a formula with random terms, use --family binomial."
         )
-    labels = [*parse_linear(formula, residual, None if group else log_sd).label_columns, *([group] if group else [])]
+    groups = [group, *split_commas([group])] if group else []
+    labels = [*parse_linear(formula, residual, None if group else log_sd).label_columns, *dict.fromkeys(groups)]
     frame = read_data(data, labels, encoding, decimal, sheet, missing, distinct)
     files = dict(map(_group_and_file, known or ()))
     related = {name: read_relationships(path, encoding=encoding, decimal=decimal) for name, path in files.items()}
@@ -132,9 +140,8 @@ def command(
             **{key: value for key, value in serial.items() if value is not None},
         }
         order_of_categories = split_commas([categories]) if categories else None
-        model = jm.MREM(
-            formula, frame, group, time, family or "binary", stated, order_of_categories, contrasts=contrasts
-        )
+        layout = (formula, frame, split_commas([group], frame.columns), time, family or "binary")
+        model = jm.MREM(*layout, stated, order_of_categories, nonproportional=nonproportional, contrasts=contrasts)
     elif family in (None, "gaussian", "normal"):
         _refuse("a linear mixed model", **generalized, **{**panel, "log_sd": None})
         model = jm.LMM(
@@ -161,9 +168,10 @@ def command(
         predictors = frame[columns.chosen_columns(scan, frame, set(model.rows.frame))]
         columns.write(model.scan(predictors, adjust=adjust or "fdr").reset_index(), out, as_json)
     else:
-        show(fit := model.fit(), as_json)
+        options = {"robust": True} if robust else {}
+        show(fit := model.fit(), as_json, **options)
         if plot:
-            save_image(fit.plot(), plot)
+            save_image(fit.plot(**options), plot)
 
 
 def _group_and_file(option: str) -> tuple[str, Path]:

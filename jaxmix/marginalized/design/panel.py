@@ -1,5 +1,6 @@
 """Rows to each subject's visits in the order of time, packed for the filters."""
 
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,6 +10,7 @@ from jaxmix.data.columns import check_kind, factor, numeric, place
 from jaxmix.errors import DataError, SizeLimitError
 from jaxmix.marginalized.design.dependence import Cholesky, Dependence
 from jaxmix.marginalized.design.lanes import pack
+from jaxmix.marginalized.design.subjects import subjects
 from jaxmix.numerics.arrays import Bools, Floats, Ints, bucket, pad
 
 _LONG_SUBJECT = 24
@@ -38,12 +40,13 @@ class Panel:
     """The steps of every subject's random effect, sorted by subject and time.
 
     A step is a row of the data. A Cholesky model also has one for each scheduled visit that a subject missed before
-    its last, where `row` is −1. `gap` is the time since the step before, in multiples of `unit`.
+    its last, where `row` is −1. `gap` is the time since the step before, in multiples of `unit`. `keys` are the
+    columns that name a subject, and `group` joins their names.
     """
 
-    def __init__(self, frame: pd.DataFrame, group: str, time: str | None, dependence: Dependence) -> None:
-        self.group, self.time = group, time
-        subject, self.labels = factor(frame[group])
+    def __init__(self, frame: pd.DataFrame, keys: list[str], time: str | None, dependence: Dependence) -> None:
+        self.keys, self.group, self.time = keys, ":".join(keys), time
+        subject, self.labels = subjects(frame, keys)
         times = _times(frame, time, dependence)
         order = np.lexsort((times, subject))
         self.row, self.subject, self.times = order, subject[order].astype(np.int64), times[order]
@@ -60,9 +63,12 @@ class Panel:
         gaps = np.diff(self.times, prepend=0.0)
         self.unit, self.whole_gaps = _unit(gaps[self.position > 0])
         self.gap = np.where(self.position > 0, gaps / self.unit, 1.0)
-        # Long subjects need long lanes and fine grids, so they get a tier of their own.
+
+    @cached_property
+    def tiers(self) -> tuple[Lanes, ...]:
+        """Long subjects need long lanes and fine grids, so they get a tier of their own."""
         is_long = self.lengths > max(_LONG_SUBJECT, 4 * np.median(self.lengths))
-        self.tiers = tuple(
+        return tuple(
             Lanes(pack(self.starts[members], self.lengths[members]), int(self.lengths[members].max()))
             for members in (~is_long, is_long)
             if members.any()
@@ -70,6 +76,10 @@ class Panel:
 
     def __len__(self) -> int:
         return len(self.row)
+
+    def name(self, subject: int) -> str:
+        label = self.labels[subject]
+        return ":".join(map(str, label)) if len(self.keys) > 1 else str(label)
 
     def _check(self, frame: pd.DataFrame) -> None:
         same_subject = np.diff(self.subject) == 0
@@ -82,9 +92,10 @@ class Panel:
         if len(repeated):
             one, other = self.row[repeated[0] : repeated[0] + 2]
             raise DataError(
-                f"Subject '{frame[self.group].iloc[one]}' of '{self.group}' has the time "
+                f"Subject '{self.name(self.subject[repeated[0]])}' of '{self.group}' has the time "
                 f"'{frame[self.time].iloc[one]}' of '{self.time}' more than once, in {place(frame.index, one)} "
-                f"and {place(frame.index, other)}. A subject has one row per time: drop or correct the repeated rows."
+                f"and {place(frame.index, other)}. A subject has one row per time: drop or correct the repeated rows. "
+                f"If the same ids are used in several centres, name both columns, as in group={['centre', *self.keys]}."
             )
 
     def _add_missed_visits(self, frame: pd.DataFrame, dependence: Cholesky) -> None:
@@ -134,19 +145,20 @@ class Panel:
         if not missed.any():
             return frame, []
         assert self.schedule is not None
-        keys = [self.labels[self.subject[missed]], self.schedule.iloc[self.position[missed]]]
+        labels, times = self.labels[self.subject[missed]], self.schedule.iloc[self.position[missed]]
+        keys = [*map(labels.get_level_values, self.keys), times]
         carried = []
         for name in names:
             values = np.array(frame[name], object)
             by_time = used[name].groupby(used[self.time], observed=True)
             if name == self.time:
-                known = keys[1].to_numpy(object)
+                known = times.to_numpy(object)
             elif by_time.nunique().max() == 1:
-                known = by_time.first().reindex(keys[1]).to_numpy(object)
-            elif used[name].groupby(used[self.group], observed=True).nunique().max() == 1:
+                known = by_time.first().reindex(times).to_numpy(object)
+            elif used[name].groupby([used[key] for key in self.keys], observed=True).nunique().max() == 1:
                 continue
             else:
-                stated = whole[name].groupby([whole[self.group], whole[self.time]], observed=True).first()
+                stated = whole[name].groupby([whole[key] for key in [*self.keys, self.time]], observed=True).first()
                 known = stated.reindex(pd.MultiIndex.from_arrays(keys)).to_numpy(object)
             values[missed] = np.where(pd.isna(known), values[missed], known)
             carried += [name] * bool(pd.isna(known).any())

@@ -89,8 +89,11 @@ class Categories:
         if self.family == "binary":
             return {"Model": f"logit P({y} = {last}) = x'β, against {y} = {self.labels[0]}"}
         if self.family == "ordinal":
-            model = f"logit P({y} ≤ k) = cut-point k + x'β, so a positive coefficient favours lower categories"
-            return {"Categories": " < ".join(self.labels), "Model": model}
+            return {
+                "Categories": " < ".join(self.labels),
+                "Model": f"logit P({y} ≤ k) = cut-point k + x'β, so a positive coefficient favours lower categories",
+                "Sign": """the opposite of that in R's clmm and polr, and in glmer(family="ordinal")""",
+            }
         model = f"log P({y} = k) / P({y} = {last}) = x'β_k, so a positive coefficient favours k over {last}"
         return {"Categories": f"{', '.join(self.labels)} (the baseline)", "Model": model}
 

@@ -153,7 +153,7 @@ class Terms:
         """A shared intercept has one standard deviation for each subject."""
         where = np.argwhere(self.panel.changes(columns.by_slot["log_sd"]))
         if len(where):
-            subject, column = self.panel.labels[self.panel.subject[where[0, 1]]], where[0, 2]
+            subject, column = self.panel.name(self.panel.subject[where[0, 1]]), where[0, 2]
             raise DataError(
                 f"The log_sd term '{self.regressions['log_sd'].term_of[column]}' varies within subject "
                 f"'{subject}' of '{self.panel.group}', but a random intercept has one standard deviation for all of "

@@ -5,6 +5,7 @@ import pandas as pd
 from scipy import special
 
 from jaxmix.data.frames import Data
+from jaxmix.errors import ModelError
 from jaxmix.inference.means import expit
 from jaxmix.inference.prediction import COLUMNS, rows_to_predict, through_link
 from jaxmix.marginalized.design.parameters import Parameters
@@ -26,6 +27,22 @@ def probabilities_at(parameters: Parameters, estimates: Floats, x: Floats, offse
     """The same for rows of X."""
     p, slopes = _from_logits(parameters, parameters.marginal.logits(estimates, x) + offset[:, None])
     return p, parameters.marginal.gradient(slopes, x)
+
+
+def crossing(parameters: Parameters, estimates: Floats, frame: pd.DataFrame) -> str | None:
+    """A sentence on the rows whose cumulative logits are out of order, if there are any."""
+    count = np.isnan(probabilities(parameters, estimates, frame)[:, 0]).sum() if parameters.marginal.is_partial else 0
+    if not count:
+        return None
+    return (
+        f"The cumulative logits cross in {count:,} of {len(frame):,} rows, where a category would have a negative "
+        "probability, so those rows have no prediction. Make fewer terms nonproportional, or merge categories."
+    )
+
+
+def refuse_crossing(parameters: Parameters, theta: Floats, frame: pd.DataFrame) -> None:
+    if reason := crossing(parameters, parameters.natural(theta), frame):
+        raise ModelError(f"These parameters cannot be simulated from. {reason}")
 
 
 def _rows(parameters: Parameters, frame: pd.DataFrame) -> tuple[Floats, Floats]:
