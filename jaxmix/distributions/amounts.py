@@ -50,7 +50,7 @@ GAMMA = Family(
     mean=lambda mean, **_: LOG.mean(mean),
     variance=lambda trials, mean, dispersion: dispersion * LOG.mean(mean) ** 2,
     draw=_draw_gamma,
-    check=lambda y, trials: {"negative": y < 0, "zero": y == 0},
+    check=lambda y, trials: {"negative": y < 0, "exactly zero": y == 0},
     start=lambda y, trials: LOG.apply(y),
     dispersion=Dispersion("phi", "shape; variance = mean²/phi", -1),
     filler=1.0,
@@ -125,6 +125,7 @@ STUDENT_T = Family(
     check=lambda y, trials: {"infinite": abs(y) == np.inf},
     start=lambda y, trials: y,
     dispersion=Dispersion("phi", "scale; (y - mean)/phi follows Student's t", 1),
+    heavy_tails=True,
     # The free parameter is 1/√df, so that a normal response is an ordinary optimum, at zero.
     shape=Shape(
         "shape",
@@ -133,8 +134,9 @@ STUDENT_T = Family(
         _df,
         _free_df,
         lambda y, weight: namespace(y).full((1, y.shape[-1]), _FIRST_DF**-0.5),
-        lambda free: free[0] ** 2 < 1 / _MOST_DF,
+        lambda free: free**2 < 1 / _MOST_DF,
         "df is infinite, since the tails are no heavier than a normal's. That is a valid estimate, and lmer with "
         "reml=False gives the same fit.",
+        is_normal_at_bound=True,
     ),
 )

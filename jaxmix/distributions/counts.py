@@ -179,7 +179,7 @@ def _truncated(counts: Family) -> Family:
         mean=truncated_mean,
         variance=variance,
         draw=draw,
-        check=lambda values, trials: {**check_counts(values, trials), "zero": values == 0},
+        check=lambda values, trials: {**check_counts(values, trials), "exactly zero": values == 0},
         start=lambda y, trials: LOG.apply(namespace(y).maximum(y - 0.5, 0.5)),
         dispersion=counts.dispersion and replace(counts.dispersion, limit="truncated_poisson", moments=None),
         filler=1.0,

@@ -21,7 +21,7 @@ FAMILIES = (
     counts.NBINOM1,
     counts.TRUNCATED_POISSON,
     counts.TRUNCATED_NEGATIVE_BINOMIAL,
-    *(ordinal(link, 2) for link in (LOGIT, PROBIT)),
+    *(ordinal(link, ("1", "2")) for link in (LOGIT, PROBIT)),
     *map(proportions.beta, (LOGIT, PROBIT, CLOGLOG)),
     proportions.ordered_beta(),
     amounts.GAMMA,
@@ -44,10 +44,12 @@ _SPELLINGS = {
 }
 
 
-def find_family(name: str, link: str | None = None, zero: str | None = None, categories: int = 0) -> Family:
+def find_family(
+    name: str, link: str | None = None, zero: str | None = None, categories: int | tuple[str, ...] = 0
+) -> Family:
     """Look a family up by its name and link. `zero` is "fixed" or "random" for extra zeros with such effects.
 
-    `categories` counts those of a family that has any.
+    `categories` counts or labels those of a family that has any.
     """
     plain = re.sub(r"[\s._-]", "", str(name).lower())
     if plain in ("gaussian", "normal"):
@@ -61,13 +63,17 @@ def find_family(name: str, link: str | None = None, zero: str | None = None, cat
     if family.categories and zero:
         raise ModelError(f"The {name} family takes no zero part: its lowest category has a cutpoint of its own.")
     if family.categories and categories:
-        return ordinal(family.link, categories)
+        return ordinal(family.link, categories if isinstance(categories, tuple) else _numbered(categories))
     return with_zeros(family, zero) if zero else family
+
+
+def _numbered(count: int) -> tuple[str, ...]:
+    return tuple(map(str, range(1, count + 1)))
 
 
 def _by_name(family: Family) -> tuple[Any, ...]:
     """A family is pickled as the call that finds it."""
-    arguments = (family.name, family.link.name, family.zero, family.categories)
+    arguments = (family.name, family.link.name, family.zero, family.labels)
     found = find_family(*arguments)
     return (find_family, arguments) if found is family else (attrgetter("precise"), (found,))
 

@@ -1,7 +1,8 @@
 """Ordered categories y = 1, ..., K, with P(y ≤ k) = F(cutpoint k − η). A larger η means a higher category."""
 
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, partial
+from itertools import pairwise
 
 import jax.numpy as jnp
 import numpy as np
@@ -53,13 +54,17 @@ def _by_category(category: Array, table: Sequence[AnyArray]) -> Array:
     return chosen
 
 
-def split_interval(link: Link, category: Array, shape: Array) -> Split:
-    """The ends of each row's category. Under the logit link its probability has a factor 1 − exp(lower − upper)."""
-    points = list(cutpoints(shape))
-    ends = {"lower": _by_category(category, [-_FAR, *points]), "upper": _by_category(category, [*points, _FAR])}
-    if link is not LOGIT or len(points) == 1:
+def interval_ends(category: Array, points: Array) -> dict[str, Array]:
+    """The cutpoints below and above each row's category, which counts from zero."""
+    return {"lower": _by_category(category, [-_FAR, *points]), "upper": _by_category(category, [*points, _FAR])}
+
+
+def _split(link: Link, y: Array, trials: Array, shape: Array) -> Split:
+    """Under the logit link, a category's probability has a factor 1 − exp(lower − upper)."""
+    ends = interval_ends(y - 1, cutpoints(shape))
+    if link is not LOGIT or len(shape) == 1:
         return ends, 0.0
-    return ends, _by_category(category, [0.0, *log(LEAST_SHARE - expm1(-jnp.exp(shape[1:]))), 0.0])
+    return ends, _by_category(y - 1, [0.0, *log(LEAST_SHARE - expm1(-jnp.exp(shape[1:]))), 0.0])
 
 
 def log_interval(link: Link, mean: Array, lower: Array, upper: Array) -> Array:
@@ -74,23 +79,24 @@ def log_interval(link: Link, mean: Array, lower: Array, upper: Array) -> Array:
     return near + log(LEAST_SHARE - expm1(jnp.maximum(far - near, -100.0)))
 
 
-def interval_probabilities(link: Link, mean: AnyArray, shape: AnyArray) -> AnyArray:
+def interval_probabilities(link: Link, mean: AnyArray, points: AnyArray) -> AnyArray:
     """Of the categories between the cutpoints of a symmetric link, on a first axis."""
-    xp, gaps = namespace(mean, shape), [point - mean for point in cutpoints(shape)]
+    xp, gaps = namespace(mean, points), [point - mean for point in points]
     below, above = [link.mean(gap) for gap in gaps], [link.mean(-gap) for gap in gaps]
     inner = [xp.where(gaps[k] > 0, above[k] - above[k + 1], below[k + 1] - below[k]) for k in range(len(gaps) - 1)]
     return xp.stack([below[0], *inner, above[-1]])
 
 
-def draw_interval(link: Link, variates: Variates, mean: AnyArray, shape: AnyArray) -> AnyArray:
+def draw_interval(link: Link, variates: Variates, mean: AnyArray, points: AnyArray) -> AnyArray:
     """The number of cutpoints below a latent response."""
     latent = mean + link.apply(variates.uniform())
-    return sum((latent > point for point in cutpoints(shape)), 0 * latent)
+    return sum((latent > point for point in points), 0 * latent)
 
 
 @cache
-def ordinal(link: Link, categories: int = 2) -> Family:
+def ordinal(link: Link, labels: tuple[str, ...]) -> Family:
     """Its mean and variance are those of the category's number."""
+    categories = len(labels)
     numbers = range(1, categories + 1)
 
     def start(y: AnyArray, weight: AnyArray) -> AnyArray:
@@ -98,22 +104,22 @@ def ordinal(link: Link, categories: int = 2) -> Family:
         return free_cutpoints(link.apply(counts.cumsum(0)[:-1] / counts.sum(0)))
 
     def moment(power: int, mean: AnyArray, shape: AnyArray, centre: AnyArray = 0.0) -> Floats:
-        shares = interval_probabilities(link, mean, shape)
+        shares = interval_probabilities(link, mean, cutpoints(shape))
         return sum((k - centre) ** power * share for k, share in zip(numbers, shares, strict=True))
 
-    names = tuple(f"{k}|{k + 1}" for k in numbers[:-1])
+    names = tuple(map("|".join, pairwise(labels)))
     return Family(
         "ordinal",
         link,
         holds="ordered categories",
         log_density=lambda y, trials, mean, lower, upper: log_interval(link, mean, lower, upper),
-        split=lambda y, trials, shape: split_interval(link, y - 1, shape),
+        split=partial(_split, link),
         mean=lambda mean, shape: moment(1, mean, shape),
         variance=lambda trials, mean, shape: moment(2, mean, shape, moment(1, mean, shape)),
-        probabilities=lambda mean, shape: interval_probabilities(link, mean, shape),
-        draw=lambda variates, trials, mean, shape: 1 + draw_interval(link, variates, mean, shape),
+        probabilities=lambda mean, shape: interval_probabilities(link, mean, cutpoints(shape)),
+        draw=lambda variates, trials, mean, shape: 1 + draw_interval(link, variates, mean, cutpoints(shape)),
         check=lambda y, trials: {"not one of the categories": (y < 1) | (y > categories) | (y != y.round())},
-        needs=lambda y: {f"category {k}": y == k for k in numbers},
+        needs=lambda y: {f"the category '{label}'": y == k for k, label in enumerate(labels, 1)},
         start=lambda y, trials: 0 * y,
         shape=Shape("cutpoints", names, "rising", cutpoints, free_cutpoints, start, replaces_intercept=True),
         filler=1.0,
@@ -121,5 +127,5 @@ def ordinal(link: Link, categories: int = 2) -> Family:
         highest=float(categories),
         discrete=True,
         concave=True,
-        categories=categories,
+        labels=labels,
     )

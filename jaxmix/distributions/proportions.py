@@ -14,6 +14,7 @@ from jaxmix.numerics.gamma import log_gammas
 from jaxmix.numerics.variates import Variates
 
 _PRECISION = Dispersion("phi", "precision; variance = mean × (1 - mean)/(1 + phi)", -1)
+_LEAST_ODDS = 1e-9
 
 
 def beta(link: Link) -> Family:
@@ -43,11 +44,36 @@ def beta(link: Link) -> Family:
         mean=lambda mean, **_: link.mean(mean),
         variance=lambda trials, mean, dispersion: (p := link.mean(mean)) * (1 - p) * dispersion / (1 + dispersion),
         draw=draw,
-        check=lambda y, trials: {"negative": y < 0, "above one": y > 1, "zero": y == 0, "one": y == 1},
+        check=lambda y, trials: {"negative": y < 0, "above one": y > 1, "exactly zero": y == 0, "exactly one": y == 1},
         start=lambda y, trials: link.apply(0.01 + 0.98 * y),
         dispersion=_PRECISION,
         filler=0.5,
     )
+
+
+def _cutpoints(free: AnyArray) -> AnyArray:
+    """The free parameters are about the square roots of the odds of a zero and of a one at η = 0.
+
+    So data without zeros or without ones have an ordinary optimum, and the cutpoints can never cross.
+    """
+    xp, odds = namespace(free), free**2 + LEAST_SHARE
+    shrinkage = xp.log1p(odds[0] * odds[1]) / 2
+    return xp.stack([xp.log(odds[0]) - shrinkage, shrinkage - xp.log(odds[1])])
+
+
+def _reported_cutpoints(free: AnyArray) -> AnyArray:
+    points = _cutpoints(free)
+    return namespace(free).where(_is_absent(free), np.inf * namespace(free).sign(points), points)
+
+
+def _is_absent(free: AnyArray) -> AnyArray:
+    return free**2 < _LEAST_ODDS
+
+
+def _free_cutpoints(points: AnyArray) -> AnyArray:
+    xp = namespace(points)
+    between = -xp.expm1(points[0] - points[1])
+    return xp.exp(xp.stack([points[0], -points[1]]) / 2) * xp.where(between > 0, between, np.nan) ** -0.25
 
 
 def ordered_beta() -> Family:
@@ -62,28 +88,31 @@ def ordered_beta() -> Family:
         return ordinal.log_interval(LOGIT, mean, lower, upper) + inside
 
     def split(y: Array, trials: Array, dispersion: Array, shape: Array) -> Split:
-        ends, factor = ordinal.split_interval(LOGIT, jnp.where(is_inside(y), 1.0, 2 * y), shape)
+        ends = ordinal.interval_ends(jnp.where(is_inside(y), 1.0, 2 * y), _cutpoints(shape))
         others, term = inner.split(jnp.where(is_inside(y), y, inner.filler), trials, dispersion)
-        return ends | others, factor + jnp.where(is_inside(y), term, 0.0)
+        return ends | others, jnp.where(is_inside(y), term - log1p((shape[0] * shape[1]) ** 2), 0.0)
 
     def overall(mean: AnyArray, shape: AnyArray, **_: AnyArray) -> AnyArray:
-        _, inside, one = ordinal.interval_probabilities(LOGIT, mean, shape)
+        _, inside, one = ordinal.interval_probabilities(LOGIT, mean, _cutpoints(shape))
         return one + inside * LOGIT.mean(mean)
 
     def variance(trials: AnyArray, mean: AnyArray, dispersion: AnyArray, shape: AnyArray) -> AnyArray:
-        (zero, inside, one), centre = ordinal.interval_probabilities(LOGIT, mean, shape), overall(mean, shape)
+        (zero, inside, one), centre = (
+            ordinal.interval_probabilities(LOGIT, mean, _cutpoints(shape)),
+            overall(mean, shape),
+        )
         spread = inner.variance(trials, mean, dispersion) + (LOGIT.mean(mean) - centre) ** 2
         return zero * centre**2 + inside * spread + one * (1 - centre) ** 2
 
     def draw(variates: Variates, trials: AnyArray, mean: AnyArray, dispersion: AnyArray, shape: AnyArray) -> AnyArray:
-        category = ordinal.draw_interval(LOGIT, variates, mean, shape)
+        category = ordinal.draw_interval(LOGIT, variates, mean, _cutpoints(shape))
         return namespace(category).where(category == 1, inner.draw(variates, trials, mean, dispersion), category / 2)
 
     def start(y: AnyArray, weight: AnyArray) -> AnyArray:
         zeros, inside, ones = (ordinal.weighted_sum(kind, weight) + 0.1 for kind in (y == 0, is_inside(y), y == 1))
         centre = LOGIT.apply((ordinal.weighted_sum(y * is_inside(y), weight) + 0.05) / inside)
         shares = namespace(y).stack([zeros, zeros + inside]) / (zeros + inside + ones)
-        return ordinal.free_cutpoints(centre + LOGIT.apply(shares))
+        return _free_cutpoints(centre + LOGIT.apply(shares))
 
     return Family(
         "ordered_beta",
@@ -95,10 +124,19 @@ def ordered_beta() -> Family:
         variance=variance,
         draw=draw,
         check=lambda y, trials: {"negative": y < 0, "above one": y > 1},
-        needs=lambda y: {"0": y == 0, "a value between 0 and 1": is_inside(y), "1": y == 1},
+        needs=lambda y: {"a value between 0 and 1": is_inside(y)},
         start=lambda y, trials: LOGIT.apply(0.05 + 0.9 * y),
         dispersion=Dispersion("phi", "precision of the values between 0 and 1", -1),
-        shape=Shape("cutpoints", ("lower", "upper"), "rising", ordinal.cutpoints, ordinal.free_cutpoints, start),
+        shape=Shape(
+            "cutpoints",
+            ("lower", "upper"),
+            "rising",
+            _reported_cutpoints,
+            _free_cutpoints,
+            start,
+            _is_absent,
+            "a cutpoint is infinite, since the response never takes the value at that end. That is a valid estimate.",
+        ),
         filler=0.5,
         lowest=0.0,
         highest=1.0,

@@ -10,6 +10,8 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import reduce
+from operator import or_
 from typing import Any
 
 import jax
@@ -42,7 +44,8 @@ class Shape:
 
     `values` maps the free parameters to the reported ones, and `free` maps back, to NaN for values that break the
     `rule`. `start`(y, weight) guesses the free ones of each lane. Where they have ends, those are stationary points,
-    which `at_bound` marks and `bound_note` explains.
+    which `at_bound` marks, each on its own, and `bound_note` explains. Where they are cutpoints that take the place of
+    the intercept, the first free one moves them all.
     """
 
     key: str
@@ -51,8 +54,9 @@ class Shape:
     values: Callable[[AnyArray], AnyArray]
     free: Callable[[Floats], Floats]
     start: Callable[[AnyArray, AnyArray], AnyArray]
-    at_bound: Callable[[AnyArray], AnyArray] = lambda free: (free[0] != free[0]) & False
+    at_bound: Callable[[AnyArray], AnyArray] = lambda free: (free != free) & False
     bound_note: str = ""
+    is_normal_at_bound: bool = False
     replaces_intercept: bool = False
 
     @property
@@ -72,14 +76,15 @@ class Family:
     - `mean`(**predictors) and `variance`(trials, **predictors) are those of y.
     - `draw`(variates, trials, **predictors) samples y times the trials, where trials of None are all one.
     - `check`(y times the trials, trials) marks the impossible entries under each cause.
-    - `needs`(y) marks each kind of value without which a parameter has no finite estimate.
+    - `needs`(y) marks, for each kind of value without which a parameter cannot be estimated, the rows that have it.
     - `start`(y, trials) is a finite η that suits each row.
-    - `probabilities`(**predictors) are those of a family's `categories`, on a first axis.
+    - `probabilities`(**predictors) are those of a family's categories, whose `labels` are in order, on a first axis.
 
     `holds` says in words what y may be, and `filler` is one such value, for rows that are absent. A `bounded` y is a
     share of its trials, and a `discrete` one times its trials is whole. The density of y = `lowest` never falls as η
     falls, nor that of `highest` as it rises. `has_zeros` says whether y = 0 has a probability before any `zero` part,
-    which is "fixed" or "random". `precise` is the same family in a slower form, for vast numbers of trials.
+    which is "fixed" or "random". Without `concave`, a row's curvature in η can be negative, and with `heavy_tails`
+    its likelihood falls only as a power of η. `precise` is the same family in a slower form, for vast trials.
     """
 
     name: str
@@ -104,7 +109,8 @@ class Family:
     discrete: bool = False
     concave: bool = False
     has_zeros: bool = False
-    categories: int = 0
+    heavy_tails: bool = False
+    labels: tuple[str, ...] = ()
     zero: str | None = None
     precise: "Family | None" = None
 
@@ -112,6 +118,21 @@ class Family:
     def hurdle(self) -> bool:
         """Whether all zeros come from the `zero` part, and so say nothing of η."""
         return self.zero is not None and not self.has_zeros
+
+    @property
+    def categories(self) -> int:
+        return len(self.labels)
+
+    @property
+    def atoms(self) -> tuple[float, ...]:
+        """The values that have a probability, where the others have a density."""
+        if self.discrete:
+            return ()
+        return (*[0.0] * (self.has_zeros or self.hurdle), *([] if self.highest is None else [self.highest]))
+
+    def impossible(self, counts: AnyArray, trials: AnyArray = 1.0) -> AnyArray:
+        """Which entries fail the `check`."""
+        return reduce(or_, self.check(counts, trials).values())
 
     def others(self, dispersion: Any) -> dict[str, Any]:
         """α by name, if this family has one."""

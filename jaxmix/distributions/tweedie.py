@@ -95,7 +95,7 @@ TWEEDIE = Family(
         _power,
         _free_power,
         lambda y, weight: namespace(y).zeros((1, y.shape[-1])),
-        lambda free: abs(_power(free[0]) - 1.5) > _HALF_RANGE - 1e-5,
+        lambda free: abs(_power(free) - 1.5) > _HALF_RANGE - 1e-5,
         "the power is at an end of its range. Near 2 the response is a gamma amount, and near 1 a multiple of a count, "
         "so family='gamma' or a family of counts suits it better.",
     ),

@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from jaxmix.data.categories import Categories, declared_categories, found_categories
 from jaxmix.data.columns import check_not_numbers, is_numeric
 from jaxmix.data.conditioning import orthonormalize
 from jaxmix.data.frames import complete_rows
@@ -19,7 +20,6 @@ from jaxmix.formula.parser import Expression, Formula
 from jaxmix.formula.rewriting import with_contrasts
 from jaxmix.inference.contrasts import independent_rows
 from jaxmix.inference.fixed_effects import FixedEffects
-from jaxmix.marginalized.design import response
 from jaxmix.marginalized.design.dependence import Cholesky, Dependence
 from jaxmix.marginalized.design.panel import Panel
 from jaxmix.marginalized.design.parameters import Parameters
@@ -72,19 +72,19 @@ class MarginalModel(RegressionModel):
 
     def _read_categories(
         self, whole: pd.DataFrame, listed: Sequence[Any] | None
-    ) -> tuple[response.Categories | None, Ints | None]:
+    ) -> tuple[Categories | None, Ints | None]:
         name, frame = self.response_name, self.rows.frame
         if self._absence:
             listed = [0, 1] if listed is None and self.family == "binary" else listed
-            return None if listed is None else response.declared(self.family, name, listed, None), None
+            return None if listed is None else declared_categories(self.family, name, listed, None), None
         is_column = self.formula.response[0].is_column
         values = np.asarray(frame[name]) if is_column else evaluate(self.formula.response[0], frame)
         if listed is None:
             if is_column and not is_numeric(frame[name]):
                 check_not_numbers(frame[name], "list them in `categories`")
-            categories = response.found(self.family, name, values, whole[name].dtype if is_column else None)
+            categories = found_categories(self.family, name, values, whole[name].dtype if is_column else None)
         else:
-            categories = response.declared(self.family, name, listed, values)
+            categories = declared_categories(self.family, name, listed, values)
         return categories, categories.checked_code(values, frame.index, stand_ins=False)
 
     @property

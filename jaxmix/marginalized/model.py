@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike, NDArray
 
+from jaxmix.data.categories import FAMILIES, found_categories, implied_categories
 from jaxmix.data.conditioning import is_estimable
 from jaxmix.data.frames import Data, as_frame, without_missing
 from jaxmix.data.params import Params
@@ -18,7 +19,6 @@ from jaxmix.inference.likelihood_ratio import NullDistribution
 from jaxmix.marginalized import simulation
 from jaxmix.marginalized.base import PanelModel
 from jaxmix.marginalized.batch import MREMBatch, fit_batch, unseen_directions
-from jaxmix.marginalized.design import response
 from jaxmix.marginalized.design.dependence import Dependence, as_dependence
 from jaxmix.marginalized.design.marginal import MarginalLogits, nonproportional_columns
 from jaxmix.marginalized.design.parameters import Parameters
@@ -67,7 +67,7 @@ class MREM(PanelModel):
         contrasts: Any = None,
     ) -> None:
         family = "binary" if family == "binomial" else family
-        check_choice("family", family, response.FAMILIES)
+        check_choice("family", family, FAMILIES)
         parsed, self.dependence = parse_formula(formula), as_dependence(dependence)
         self.group, self.time, self.family = group, time, family
         _check_arguments(parsed, time, family, self.dependence)
@@ -115,9 +115,9 @@ class MREM(PanelModel):
             return self
         settled = self.twin()
         if values is None:
-            settled.__dict__["categories"] = response.implied(self.family, self.response_name, params)
+            settled.__dict__["categories"] = implied_categories(self.family, self.response_name, params)
         else:
-            settled.__dict__["categories"] = response.found(self.family, self.response_name, values, dtype)
+            settled.__dict__["categories"] = found_categories(self.family, self.response_name, values, dtype)
         return settled
 
     def _own_codes(self) -> Ints:

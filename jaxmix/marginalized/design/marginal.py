@@ -2,10 +2,10 @@
 
 import numpy as np
 
+from jaxmix.data.categories import Categories
 from jaxmix.errors import ModelError, suggestion
 from jaxmix.formula.parser import parse_formula
 from jaxmix.formula.terms import parse_terms
-from jaxmix.marginalized.design.response import Categories
 from jaxmix.marginalized.design.terms import Regression
 from jaxmix.numerics.arrays import Bools, Floats
 

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from jaxmix.data.categories import Categories, label
 from jaxmix.data.params import Params, check_keys, coefficients, named_values, numbers
 from jaxmix.errors import ModelError, SizeLimitError
 from jaxmix.marginalized.design.marginal import MarginalLogits
-from jaxmix.marginalized.design.response import Categories, label
 from jaxmix.marginalized.design.terms import Columns, Terms
 from jaxmix.marginalized.integration.structure import Structure, Wiring
 from jaxmix.numerics.arrays import Floats, Ints, bucket, pad

@@ -19,8 +19,6 @@ from jaxmix.numerics.normal_grids import (
 )
 from jaxmix.numerics.random import generator
 
-MOST_NOMINAL_CATEGORIES = 6
-
 # A filter on pairs costs the cube of σ, and a fit whose σ runs away would spend nearly all its time past 13.
 _LARGEST_SD, _LARGEST_SD_OF_PAIRS = 27.0, 13.0
 _MOST_GAUSS_HERMITE = 24

@@ -40,7 +40,11 @@ def simulated_residuals(fit: MixedFit, alpha: float, n: int, seed: Seed) -> pd.S
     y, below, ties = outcome.to_y(fit.response)[:, None], np.zeros(fit.nobs), np.zeros(fit.nobs)
     step, outcome = max(1, _VALUES_AT_ONCE // fit.nobs), outcome.in_lanes(fit.design.source, ())
     for first in range(0, n, step):
-        draws = outcome.to_y(outcome.draw(Variates(key, first, fit.nobs, min(step, n - first)), predictor, alpha))
+        draws = outcome.to_y(
+            outcome.draw(
+                Variates(key, first, fit.nobs, min(step, n - first)), mean=predictor, **outcome.family.others(alpha)
+            )
+        )
         below, ties = below + (draws < y).sum(1), ties + (draws == y).sum(1)
     shares = (below + rng.random(fit.nobs) * (ties + 1)) / (n + 1)
     return pd.Series(shares, index=fit.model.rows.frame.index, name="simulated_residuals")
@@ -88,7 +92,9 @@ def check_overdispersion(fit: MixedFit, observed: float, n: int, seed: Seed) -> 
         responses = model.simulate(params, own.stop - own.start, seed, start=own.start)
         estimates, state = estimator.fit(Datasets(responses))
         pearson = model.outcome.pearson(
-            responses, estimator.tiling.restore(state.best.aux.predictor), estimates.dispersion[:, None]
+            responses,
+            mean=estimator.tiling.restore(state.best.aux.predictor),
+            **model.family.others(estimates.dispersion[:, None]),
         )
         return np.where(estimates.converged, (pearson**2).sum(1), np.nan)
 

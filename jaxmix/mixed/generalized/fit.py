@@ -139,7 +139,9 @@ class GLMMFit(MixedFit):
     @cached_property
     def residuals(self) -> pd.Series:
         """Pearson residuals, given the random effects. For binary data, `simulated_residuals` say more."""
-        pearson = self.model.outcome.pearson(self.response, self.linear_predictor, self.alpha)
+        pearson = self.model.outcome.pearson(
+            self.response, mean=self.linear_predictor, **self.family.others(self.alpha)
+        )
         return pd.Series(pearson, self.model.rows.frame.index, name="residuals")
 
     def uncertainty(self, df: str | None = None, cluster: Cluster = None) -> Uncertainty:

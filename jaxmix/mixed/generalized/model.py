@@ -268,7 +268,8 @@ class _Sampler(NamedTuple):
     def draw(self, key: AnyArray, first: AnyArray, lanes: int, covariates: Mapping[str, AnyArray]) -> AnyArray:
         normals = streams.normal(key, first, max(self.predictor.effects, 1), lanes)
         predictor = self.predictor.draw(normals, self.predictor.columns.at(covariates))
-        return self.outcome.at(covariates).draw(Variates(key, first, *predictor.shape), predictor, self.dispersion)
+        others = self.outcome.family.others(self.dispersion)
+        return self.outcome.at(covariates).draw(Variates(key, first, *predictor.shape), mean=predictor, **others)
 
 
 def glmer(

@@ -10,11 +10,12 @@ from numpy.typing import NDArray
 
 from jaxmix.data.columns import place
 from jaxmix.errors import DataError, ModelError, SizeLimitError, listed
-from jaxmix.marginalized.integration.rules import MOST_NOMINAL_CATEGORIES
 from jaxmix.numerics.arrays import Floats, Ints
 
 FAMILIES = ("binary", "ordinal", "nominal")
 MOST_ORDINAL_CATEGORIES = 200
+# Each category but one has a random effect, and a product rule integrates over them all.
+MOST_NOMINAL_CATEGORIES = 6
 
 
 @dataclass(frozen=True)
@@ -105,7 +106,9 @@ def label(value: Any) -> str:
     return str(value)
 
 
-def declared(family: str, response: str, categories: Sequence[Any], values: NDArray[Any] | None) -> Categories:
+def declared_categories(
+    family: str, response: str, categories: Sequence[Any], values: NDArray[Any] | None
+) -> Categories:
     """The categories that the caller lists. Text may spell the numbers or booleans of the data."""
     if isinstance(categories, str | Mapping | set) or not hasattr(categories, "__iter__"):
         raise ModelError(f"categories must be a list, in order, such as ['low', 'high'], not {categories!r}.")
@@ -118,7 +121,7 @@ def declared(family: str, response: str, categories: Sequence[Any], values: NDAr
     return Categories(family, response, tuple(labels))
 
 
-def found(family: str, response: str, values: NDArray[Any], dtype: Any = None) -> Categories:
+def found_categories(family: str, response: str, values: NDArray[Any], dtype: Any = None) -> Categories:
     """The categories that a column's type declares, or else its sorted values."""
     is_categorical = isinstance(dtype, pd.CategoricalDtype)
     is_ordered = is_categorical and dtype.ordered
@@ -136,7 +139,7 @@ def found(family: str, response: str, values: NDArray[Any], dtype: Any = None) -
     return Categories(family, response, tuple(label(level) for level in levels))
 
 
-def implied(family: str, response: str, params: Any) -> Categories:
+def implied_categories(family: str, response: str, params: Any) -> Categories:
     """Categories 1, 2, ... for a planned model, as many as its parameters call for."""
     stated = params.get("cutpoints" if family == "ordinal" else "coef") if isinstance(params, Mapping) else None
     if not hasattr(stated, "__len__") or not len(stated):  # type: ignore[arg-type]
