@@ -84,7 +84,7 @@ class MediationFit(Tables):
         roles = self.model.roles
         predictors = effect.predictors(self, y := y or roles.y)
         x = roles.x if x is None and options.get("by") != roles.x else x
-        return plot_effect(predictors, self.model.rows.frame, partial(effect.effect, self, y), x, **options)
+        return plot_effect(predictors, effect.fitted_frame(self), partial(effect.effect, self, y), x, **options)
 
     def _blocks(self, level: float, options: Mapping[str, Any]) -> list[Block]:
         equations, roles = self.equations(level=level, **options), self.model.roles

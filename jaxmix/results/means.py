@@ -69,13 +69,16 @@ class MarginalMeans(Summarized, pd.DataFrame):
         return pd.DataFrame(self)
 
     @property
-    def where(self) -> list[str]:
+    def conditions(self) -> list[str]:
         """The notes that say what was held fixed and averaged over, without advice or the differences."""
         return [note.partition(" Give ")[0] for note in self._notes if "differences" not in note]
 
     def _for_table(self) -> pd.DataFrame:
         table = self.means
-        table.attrs = {"level": self._level, "notes": [f"{self._label}: estimated marginal {self._kind}.", *self.where]}
+        table.attrs = {
+            "level": self._level,
+            "notes": [f"{self._label}: estimated marginal {self._kind}.", *self.conditions],
+        }
         return table
 
     @property
@@ -100,7 +103,7 @@ class MarginalMeans(Summarized, pd.DataFrame):
             [0] if first else [level for level in range(self.index.nlevels) if level != place],
             is_line=values[x].dtype.kind in "iufmM" and len(values[x]) >= _LEAST_FOR_A_CURVE,
             label=self._label,
-            notes=[f"Estimated marginal {self._kind} with {100 * self._level:g}% intervals.", *self.where],
+            notes=[f"Estimated marginal {self._kind} with {100 * self._level:g}% intervals.", *self.conditions],
             reference=None if self._means.link else 0.0,
             ax=ax,
         )

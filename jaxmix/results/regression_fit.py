@@ -244,7 +244,7 @@ class RegressionFit(Fit):
         if not grid:
             raise ModelError("The model has no predictors, and so no effect plot.")
         means = self.emmeans(list(grid), at={**grid, **at}, weights=weights, scale=scale, level=level, **options)
-        return Effect(means.means, self._label_on(scale), self._observed(scale), means.where)
+        return Effect(means.means, self._label_on(scale), self._observed(scale), means.conditions)
 
     def _observed(self, scale: str) -> Observed | None:
         """The responses on a scale, if they have a place on it."""

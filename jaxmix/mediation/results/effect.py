@@ -15,28 +15,37 @@ from jaxmix.mediation.results.tables import Tables
 from jaxmix.results.reported import Effect, Grid, Observed
 
 
-def predictors(fit: Tables, y: str) -> dict[str, Sequence[Any] | None]:
-    """Those of the equation of `y`, with the levels of each that has some or takes only two values."""
+def fitted_frame(fit: Tables) -> pd.DataFrame:
+    """The model's rows with the mediators that were fitted, which `fit(y)` may have put in place of the data's."""
     design, frame = fit.model.design, fit.model.rows.frame
     if design.roles.group is not None:
         raise ModelError(
             "An effect plot is not drawn where group= splits the variables within and between groups. Use "
             "plot('effects') or plot('paths')."
         )
+    for name, values in zip(design.roles.m, fit.response.T, strict=False):
+        if name not in frame or not np.array_equal(encoded(design, frame, frame[name]), values, equal_nan=True):
+            frame = frame.assign(**{name: values})
+    return frame
+
+
+def predictors(fit: Tables, y: str) -> dict[str, Sequence[Any] | None]:
+    """Those of the equation of `y`, with the levels of each that has some or takes only two values."""
+    design, frame = fit.model.design, fitted_frame(fit)
     check_choice("response", y, design.roles.responses)
     system, found = design.system, dict[str, Sequence[Any] | None]()
     columns = system.column_of[(system.response_of == design.roles.responses.index(y)) & (system.column_of > 0)]
     for name in (design.variables[own].column for column in columns for own in system.factors(column)):
         if name in design.levels:
             found[name] = list(design.levels[name])
-        elif name in frame:
+        else:
             found[name] = list(factor(frame[name].dropna()).levels) if frame[name].nunique() == 2 else None
     return found
 
 
 def effect(fit: Tables, y: str, grid: Grid, at: Grid, level: float) -> Effect:
     """The linear predictor's mean over the rows, with the grid's variables set in each, carried through the link."""
-    design, frame, known = fit.model.design, fit.model.rows.frame, predictors(fit, y)
+    design, frame, known = fit.model.design, fitted_frame(fit), predictors(fit, y)
     system, response = design.system, design.roles.responses.index(y)
     for name in at:
         check_choice("predictor", name, known)

@@ -68,7 +68,7 @@ class Table:
     def to_latex(self, path: PathLike | None = None, *, label: str | None = None, standalone: bool = False) -> str:
         """A booktabs table to `\\input`, with a `label` to refer to, or with `standalone` a whole document."""
         cells = _mapped(self.cells, latex.escaped)
-        made = self._made(cells).make("tex", tex_style=latex.STYLE)
+        made = self._made(cells).make("tex", tex_style=latex.style(1 + cells.shape[1]))
         width = len(repr(Table(self.cells, None, ())).partition("\n")[0])
         text = latex.finished(made, cells, self.title, self.notes, label, width)
         return _saved(latex.document(text) if standalone else text, path)
@@ -79,9 +79,7 @@ class Table:
         made = self._made(self.cells, self.title, self.notes).make(
             "gt", gt_style=style | {"row_striping_include_table_body": False}
         )
-        made = made.tab_stubhead(self.cells.index.names[-1] or "").cols_align(
-            "left", made._boxhead._get_stub_column().var
-        )
+        made = made.tab_stubhead(self.cells.index.names[-1] or "").cols_align("left", self.cells.index.nlevels - 1)
         page = without_math([type(made).as_raw_html(made)])
         _saved(f'<!DOCTYPE html>\n<meta charset="utf-8">\n{page}\n', path)
         return page

@@ -64,6 +64,7 @@ def written(frame: pd.DataFrame, style: Style, show: Sequence[str] | None = None
             columns[f"{of}_interval".lstrip("_")] = heading + f" ({of})" * bool(of and of != table.columns[0]), cells
         elif "upper" not in name or not _holds_numbers(table, name.replace("upper", "lower")):
             heading = ratio.capitalize() if ratio and name == "estimate" else _HEADINGS.get(name, name)
+            heading = name if heading in table else heading
             columns[name] = heading, _cells(name, column, decimals, bool(ratio), style)
     tested = next((name for name in ("p_adjusted", "p") if _holds_numbers(table, name)), None)
     if style.stars and tested:

@@ -9,11 +9,16 @@ import pandas as pd
 
 from jaxmix.errors import ModelError, import_extra
 
-STYLE = {"tab_width": None, "data_align": "r", "first_row_addlinespace": None, "data_addlinespace": None}
-
-_CHARACTERS_IN_A_LINE, _ROWS_ON_A_PAGE = 66, 40
+_CHARACTERS_IN_A_LINE, _ROWS_ON_A_PAGE = 66, 45
 _PLAIN = {"|": r"\textbar{}", '"': r"\texttt{\char34}", "<": r"\textless{}", ">": r"\textgreater{}"}
 _NEGATIVE = re.compile(r"(?:^|(?<=\[)|(?<=, ))-\d[\d.]*(?=$|[\],*e])")
+
+
+def style(columns: int) -> dict[str, str | None]:
+    """The options of maketables: a plain tabular, in which a section's title runs across all the `columns`."""
+    section = rf"\multicolumn{{{columns}}}{{@{{}}l}}{{\emph{{%s}}}}"
+    plain = dict.fromkeys(["tab_width", "first_row_addlinespace", "data_addlinespace"])
+    return plain | {"data_align": "r", "group_header_format": section}
 
 
 def escaped(text: str) -> str:
@@ -46,7 +51,7 @@ def finished(
     caption = [rf"\caption{{{escaped(title or '')}}}" + (rf"\label{{{label}}}" if label else "")] * bool(title or label)
     below = [r"{\footnotesize\raggedright", *(rf"\noindent {escaped(note)}\par" for note in notes), "}"] * bool(notes)
     is_wide = width > _CHARACTERS_IN_A_LINE
-    if len(lines) + sum(len(note) // 90 + 1 for note in notes) > _ROWS_ON_A_PAGE + 10:
+    if len(lines) + sum(len(note) // 90 + 1 for note in notes) > _ROWS_ON_A_PAGE:
         start = [lines[0].replace("tabular", "longtable", 1), *(line + r" \\" for line in caption)]
         heads = [*lines[1 : head + 1], r"\endfirsthead", *lines[1 : head + 1], r"\endhead"]
         size = r"\footnotesize" if is_wide else r"\small"

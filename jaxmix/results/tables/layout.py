@@ -53,6 +53,8 @@ def table(
         cells, own = side_by_side(fits, style, show=show, **options)
         if len(fits) == 1 and names is None and not isinstance(results, Mapping):
             cells = cells.droplevel(0, axis=1)
+        elif cells.shape[1] == len(fits):
+            cells.columns = [name + f": {heading}" * (heading != "Estimate") for name, heading in cells.columns]
     own = own if notes is None else [notes] if isinstance(notes, str) else list(notes)
     return Table(cells.set_axis(_relabelled(cells.index, labels or {})), title, own)
 

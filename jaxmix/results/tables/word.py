@@ -6,7 +6,13 @@ from typing import Any
 from jaxmix.errors import import_extra
 from jaxmix.results.summary import length_of
 
-STYLE = {"font_size_pt": 10, "notes_align": "left", "align_center_cells": False, "prevent_page_breaks": False}
+STYLE: dict[str, Any] = {
+    "font_size_pt": 10,
+    "notes_align": "left",
+    "align_center_cells": False,
+    "prevent_page_breaks": False,
+}
+STYLE |= {"cell_margins_dxa": {"left": 0, "right": 0, "top": 25, "bottom": 25}}
 
 _POINTS_A_CHARACTER, _WIDEST_LABEL = 5.2, 36
 
@@ -40,5 +46,8 @@ def finish(document: Any, rows: Sequence[Sequence[str]], head_rows: int) -> None
             cell.width = int(scale * width)
             cell.paragraphs[0].alignment = align.RIGHT if place else align.LEFT
         if len(row) == 1:
+            # A merged cell keeps the paragraph of every cell that has one with a run, even an empty one.
+            for cell in cells[1:]:
+                cell.paragraphs[0].clear()
             for run in cells[0].merge(cells[-1]).paragraphs[0].runs:
                 run.italic = True
