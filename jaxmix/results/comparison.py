@@ -144,7 +144,8 @@ def _bootstrap(smaller: Fit, larger: Fit, pairing: Pairing, n: int, seed: Seed) 
     statistics = []
     for responses in simulate_in_chunks(smaller, n, seed):
         counts = pairing.recode(smaller.model.response_form.to_counts(responses)).take(pairing.order, axis=1)
-        jobs = [(smaller.model, responses), (larger.model, larger.model.response_form.from_counts(counts))]
+        recoded = larger.model.response_form.from_counts(counts)
+        jobs = [(smaller.settled_model, responses), (larger.settled_model, recoded)]
         statistics.append(null_statistics(*(model.fit_many(own) for model, own in counted(jobs, "models"))))
     return bootstrap_distribution(np.concatenate(statistics))
 
@@ -158,7 +159,7 @@ def _on_equal_terms(fits: Sequence[Fit]) -> tuple[list[Fit], list[str]]:
     for index, fit in enumerate(fits):
         model, note = models[index].comparable_with(models)
         if model is not models[index]:
-            in_order = models[index] is fit.model
+            in_order = models[index] is fit.settled_model
             aligned[index] = model.fit(fit.response if in_order else fit.response[orders[index]])
         if note and note not in notes:
             notes.append(note)

@@ -189,9 +189,14 @@ class Fit(Immutable, Summarized, ABC):
             "notes": list(self.notes),
         }
 
+    @property
+    def settled_model(self) -> Model:
+        """The model, held to any choice of approximation that this fit made."""
+        return self.model
+
     def model_in_order(self, order: Ints) -> Model:
         """A model with its rows in `order`, where `Model.comparable_with` needs that, and otherwise this fit's own."""
-        return self.model
+        return self.settled_model
 
     def check_contains(self, smaller: "Fit", pairing: Pairing) -> None:
         """Raise `ModelError` where `smaller` is known not to be a special case of this fit's model."""

@@ -169,14 +169,14 @@ def test_a_new_factorization_serves_the_criterion_and_later_inference(data, monk
 
 def test_generalized_models_take_a_new_structure_and_a_new_factorization(data, monkeypatch):
     counts = data.assign(y=np.random.default_rng(0).poisson(np.exp(data.y / 2)))
-    nested = jm.glmer("y ~ x + (1 | g/f) + (1 | h)", counts, "poisson")
+    nested = jm.glmer("y ~ x + (1 | g/f) + (1 | h)", counts, "poisson", nagq=1)
     monkeypatch.setattr(
         matrices, "term_structures", lambda term, *_: ({"g": CompoundSymmetry(3), "h": Diagonal(1)}[term.group[0]],)
     )
     monkeypatch.setattr(planning, "Dense", ByLU)
     for method in ["eliminate", "solve", "on_host"]:
         monkeypatch.delattr(Dense, method)
-    fit = jm.glmer("y ~ x + (0 + f | g) + (1 | h)", counts, "poisson")
+    fit = jm.glmer("y ~ x + (0 + f | g) + (1 | h)", counts, "poisson", nagq=1)
     assert fit.converged and not fit.singular
     assert fit.loglik == pytest.approx(nested.loglik, abs=1e-5)
     pd.testing.assert_frame_equal(fit.table()[["estimate", "se"]], nested.table()[["estimate", "se"]], rtol=1e-3)

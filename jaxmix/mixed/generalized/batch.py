@@ -8,6 +8,7 @@ from jaxmix.mixed.base.batch import Chunks, MixedBatch
 from jaxmix.mixed.design.columns import RowValues
 from jaxmix.mixed.design.parameters import name_components, to_user_units
 from jaxmix.mixed.generalized.estimator import Estimator
+from jaxmix.mixed.generalized.integration.ladders import innermost_nodes
 from jaxmix.numerics.arrays import Bools, Floats
 from jaxmix.numerics.eigen import principal_axes
 from jaxmix.results.batch import Failure
@@ -18,7 +19,7 @@ _TILES_PER_CHUNK = 32
 
 
 class GLMMBatch(MixedBatch):
-    """Fits the datasets. `nagq` has each one's nodes per effect."""
+    """Fits the datasets. `nagq` has each one's nodes per effect in its smallest groups, where one is Laplace."""
 
     per_dataset = (*MixedBatch.per_dataset, "nagq")
     _weighs_rows = False
@@ -26,7 +27,7 @@ class GLMMBatch(MixedBatch):
     def __init__(self, model: Any, estimator: Estimator, source: Source, on_device: bool) -> None:
         chunks = Chunks(source, estimator.lanes, estimator.tiling.memory, on_device, _TILES_PER_CHUNK)
         found = chunks.map(lambda own: estimator.fit(source.take(own), chunks.device_size)[0])
-        self.nagq = np.take(estimator.ladder, found.rung)
+        self.nagq = innermost_nodes(estimator.ladder, found.method, found.rung)
         parameters = name_components(model.design, found.deviations, found.correlations)
         nobs = found.nobs if source.lacks_rows or estimator.preparation.outcome.terms else model.nobs
         super().__init__(model, found, nobs, parameters | model.named_shape(found.dispersion), on_device)

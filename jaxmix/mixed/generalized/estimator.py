@@ -5,6 +5,7 @@ arrays stay on the device. The host then only learns which datasets need more, a
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -19,12 +20,14 @@ from jaxmix.mixed.fitting.information import Information
 from jaxmix.mixed.fitting.optimum import Optimum, Search, Start
 from jaxmix.mixed.generalized.curvature import Local, examine
 from jaxmix.mixed.generalized.guess import first_guess
+from jaxmix.mixed.generalized.integration.error import Choice, Fitted, Gauge, Members, choose
+from jaxmix.mixed.generalized.integration.ladders import Ladder
 from jaxmix.mixed.generalized.preparation import Arranged, Preparation, predictors_separate
-from jaxmix.mixed.generalized.quadrature import gauss_hermite_rules
 from jaxmix.mixed.generalized.response import Outcome
 from jaxmix.mixed.generalized.search import (
     TOLERANCE,
     Aux,
+    Point,
     Prepared,
     Restart,
     begin,
@@ -45,8 +48,6 @@ from jaxmix.numerics.tiles import map_tiles
 from jaxmix.results.batch import Failure
 from jaxmix.results.datasets import Source, Tile, Tiled
 
-LARGEST_INTEGRATION_ERROR = 0.01
-
 # Local optima grow rare as the groups grow many.
 _MANY_GROUPS = 30
 _FEW_ROWS = 4
@@ -58,8 +59,8 @@ class Estimates(NamedTuple):
     """Arrays with the datasets last, and NaN where a dataset could not be fitted.
 
     `deviations` and `correlations` are those of the random effects in the user's units. `integration_error` is what a
-    finer rule than that of `rung` changed, and is zero where the rule is fixed. `vcov` is the covariance of the
-    coefficients before `to_coef`.
+    finer rule than the `rung` of the `method` changed, or Laplace's measured error, and is zero for a fixed rule.
+    `vcov` is the covariance of the coefficients before `to_coef`.
     """
 
     coef: AnyArray
@@ -71,6 +72,7 @@ class Estimates(NamedTuple):
     loglik: AnyArray
     nobs: AnyArray
     singular: AnyArray
+    method: AnyArray
     rung: AnyArray
     integration_error: AnyArray
     failure: AnyArray
@@ -89,6 +91,8 @@ class _Plan(NamedTuple):
     active: AnyArray
     to_coef: AnyArray
     to_user: AnyArray
+    members: list[Members]
+    largest_errors: AnyArray
 
 
 class State(NamedTuple):
@@ -98,6 +102,7 @@ class State(NamedTuple):
     best: Optimum
     local: Local
     change: AnyArray
+    choice: Choice
 
 
 def _start(search: Search, arranged: Arranged) -> tuple[State, Restart]:
@@ -105,7 +110,7 @@ def _start(search: Search, arranged: Arranged) -> tuple[State, Restart]:
     guess = first_guess(structure, arranged.data, search.criterion.lanes)
     prepared, best, restart = begin(arranged, guess, bool(structure.family.dispersion))
     local = Local.blank(len(search.information.covariance.directions) + len(best.free), restart)
-    return State(prepared, best, local, 0 * prepared.unit), restart
+    return State(prepared, best, local, 0 * prepared.unit, Choice.first(restart.wanted)), restart
 
 
 def _start_tiles(search: Search, preparation: Preparation, source: Tiled, count: Any, size: int) -> Any:
@@ -123,7 +128,8 @@ def _read(plan: _Plan, state: State) -> Packed:
     xp, search, local, size = namespace(state.change), plan.search, state.local, len(plan.to_coef)
     first, error = len(search.information.covariance.directions), abs(state.change) / 2
     span, to_coef = slice(first, first + size), plan.to_coef[:, :, None]
-    failure = xp.where(local.converged & (error < LARGEST_INTEGRATION_ERROR), 0, Failure.NOT_CONVERGED.value)
+    is_exact = (error < plan.largest_errors[state.choice.method]) & ~state.choice.fell_back
+    failure = xp.where(local.converged & is_exact, 0, Failure.NOT_CONVERGED.value)
     failure = xp.where(xp.isfinite(local.deviance), failure, Failure.NOT_FINITE.value)
     estimates = Estimates(
         (to_coef * local.x[span]).sum(1),
@@ -134,22 +140,23 @@ def _read(plan: _Plan, state: State) -> Packed:
         -(local.deviance + state.change) / 2,
         state.prepared.nobs,
         local.singular,
+        state.choice.method,
         state.best.aux.rung,
-        error,
+        xp.where(state.choice.method == 0, error + abs(state.choice.error), error),
         xp.where(state.prepared.failure == Failure.NONE.value, failure, state.prepared.failure),
     )
     return pack(estimates)
 
 
 class Estimator:
-    """A design with its search. `ladder` has the numbers of nodes to try in turn, where one node is Laplace.
+    """A design with its search. `ladder` has the methods of integration among which each dataset's is chosen.
 
     It is sized for one dataset at a time or, with `batch`, for `lanes` of them. `held` effects stay zero.
     β is `to_coef` times the parameters in `coef_span`.
     """
 
     def __init__(
-        self, nesting: Nesting, outcome: Outcome, columns: Columns, ladder: tuple[int, ...], held: Bools, batch: bool
+        self, nesting: Nesting, outcome: Outcome, columns: Columns, ladder: Ladder, held: Bools, batch: bool
     ) -> None:
         design, information, self.ladder = nesting.design, Information.of(nesting), ladder
         self.tiling, self._has_dispersion = Tiling(nesting, roomy=not batch), bool(outcome.family.dispersion)
@@ -159,8 +166,7 @@ class Estimator:
         self.lanes, self.to_coef = lanes if batch else 1, design.to_coef * np.sqrt(len(design.source.rows))
         self.coef_span = slice(design.covariance_parameters, design.covariance_parameters + len(design.names))
         self.preparation = Preparation.of(design, outcome, columns, self.tiling)
-        rule = None if ladder == (1,) else gauss_hermite_rules(ladder, design.groupings[0].width)
-        self.structure = place_unless_small(self.preparation.structure(design, self.tiling, rule), batch)
+        self.structure = place_unless_small(self.preparation.structure(design, self.tiling, ladder[0].rule), batch)
 
         own = Criterion(self.structure, criterion, information.covariance, self.lanes, queued=False)
         search = Search.plan(own, information, TOLERANCE, held, multimodal=bool(design.groupings), may_saturate=False)
@@ -170,7 +176,11 @@ class Estimator:
         row_effects = np.array([len(g.codes) <= _FEW_ROWS * g.size for g in design.groupings for _ in g.effects], bool)
         without = search._replace(attempts=search.attempts._replace(held=search.attempts.held | row_effects[:, None]))
         active = [*range(self.coef_span.stop), *[self.coef_span.start + self.tiling.width] * self._has_dispersion]
-        self._plan = _Plan(search, without, row_effects, np.array(active), self.to_coef, to_user_units(design))
+        members = Members.of_each(design, self.tiling.source) if len(ladder) > 1 else []
+        integration = members, np.array([method.largest_error for method in ladder])
+        self._plan = _Plan(
+            search, without, row_effects, np.array(active), self.to_coef, to_user_units(design), *integration
+        )
 
     @cached_property
     def _placed(self) -> Placed[tuple[_Plan, Preparation]]:
@@ -213,27 +223,54 @@ class Estimator:
                     failure[lane] = Failure.SEPARATED
         return failure
 
+    def _under(self, method: int, search: Search) -> Search:
+        """The same search by one of the ladder's methods."""
+        if not method:
+            return search
+        structure = search.criterion.structure._replace(rule=self.ladder[method].rule)
+        return search._replace(criterion=replace(search.criterion, structure=structure))
+
     def _settle(self, plan: _Plan, state: State, restart: Restart) -> State:
-        """Search, again under each finer rule that a dataset turns out to need, and examine the end."""
-        (prepared, best, local, change), searched, finest = state, restart.wanted, np.int32(len(self.ladder) - 1)
+        """Search by each dataset's method, go on by a better one where Laplace's error asks, and examine the end."""
+        (prepared, best, local, change, choice), searched = state, np.asarray(restart.wanted)
+        for method in range(len(self.ladder)):
+            if not (own := searched & (np.asarray(choice.method) == method)).any():
+                continue
+            best, change = self._search(method, plan, prepared, best, restart._replace(wanted=own), change)
+            local = examine(self._under(method, plan.search), prepared, best, local, own, plan.active)
+            if not method and len(self.ladder) > 1:
+                gauge = Gauge(plan.search, plan.members)
+                choice, restart = choose(self.ladder, gauge, Fitted(prepared, best, local), choice, restart, own)
+            if method and (lost := own & ~np.isfinite(local.deviance)).any():
+                best, change, choice = choice.fall_back(best, change, lost)
+                local = examine(plan.search, prepared, best, local, lost, plan.active)
+        return State(prepared, best, local, change, choice)
+
+    def _search(
+        self, method: int, plan: _Plan, prepared: Prepared, best: Optimum, restart: Restart, change: AnyArray
+    ) -> tuple[Optimum, AnyArray]:
+        """Search, and again under each finer rule that a dataset turns out to need."""
+        searches, limits = [self._under(method, search) for search in plan[:2]], self.ladder[method].limits
         while np.asarray(restart.wanted).any():
-            best = minimize(plan.search, prepared, best, restart, np.False_)
+            best = minimize(searches[0], prepared, best, restart, np.False_)
             if self._has_dispersion:
                 starts = contained_starts(plan.row_effects, prepared, best, restart.wanted)
-                for search, start in zip(plan[: 1 + self._plan.row_effects.any()], starts, strict=False):
+                for search, start in zip(searches[: 1 + self._plan.row_effects.any()], starts, strict=False):
                     best = minimize(search, prepared, best, start, np.True_)
-            if not finest:
+            if not limits[0]:
                 break
-            best, restart, (*_, change) = refine(plan.search, prepared, best, restart.wanted, finest, change)
-        return State(prepared, best, examine(plan.search, prepared, best, local, searched, plan.active), change)
+            best, restart, (*_, change) = refine(searches[0], prepared, best, restart.wanted, limits, change)
+        return best, change
 
     def _second_try(self, state: State) -> State:
         """Go on by L-BFGS where the Hessian still shows no minimum."""
-        prepared, best, local, _ = state
+        prepared, best, local, _, choice = state
         if not (failed := local.escape.wanted).any():
             return state
         start = Start(None, best.aux, None, prepared.inverse_hessian)
-        best = self._plan.search.second_try(best, prepared.statistics, start, np.flatnonzero(failed))
+        for method in np.unique(choice.method[failed]):
+            lanes = np.flatnonzero(failed & (choice.method == method))
+            best = self._under(method, self._plan.search).second_try(best, prepared.statistics, start, lanes)
         return self._settle(self._plan, state._replace(best=best), Restart.at(best.factor, best.free, failed))
 
     def parameters(self, basis: Floats, x: Floats) -> tuple[Floats, Floats, Floats]:
@@ -245,25 +282,36 @@ class Estimator:
     def loglik(self, response: Floats, coef: Floats, factor: Floats, dispersion: float) -> float:
         """The log-likelihood of one response at stated parameters."""
         search, arranged = self._plan.search, self.preparation.arrange(Tile(response[:, None], {}, None))
-        prepared, best, _, change = _start(search, arranged)[0]
+        (prepared, best, local, change, choice), restart = _start(search, arranged)
         free = np.zeros_like(best.free)
         free[: len(coef), 0] = np.linalg.solve(self.to_coef, coef)
         free[-1] += np.sqrt(dispersion)
         spectrum = search.information.covariance.spectrum_of_root(factor[..., None] / prepared.unit)
         best = best._replace(spectrum=spectrum, free=free, aux=best.aux._replace(predictor=arranged.data.start))
-        return -refine(search, prepared, best, np.ones(1, bool), len(self.ladder) - 1, change)[2].deviance.item() / 2
+        method, wanted = 0, np.ones(1, bool)
+        if len(self.ladder) > 1:
+            point = Point.of(search.information, prepared, best)
+            value, _, aux = search.criterion.evaluate(prepared.statistics, point.basis, point.x, best.aux)
+            best, gauge = best._replace(deviance=value, aux=aux), Gauge(search, self._plan.members)
+            local = examine(search, prepared, best, local, wanted, self._plan.active)
+            method = choose(self.ladder, gauge, Fitted(prepared, best, local), choice, restart, wanted)[0].method[0]
+        limits = self.ladder[method].limits
+        return -refine(self._under(method, search), prepared, best, wanted, limits, change)[2].deviance.item() / 2
 
     def objective(
-        self, response: Floats, predictor: Floats, basis: Floats, nodes: int
+        self, response: Floats, predictor: Floats, basis: Floats, rule: tuple[int, int]
     ) -> Callable[[Floats], tuple[float, Floats]]:
-        """The deviance of one response with its gradient, as a function of the parameters x near a fit."""
+        """The deviance of one response with its gradient, as a function of the parameters x near a fit.
+
+        `rule` is the fit's method and rung.
+        """
         statistics = statistics_of(self.preparation.arrange(Tile(response[:, None], {}, None)).data, np.ones(1))
         # Away from the minimum the variances may be larger, which asks for a finer rule.
-        rung = min(self.ladder.index(nodes) + 1, len(self.ladder) - 1)
+        rung, search = min(rule[1] + 1, self.ladder[rule[0]].limits[0]), self._under(rule[0], self._plan.search)
         aux = Aux(predictor[self.tiling.source, None], np.full(1, rung, np.int32))
 
         def evaluate(x: Floats) -> tuple[float, Floats]:
-            values, gradients = self._plan.search.criterion.probe(statistics, basis[..., None], x[None, :, None], aux)
+            values, gradients = search.criterion.probe(statistics, basis[..., None], x[None, :, None], aux)
             return values.item(), gradients.ravel()
 
         return evaluate

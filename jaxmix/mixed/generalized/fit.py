@@ -16,7 +16,8 @@ from jaxmix.mixed.base.variances import r_squared
 from jaxmix.mixed.covariance.residual import Independent
 from jaxmix.mixed.design.parameters import named_components
 from jaxmix.mixed.generalized.divergence import divergent
-from jaxmix.mixed.generalized.estimator import LARGEST_INTEGRATION_ERROR, Estimates, State
+from jaxmix.mixed.generalized.estimator import Estimates, State
+from jaxmix.mixed.generalized.integration.report import Integration
 from jaxmix.mixed.solvers.equations import Equations
 from jaxmix.numerics.arrays import Floats
 from jaxmix.numerics.precision import in_float64
@@ -38,15 +39,17 @@ if TYPE_CHECKING:
 class GLMMFit(MixedFit):
     """A fitted generalized linear mixed model. Its coefficients are conditional: they compare rows within a group.
 
-    `nagq` is the number of quadrature nodes per effect, where one is Laplace. `integration_error` is how much a finer
-    rule changed the log-likelihood, or None if the rule was not refined.
+    `nagq` is the number of quadrature nodes per effect in the smallest groups, where one is Laplace.
+    `integration_error` is how much a finer rule changed the log-likelihood, or for Laplace its estimated error. It is
+    None where `nagq` was stated.
     """
 
     plot_kinds = (*MixedFit.plot_kinds, "residuals")
 
     def __init__(self, model: Any, response: Floats, estimates: Estimates, state: State) -> None:
-        estimator, self.family, self.nagq = model.estimator, model.family, model.ladder[estimates.rung[0]]
-        self.integration_error = float(estimates.integration_error[0]) if len(model.ladder) > 1 else None
+        estimator, self.family = model.estimator, model.family
+        self.integration = Integration.of(model.ladder, estimates, state)
+        self.nagq, self.integration_error = self.integration.nagq, self.integration.error
         self.alpha, self.local = float(estimates.dispersion[0]), take_lanes(state.local, 0)
         self.predictor = estimator.tiling.restore(state.best.aux.predictor)[0]
         super().__init__(
@@ -69,16 +72,7 @@ class GLMMFit(MixedFit):
                 "Singular fit: theta is infinite, since the counts vary no more than Poisson counts. That is a valid "
                 "estimate, and family='poisson' gives the same fit."
             )
-        if (self.integration_error or 0.0) >= LARGEST_INTEGRATION_ERROR:
-            notes.append(
-                f"The finest quadrature still changed the log-likelihood by {self.integration_error:.2g}. The random "
-                "effects are so large that they predict nearly every response, and their variance may be infinite."
-            )
-        if self.design.has_related and self.model.outcome.is_bernoulli:
-            notes.append(
-                "With few binary responses to a level, Laplace's approximation underrates the variance of related "
-                "levels. confint(method='bootstrap') shows by how much."
-            )
+        notes += self.integration.notes(self.model)
         if self.family.bounded and self._is_classified_without_error():
             notes.append(
                 "The data are separated within groups: with the random effects, the terms predict every response "
@@ -107,11 +101,11 @@ class GLMMFit(MixedFit):
     @property
     def approximation(self) -> str:
         """How the random effects were integrated out."""
-        if self.nagq == 1:
-            return "Laplace" if self.design.groupings else "none"
-        nodes = " × ".join([str(self.nagq)] * self.design.groupings[0].width)
-        rule = f"adaptive Gauss-Hermite quadrature with {nodes} nodes"
-        return rule if self.integration_error is None else f"{rule}, error {max(self.integration_error, 1e-9):.0e}"
+        return self.integration.describe(self.design)
+
+    @cached_property
+    def settled_model(self) -> Any:
+        return self.model.with_ladder((self.integration.method,))
 
     @cached_property
     @in_float64
@@ -230,7 +224,7 @@ class GLMMFit(MixedFit):
         from jaxmix.mixed.generalized.profile import GeneralizedRegion
 
         local = self.local
-        deviance = self.model.estimator.objective(self.response, self.predictor, local.basis, self.nagq)
+        deviance = self.model.estimator.objective(self.response, self.predictor, local.basis, self.integration.place)
         region = GeneralizedRegion(local, deviance, self.estimands_at)
         return profile_intervals(self.estimands, targets, region, level)
 

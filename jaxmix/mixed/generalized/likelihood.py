@@ -4,7 +4,7 @@ For η = offset + Xβ + ZΛu with u ~ N(0, I), Laplace's approximation at the co
 
     −2 log L = −2 log p(y | η̂) + û'û + log det(Λ'Z'WZΛ + I),    W = −∂² log p(y | η) / ∂η² at η̂
 
-W is the observed curvature. Adaptive quadrature corrects this group by group. Rows lie in tiles, as
+W is the observed curvature. A `Rule` integrates more exactly around those modes. Rows lie in tiles, as
 `tiling.Tiling` arranges them, and arrays have one last axis of lanes, one per dataset.
 """
 
@@ -17,8 +17,9 @@ from jax import Array
 
 from jaxmix.distributions.record import Family
 from jaxmix.mixed.elimination.effects import identities
+from jaxmix.mixed.generalized.integration.integral import fix_axes, log_integral
+from jaxmix.mixed.generalized.integration.rules import Rule
 from jaxmix.mixed.generalized.modes import Groups, Response, conditional_modes, load, sum_lanes
-from jaxmix.mixed.generalized.quadrature import Rule, correction, lower_triangular
 from jaxmix.numerics.precision import pure
 
 
@@ -88,7 +89,7 @@ def deviance(
 
     `factors` has one square root Λ of each grouping's covariance, (k, k, lanes), and `coef` has shape
     (columns, lanes). `dispersion` is the negative binomial's 1/θ, (lanes,), or None. The result can be
-    differentiated in these three to any order.
+    differentiated in these three: to any order under Laplace or quadrature over one factor, and else once, in reverse.
     """
     fixed = own_columns(structure, data).fixed_part(coef)
     return deviance_at(factors, fixed, structure.family.others(dispersion), structure, data)
@@ -100,16 +101,17 @@ def deviance_at(
     """`deviance` at the fixed part of η, (depth, tiles, lanes), and the family's other predictors by name."""
     family, groups, rule = structure.family, structure.groups, structure.rule
     columns, response = own_columns(structure, data), own_response(structure, data, others)
-    loadings = load(factors if rule is None else [lower_triangular(*factors)], columns.values)
+    loadings = load(fix_axes(rule, factors), columns.values)
     modes = conditional_modes(groups, response, fixed, loadings, data.start) if loadings else []
     predictor = fixed + groups.random_part(loadings, modes)
 
-    products = groups.products(loadings, response.derivatives(predictor)[1])
-    rows = response.loglik(predictor)
+    rows = response.loglik(predictor) if rule is None else jnp.zeros_like(predictor)
     if family.dispersion is not None:
         rows = rows + response.weight * family.split(data.y, response.trials, **others)[1]
-    total = groups.eliminate(identities(loadings), products)[1] - 2 * (sum_lanes(rows) + data.constant)
-    total = total + sum(jnp.sum(u * own, axis=(0, 1)) for u, own in zip(modes, groups.penalized(modes), strict=True))
+    total = -2 * (sum_lanes(rows) + data.constant)
     if rule is not None:
-        total = total - 2 * correction(rule, groups, response, predictor, loadings[0], modes[0], products.chain)
+        return total - 2 * log_integral(rule, groups, response, fixed, loadings, modes), predictor
+    products = groups.products(loadings, response.derivatives(predictor)[1])
+    total = total + groups.eliminate(identities(loadings), products)[1]
+    total = total + sum(jnp.sum(u * own, axis=(0, 1)) for u, own in zip(modes, groups.penalized(modes), strict=True))
     return total, predictor

@@ -23,8 +23,9 @@ from jaxmix.mixed.generalized.batch import GLMMBatch
 from jaxmix.mixed.generalized.divergence import unmixed_groupings
 from jaxmix.mixed.generalized.estimator import Estimator
 from jaxmix.mixed.generalized.fit import GLMMFit
+from jaxmix.mixed.generalized.integration.footing import on_one_footing
+from jaxmix.mixed.generalized.integration.ladders import Ladder, Shape, choose_ladder
 from jaxmix.mixed.generalized.preparation import signed
-from jaxmix.mixed.generalized.quadrature import LADDERS
 from jaxmix.mixed.generalized.response import Outcome, read_outcome
 from jaxmix.numerics import streams
 from jaxmix.numerics.arrays import AnyArray, Floats
@@ -42,7 +43,7 @@ class GLMM(MixedModel):
     """link(E y) = offset + Xβ + Zb, with normal random effects b, and binomial or count responses given b.
 
     The formula is written as for lme4. The response may be absent, for planning a study. `nagq` is the number of
-    quadrature nodes per effect: 1 is Laplace, and None refines the rule until it converges, where the model allows it.
+    quadrature nodes per effect: 1 is Laplace, and None chooses the method and its nodes by their measured errors.
     With no random term the model is a GLM. `known` relates the levels of some groups, as in `LMM`.
     """
 
@@ -67,7 +68,7 @@ class GLMM(MixedModel):
         source, self.outcome = read_outcome(self.family, formula, data, weights, offset)
         super().__init__(formula, MixedDesign(source.coded(contrasts).given(known)))
         self.offset_column, self.has_offset = offset if isinstance(offset, str) else None, offset is not None
-        self.ladder = _ladder(self.design, nagq)
+        self.ladder = self.ladder_for(nagq)
         self.row_kind = "binary" if self.outcome.is_bernoulli else "counts"
         self.held, notes = check_identified(self.nesting, self.row_kind)
         self.notes = tuple(notes)
@@ -196,12 +197,22 @@ class GLMM(MixedModel):
         self.outcome.check(self.response, self.rows.frame.index)
         return self.estimator.loglik(self.response, *self._read(params))
 
+    @property
+    def integration_shape(self) -> Shape:
+        return Shape(self.family.concave, getattr(self.family, "heavy_tails", False), self.family.zero != "random")
+
+    def ladder_for(self, nagq: int | None) -> Ladder:
+        """The methods of integration that this argument stands for."""
+        return choose_ladder(self.nesting, nagq, self.integration_shape)
+
     def with_nagq(self, nagq: int | None) -> Self:
         """This model under another approximation."""
-        ladder = _ladder(self.design, nagq)
+        return self.with_ladder(self.ladder_for(nagq), nagq=nagq)
+
+    def with_ladder(self, ladder: Ladder, **arguments: Any) -> Self:
         if ladder == self.ladder:
             return self
-        twin = self.twin(nagq=nagq)
+        twin = self.twin(**arguments)
         twin.__dict__["ladder"] = ladder
         return twin
 
@@ -234,30 +245,9 @@ class GLMM(MixedModel):
         return chi_square_mixture(df, "the overdispersion is zero")
 
     def comparable_with(self, models: Sequence[Model]) -> tuple[Model, str | None]:
-        """Bring all to converged quadrature if they allow it, and else to Laplace. Any other model counts as exact."""
-        peers = [model for model in models if isinstance(model, GLMM) and model.design.groupings]
         super().comparable_with(models)
-        if not self.design.groupings:
-            return self, None
-        if len(peers) < len(models):
-            twin = self.with_nagq(None)
-            if twin.ladder == (1,):
-                return twin, (
-                    f"The likelihood of '{self.formula}' is Laplace's approximation, while that of another "
-                    "model is exact. Its error can be several units where groups hold few binary responses."
-                )
-        elif all(peer.ladder == self.ladder for peer in peers):
-            return self, None
-        elif any(_ladder(peer.design, None) == (1,) for peer in peers):
-            twin = self.with_nagq(1)
-            return twin, None if twin is self else (
-                "Quadrature fits were refitted by Laplace's approximation, the only one that all the models allow."
-            )
-        twin = self.with_nagq(None)
-        return twin, None if twin is self else (
-            "Fits by Laplace's approximation or a fixed rule were refitted by converged quadrature, so that all "
-            "the likelihoods are equally accurate."
-        )
+        peers = [model for model in models if isinstance(model, GLMM) and model.design.groupings]
+        return on_one_footing(self, peers, len(peers) < len(models)) if self.design.groupings else (self, None)
 
 
 class _Sampler(NamedTuple):
@@ -286,22 +276,3 @@ def glmer(
 ) -> GLMMFit:
     """Fit a generalized linear mixed model, as in `glmer("cbind(sick, well) ~ period + (1 | herd)", data)`."""
     return GLMM(formula, data, family, link, weights, offset, nagq, known=known, contrasts=contrasts).fit()
-
-
-def _ladder(design: MixedDesign, nagq: int | None) -> tuple[int, ...]:
-    """The numbers of nodes per effect to try in turn."""
-    ladder = LADDERS.get(design.groupings[0].width) if len(design.groupings) == 1 and not design.has_related else None
-    if nagq is None:
-        return ladder or (1,)
-    if isinstance(nagq, bool) or not isinstance(nagq, int | np.integer) or nagq < 1:
-        raise ModelError(f"nagq must be None or a whole number of nodes, where 1 is Laplace, not {nagq!r}.")
-    if not design.groupings:
-        return (1,)
-    if nagq > 1 and ladder is None:
-        raise ModelError(
-            f"nagq={nagq} needs one grouping factor of independent levels, with one or two effects. "
-            "Leave it out to use Laplace."
-        )
-    if ladder and nagq > ladder[-1]:
-        raise ModelError(f"nagq can be at most {ladder[-1]} for this model. Leave it out to have the nodes chosen.")
-    return (int(nagq),)

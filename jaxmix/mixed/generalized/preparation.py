@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 from jaxmix.data.separation import is_separated, signed_rows
 from jaxmix.mixed.design import columns as design_columns
 from jaxmix.mixed.design.matrices import MixedDesign
+from jaxmix.mixed.generalized.integration.rules import Rule
 from jaxmix.mixed.generalized.likelihood import Columns, Observations, Structure, own_columns
-from jaxmix.mixed.generalized.quadrature import Rule
 from jaxmix.mixed.generalized.response import Outcome
 from jaxmix.mixed.generalized.tiling import Tiling
 from jaxmix.numerics.arrays import AnyArray, Floats, namespace, pad

@@ -15,7 +15,8 @@ from jaxmix.mixed.covariance.structures import Spectrum
 from jaxmix.mixed.fitting.information import Information
 from jaxmix.mixed.fitting.optimum import Optimum, Search, Start
 from jaxmix.mixed.generalized.guess import Guess
-from jaxmix.mixed.generalized.likelihood import Columns, Observations, Structure, deviance_at, own_columns
+from jaxmix.mixed.generalized.likelihood import Columns, Observations, Structure, deviance_at, own_columns, own_response
+from jaxmix.mixed.generalized.modes import Response
 from jaxmix.mixed.generalized.preparation import Arranged
 from jaxmix.numerics.arrays import AnyArray, namespace
 from jaxmix.numerics.control import select
@@ -92,6 +93,11 @@ def criterion(
     data = data._replace(start=aux.predictor)
     value, predictor = deviance_at([unit * factor for factor in factors], fixed, others, structure, data)
     return value, Aux(predictor, aux.rung)
+
+
+def response_at(structure: Structure, data: Observations, free: Array) -> Response:
+    """The rows' log-likelihood as a function of η alone."""
+    return own_response(structure, data, structure.family.others(free[-1] ** 2))
 
 
 def statistics_of(data: Observations, unit: AnyArray) -> Packed:
@@ -177,12 +183,14 @@ class Refined(NamedTuple):
 
 @stage
 def refine(
-    search: Search, prepared: Prepared, best: Optimum, wanted: AnyArray, finest: AnyArray, change: AnyArray
+    search: Search, prepared: Prepared, best: Optimum, wanted: AnyArray, limits: Any, change: AnyArray
 ) -> tuple[Optimum, Restart, Refined]:
     """Climb to the coarsest rule that the next one confirms, and ask for a search where that is a new one.
 
     A rule is accepted if the finer one changes neither the log-likelihood nor, to first order, the estimates.
+    `limits` are the finest rung, and the method's slack.
     """
+    finest, tolerance = limits[0], limits[1] * _INTEGRATION_TOLERANCE
     xp, point = namespace(change), Point.of(search.information, prepared, best)
 
     def climb(last: Refined, constants: tuple[Packed, Point, Aux], stragglers: Any) -> tuple[Refined, AnyArray]:
@@ -191,7 +199,7 @@ def refine(
         change, shift = value - last.deviance, abs((gradient - last.gradient) * scale).max(0)
         noise = _ROUNDING_OF_RULES * rounding
         # A dataset that cannot be evaluated needs no finer rule.
-        unsettled = (abs(change) > 2 * _INTEGRATION_TOLERANCE + noise) | (shift > 20 * _INTEGRATION_TOLERANCE + noise)
+        unsettled = (abs(change) > 2 * tolerance + noise) | (shift > 20 * tolerance + noise)
         more = (unsettled | (last.rung == aux.rung)) & (last.rung < finest)
         return Refined(last.rung + more, value, gradient, xp.where(abs(change) < noise, 0.0, change)), more
 

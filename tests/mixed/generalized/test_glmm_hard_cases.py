@@ -112,7 +112,7 @@ def test_separation_names_its_cells_or_rows(counts):
 )
 def test_a_variance_that_adds_nothing_is_held_at_zero(binary, formula, lean, cause):
     with pytest.warns(DataWarning, match=cause):
-        fit = jm.glmer(formula, binary.assign(twin=binary["g"] + 100))
+        fit = jm.glmer(formula, binary.assign(twin=binary["g"] + 100), nagq=1)
     expected = jm.glmer(lean, binary, nagq=1)
     assert (fit.converged, sorted(fit.params["sd"].values())[0]) == (True, 0)
     assert any(cause in note for note in fit.notes)

@@ -97,8 +97,8 @@ def test_comparisons_take_one_approximation(logistic, binary):
     assert "refitted by converged quadrature" in table.attrs["notes"][0]
     assert jm.lrt(laplace, logistic).p == pytest.approx(stats.chi2.sf(2 * (logistic.loglik - exact.loglik), 1))
 
-    test = jm.lrt(logistic, jm.glmer(f"{FORMULA} + (1 | arm:n)", binary))
-    assert "refitted by Laplace" in test.notes[0]
+    test = jm.lrt(logistic.model.with_nagq(1).fit(), jm.glmer(f"{FORMULA} + (1 | arm:n)", binary, nagq=1))
+    assert not test.notes
     assert "mixture" in test.method
 
 

@@ -8,7 +8,6 @@ from scipy import special, stats
 import jaxmix as jm
 from jaxmix.mixed.elimination import pairs
 from jaxmix.mixed.generalized.likelihood import deviance
-from jaxmix.mixed.generalized.quadrature import gauss_hermite_rules
 from jaxmix.mixed.solvers import planning
 from jaxmix.results.datasets import Datasets
 
@@ -92,7 +91,7 @@ def test_laplace_for_nested_and_crossed_terms_of_unequal_size(counts, paired, mo
     rng = np.random.default_rng(3)
     groups = np.unique(rng.geometric(0.12, 180), return_inverse=True)[1]
     data = counts.assign(g=groups, site=groups % 4, rater=rng.integers(0, 5, 180), w=rng.uniform(0.5, 2, 180))
-    model = jm.GLMM("y ~ x + arm + (x | g) + (1 | site) + (1 | rater)", data, "poisson", weights="w")
+    model = jm.GLMM("y ~ x + arm + (x | g) + (1 | site) + (1 | rater)", data, "poisson", weights="w", nagq=1)
     x, y, w, root = model_matrix(data), data["y"].to_numpy(), data["w"].to_numpy(), np.array([[0.6, 0], [0.2, 0.3]])
     dummies = {name: np.eye(data[name].max() + 1)[data[name]] for name in ["g", "site", "rater"]}
     a = np.hstack([*(dummies["g"] * z[:, None] for z in (x[:, :2] @ root).T), 0.4 * dummies["site"], dummies["rater"]])
@@ -116,7 +115,7 @@ def test_laplace_for_nested_and_crossed_terms_of_unequal_size(counts, paired, mo
 def test_the_pure_deviance_has_the_right_hessian(logistic, float64):
     estimator = logistic.model.estimator
     data = estimator.preparation.arrange(Datasets(logistic.response[None]).tile(0, 1)).data
-    structure = estimator.structure._replace(rule=gauss_hermite_rules((3,), 1))
+    structure = estimator.structure._replace(rule=logistic.model.ladder_for(3)[0].rule)
 
     def function(x):
         return deviance([x[:1, None, None]], x[1:, None], None, jax.device_put(structure), data)[0][0]

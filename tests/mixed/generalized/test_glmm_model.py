@@ -197,7 +197,7 @@ def test_bad_input_names_its_cause(binary, change, options, message):
         ("cbind(exposure, n) ~ x + (1 | g)", {}, "'exposure' must be whole"),
         ("cbind(y, m) ~ x + (1 | g)", {}, "no column 'm'"),
         ("cbind(y, n) ~ x + (1 | g)", {"family": "poisson"}, "needs family='binomial'"),
-        ("y ~ x + (1 | g) + (1 | n)", {"nagq": 5}, "one grouping factor"),
+        ("y ~ x + (1 | g) + (1 | n)", {"nagq": 500}, "at most 177"),
         ("y ~ x + (1 | exposure)", {}, "one binary response in every level"),
     ],
 )

@@ -51,7 +51,7 @@ def test_a_linear_animal_model_is_that_of_its_dense_matrix(herd):
 
 def test_a_generalized_animal_model_with_slopes_maximizes_the_dense_laplace_formula(herd):
     data, pedigree, matrix = herd
-    fit = jm.glmer("n ~ x + (1 | animal) + (x | pen)", data, "poisson", known={"animal": pedigree})
+    fit = jm.glmer("n ~ x + (1 | animal) + (x | pen)", data, "poisson", nagq=1, known={"animal": pedigree})
     assert plan_sparse(fit.model.nesting) and fit.converged and not fit.singular
     x, n, root = np.column_stack([np.ones(len(data)), data.x]), data.n.to_numpy(), np.linalg.cholesky(matrix)
 

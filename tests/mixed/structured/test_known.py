@@ -195,7 +195,9 @@ def test_cluster_robust_errors_need_unrelated_clusters(data, fit):
 
 def test_counts_with_families_as_a_matrix_are_those_with_families_as_groups(data):
     counts = data.assign(y=np.random.default_rng(0).poisson(np.exp(data.y / 3)), family=data.line // 2)
-    related = jm.glmer(FORMULA, counts, "poisson", known={"line": pd.DataFrame(dense.same(np.arange(LINES) // 2))})
+    related = jm.glmer(
+        FORMULA, counts, "poisson", nagq=1, known={"line": pd.DataFrame(dense.same(np.arange(LINES) // 2))}
+    )
     plain = jm.glmer("y ~ x + (1 | family)", counts, "poisson", nagq=1)
     assert related.loglik == pytest.approx(plain.loglik, abs=1e-6)
     pd.testing.assert_frame_equal(related.table(), plain.table(), rtol=1e-3)

@@ -1,0 +1,239 @@
+"""Measuring the error of Laplace's approximation at a fit, and choosing each dataset's method by it.
+
+In a group whose effects have the posterior covariance P, let rows i and j covary by c_ij = z_i'Pz_j, and let l₃ and l₄
+be the third and fourth derivatives of their log-likelihoods. The next term of Laplace's expansion is
+
+    Σ l₄ c_ii² / 8 + ΣΣ l₃ l₃ (c_ii c_ij c_jj / 8 + c_ij³ / 12)
+
+Each grouping is taken in turn, with the others at their modes. The gradient of that term, times the standard errors,
+says how far the estimates would move. It is written out, so a small job runs in NumPy and compiles next to nothing.
+"""
+
+from typing import Any, NamedTuple, Self
+
+import jax
+import numpy as np
+from jax import Array
+
+from jaxmix.mixed.design.matrices import MixedDesign
+from jaxmix.mixed.fitting.information import Information
+from jaxmix.mixed.fitting.optimum import Optimum, Search
+from jaxmix.mixed.generalized.curvature import Local
+from jaxmix.mixed.generalized.integration.ladders import Ladder
+from jaxmix.mixed.generalized.integration.rules import Kind
+from jaxmix.mixed.generalized.likelihood import own_columns
+from jaxmix.mixed.generalized.search import Prepared, Restart, response_at
+from jaxmix.numerics.arrays import AnyArray, Bools, Ints, namespace
+from jaxmix.numerics.compilation import compiled
+from jaxmix.numerics.control import select
+from jaxmix.numerics.eigen import inverse_root
+from jaxmix.numerics.lanes import diagonal, identity, matmul, transpose
+from jaxmix.numerics.linear_maps import linear_map
+from jaxmix.numerics.packing import Packed
+from jaxmix.numerics.stages import stage
+from jaxmix.numerics.tiles import drain, take_lanes
+
+# The shifts, in standard errors, up to which Laplace stands: where nested quadrature would replace it, and elsewhere.
+_NESTED_SHIFT, _SHIFT = 0.05, 0.15
+# Integrating one factor out also smooths the others, which leaves about this share of their error.
+_LEFT_BY_HYBRID = 0.4
+# A Laplace fit that is this far off may have run away, and is a worse start than the first guess.
+_ASTRAY = 3.0
+_STEP = 0.02
+# The five-point differences for the first three derivatives.
+_OFFSETS = np.array([0.0, -2.0, -1.0, 1.0, 2.0])
+_STENCILS = np.array([[0, 1, -8, 8, -1], [-30, -1, 16, 16, -1], [0, -6, 12, -12, 6]]) / 12
+
+
+class Members(NamedTuple):
+    """Each place's group in one grouping, and the map that sums the places by group."""
+
+    codes: AnyArray
+    matrix: Any
+
+    @classmethod
+    def of_each(cls, design: MixedDesign, source: Ints) -> list[Self]:
+        places = np.arange(source.size)
+        codes = [(grouping.codes[source.ravel()], grouping.count) for grouping in design.groupings]
+        return [cls(own, linear_map(np.ones(1), own, places, (count, source.size))) for own, count in codes]
+
+    def sum(self, values: AnyArray) -> AnyArray:
+        """(..., places, lanes) to (..., groups, lanes)."""
+        xp, flat = namespace(values), values.reshape(-1, *values.shape[-2:])
+        return xp.stack([self.matrix @ own for own in flat]).reshape(*values.shape[:-2], -1, values.shape[-1])
+
+    def spread(self, values: AnyArray) -> AnyArray:
+        return values.take(self.codes, axis=-2)
+
+
+class Error(NamedTuple):
+    """What Laplace's log-likelihood lacks, the most standard errors by which that can `shift` an estimate, and the
+    same for each grouping's part."""
+
+    loglik: AnyArray
+    shift: AnyArray
+    shifts: AnyArray
+
+
+class Choice(NamedTuple):
+    """Each dataset's `method` on the ladder, and the `error` that was measured in Laplace's log-likelihood.
+
+    It `fell_back` to Laplace where the method that it needs could not be computed.
+    """
+
+    method: AnyArray
+    error: AnyArray
+    fell_back: AnyArray
+
+    @classmethod
+    def first(cls, like: AnyArray) -> Self:
+        xp = namespace(like)
+        return cls(xp.zeros(len(like), np.int32), xp.zeros(len(like), float), xp.zeros(len(like), bool))
+
+    def fall_back(self, best: Optimum, change: AnyArray, lost: Bools) -> tuple[Optimum, AnyArray, Self]:
+        best = best._replace(aux=best.aux._replace(rung=best.aux.rung * ~lost))
+        change = namespace(change).where(lost, 0.0, change)
+        return best, change, self._replace(method=self.method * ~lost, fell_back=self.fell_back | lost)
+
+
+def choose(
+    ladder: Ladder, gauge: "Gauge", fitted: "Fitted", choice: Choice, restart: Restart, searched: Bools
+) -> tuple[Choice, Restart]:
+    """Measure the error of the Laplace fits that were just `searched`, and start the better methods from them."""
+    wanted = searched & np.isfinite(fitted.best.deviance)
+    error = jax.tree.map(np.asarray, measure(gauge, fitted, wanted))
+    method = np.where(wanted, _by_shifts(ladder, error), choice.method)
+    choice = Choice(method, np.where(wanted, error.loglik, choice.error), np.asarray(choice.fell_back) & ~searched)
+    return choice, _start_from(wanted & (error.shift < _ASTRAY), fitted.best, restart) if method.any() else restart
+
+
+@stage
+def _start_from(wanted: AnyArray, best: Optimum, restart: Restart) -> Restart:
+    return select(wanted, Restart.at(best.factor, best.free, restart.wanted), restart)
+
+
+def _by_shifts(ladder: Ladder, error: Error) -> Ints:
+    """Each dataset's place on a ladder that begins with Laplace. An error that cannot be measured counts as large."""
+    scheme = ladder[1].scheme
+    largest = _NESTED_SHIFT if scheme.kind is Kind.QUADRATURE and len(scheme.levels) > 1 else _SHIFT
+    chosen = ~(error.shift <= largest)
+    if len(ladder) == 2:
+        return chosen.astype(np.int32)
+    own, rest = error.shifts[scheme.levels[0]], np.delete(error.shifts, scheme.levels[0], axis=0).max(0)
+    stays = (rest > own / 2) & (rest * np.where(own > rest / 2, _LEFT_BY_HYBRID, 1.0) > _SHIFT)
+    return (chosen * (1 + stays)).astype(np.int32)
+
+
+class Gauge(NamedTuple):
+    """The search by Laplace's approximation, and each grouping's members."""
+
+    search: Search
+    members: list[Members]
+
+
+class Fitted(NamedTuple):
+    """Laplace's fits."""
+
+    prepared: Prepared
+    best: Optimum
+    local: Local
+
+
+@stage
+def measure(gauge: Gauge, fitted: Fitted, wanted: AnyArray) -> Error:
+    """The error in the `wanted` lanes, and zero in the others."""
+    xp, lanes = namespace(fitted.best.free), gauge.search.criterion.lanes
+
+    def step(_: Error, some: Fitted, stragglers: Any) -> tuple[Error, AnyArray]:
+        if (count := len(some.best.deviance)) == lanes:
+            return _measure(*gauge, *some), xp.zeros(count, bool)
+        tiles = (np.arange(first, first + lanes) % count for first in range(0, count, lanes))
+        parts = [_measure(*gauge, *take_lanes(some, tile)) for tile in tiles]
+        return jax.tree.map(lambda *own: np.concatenate(own, -1)[..., :count], *parts), np.zeros(count, bool)
+
+    zeros = xp.zeros((len(gauge.members), len(wanted)))
+    return drain(step, Error(zeros[0], zeros[0], zeros), fitted, wanted, lanes)
+
+
+def _measure(search: Search, members: list[Members], prepared: Prepared, best: Optimum, local: Local) -> Error:
+    xp, information, structure = namespace(best.free), search.information, search.criterion.structure
+    step, variances, axes = _STEP * xp.minimum(prepared.unit, 1.0), best.variances, best.spectrum.axes
+    rows = xp.asarray(_derivatives(structure, prepared.statistics, best.free, best.aux.predictor, step))
+    columns = own_columns(structure, prepared.statistics.unpack()[0])
+    x, *values = (xp.asarray(own).reshape(len(own), -1, own.shape[-1]) for own in (columns.x, *columns.values))
+
+    # Laplace is exact at a variance of zero, but its interval is not. So each is at least a rough standard error.
+    share, noise = xp.sqrt(2 / information.groups), information.error_variance(variances)
+    least = xp.where(search.attempts.held[:, :1], 0.0, xp.minimum(share, 1.0) * noise)
+    root, rough = (
+        prepared.unit * axes * xp.sqrt(xp.maximum(variances, least)),
+        prepared.unit**2 * share * (variances + noise),
+    )
+    tangents = _tangents(information, local)
+    vcov = local.vcov[: len(tangents) + len(x), : len(tangents) + len(x)]
+
+    terms, gradients, in_errors, first = [], [], [], 0
+    for own, z in zip(members, values, strict=True):
+        span, first = slice(first, first + len(z)), first + len(z)
+        term, in_covariance, in_rows = _next_term(own, z, root[span, span], rows)
+        terms.append(term)
+        gradients.append(xp.concatenate([(tangents[:, span, span] * in_covariance).sum((1, 2)), (x * in_rows).sum(1)]))
+        in_variances = diagonal(matmul(transpose(axes[span, span]), matmul(in_covariance, axes[span, span])))
+        in_errors.append(((in_variances * rough[span]) ** 2).sum(0))
+
+    def shift(gradient: AnyArray, rough_square: AnyArray) -> AnyArray:
+        """The rough errors serve on a boundary, and where the Hessian gave none."""
+        return xp.sqrt(xp.fmax((gradient * (vcov * gradient).sum(1)).sum(0), rough_square))
+
+    return Error(sum(terms), shift(sum(gradients), sum(in_errors)), xp.stack(list(map(shift, gradients, in_errors))))
+
+
+def _tangents(information: Information, local: Local) -> AnyArray:
+    """The derivatives of the covariances in θ, (θ, K, K, lanes)."""
+    xp, size, lanes = namespace(local.x), len(information.covariance.directions), local.x.shape[1]
+    steps = _STEP * local.scale[:size]
+    moved = local.x[:size, None] + np.eye(size, size + 1)[:, :, None] * steps[:, None]
+    factor = information.factor(xp.tile(local.basis, size + 1), moved.reshape(size, -1))
+    covariance = matmul(factor, transpose(factor)).reshape(*factor.shape[:2], size + 1, lanes).transpose(2, 0, 1, 3)
+    return (covariance[:-1] - covariance[-1]) / steps[:, None, None]
+
+
+@compiled
+def _derivatives(structure: Any, statistics: Packed, free: Array, predictor: Array, step: Array) -> Array:
+    """Each place's score, curvature W, and the next three derivatives of its log-likelihood, (5, places, lanes)."""
+    response = response_at(structure, statistics.unpack()[0], free)
+    scores, curvatures = jax.vmap(lambda offset: response.derivatives(predictor + offset * step))(_OFFSETS)
+    higher = [-jax.numpy.tensordot(own, curvatures, 1) / step**power for power, own in enumerate(_STENCILS, 1)]
+    return jax.numpy.stack([scores[0], curvatures[0], *higher]).reshape(5, -1, len(step))
+
+
+def _next_term(members: Members, z: AnyArray, factor: AnyArray, rows: AnyArray) -> tuple[AnyArray, ...]:
+    """One grouping's term in each lane, with its derivatives in the covariance and in the fixed part of each row."""
+    xp, (score, weight, third, fourth, fifth), width = namespace(rows), rows, len(z)
+    outer, factor = z[:, None] * z, factor[:, :, None]
+    gram = members.sum(weight * outer)
+    precision = matmul(transpose(factor), matmul(gram, factor)) + identity(width)[..., None]
+    half = matmul(factor, inverse_root(precision.reshape(width, width, -1), 0.0)[0].reshape(gram.shape))
+    covariance = matmul(half, transpose(half))
+
+    def times(matrix: AnyArray, vector: AnyArray) -> AnyArray:
+        return (members.spread(matrix) * vector).sum(1)
+
+    moves = times(covariance, z)
+    variance = (moves * z).sum(0)
+    skew = members.sum(third * variance * z)
+    along = (members.spread(skew) * moves).sum(0)
+    # With T = Σ l₃ z ⊗ z ⊗ z, a row's `pulled` is T applied twice to its Pz.
+    pulled = xp.stack([(times(members.sum(third * own * outer), moves) * moves).sum(0) for own in z])
+    cubes = (pulled * moves).sum(0)
+    term = (fourth * variance**2 / 8 + third * (variance * along / 8 + cubes / 12)).sum(0)
+
+    in_p = members.sum(((fourth * variance + third * along) * z + third * pulled)[:, None] * z) / 4
+    in_p = in_p + skew[:, None] * skew / 8
+    in_rows = fifth * variance**2 / 8 + fourth * (variance * along / 4 + cubes / 6)
+    in_rows = in_rows + third * (times(in_p, moves) * moves).sum(0)
+    # The modes move with the parameters, and take up part of any change in the fixed part.
+    kept, collected = identity(width)[..., None] - matmul(gram, covariance), members.sum(in_rows * z)
+    by_modes = (kept * collected).sum(1)[:, None] * members.sum(score * z)
+    in_covariance = (matmul(kept, matmul(in_p, transpose(kept))) + by_modes).sum(2)
+    return term, in_covariance, in_rows - weight * (members.spread(collected) * moves).sum(0)

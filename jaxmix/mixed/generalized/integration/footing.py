@@ -1,0 +1,53 @@
+"""Bringing generalized models to likelihoods that can be compared."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from jaxmix.mixed.generalized.integration.ladders import PROPAGATION
+from jaxmix.mixed.generalized.integration.rules import LAPLACE, Kind, Method
+
+
+def on_one_footing(model: Any, peers: Sequence[Any], beside_exact: bool) -> tuple[Any, str | None]:
+    """The model under the method for comparing it with its `peers`, itself among them, and a note on what that took.
+
+    Peers under one and the same rule stay so, unless they stand `beside_exact` likelihoods of another kind.
+    """
+    rules = {tuple((method.kind, method.rungs) for method in peer.ladder) for peer in peers}
+    if not beside_exact and len(rules) == 1 and len(model.ladder) == 1:
+        return model, None
+    method = _common_method(model, peers, beside_exact)
+    twin = model.with_ladder((method,), nagq=1 if method is LAPLACE else None)
+    if beside_exact and method.kind is not Kind.QUADRATURE:
+        return twin, (
+            f"The likelihood of '{model.formula}' is approximated by {method.kind.value}, while that of another model "
+            "is exact. Where groups hold few binary responses, it can be off by a unit or more."
+        )
+    # A model that had yet to choose its method has no fit to redo.
+    if twin is model or len(model.ladder) > 1:
+        return twin, None
+    if method is LAPLACE:
+        return twin, "Quadrature fits were refitted by Laplace's approximation, the only one that all the models allow."
+    if method is PROPAGATION:
+        return twin, "Fits were refitted by expectation propagation, which one of the models needs, to share its error."
+    return twin, (
+        "Fits by Laplace's approximation or a fixed rule were refitted by converged quadrature, so that all "
+        "the likelihoods are equally accurate."
+    )
+
+
+def _common_method(model: Any, peers: Sequence[Any], beside_exact: bool) -> Method:
+    """The errors of two likelihoods cancel best under one method, so a model that needs propagation brings all to it.
+
+    Quadrature and the hybrid go together, since without its other factors the hybrid is quadrature.
+    """
+    best = [_best(peer) for peer in peers]
+    if not beside_exact and LAPLACE in best:
+        return LAPLACE
+    if not beside_exact and PROPAGATION in best and all(peer.integration_shape.separable for peer in peers):
+        return PROPAGATION
+    return _best(model)
+
+
+def _best(model: Any) -> Method:
+    ladder = model.ladder_for(None)
+    return PROPAGATION if model.ladder == (PROPAGATION,) else ladder[len(ladder) > 1]

@@ -1,0 +1,154 @@
+"""Quadrature over the effects u of one grouping factor, and Laplace's approximation over the rest, v, in pure JAX.
+
+Integrating u out leaves F(v), whose gradient holds each row's mean score under the posterior of u given v. Its
+curvature holds E W − Cov(score), which joins all the rows of a group. Were the scores linear in h′(u), that would be
+just what eliminating u under the weights E W leaves (Stein's identity). What else they vary is taken off those weights,
+so that the diagonal is right. The usual elimination, dense or sparse, then serves F too.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxmix.mixed.elimination.effects import identities
+from jaxmix.mixed.elimination.products import sum_rows, to_rows
+from jaxmix.mixed.generalized.integration.quadrature import posterior_root
+from jaxmix.mixed.generalized.integration.rules import Product, Rule
+from jaxmix.mixed.generalized.modes import Effects, Groups, Response
+from jaxmix.numerics.lanes import matmul, transpose
+from jaxmix.numerics.precision import broadcasting
+
+_TINY = 1e-30
+# A rule that is too coarse can overrate the variance of a score, and must not make F convex.
+_MOST_TAKEN = 0.9
+
+
+class Centred(NamedTuple):
+    """The `effects` at the maximum of F, the rows' `weights` there, and that maximum less log det R of the u."""
+
+    effects: Effects
+    weights: Array
+    value: Array
+
+
+class _Grouping(NamedTuple):
+    """The grouping to integrate over, with its columns of A."""
+
+    codes: Any
+    loadings: Array
+    centres: Array
+
+    def sum_rows(self, values: Array) -> Array:
+        return sum_rows(values, self.codes, self.centres.shape[1])
+
+    def root(self, weights: Array) -> tuple[Array, Array, Array]:
+        """R, each lane's log det R, and each row's R'a."""
+        root, logdet = posterior_root(self.sum_rows(self.loadings[:, None] * (self.loadings * weights)))
+        return root, jnp.sum(logdet, axis=0), matmul(transpose(to_rows(root, self.codes)), self.loadings[:, None])[:, 0]
+
+
+def log_integral(
+    rule: Rule, groups: Groups, response: Response, fixed: Array, loadings: Sequence[Array], modes: Effects
+) -> Array:
+    """Each lane's F(v̂) − log det(−F″) / 2."""
+    (index, *_), centred = rule.scheme.levels, recentre(rule, groups, response, fixed, loadings, modes, steps=2)
+    own = _Grouping(groups.codes[index], loadings[index], modes[index]).root(centred.weights)[1]
+    return (
+        centred.value - own - groups.eliminate(identities(loadings), groups.products(loadings, centred.weights))[1] / 2
+    )
+
+
+def recentre(
+    rule: Rule, groups: Groups, response: Response, fixed: Array, loadings: Sequence[Array], modes: Effects, steps: int
+) -> Centred:
+    """Take Newton's steps on F from the joint modes. Their number is fixed, so the result is a smooth function."""
+    index = rule.scheme.levels[0]
+    nodes = rule.nodes[0].product(len(loadings[index]), rule.rung)
+
+    def step(old: Centred, _: None) -> tuple[Centred, None]:
+        grouping = _Grouping(groups.codes[index], loadings[index], old.effects[index])
+        predictor = fixed + groups.random_part(loadings, old.effects)
+        value, score, weights = _integrate(nodes, grouping, response, predictor, old.weights)
+        penalized, collected = groups.penalized(old.effects), groups.collect(loadings, score)
+        slopes = [(i != index) * (pull - own) for i, (pull, own) in enumerate(zip(collected, penalized, strict=True))]
+        changes = _solve(groups, loadings, weights, slopes)
+        for i, u in enumerate(old.effects):
+            value += jnp.sum(slopes[i] * changes[i] - u * penalized[i], axis=(0, 1)) / 2 if i != index else 0.0
+        return Centred(jax.tree.map(jnp.add, old.effects, changes), weights, value), None
+
+    weights = response.derivatives(fixed + groups.random_part(loadings, modes))[1]
+    start = Centred(modes, weights, jnp.zeros(weights.shape[-1]))
+    return jax.lax.scan(step, start, length=steps)[0] if steps > 1 else step(start, None)[0]
+
+
+def _integrate(
+    nodes: Product, grouping: _Grouping, response: Response, predictor: Array, weights: Array
+) -> tuple[Array, Array, Array]:
+    """Each lane's log ∫ over the grouping's effects, the rows' mean scores, and the weights that give F″."""
+    root, logdet, slopes = grouping.root(weights)
+    peak = grouping.sum_rows(response.loglik(predictor)) - jnp.sum(grouping.centres**2, axis=0) / 2
+    peak, origin = jax.lax.stop_gradient((peak, response.score(predictor)))
+    constants = nodes, grouping.codes, response._replace(others={}), peak, origin
+    mass, *sums = _sum_nodes(_terms, constants, (predictor, slopes, response.others, grouping.centres, root))
+    mean, square, curvature = (own * to_rows(1 / mass, grouping.codes) for own in sums)
+
+    root, _, slopes = grouping.root(curvature)
+    spread, moves = jnp.sum(slopes**2, axis=0), matmul(to_rows(root, grouping.codes), slopes[:, None])[:, 0]
+    leverage = curvature * spread
+    # This is how much of a change in the weights of a group's rows survives on the diagonal when u is eliminated.
+    survives = jnp.maximum(1 - leverage - curvature * jnp.sum(moves**2, axis=0), (1 - leverage) ** 2 + _TINY)
+    rest = (square - mean**2 - curvature * leverage) / survives
+    # The divisor keeps the group's curvature positive, and is exact for a group of one row.
+    rest = rest / to_rows(1 + grouping.sum_rows(jnp.abs(rest) * spread), grouping.codes)
+    weights = curvature - (jnp.minimum(rest, _MOST_TAKEN * curvature) if response.family.concave else rest)
+    return logdet + jnp.sum(peak + jnp.log(mass), axis=0), origin + mean, weights
+
+
+def _terms(index: Array, constants: tuple[Any, ...], arguments: tuple[Any, ...]) -> tuple[Array, ...]:
+    """A node's mass in each group, and that times each row's score, its square, and its curvature."""
+    (nodes, codes, response, peak, origin), (predictor, slopes, others, centres, root) = constants, arguments
+    (node, log_weight), response = nodes.node(index), response._replace(others=others)
+    predictor = predictor + sum(z * slope for z, slope in zip(node, slopes, strict=True))
+    effects = centres + sum(z * root[:, j] for j, z in enumerate(node))
+    loglik = sum_rows(response.loglik(predictor), codes, len(peak))
+    mass = jnp.exp(loglik - jnp.sum(effects**2, axis=0) / 2 - peak + log_weight)
+    (score, curvature), by_row = response.derivatives(predictor), to_rows(mass, codes)
+    return mass, by_row * (score - origin), by_row * (score - origin) ** 2, by_row * curvature
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _sum_nodes(terms: Callable[..., Any], constants: tuple[Any, ...], arguments: Any) -> Any:
+    """Σ `terms` over the nodes, which come first among the `constants`. The gradient visits them again."""
+    return _accumulate(lambda index: terms(index, constants, arguments), constants[0].size)
+
+
+@broadcasting
+def _sum_nodes_backward(terms: Callable[..., Any], saved: Any, cotangents: Any) -> tuple[None, Any]:
+    constants, arguments = saved
+    return None, _accumulate(
+        lambda index: jax.vjp(partial(terms, index, constants), arguments)[1](cotangents)[0], constants[0].size
+    )
+
+
+_sum_nodes.defvjp(lambda terms, *given: (_sum_nodes(terms, *given), given), _sum_nodes_backward)
+
+
+def _accumulate(term: Callable[[Array], Any], count: Array) -> Any:
+    term = jax.jit(term)
+    zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(term, count))
+    return jax.lax.fori_loop(jnp.zeros_like(count), count, lambda i, sums: jax.tree.map(jnp.add, sums, term(i)), zeros)
+
+
+def _solve(groups: Groups, loadings: Sequence[Array], weights: Array, right: Effects) -> Effects:
+    """H⁻¹r, with derivatives from H alone and not from its factor."""
+
+    def multiply(u: Effects) -> Effects:
+        pull = groups.collect(loadings, weights * groups.random_part(loadings, u))
+        return jax.tree.map(jnp.add, groups.penalized(u), pull)
+
+    products = groups.products(*jax.lax.stop_gradient((loadings, weights)))
+    return jax.lax.custom_linear_solve(multiply, right, lambda _, r: groups.solve(products, r), symmetric=True)
