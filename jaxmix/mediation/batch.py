@@ -109,7 +109,8 @@ def fit_batch(estimands: Comparison, method: Method, source: Source) -> Mediatio
     failure[(failure == Failure.NONE) & ~np.isfinite(found.se).all(axis=1)] = Failure.NOT_FINITE
     for values in jax.tree.leaves([found.coef, found.se, found.loglik, found.curve, found.statistics]):
         values[(failure != Failure.NONE) & (failure != Failure.POOR_DRAWS)] = np.nan
-    nobs = np.rint(found.rows).astype(int) * (1 if design.pairs is None else 2)
+    nobs = np.rint(found.rows).astype(int)
+    nobs = nobs if design.pairs is None else 2 * nobs - np.sum(design.pairs < 0)
     df = None if design.roles.m else residual_df(system, found.rows, clusters) + 0 * found.se
     facts = {"loglik": found.loglik, "npar": system.npar, "nobs": nobs, "failure": failure, "singular": found.singular}
     batch = MediationBatch(

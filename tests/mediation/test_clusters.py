@@ -112,3 +112,6 @@ def test_the_total_effect_of_two_conditions_has_the_error_of_the_mean_difference
     assert fit.se["total"] == pytest.approx(stats.sem(np.diff(y)[:, 0]), rel=0.005 if method == "sobel" else 0.03)
     assert fit.omnibus().loc["total", "f"] == pytest.approx(stats.ttest_rel(*y.T).statistic ** 2, rel=0.01)
     assert fit.model.fit_many(fit.response[None]).se[0] == pytest.approx(fit.se.to_numpy(), rel=0.04)
+    assert fit.table(standardized=True).loc["total", "estimate"] == pytest.approx(
+        np.diff(y).mean() / np.diff(y).std(ddof=1)
+    )

@@ -67,6 +67,11 @@ def test_within_and_between_effects_of_opposite_sign_are_recovered():
     assert fit.effects.loc["cov_ab", "lower"] > 0 > fit.effects.loc["indirect_between", "upper"]
     np.testing.assert_allclose(fit.draws["indirect"], fit.draws.eval("a * b + cov_ab"))
     assert fit.simulate(2).shape == (2, fit.nobs, 2) and "100 groups of g" in fit.summary()
+    data = layout(100).assign(m=datasets[0, :, 0], y=datasets[0, :, 1]).groupby("g")[["x", "m", "y"]]
+    x, m, y = np.sqrt(((data.obj - data.transform("mean"))[["x", "m", "y"]] ** 2).sum() / (fit.nobs - 100))
+    scales = {"indirect": x / y, "a": x / m, "b": m / y, "total_between": data.mean().x.std() / data.mean().y.std()}
+    found = fit.table(standardized=True)["estimate"] / fit.coef
+    assert found[list(scales)].to_dict() == pytest.approx(scales)
     observed = np.arange(fit.nobs)[None] >= 10
     batch = model.fit_many(np.where(observed[..., None], datasets, np.nan), observed=observed)
     assert batch.singular[0] == fit.singular

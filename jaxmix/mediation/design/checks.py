@@ -71,7 +71,7 @@ def wrong_level(design: Design, values: Mapping[str, Floats], used: Floats | Non
     between = [roles.x, *roles.moderators] if inner else []
     within = [design.names[own] for own in inner.responses] if inner else [roles.x, *roles.responses]
     for name in dict.fromkeys([*between, *within, *roles.responses]):
-        own = values[name] if used is None else np.where(used, values[name], groups.means(values[name], used))
+        own = values[name] if used is None else np.where(used, values[name], np.nan)
         if groups.vary(own) == (name in within):
             continue
         if name not in within:
@@ -99,7 +99,8 @@ def explain_failure(design: Design, sample: Sample, units: Units, frame: pd.Data
         raise DataError(
             f"The model is not identified: only {together[response, variable]:.0f} rows have values of {pair}."
         )
-    if system.incomplete:
+    has_gaps = system.incomplete and not system.latent
+    if has_gaps:
         columns = columns[:, ~missing_in(system, sample).any(axis=0)[units.pattern]]
     for equation in system.equations if columns.shape[1] >= least_rows(system) else ():
         _check_collinearity(design, equation, columns)
@@ -108,7 +109,7 @@ def explain_failure(design: Design, sample: Sample, units: Units, frame: pd.Data
             labels, y = [design.names[column] for column in predictors], columns[own]
             others = 1 - y if equation.distribution.bounded else np.ones_like(y)
             check_separation(columns[predictors].T, labels, y, others, design.names[own], frame)
-    if system.incomplete:
+    if has_gaps:
         raise DataError(
             f"The model is not identified by these rows, of which {columns.shape[1]} are complete: the likelihood "
             "has no clear maximum. Leave out a term that is often missing or nearly collinear with others."

@@ -236,6 +236,17 @@ class MultilevelEstimands(Comparison):
         """The effects, along a last axis, of parameters in the data's units."""
         return np.stack(list(self._named(parameters).values()), axis=-1)
 
+    def standard_units(self, within: Floats, between: Floats, full: bool) -> Floats:
+        """What to divide the effects by, given each variable's standard deviation at the two levels."""
+        columns, change = self.design.columns, abs(np.diff(self.contrasts[""][:, 0])[0])
+        (m, y), (x,) = columns.responses, columns.exposure
+        step, means = change / within[x] if full else 1.0, columns.covariates.get(self.design.roles.x)
+        a, b = within[m] * step, within[y] / within[m]
+        units = {"a": a, "sd_a": a, "b": b, "sd_b": b, "sigma_m": within[m], "sigma_y": within[y]}
+        for name in (name for name in self.names if name.endswith("_between") and means):
+            units[name] = between[y] * (change / between[means[0]] if full else 1.0)
+        return np.array([units.get(name, a * b) for name in self.names])
+
     def _named(self, parameters: Parameters) -> dict[str, Floats]:
         columns, system = self.design.columns, self.design.system
         change = np.diff(self.contrasts[""][:, 0])[0]

@@ -28,10 +28,17 @@ class Groups:
         weights = np.ones(len(self.codes)) if weights is None else weights
         return (self.sums(values * weights) / np.maximum(self.sums(weights), 1))[..., self.codes]
 
+    def known_means(self, values: Floats) -> Floats:
+        """Give each row the mean of the values that its group has, or NaN if it has none."""
+        known = ~np.isnan(values)
+        with np.errstate(invalid="ignore"):
+            return (self.sums(np.where(known, values, 0.0)) / self.sums(1.0 * known))[..., self.codes]
+
     def vary(self, values: Floats) -> bool:
-        """Whether a column differs within any group, by more than rounding."""
-        own = np.asarray(values, float) - values[0]
-        return bool(np.std(own - self.means(own)) > 1e-9 * np.std(own))
+        """Whether a column's known values differ within any group, by more than rounding."""
+        known = ~np.isnan(values := np.asarray(values, float))
+        own = values - values[known.argmax()]
+        return bool(known.any() and np.std((own - self.known_means(own))[known]) > 1e-9 * np.std(own[known]))
 
 
 class Layout(Enum):
@@ -65,7 +72,7 @@ def check_supported(roles: Roles, layout: Layout, exposure_levels: int) -> None:
         "a binary or count outcome": roles.family != "gaussian",
         "a binary or count mediator": roles.mediator_family != "gaussian",
         "an exposure of more than two levels": slopes and exposure_levels > 2,
-        "missing='fiml'": roles.missing == "fiml",
+        "missing='fiml'": slopes and roles.missing == "fiml",
         f"se='{roles.se}'": roles.se != "model",
         "separate=False": not slopes and not roles.separate,
         "group_level": not latent and bool(roles.group_level),
@@ -78,10 +85,25 @@ def check_supported(roles: Roles, layout: Layout, exposure_levels: int) -> None:
 
 
 def pair_rows(roles: Roles, groups: Groups, treated: Ints) -> Ints:
-    """The row of each person under control and under treatment, (2, persons). Every person must have both."""
-    if (groups.sums(1.0 * treated) != 1).any():
+    """The row of each person under control and under treatment, (2, persons), or −1 where there is none."""
+    if twice := np.sum((groups.sums(1.0 * treated) != 1) & (groups.sizes == 2)):
         raise DataError(
             f"With two rows for each '{roles.group}', each must have both values of '{roles.x}', but "
-            f"{np.sum(groups.sums(1.0 * treated) != 1)} have one of them twice. Correct them, or use cluster=."
+            f"{twice} have one of them twice. Correct them, or use cluster=."
         )
-    return np.lexsort([groups.codes, treated]).reshape(2, -1)
+    rows = np.full((2, groups.count), -1)
+    rows[treated, groups.codes] = np.arange(len(treated))
+    return rows
+
+
+def paired_part(part: str, values: Floats, pairs: Ints) -> Floats:
+    """Each person's "difference", "average", or the "slope" of the average in a difference that is missing.
+
+    The average of a person with one value is that value: what it would be if the difference were zero.
+    """
+    control, treated = (np.where(rows < 0, np.nan, values[..., rows]) for rows in pairs)
+    if part == "difference":
+        return treated - control
+    if part == "slope":
+        return 0.5 * np.isnan(treated) - 0.5 * np.isnan(control)
+    return (np.fmin(control, treated) + np.fmax(control, treated)) / 2

@@ -45,7 +45,7 @@ def _lacking_term(larger: Design, smaller: Design, pairing: Pairing) -> str | No
     )
     mediators = responses[:-1]
     if larger.pairs is not None and smaller.groups is not None:
-        mediators, order = has[larger.columns.mediators], smaller.groups.codes[order[larger.pairs[0]]]
+        mediators, order = has[larger.columns.mediators], smaller.groups.codes[order[larger.pairs.max(axis=0)]]
     for response, place in enumerate(places):
         outer = has[larger.system.column_of[larger.system.response_of == response]]
         if response < len(places) - 1:

@@ -16,35 +16,44 @@ from jaxmix.errors import DataError, ModelError, listed
 from jaxmix.mediation.design.groups import Groups, Layout, layout_of
 from jaxmix.mediation.design.roles import Names, Roles, as_names
 from jaxmix.mediation.equations.system import DISCRETE
-from jaxmix.numerics.arrays import AnyArray, Floats
+from jaxmix.numerics.arrays import AnyArray, Bools, Floats
 
 
 def read_rows(roles: Roles, frame: pd.DataFrame) -> tuple[Rows, list[str]]:
     """The rows to fit, with notes on those that were dropped and on the gaps that were kept."""
     names = [*roles.predictors, *(name for name in roles.responses if name in frame.columns)]
     names += [roles.grouping] if roles.grouping else []
-    if roles.missing == "fiml":
-        return _with_gaps(frame, names, [name for name in names if name in roles.may_be_missing])
-    rows = complete_rows(frame, names, to_fit=True)
-    if roles.group is None:
+    optional = [name for name in names if name in roles.may_be_missing]
+
+    def read(keep: Bools | None) -> tuple[Rows, list[str]]:
+        if roles.missing == "fiml":
+            return _with_gaps(frame, names, optional, keep, drop_blank=roles.group is None)
+        rows = complete_rows(frame, names, to_fit=keep is None, keep=keep)
         return rows, rows.notes
+
+    rows, notes = read(None)
+    # A person's only row is of use where nothing but responses are missing from the other.
+    if roles.group is None or (roles.missing == "fiml" and not roles.covariates):
+        return rows, notes
     groups = Groups(factor(rows.frame[roles.group]).codes)
     alone = groups.sizes[groups.codes] == 1
     if not alone.any() or layout_of(roles, groups, factor(rows.frame[roles.x]).codes) is not Layout.PAIRS:
-        return rows, rows.notes
+        return rows, notes
     note = f"{alone.sum()} rows were dropped because their '{roles.group}' lacks the other value of '{roles.x}'."
-    paired = complete_rows(frame, names, keep=np.isin(np.arange(rows.total), rows.kept[~alone]))
-    return paired, [*rows.notes, note]
+    paired, later = read(np.isin(np.arange(rows.total), rows.kept[~alone]))
+    return paired, [*rows.notes, note, *later[len(paired.notes) :]]
 
 
-def _with_gaps(frame: pd.DataFrame, names: list[str], optional: list[str]) -> tuple[Rows, list[str]]:
+def _with_gaps(
+    frame: pd.DataFrame, names: list[str], optional: list[str], keep: Bools | None, drop_blank: bool
+) -> tuple[Rows, list[str]]:
     arrays = {name: standard(name, column) for name, column in select(frame, names).items()}
     if may_end_in_total(arrays.values()):
         check_totals(pd.DataFrame(dict(enumerate(arrays.values())), index=frame.index))
     gaps = {name: np.asarray(pd.isna(array)) for name, array in arrays.items()}
-    blank = np.all([gaps[name] for name in optional], axis=0) if optional else np.zeros(len(frame), bool)
+    blank = np.all([gaps[name] for name in optional], axis=0) if optional and drop_blank else np.zeros(len(frame), bool)
     gappy = [name for name in optional if gaps[name].any()]
-    rows = complete_rows(frame, [name for name in names if name not in gappy], keep=~blank)
+    rows = complete_rows(frame, [name for name in names if name not in gappy], keep=~blank if keep is None else keep)
     used, columns = np.isin(np.arange(len(frame)), rows.kept), {}
     for name in gappy:
         own = complete_rows(frame, [name], keep=used)

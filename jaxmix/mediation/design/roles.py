@@ -132,8 +132,11 @@ class Roles:
 
     @property
     def may_be_missing(self) -> tuple[str, ...]:
-        """The columns whose gaps keep their row. One factor of every product must be known, for it to be normal."""
-        known = {*self.moderators, *([self.x] if self.interaction else [])}
+        """The columns whose gaps keep their row. One factor of every product must be known, for it to be normal.
+
+        A multilevel model is one of the responses given the predictors, so it needs them all.
+        """
+        known = self.predictors if self.group else (*self.moderators, *([self.x] if self.interaction else []))
         return tuple(
             name for name in (*self.predictors, *self.responses) if self.missing == "fiml" and name not in known
         )

@@ -59,11 +59,12 @@ def standardize(system: System, variables: AnyArray, used: AnyArray = None) -> t
     is, and a constant variable becomes NaN.
     """
     xp, index = namespace(variables), np.arange(system.variables)
-    unscaled = np.isin(index, [0, *(eq.responses[0] for eq in system.equations if eq.discrete)])
+    slopes = [slope for *_, slope in system.halves]
+    unscaled = np.isin(index, [0, *slopes, *(eq.responses[0] for eq in system.equations if eq.discrete)])
     count = variables.shape[-1] if used is None else used.sum(axis=-1)
     with np.errstate(all="ignore"):
         variables = variables if used is None else xp.where(used, variables, 0.0)
-        centre = xp.where(np.isin(index, [0, *system.uncentred]), 0.0, variables.sum(axis=-1) / count)
+        centre = xp.where(np.isin(index, [0, *slopes, *system.uncentred]), 0.0, variables.sum(axis=-1) / count)
         variables -= centre[..., None]
         if used is not None:
             variables *= used
@@ -71,4 +72,6 @@ def standardize(system: System, variables: AnyArray, used: AnyArray = None) -> t
         scale = xp.sqrt(squares / count)
         scale = xp.where(unscaled, 1.0, xp.where((scale > _ROUNDING * abs(centre)) & (scale < np.inf), scale, np.nan))
         variables *= 1 / scale[..., None]
+        for difference, average, slope in system.halves:
+            variables[slope] *= scale[difference] / scale[average]
     return system.expand(variables), Scaling(centre, scale)

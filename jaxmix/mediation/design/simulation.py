@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from jaxmix.distributions.links import PROBIT
 from jaxmix.distributions.record import Family
-from jaxmix.mediation.design.groups import Layout
+from jaxmix.mediation.design.groups import Layout, paired_part
 from jaxmix.mediation.design.params import Population
 from jaxmix.mediation.design.variables import Design, coded
 from jaxmix.mediation.equations.records import Parameters, auxiliary_of
@@ -119,6 +119,10 @@ def simulate(design: Design, population: Population, values: Mapping[str, NDArra
     drawn = _DRAWS[design.layout](design, population, values, noise)
     if population.missing is not None:
         lost = noise.part(_GAPS).uniform(len(drawn), drawn[0].shape[-1]) < population.missing[:, None, None]
+        if design.system.latent and design.groups is not None and (inner := design.system.auxiliary):
+            # A response of the whole group is lost from all of its rows.
+            whole, codes = ~np.isin(design.system.responses, inner.responses), design.groups.codes
+            lost[whole] = lost[whole][..., np.unique(codes, return_index=True)[1][codes]]
         drawn = list(np.where(lost, np.nan, drawn))
     return np.stack(drawn, axis=-1)
 
@@ -178,15 +182,18 @@ def _pairs(design: Design, population: Population, values: Mapping[str, Any], no
     system, parameters, pairs, variables = design.system, population.parameters, design.pairs, design.separately(values)
     assert pairs is not None
     shape = (len(system.responses), pairs.shape[1])
-    averages = list(
-        np.moveaxis(np.atleast_2d(parameters.sigma), -1, 0)[..., None] * noise.part(_AVERAGES).normal(*shape)
-    )
+    normal = noise.part(_AVERAGES).normal(*shape)
+    averages = list(np.moveaxis(np.atleast_2d(parameters.sigma), -1, 0)[..., None] * normal)
     for own, name in enumerate(design.roles.responses):
-        averages[own] = values[name][pairs].mean(axis=0) if name in values else averages[own]
+        if name in values:
+            kept = paired_part("average", values[name], pairs)
+            known = ~np.isnan(paired_part("difference", values[name], pairs))
+            averages[own] = np.where(known, kept, kept[known].mean() + kept[known].std() * normal[own])
     for column, name, average in zip(design.columns.mediator_means, design.roles.m, averages, strict=False):
         # Averages that are drawn are centred in their population, and not in each dataset.
-        variables[column] = average - average.mean() if name in values else average
-    differences, order = respond(system, parameters, variables, noise.normal(*shape), noise), np.argsort(pairs.ravel())
+        variables[column] = average - average.mean(-1, keepdims=True) if name in values else average
+    differences = respond(system, parameters, variables, noise.normal(*shape), noise)
+    order = np.argsort(pairs.ravel())[np.sum(pairs < 0) :]
     halves = zip(averages, (differences[column] / 2 for column in system.responses), strict=True)
     return [np.concatenate([average - half, average + half], axis=-1)[:, order] for average, half in halves]
 

@@ -14,7 +14,7 @@ class Columns(NamedTuple):
 
     `mediators` are the responses as they predict later ones, which with random slopes is their part within groups,
     and `mediator_means` go with them. `moderators` and `covariates` are by the user's column, and `within` has the
-    covariates' parts within groups, for a model of latent means.
+    covariates' parts within groups, for a model of latent means. See `System` for the `halves`.
     """
 
     variables: int
@@ -25,6 +25,7 @@ class Columns(NamedTuple):
     moderators: Mapping[str, list[int]]
     covariates: Mapping[str, list[int]]
     within: Mapping[str, list[int]]
+    halves: tuple[tuple[int, int, int], ...]
 
 
 def equations_of(roles: Roles, layout: Layout, columns: Columns) -> System:
@@ -77,5 +78,20 @@ def with_gaps(system: System, incomplete: Collection[int]) -> System:
     predictors = sorted(set(incomplete) - set(system.responses))
     complete = [column for column in range(system.width) if set(system.factors(column)).isdisjoint(incomplete)]
     equations = tuple(Equation((own,), (*complete, *predictors[:place])) for place, own in enumerate(predictors))
-    auxiliary = System(equations, system.variables, system.products) if equations else None
+    auxiliary = System(equations, system.variables, system.products) if equations else system.auxiliary
     return replace(system, incomplete=tuple(sorted(incomplete)), auxiliary=auxiliary)
+
+
+def with_lost_conditions(system: System, columns: Columns) -> System:
+    """Each response's average depends on all that comes before it, so that one value of a person informs the other."""
+    differences, averages, _ = zip(*columns.halves, strict=True)
+    equations = tuple(
+        Equation((own,), (0, *system.covariates, *differences[: max(place + 1, system.correlated)], *averages[:place]))
+        for place, own in enumerate(averages)
+    )
+    return replace(
+        system,
+        incomplete=tuple(sorted([*differences, *averages])),
+        halves=columns.halves,
+        auxiliary=System(equations, system.variables),
+    )

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from jaxmix.data.columns import factor, numeric, recode
 from jaxmix.errors import DataError, ModelError, SizeLimitError, listed, suggestion
 from jaxmix.mediation.design import structure
-from jaxmix.mediation.design.groups import Groups, Layout, check_supported, layout_of, pair_rows
+from jaxmix.mediation.design.groups import Groups, Layout, check_supported, layout_of, pair_rows, paired_part
 from jaxmix.mediation.design.reading import around_gaps
 from jaxmix.mediation.design.roles import Roles
 from jaxmix.mediation.equations.system import System
@@ -30,7 +30,7 @@ class Variable(NamedTuple):
     """A column, or the indicator of one `level` of it.
 
     `part` is its "whole", its part "within" or "between" groups, a person's "difference" between the two conditions
-    or centred "average" of them, or the "constant".
+    or centred "average" of them, the "slope" of `paired_part`, or the "constant".
     """
 
     column: str
@@ -169,9 +169,9 @@ class Design:
         if variable.part == "whole":
             return whole
         if self.pairs is not None:
-            control, treated = whole[..., self.pairs[0]], whole[..., self.pairs[1]]
-            average = (control + treated) / 2
-            return treated - control if variable.part == "difference" else average - average.mean(-1, keepdims=True)
+            own = paired_part(variable.part, whole, self.pairs)
+            count = np.maximum((~np.isnan(own)).sum(-1, keepdims=True), 1)
+            return own - np.nansum(own, -1, keepdims=True) / count if variable.part == "average" else own
         groups = groups or self.groups
         assert groups is not None
         # Centring first keeps the digits of a column with a large constant part.
@@ -211,7 +211,10 @@ class Design:
         x, w = number(exposure), {name: number(own) for name, own in moderators.items()}
         lists = [number(own) for own in (responses, mediators, means)]
         tables = [{name: number(own) for name, own in table.items()} for table in (covariates, within)]
-        return structure.Columns(len(self.variables), x, lists[0], lists[1], lists[2], w, tables[0], tables[1])
+        may_lack_half = self.layout is Layout.PAIRS and roles.missing == "fiml"
+        parts = [number(_as(part, responses)) for part in ("difference", "average", "slope") if may_lack_half]
+        halves = tuple(zip(*parts, strict=True))
+        return structure.Columns(len(self.variables), x, lists[0], lists[1], lists[2], w, tables[0], tables[1], halves)
 
     def _check_level(self, names: Collection[str], known: Mapping[str, Any], within: bool, remark: str) -> None:
         for name in names:
@@ -231,6 +234,8 @@ class Design:
         return np.flatnonzero(found).tolist()
 
     def _with_gaps(self, predictors: Collection[str]) -> System:
+        if self.columns.halves:
+            return structure.with_lost_conditions(self.system, self.columns)
         names = {*predictors, *self.roles.responses}
         return structure.with_gaps(
             self.system, [own for own, v in enumerate(self.variables) if own and v.column in names]

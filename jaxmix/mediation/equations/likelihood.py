@@ -7,7 +7,7 @@ import numpy as np
 from jax import Array
 
 from jaxmix.distributions.record import Family
-from jaxmix.mediation.equations import patterns
+from jaxmix.mediation.equations import latent, patterns
 from jaxmix.mediation.equations.records import Parameters, Sample, auxiliary_of, coefficient_matrix, residual_matrix
 from jaxmix.mediation.equations.system import System, runs
 from jaxmix.numerics import lanes
@@ -24,11 +24,13 @@ def loglik(system: System, parameters: Parameters, sample: Sample) -> Array:
     A Gaussian equation with residuals E and their covariance Σ gives −(n log det 2πΣ + tr Σ⁻¹E'E) / 2, whose cost
     does not depend on n. A discrete one gives the sum of its rows' log densities.
     """
-    if system.incomplete:
-        return patterns.observed_loglik(system, parameters, sample)
+    if system.latent and system.incomplete:
+        return latent.loglik_with_gaps(system, parameters, sample)
     if system.latent:
         within = loglik(*auxiliary_of(system, parameters), Sample(sample.within))
-        return within + patterns.loglik_of_means(system, parameters, sample)
+        return within + latent.loglik_of_means(system, parameters, sample)
+    if system.incomplete:
+        return patterns.observed_loglik(system, parameters, sample)
     scaled = residual_matrix(system, parameters.coef) / parameters.sigma[:, None]
     projected = times(sample.gram, scaled)
     n, total = sample.gram[0, 0], jnp.zeros(())

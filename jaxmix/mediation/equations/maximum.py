@@ -63,14 +63,15 @@ def maximize_pooled(system: System, sample: Sample, guess: Estimate, whole: Esti
         inverse = inverse_and_logdet((hessian + hessian.T) / 2 + flat)[0]
         determined &= jnp.all(jnp.diagonal(inverse)[places.coef] < _MOST_INFLATION * jnp.diagonal(guess.vcov))
     parameters, vcov = parameters_of(best.x), inverse[places.coef, places.coef]
-    if system.incomplete:
+    single_level = not system.latent
+    if single_level:
         determined &= jnp.min(parameters.sigma) ** 2 > LEAST_SHARE
     if whole is None and system.errors != "model":
         rows, lanes = jnp.arange(len(sample.weights)), max(1, _VALUES_AT_ONCE // (8 * sample.gram.size))
         scores = map_lanes(lambda row: jax.grad(objective)(best.x, sample.row(row)), rows, lanes)
         vcov = sandwich(system, inverse[places.coef] @ scores.T, sample)
     status = jnp.maximum(jnp.where(determined, _status(best), Status.UNDETERMINED.value), guess.status)
-    gram = expected_gram(system, parameters, sample) if system.incomplete else None
+    gram = expected_gram(system, parameters, sample) if single_level else None
     return Estimate(parameters, vcov, -best.value, status, start, Approximation(best.x, inverse), gram)
 
 

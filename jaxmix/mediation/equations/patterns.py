@@ -1,4 +1,4 @@
-"""Gaussian likelihoods from cross-products pooled by pattern: of the missing values, or of the groups' sizes.
+"""Gaussian likelihoods from cross-products pooled by the pattern of the missing values.
 
 The patterns are the last axis of every array here.
 """
@@ -8,13 +8,13 @@ import numpy as np
 from jax import Array
 from jax.scipy.linalg import block_diag
 
-from jaxmix.mediation.equations.records import Parameters, Sample, auxiliary_of, residual_matrix
+from jaxmix.mediation.equations.records import Parameters, Sample, auxiliary_of, coefficient_matrix, residual_matrix
 from jaxmix.mediation.equations.system import System
 from jaxmix.numerics import lanes
 from jaxmix.numerics.arrays import AnyArray
 from jaxmix.numerics.linalg import inverse_and_logdet, matmul
 
-_LOG_2PI = np.log(2 * np.pi)
+LOG_2PI = np.log(2 * np.pi)
 
 
 def missing_in(system: System, sample: Sample) -> AnyArray:
@@ -23,58 +23,71 @@ def missing_in(system: System, sample: Sample) -> AnyArray:
 
 
 def observed_loglik(system: System, parameters: Parameters, sample: Sample) -> Array:
-    """A complete row v has the log density −(d + v'Qv) / 2, and an incomplete one is v = v₀ + Jz for its missing z.
+    return pooled_loglik(*marginal_forms(system, parameters, sample), sample)
 
-    Integrating over z, with A = J'QJ, leaves −(d + log det(A / 2π) + v₀'(Q − QJA⁻¹J'Q)v₀) / 2.
+
+def pooled_loglik(forms: Array, constants: Array, sample: Sample) -> Array:
+    return -0.5 * (jnp.sum(sample.pooled[0, 0] * constants) + jnp.sum(forms * sample.pooled))
+
+
+def marginal_forms(system: System, parameters: Parameters, sample: Sample) -> tuple[Array, Array]:
+    """The matrix F and the number c of each pattern, whose rows have the log density −(c + v₀'Fv₀) / 2.
+
+    A complete row v has −(d + v'Qv) / 2, and an incomplete one is v = v₀ + Jz for its missing z. Integrating over z,
+    with A = J'QJ, leaves F = Q − QJA⁻¹J'Q and c = d + log det(A / 2π).
     """
-    form, logdet = _quadratic_form(system, parameters)
+    form, logdet = quadratic_form(system, _about_zero(system, parameters, sample))
     reach, swept = _given_observed(system, form, sample)
     explained = lanes.matmul(reach, lanes.matmul(swept.inverse, lanes.transpose(reach)))
-    constant = logdet + swept.logdet - _LOG_2PI * jnp.sum(missing_in(system, sample), axis=0)
-    return -0.5 * (jnp.sum(sample.pooled[0, 0] * constant) + jnp.sum((form[..., None] - explained) * sample.pooled))
+    return form[..., None] - explained, logdet + swept.logdet - LOG_2PI * jnp.sum(missing_in(system, sample), axis=0)
 
 
 def expected_gram(system: System, parameters: Parameters, sample: Sample) -> Array:
     """E V'V given what is observed. A row's missing values are N(−A⁻¹J'Qv₀, A⁻¹)."""
-    reach, swept = _given_observed(system, _quadratic_form(system, parameters)[0], sample)
+    form, _ = quadratic_form(system, _about_zero(system, parameters, sample))
+    reach, swept = _given_observed(system, form, sample)
     spread = lanes.matmul(sample.patterns, swept.inverse)
     fill = lanes.identity(system.width) - lanes.matmul(spread, lanes.transpose(reach))
     means = lanes.matmul(fill, lanes.matmul(sample.pooled, lanes.transpose(fill)))
     return jnp.sum(means + sample.pooled[0, 0] * lanes.matmul(spread, lanes.transpose(sample.patterns)), axis=-1)
 
 
-def loglik_of_means(system: System, parameters: Parameters, sample: Sample) -> Array:
-    """The mean of a group of n rows is its latent mean plus an error of covariance W / n, for W within groups.
-
-    So its residuals Rv̄ have the covariance Σ + RWR' / n. Passing from the rows to their mean and their contrasts
-    takes (log n) / 2 from each response that varies within groups.
-    """
-    inner, own = auxiliary_of(system, parameters)
-    varying = np.array(inner.responses)
-    within = inverse_and_logdet(_quadratic_form(inner, own)[0][varying[:, None], varying])[0]
-    residual = residual_matrix(system, parameters.coef)
-    error = matmul(matmul(residual[:, varying], within), residual[:, varying].T)
-    factor = parameters.sigma[:, None] * _correlation_factor(system, parameters)
-    swept = lanes.sweep(matmul(factor, factor.T)[..., None] + error[..., None] / sample.patterns, len(residual))
-    cross = lanes.matmul(residual[..., None], lanes.matmul(sample.pooled, residual.T[..., None]))
-    constant = len(residual) * _LOG_2PI + swept.logdet + len(varying) * jnp.log(sample.patterns)
-    return -0.5 * (jnp.sum(sample.pooled[0, 0] * constant) + jnp.sum(swept.inverse * cross))
-
-
-def _correlation_factor(system: System, parameters: Parameters) -> Array:
+def residual_correlation(system: System, parameters: Parameters) -> Array:
+    """A factor of the correlation matrix of all the responses' residuals."""
     return block_diag(parameters.correlation, jnp.eye(len(system.responses) - system.correlated))
 
 
-def _quadratic_form(system: System, parameters: Parameters) -> tuple[Array, Array]:
+def quadratic_form(system: System, parameters: Parameters) -> tuple[Array, Array]:
     """Q = R'Σ⁻¹R and d = log det 2πΣ, over the equations and the auxiliary ones."""
     scaled = residual_matrix(system, parameters.coef) / parameters.sigma[:, None]
-    weighted, logdet = scaled, jnp.sum(_LOG_2PI + 2 * jnp.log(parameters.sigma))
+    weighted, logdet = scaled, jnp.sum(LOG_2PI + 2 * jnp.log(parameters.sigma))
     if system.correlated > 1:
-        factor = _correlation_factor(system, parameters)
+        factor = residual_correlation(system, parameters)
         inverse, extra = inverse_and_logdet(matmul(factor, factor.T))
         weighted, logdet = matmul(inverse, scaled), logdet + extra
-    form, further = _quadratic_form(*auxiliary_of(system, parameters)) if system.auxiliary else (0.0, 0.0)
+    form, further = quadratic_form(*auxiliary_of(system, parameters)) if system.auxiliary else (0.0, 0.0)
     return matmul(scaled.T, weighted) + form, logdet + further
+
+
+def _about_zero(system: System, parameters: Parameters, sample: Sample) -> Parameters:
+    """The ordinary intercepts of a two-condition model with gaps.
+
+    Its effects hold at the means μ of the averages, which gaps make unknown. So the parameters have μ in place of the
+    auxiliary intercepts, and the main intercepts at μ. Every method then allows for the error of μ.
+    """
+    if not system.halves:
+        return parameters
+    inner, own = auxiliary_of(system, parameters)
+    averages, intercepts = np.array(inner.responses), inner.position[:, 0]
+    coef, mu = coefficient_matrix(system, parameters.coef), own.coef[intercepts]
+    means = jnp.asarray(sample.means).at[averages].set(0.0)
+    for _, span in system.spans():
+        means = means.at[np.array(system.responses[span])].set(coef[span] @ means)
+    slopes = coefficient_matrix(inner, own.coef)[:, 1:]
+    return parameters._replace(
+        coef=parameters.coef.at[system.position[:, 0]].add(-coef[:, averages] @ mu),
+        auxiliary=parameters.auxiliary.at[intercepts].add(-slopes @ means.at[averages].set(mu)[1:]),
+    )
 
 
 def _given_observed(system: System, form: Array, sample: Sample) -> tuple[Array, lanes.Swept]:

@@ -40,6 +40,8 @@ class Sample(NamedTuple):
         `patterns` (columns, incomplete, patterns): how the columns change with each missing variable |
     | Latent means | `gram` of the groups' means, the same `pooled` by the sizes in `patterns`, and V'V `within` groups,
         whose first entry is its degrees of freedom |
+    | Latent means and missing values | `pooled` and `patterns` of the rows' gaps, the sums `by_group` (columns,
+        patterns, groups), and the groups' `weights`. `gram` and `within` serve the start |
 
     Rows of zero weight, and groups and patterns of zeros, are padding.
     """
@@ -53,11 +55,18 @@ class Sample(NamedTuple):
     pooled: Any = None
     patterns: Any = None
     within: Any = None
+    whole_gram: Any = None
+
+    @property
+    def means(self) -> AnyArray:
+        """Of the columns, in the whole sample even where this is one of its rows."""
+        gram = self.gram if self.whole_gram is None else self.whole_gram
+        return gram[0] / gram[0, 0]
 
     def row(self, index: AnyArray) -> "Sample":
         """The sample of one of the `columns`' rows."""
         values = self.columns[:, index, None]
-        own = Sample(values * values.T, values, self.weights[index, None])
+        own = Sample(values * values.T, values, self.weights[index, None], whole_gram=self.gram)
         if self.pattern is None:
             return own
         return own._replace(pooled=own.gram[..., None], patterns=self.patterns[..., self.pattern[index], None])

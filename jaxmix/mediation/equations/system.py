@@ -56,6 +56,9 @@ class System:
     The `incomplete` variables may be missing from a row, and those that are predictors have `auxiliary` equations of
     their own. In a `latent` model the equations hold between the groups' true means, and the `auxiliary` ones within
     the groups. `errors` is "model", or the sandwich "hc0", "hc3" or "cluster".
+
+    Where a person may lack one of two conditions, `halves` has the variables of each response: its difference, its
+    average, and the slope ±1/2 of the average in a difference that is missing.
     """
 
     equations: tuple[Equation, ...]
@@ -66,6 +69,7 @@ class System:
     random: tuple[int, ...] = ()
     blocks: tuple[int, ...] = ()
     incomplete: tuple[int, ...] = ()
+    halves: tuple[tuple[int, int, int], ...] = ()
     latent: bool = False
     auxiliary: "System | None" = None
     errors: str = "model"
@@ -128,7 +132,7 @@ class System:
     @cached_property
     def plain(self) -> "System":
         """The same equations for complete, independent rows."""
-        return replace(self, incomplete=(), latent=False, auxiliary=None, errors="model")
+        return replace(self, incomplete=(), halves=(), latent=False, auxiliary=None, errors="model")
 
     @property
     def correlated(self) -> int:

@@ -11,7 +11,7 @@ from jaxmix.numerics.random import Seed, generator
 
 def with_error_of_centring(problem: Problem, fitted: Estimate, inference: Inference, seed: Seed) -> Inference:
     """Widen the effects' errors, so that the total's is that of the mean difference. Other designs stay as they are."""
-    if problem.design.pairs is None:
+    if not _is_centred_in_sample(problem):
         return inference
     if inference.parameters is None:
         return inference if inference.resamples else delta_method(problem, widened(problem, fitted))
@@ -30,10 +30,15 @@ def with_error_of_centring(problem: Problem, fitted: Estimate, inference: Infere
 
 def widened(problem: Problem, fitted: Estimate) -> Estimate:
     """The estimates with a covariance that includes the error of any centring."""
-    if problem.design.pairs is None:
+    if not _is_centred_in_sample(problem):
         return fitted
     mixing, root = _error_of_intercepts(problem, fitted)
     return fitted._replace(vcov=mixing @ fitted.vcov @ mixing.T + root @ root.T)
+
+
+def _is_centred_in_sample(problem: Problem) -> bool:
+    """With gaps, the centre is a parameter of the likelihood instead."""
+    return problem.design.pairs is not None and not problem.system.halves
 
 
 def _error_of_intercepts(problem: Problem, fitted: Estimate) -> tuple[Floats, Floats]:

@@ -5,12 +5,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxmix.mediation.design.samples import CrossProducts, Units
+from jaxmix.mediation.design.samples import Units, reweighting
 from jaxmix.mediation.equations.effects import Scenarios
 from jaxmix.mediation.equations.records import Estimate, Parameters, Sample, Status
 from jaxmix.mediation.equations.system import System
 from jaxmix.mediation.methods import kernels
-from jaxmix.numerics.arrays import Floats, Ints, pad
+from jaxmix.numerics.arrays import Floats, Ints
 from jaxmix.numerics.batching import chunk_size, map_chunks
 from jaxmix.numerics.blas import single_threaded_blas
 from jaxmix.numerics.random import Seed, draw_replicates, generator
@@ -53,20 +53,10 @@ def refit(
     """Fit `total` reweightings of the units, starting from the `whole` sample's estimates."""
     (width, rows), patterns = units.columns.shape, sample.pooled.shape[-1] if system.pooled else 1
     size = chunk_size(total, 8 * (3 * rows + (3 + patterns) * width**2))
-    products = CrossProducts(units.columns, units.of_row, units.pattern, patterns)
-    if units.deviations is not None and units.groups is not None:
-        within = CrossProducts(units.deviations, units.groups.codes)
-    shared = Sample(None, sample.columns if system.discrete else None, patterns=sample.patterns)
+    reweight, shared = reweighting(system, sample, units)
 
     def work(chunk: slice) -> tuple[Any, ...]:
-        weights = weigh(chunk.start, size)
-        own = Sample(products(weights))
-        if system.pooled:
-            own = Sample(own.gram.sum(axis=-1), pooled=own.gram, within=within(weights) if system.latent else None)
-        if system.discrete:
-            by_row = weights if units.of_row is None else weights[:, units.of_row]
-            own = own._replace(weights=pad(by_row, size, len(sample.weights)))
-        return kernels.refit(system, own, shared, whole, scenarios)
+        return kernels.refit(system, reweight(weigh(chunk.start, size)), shared, whole, scenarios)
 
     with single_threaded_blas():
         parameters, effects, status, sd = map_chunks(work, total, size, "resamples")

@@ -23,7 +23,9 @@ def predict(design: Design, fitted: Rows, responses: Floats, parameters: Paramet
     if newdata is None:
         expected = _expected(design, {**design.values, **dict(zip(roles.m, responses.T, strict=False))}, parameters)
         index = (
-            fitted.frame.index if design.pairs is None else pd.Index(fitted.frame[roles.group].iloc[design.pairs[0]])
+            fitted.frame.index
+            if design.pairs is None
+            else pd.Index(fitted.frame[roles.group].iloc[design.pairs.max(axis=0)])
         )
         return pd.Series(expected[-1], index, name=roles.y)
     if design.pairs is not None:
@@ -75,20 +77,29 @@ def _expected(design: Design, values: dict[str, Any], parameters: Parameters, gr
     system, variables = design.system, design.matrix(values, groups=groups)
     coef = coefficient_matrix(system, np.atleast_2d(parameters.coef).mean(axis=0))
     columns, inner = system.expand(variables), system.auxiliary
+    if inner is not None and (system.latent or system.halves):
+        auxiliary = coefficient_matrix(inner, np.atleast_2d(parameters.auxiliary).mean(axis=0)[: len(inner.column_of)])
+        if system.halves:
+            columns[list(inner.responses)] -= auxiliary[:, :1]
     if system.latent and inner is not None:
         groups = groups or design.groups
         assert groups is not None
-        columns, deviations = (means := groups.means(columns)), columns - means
-    eta = np.where((coef != 0) @ np.isnan(columns), np.nan, coef @ np.nan_to_num(columns))
-    if system.latent and inner is not None:
-        within = coefficient_matrix(inner, np.atleast_2d(parameters.auxiliary).mean(axis=0)[: len(inner.column_of)])
-        eta[np.isin(system.responses, inner.responses)] += within @ deviations
+        means = groups.known_means(columns)
+        eta = _combined(coef, means)
+        eta[np.isin(system.responses, inner.responses)] += _combined(auxiliary, columns - means)
+    else:
+        eta = _combined(coef, columns)
     return np.array(
         [
             DISCRETE[family].link.mean(own) if family in DISCRETE else own
             for family, own in zip(system.families, eta, strict=True)
         ]
     )
+
+
+def _combined(coef: Floats, columns: Floats) -> Floats:
+    """`coef @ columns`, which a gap spoils only where its coefficient is not zero."""
+    return np.where((coef != 0) @ np.isnan(columns), np.nan, coef @ np.nan_to_num(columns))
 
 
 def encoded(design: Design, fitted: pd.DataFrame, column: pd.Series) -> Floats:

@@ -7,11 +7,11 @@ import numpy as np
 
 from jaxmix.errors import ModelError, check_choice
 from jaxmix.mediation.design.comparison import is_continuous
-from jaxmix.mediation.design.estimands import Estimands
-from jaxmix.mediation.design.groups import Layout
+from jaxmix.mediation.design.estimands import Estimands, MultilevelEstimands
 from jaxmix.mediation.design.scaling import Scaling
 from jaxmix.mediation.equations.records import Estimate, Parameters, coefficient_matrix
 from jaxmix.mediation.equations.system import System
+from jaxmix.mediation.methods.averages import widened
 from jaxmix.mediation.methods.dispatch import Inference, restate, shift_sigma, with_uncertain_sigma
 from jaxmix.mediation.methods.options import Method
 from jaxmix.mediation.methods.problem import Problem
@@ -72,16 +72,12 @@ def _implied_sd(problem: Problem, fitted: Estimate, draws: Parameters, covarianc
 def kind_of_standardizing(problem: Problem, standardized: bool | str) -> str:
     """Both kinds divide by the outcome's standard deviation, and the full one multiplies by the exposure's."""
     design = problem.design
-    if design.layout in (Layout.SLOPES, Layout.PAIRS):
-        raise ModelError(
-            f"{design.layout.value} has no standardized effects: each level has its own standard deviation."
-        )
     if design.roles.family != "gaussian":
         raise ModelError("Effects on a binary or count outcome are differences in its mean, and are not standardized.")
     if standardized is True:
         return "full" if is_continuous(design, design.roles.x) else "partial"
     check_choice("standardized", standardized, ["full", "partial"])
-    if standardized == "full" and len(design.columns.exposure) > 1:
+    if standardized == "full" and (len(design.columns.exposure) > 1 or design.pairs is not None):
         raise ModelError(f"The levels of '{design.roles.x}' have no standard deviation. Use standardized='partial'.")
     return str(standardized)
 
@@ -94,13 +90,21 @@ def _sample_correction(problem: Problem) -> float:
 
 def standard_scaling(problem: Problem, fitted: Estimate, kind: str) -> Scaling:
     """The scaling under which every Gaussian response and continuous predictor has mean 0 and standard deviation 1."""
-    design, system, gram = problem.design, problem.system, problem.sample.gram
+    design, system = problem.design, problem.system
+    if system.random:
+        raise ModelError(
+            "These equations mix terms within and between groups, which have different standard deviations. "
+            "table(standardized=True) has the paths of each level."
+        )
     sd = np.sqrt(np.diagonal(covariance_of_columns(problem, fitted))[: system.variables]) * _sample_correction(problem)
     chosen = np.array([v.column in design.values and is_continuous(design, v.column) for v in design.variables])
     chosen[np.array(system.responses)[system.gaussian]], chosen[design.columns.exposure] = True, kind == "full"
+    chosen[design.columns.mediator_means] = True
     chosen &= np.isin(np.arange(system.variables), [*system.column_of, *system.responses]) & (sd > 0)
     sd = np.where(chosen, sd, 1.0)
-    mean = gram[0, : system.variables] / gram[0, 0]
+    mean = np.where(
+        np.isin(np.arange(system.variables), system.uncentred), 0.0, problem.sample.means[: system.variables]
+    )
     return Scaling(
         np.where(chosen, -mean / sd, problem.scaling.centre), np.where(chosen, 1 / sd, problem.scaling.scale)
     )
@@ -111,6 +115,9 @@ def standardized_effects(
 ) -> Inference:
     """Each resample is standardized by its own standard deviations, and each draw by those that it implies."""
     estimands, design, system = problem.estimands, problem.design, problem.system
+    if isinstance(estimands, MultilevelEstimands):
+        units = estimands.standard_units(*_sd_by_level(problem), full=kind == "full")
+        return restate(inference, fitted, lambda draws, _: problem.effects_of(draws) / units)
     assert isinstance(estimands, Estimands)
     powers, y, change = np.zeros((len(estimands.names), system.variables)), system.responses[-1], 1.0
     powers[:, y] = -1
@@ -129,7 +136,9 @@ def standardized_effects(
         return np.exp(np.log((sd * unit)[:, used]) @ powers[:, used].T) / change
 
     if inference.parameters is None:
-        return _by_delta_method(problem, fitted, lambda draws: problem.effects_of(draws) * factors(draws, None))
+        return _by_delta_method(
+            problem, widened(problem, fitted), lambda draws: problem.effects_of(draws) * factors(draws, None)
+        )
     if method.name == "monte_carlo":
         inference = inference._replace(
             parameters=with_uncertain_sigma(problem, fitted, inference.parameters, method.seed)
@@ -140,6 +149,16 @@ def standardized_effects(
         return known * factors(draws, sd)
 
     return restate(inference, fitted, evaluate)
+
+
+def _sd_by_level(problem: Problem) -> tuple[Floats, Floats]:
+    """Each variable's pooled standard deviation within the groups, and that of the groups' means, in its own units."""
+    sample = problem.sample
+    sums = sample.by_group[-1][:, sample.by_group[-1, 0] > 0]
+    means = sums / sums[0]
+    squares = np.maximum(np.diagonal(sample.gram) - np.sum(sums * means, axis=1), 0)
+    within = np.sqrt(squares / (sample.gram[0, 0] - sums.shape[1]))
+    return within * problem.scaling.scale, means.std(axis=1, ddof=1) * problem.scaling.scale
 
 
 def _by_delta_method(problem: Problem, fitted: Estimate, evaluate: Callable[[Parameters], Floats]) -> Inference:

@@ -31,6 +31,12 @@ CASES = {
     ),
     "clusters": ("schools", _SIMPLE, "cluster='g'", {"covariates": "c", "cluster": "g"}),
     "2-1-1": ("schools", f"level: 1\n y ~ m\n {_BETWEEN}", _LEVELS, {"group": "g"}),
+    "2-1-1 missing": (
+        "school_gaps",
+        f"level: 1\n y ~ m\n {_BETWEEN}",
+        f"cluster='g', {_FIML}",
+        {"group": "g", "missing": "fiml"},
+    ),
     "2-2-1": ("teachers", f"level: 1\n y ~~ y\n {_BETWEEN}", _LEVELS, {"group": "g"}),
 }
 
@@ -57,7 +63,12 @@ def gaps():
     return data.assign(**{name: data[name].mask(own < rates[name]) for name, own in zip(rates, chance, strict=True)})
 
 
-DATA = {"schools": schools, "teachers": teachers, "gaps": gaps}
+def school_gaps():
+    """lavaan does not converge where a row has neither response."""
+    return gaps().assign(x=schools().x, c=schools().c).dropna(subset=["m", "y"], how="all")
+
+
+DATA = {"school_gaps": school_gaps, "schools": schools, "teachers": teachers, "gaps": gaps}
 
 _SCRIPT = """
 suppressMessages(library(lavaan))
