@@ -12,6 +12,7 @@ from jaxmix.errors import ConvergenceWarning, listed, warn
 from jaxmix.inference.estimands import Estimands, Function, Targets
 from jaxmix.inference.intervals import interval_table
 from jaxmix.numerics.arrays import Floats
+from jaxmix.numerics.blas import single_threaded_blas
 from jaxmix.numerics.precision import in_float64
 from jaxmix.progress import counted
 
@@ -70,7 +71,8 @@ def profile_intervals(
             return [-1.0, 1.0]
         return [end(target, -1).value, end(target, 1).value]
 
-    ends = np.array([interval(target) for target in counted(targets.values(), "intervals")], float)
+    with single_threaded_blas():
+        ends = np.array([interval(target) for target in counted(targets.values(), "intervals")], float)
     if failed := [label for label, own in zip(targets, ends, strict=True) if np.isnan(own).any()]:
         advice = "The likelihood may be too flat for one: try method='bootstrap'."
         notes = [*notes, f"The profile of {listed(failed)} did not reach an end. {advice}"]

@@ -9,6 +9,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxmix.mixed import likelihood
@@ -138,6 +139,25 @@ def _satterthwaite(search: Search, readout: Readout, prepared: Prepared, found: 
     return map_tiles(compute, count, len(prepared.unit), search.criterion.lanes)
 
 
+@compiled
+def _with_slopes(
+    criterion: Criterion, readout: Readout, prepared: Prepared, basis: AnyArray, theta: AnyArray, contrast: AnyArray
+) -> tuple[AnyArray, tuple[AnyArray, Solution]]:
+    def at(theta: AnyArray) -> tuple[AnyArray, tuple[AnyArray, Solution]]:
+        deviance, solution = criterion.objective(prepared.statistics, basis)(theta, readout.blank(theta))
+        estimate = contrast @ coordinates(readout, prepared, solution)
+        variance = jnp.einsum("i,ijl,j->l", contrast, readout.vcov(solution), contrast)
+        return jnp.concatenate([deviance, prepared.sigma(solution), estimate, variance]), (deviance, solution)
+
+    values, pull_back, found = jax.vjp(at, theta, has_aux=True)
+
+    def add_slope(index: AnyArray, slopes: AnyArray) -> AnyArray:
+        return slopes.at[index].set(pull_back(jnp.eye(len(values))[index])[0])
+
+    # A contrast of zeros spares the passes for its two slopes.
+    return jax.lax.fori_loop(0, 2 + 2 * contrast.any(), add_slope, jnp.zeros((len(values), *theta.shape))), found
+
+
 _compiled_reduce = compiled(_reduce, static=["size", "lanes"], many_small=True, one_thread=True)
 _compiled_search = compiled(_search, many_small=True, one_thread=True)
 _compiled_read = compiled(lambda *arguments: pack(_read(*arguments)), many_small=True, one_thread=True)
@@ -227,3 +247,12 @@ class Estimator:
         """One dataset's deviance, gradient and solution at several points, whose bases and θ have the points last."""
         statistics = prepared.statistics.take(np.zeros(theta.shape[1], int))
         return self.search.criterion.evaluate(statistics, basis, theta, self.readout.blank(theta))
+
+    def evaluate_with_slopes(
+        self, prepared: Prepared, basis: Floats, theta: Floats, contrast: Floats
+    ) -> tuple[Floats, Floats, Solution]:
+        """`evaluate` at one point. After the deviance's gradient come those of σ, of a contrast on the orthonormal
+        basis of X, and of its variance over σ²."""
+        found = _with_slopes(self.search.criterion, self.readout, prepared, basis, theta, contrast)
+        slopes, (deviance, solution) = jax.tree.map(np.asarray, found)
+        return deviance, slopes, solution

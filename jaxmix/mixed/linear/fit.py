@@ -1,6 +1,6 @@
 """The result of fitting a linear mixed model."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
@@ -22,7 +22,6 @@ from jaxmix.mixed.linear.curvature import Curvature, measure_curvature
 from jaxmix.mixed.linear.estimator import Estimates, coordinates
 from jaxmix.mixed.linear.inference.estimates import (
     SIGMA_AT_ZERO,
-    Criterion,
     LinearEstimates,
     Profiled,
     Strata,
@@ -151,12 +150,14 @@ class LMMFit(MixedFit):
             not self.sigma,
         )
 
-    def _criterion(self) -> Criterion:
+    def _criterion(self, with_slopes: bool = False) -> Callable[..., Profiled]:
+        """A `Criterion`, or `Slopes`."""
         estimator, prepared = self.model.estimator, self.model.prepare(self.response)
+        method = estimator.evaluate_with_slopes if with_slopes else estimator.evaluate
 
         @in_float64
-        def evaluate(bases: Floats, theta: Floats) -> Profiled:
-            deviance, gradient, at = estimator.evaluate(prepared, bases, theta)
+        def evaluate(*point: Floats) -> Profiled:
+            deviance, gradient, at = method(prepared, *point)
             gamma = np.broadcast_to(coordinates(estimator.readout, prepared, at), (len(self._coef), len(deviance)))
             return Profiled(prepared.loglik(deviance), gradient, prepared.sigma(at), gamma, estimator.readout.vcov(at))
 
@@ -250,10 +251,11 @@ class LMMFit(MixedFit):
         return profile_intervals(fit.estimands, targets, fit._region(), level, notes)
 
     def _region(self) -> Any:
-        from jaxmix.mixed.linear.inference.profile import LinearRegion
+        from jaxmix.mixed.linear.inference.profile import LinearRegion, slopes_repay
 
         df = float(self.model.prepare(self.response).df_of_sigma[0])
-        return LinearRegion(self._record, self.loglik, self._criterion(), df)
+        slopes = self._criterion(with_slopes=True) if slopes_repay(self.model.estimator) else None
+        return LinearRegion(self._record, self.loglik, self._criterion(), df, slopes)
 
     def _wald_intervals(self, parameters: Parameters, level: float) -> pd.DataFrame:
         from jaxmix.mixed.linear.inference.components import wald_intervals

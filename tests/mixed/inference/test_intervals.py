@@ -120,3 +120,12 @@ def test_r2_does_not_depend_on_the_units_of_the_weights(weighted, trial):
 def test_bad_requests_are_explained(dyestuff, call, message):
     with pytest.raises(jm.JaxmixError, match=message):
         call(dyestuff)
+
+
+def test_compiled_slopes_give_the_intervals_that_differences_do(weighted, monkeypatch):
+    from jaxmix.mixed.linear.inference import profile
+
+    names = ["x", "sd[x|g]", "cor[Intercept,x|g]", "sigma", "icc"]
+    by_differences = weighted.confint(parameters=names)
+    monkeypatch.setattr(profile, "slopes_repay", lambda estimator: True)
+    np.testing.assert_allclose(weighted.confint(parameters=names), by_differences, rtol=1e-6)

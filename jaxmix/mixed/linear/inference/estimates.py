@@ -84,6 +84,10 @@ class Strata(NamedTuple):
 Criterion = Callable[[Floats, Floats], Profiled]
 """Evaluates the covariances with the square roots basis × root(θ), for bases (K, K, points) and θ (n, points)."""
 
+Slopes = Callable[[Floats, Floats, Floats], Profiled]
+"""A `Criterion` for one point and a contrast on the orthonormal basis of X. Its `gradient` has a first axis more, for
+−2 log L, σ, the contrast, and its variance over σ²."""
+
 
 def linear_estimands(
     design: MixedDesign, coef: Floats, factor: Floats, sigma: Floats, at_zero: Any = False
