@@ -1,6 +1,6 @@
 """The result of fitting a marginalized model."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 

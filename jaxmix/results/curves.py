@@ -87,7 +87,9 @@ def on_axis(values: pd.Index | pd.Series) -> Any:
 def short(value: Any) -> str:
     if isinstance(value, pd.Timedelta):
         return f"{value / pd.Timedelta(days=1):.4g} days"
-    return f"{value:%Y-%m-%d %H:%M}".removesuffix(" 00:00") if isinstance(value, pd.Timestamp) else format_value(value, 4)
+    return (
+        f"{value:%Y-%m-%d %H:%M}".removesuffix(" 00:00") if isinstance(value, pd.Timestamp) else format_value(value, 4)
+    )
 
 
 def _in_order(ticks: pd.Index) -> pd.Index:

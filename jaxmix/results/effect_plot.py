@@ -45,9 +45,7 @@ def plot_effect(
         raise ModelError(f"at must be a dict from column to values, as in {{'dose': [0, 10]}}, not {at!r}.")
     given = {name: _as_list(name, values) for name, values in (at or {}).items()}
     x = _choose(predictors, frame, x, by)
-    grid = {
-        name: given.pop(name, None) or _values(frame[name], predictors[name], name == x) for name in (by, x) if name
-    }
+    grid = {name: given.pop(name, []) or _values(frame[name], predictors[name], name == x) for name in (by, x) if name}
     effect = compute(grid, given, level, **options)
     curves, observed = effect.curves, effect.observed if data else None
     is_line = x is not None and predictors[x] is None and len(grid[x]) > 1

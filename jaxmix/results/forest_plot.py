@@ -59,6 +59,8 @@ def _mark_ratios(axes: Any) -> None:
     """Plain numbers, as many as the width of the range allows."""
     decades = np.ptp(np.log10(axes.get_xlim()))
     steps = (1, 1.5, 2, 3, 5, 7) if decades < 1.3 else (1, 2, 5) if decades < 3 else (1,)
-    axes.xaxis.set_major_locator(ticker.MaxNLocator(7, steps=[1, 2, 5, 10]) if decades < 0.6 else ticker.LogLocator(subs=steps))
+    axes.xaxis.set_major_locator(
+        ticker.MaxNLocator(7, steps=[1, 2, 5, 10]) if decades < 0.6 else ticker.LogLocator(subs=steps)
+    )
     axes.xaxis.set_major_formatter(ticker.StrMethodFormatter("{x:g}"))
     axes.xaxis.set_minor_locator(ticker.NullLocator())

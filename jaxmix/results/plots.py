@@ -110,7 +110,7 @@ def add_caption(plot: Plot, sentences: Sequence[str], ax: Any) -> None:
         plot.set_figheight(plot.get_figheight() + 0.2)
 
 
-def add_key(plot: Plot, grid: Any, ax: Any, place: str, **options: Any) -> None:
+def add_key(plot: Any, grid: Any, ax: Any, place: str, **options: Any) -> None:
     """A legend of what is labelled in the panels: at a `place` outside them, or else inside the user's last one."""
     found = {
         label: handle

@@ -222,13 +222,7 @@ class RegressionFit(Fit):
 
     def _reported(self, level: float, options: Mapping[str, Any]) -> Reported:
         reported = super()._reported(level, options)
-        tests = "Two-sided t tests" if np.isfinite(reported.blocks[0].table.get("df", np.inf)).any() else "Wald z tests"
-        methods = {"satterthwaite": "Satterthwaite's", "kenward_roger": "Kenward and Roger's"}
-        if options.get("cluster") is not None or options.get("robust"):
-            tests += " with cluster-robust standard errors"
-        elif (method := methods.get(options.get("df") or self._default_df)) and tests.endswith("t tests"):
-            tests += f" by {method} method"
-        return reported._replace(notes=[f"{tests}."])
+        return reported._replace(notes=[reported.blocks[0].name_tests({"df": self._default_df, **options})])
 
     @property
     def _predictors(self) -> Mapping[str, Sequence[Any] | None]:
@@ -248,13 +242,7 @@ class RegressionFit(Fit):
 
     def _observed(self, scale: str) -> Observed | None:
         """The responses on a scale, if they have a place on it."""
-        form = self.model.response_form
-        if scale == "link":
-            return None
-        if form.trials is None:
-            return Observed(self.response, form.weights if form.categories else None, form.categories)
-        shares = form.to_counts(self.response) / np.maximum(form.trials, 1)
-        return Observed(shares, form.trials * (1.0 if form.weights is None else form.weights))
+        return None if scale == "link" else Observed.of(self.model.response_form, self.response)
 
     @property
     def _response_name(self) -> str:

@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 
 from jaxmix.numerics.arrays import Floats
+from jaxmix.results.response import ResponseForm
 from jaxmix.results.summary import Summary
 
 Grid = Mapping[str, Sequence[Any]]
@@ -19,6 +20,18 @@ class Block(NamedTuple):
     title: str
     table: pd.DataFrame
     ratio: str | None = None
+
+    @property
+    def has_df(self) -> bool:
+        return bool(np.isfinite(self.table.get("df", np.inf)).any())
+
+    def name_tests(self, options: Mapping[str, Any]) -> str:
+        """A sentence on the tests that these options of `Fit.table` gave."""
+        tests = "Two-sided t tests" if self.has_df else "Wald z tests"
+        if options.get("cluster") is not None or options.get("robust"):
+            return f"{tests} with cluster-robust standard errors."
+        method = {"satterthwaite": "Satterthwaite's", "kenward_roger": "Kenward and Roger's"}.get(options["df"])
+        return f"{tests} by {method} method." if method and self.has_df else f"{tests}."
 
     def as_ratios(self) -> pd.DataFrame:
         """The standard errors are by the delta method, and the tests stay those of the logarithms."""
@@ -44,6 +57,13 @@ class Observed(NamedTuple):
     values: Floats
     trials: Floats | None = None
     categories: Mapping[str, float] | None = None
+
+    @classmethod
+    def of(cls, form: ResponseForm, response: Floats) -> "Observed":
+        if form.trials is None:
+            return cls(response, form.weights if form.categories else None, form.categories)
+        shares = form.to_counts(response) / np.maximum(form.trials, 1)
+        return cls(shares, form.trials * (1.0 if form.weights is None else form.weights))
 
 
 class Effect(NamedTuple):

@@ -168,7 +168,7 @@ def command(
         predictors = frame[columns.chosen_columns(scan, frame, set(model.rows.frame))]
         columns.write(model.scan(predictors, adjust=adjust or "fdr").reset_index(), out, as_json)
     else:
-        options = {"robust": True} if robust else {}
+        options: dict[str, Any] = {"robust": True} if robust else {}
         show(fit := model.fit(), as_json, **options)
         if plot:
             save_image(fit.plot(**options), plot)

@@ -131,13 +131,12 @@ def _cells(found: Mapping[str, Any], decimals: int, style: Style) -> dict[str, s
 
 
 def _headings(blocks: Sequence[Block], ratios: bool, level: float) -> dict[str, str]:
-    has_df = any(np.isfinite(block.table.get("df", np.inf)).any() for block in blocks)
     return {
         "estimate": ((ratios and blocks[0].ratio) or "estimate").capitalize(),
         "se": "SE",
         "interval": f"{100 * level:g}% CI",
         "df": "df",
-        "statistic": "t" if has_df else "z",
+        "statistic": "t" if any(block.has_df for block in blocks) else "z",
         "p": "p",
     }
 

@@ -120,8 +120,8 @@ class Regression(Fit):
 
     def _reported(self, level: float, options: Mapping[str, Any]) -> Reported:
         notes = ["The coefficients are in coded units, and their t tests take the chosen terms as given."]
-        own = {"criteria": {"R²": self.r2, "AICc": self.aicc}, "components": {"sigma": self.sigma}, "notes": notes}
-        return super()._reported(level, options)._replace(**own)
+        reported, criteria = super()._reported(level, options), {"R²": self.r2, "AICc": self.aicc}
+        return reported._replace(criteria=criteria, components={"sigma": self.sigma}, notes=notes)
 
     @property
     def _predictors(self) -> Mapping[str, Sequence[Any] | None]:
