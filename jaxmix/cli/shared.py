@@ -12,16 +12,22 @@ import typer
 from jaxmix.errors import JaxmixError
 
 DataFile = Annotated[
-    str, typer.Argument(metavar="DATA", help="A CSV, TSV, Excel or Parquet file, or - for standard input.")
+    str,
+    typer.Argument(
+        metavar="DATA", help="A CSV, spreadsheet, Parquet, SPSS, Stata or SAS file, or - for standard input."
+    ),
 ]
-Encoding = Annotated[str, typer.Option(help="The text file's encoding, such as cp949, cp932 or cp1252.")]
+Encoding = Annotated[str, typer.Option(help="The encoding of the file's text, such as cp949, cp932 or cp1252.")]
 Decimal = Annotated[str | None, typer.Option(help="The decimal mark, where the file leaves it open.")]
-Sheet = Annotated[str | None, typer.Option(help="The sheet of an Excel file.")]
+Sheet = Annotated[str | None, typer.Option(help="The sheet of a workbook.")]
 Missing = Annotated[
     list[str] | None, typer.Option(help="A spelling of a missing value, in place of the usual ones; may be repeated.")
 ]
 Distinct = Annotated[
     list[str] | None, typer.Option(help="Columns whose labels may differ by case alone, with commas between.")
+]
+Codes = Annotated[
+    list[str] | None, typer.Option(help="Columns to read as numbers despite their value labels, with commas between.")
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 
@@ -36,13 +42,21 @@ def read_data(
     sheet: str | None,
     missing: list[str] | None,
     distinct: list[str] | None,
+    codes: list[str] | None,
 ) -> Any:
     """Read a command's file with the options that all commands share."""
     from jaxmix.io.files import read_table
 
     declared = [*(distinct or []), *split_commas(distinct)]
     return read_table(
-        data, labels=labels, encoding=encoding, decimal=decimal, sheet=sheet, missing=missing, distinct=declared
+        data,
+        labels=labels,
+        encoding=encoding,
+        decimal=decimal,
+        sheet=sheet,
+        missing=missing,
+        distinct=declared,
+        codes=split_commas(codes),
     )
 
 

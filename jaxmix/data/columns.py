@@ -21,6 +21,10 @@ _TIMES = {"M": "dates", "m": "durations"}
 _FEW_LEVELS = 12
 _MANY_LEVELS = 50
 
+AS_CODES = (
+    "To use the numbers behind a file's value labels, name the column with --codes (in Python, read_table's codes=)."
+)
+
 
 @dataclass(frozen=True)
 class FromText:
@@ -30,6 +34,16 @@ class FromText:
     """
 
     stray: tuple[str, str] | None = None
+
+
+@dataclass(frozen=True)
+class Undecided:
+    """The name of the categories of a column that may be meant as numbers or as a factor. `why` is for the user."""
+
+    why: str
+
+    def __repr__(self) -> str:
+        return "undecided"
 
 
 class Factor(NamedTuple):
@@ -67,6 +81,7 @@ def numeric(column: pd.Series, fitted: Any = None) -> Floats:
 
     For new data, `fitted` is the type that the column had in the fitted data.
     """
+    _check_decided(column)
     if fitted is not None and len(column):
         if fitted.kind == "M" and column.dtype.kind == "O" and all(map(YEAR_FIRST.fullmatch, map(str, column))):
             column = pd.to_datetime(column.astype(str), format="ISO8601", utc=True, errors="coerce")
@@ -83,8 +98,16 @@ def numeric(column: pd.Series, fitted: Any = None) -> Floats:
             # Among numbers with decimal commas, the cell at fault is the one that is no such number.
             odd = ~_like_most(tidy([str(cell) for cell in column.tolist()]), np.arange(len(column)))
             bad = odd if odd.any() else bad
+        if column.dtype == "category" and not isinstance(column.dtype.categories.name, FromText):
+            where, label = _cell(column, bad)
+            raise DataError(f"Column '{column.name}' must hold finite numbers, but {where} holds '{label}'. {AS_CODES}")
         raise _misfit(column, "must hold finite numbers", _cell(column, bad))
     return values
+
+
+def _check_decided(column: pd.Series, otherwise: str = "") -> None:
+    if isinstance(column.dtype, pd.CategoricalDtype) and isinstance(origin := column.dtype.categories.name, Undecided):
+        raise DataError(origin.why + otherwise)
 
 
 def _like_most(words: Sequence[str], codes: Ints) -> Bools:
@@ -129,6 +152,7 @@ def finite(values: Floats, what: str, index: pd.Index) -> Floats:
 def check_not_numbers(column: pd.Series, remedy: str) -> None:
     """Refuse text that is about to become a factor although it seems meant as numbers. `remedy` says how to insist."""
     otherwise = f" If the values are labels, {remedy}."
+    _check_decided(column, otherwise.replace(" or declare the column categorical", ""))
     if isinstance(column.dtype, pd.CategoricalDtype):
         origin = column.dtype.categories.name
         if not isinstance(origin, FromText) or not re.search(r"\d", str(column.dtype.categories.tolist())):

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from jaxmix.data.columns import Factor, check_not_numbers, factor, finite, is_numeric, numeric, recode
+from jaxmix.data.columns import AS_CODES, Factor, check_not_numbers, factor, finite, is_numeric, numeric, recode
 from jaxmix.data.frames import select
 from jaxmix.errors import DataError, FormulaError, JaxmixError, listed
 from jaxmix.formula.bases import Basis, State
@@ -137,7 +137,9 @@ class Evaluator:
         positional, named = split_arguments(node)
         values, options = [self.value(part) for part in positional], {k: self.value(v) for k, v in named.items()}
         if node.text == "as.numeric" and any(map(_has_labels, [*values, *options.values()])):
-            raise ValueError("labels could stand for their values or for their ranks. Convert the column beforehand")
+            raise ValueError(
+                f"labels could stand for their values or for their ranks. Convert the column beforehand. {AS_CODES}"
+            )
         if node.text in ELEMENTWISE:
             return ELEMENTWISE[node.text](*map(self.floats, values), **{k: self.floats(v) for k, v in options.items()})
         if node.text in FACTORS:

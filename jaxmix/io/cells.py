@@ -58,6 +58,7 @@ class Conventions:
     missing: Collection[str] | None
     distinct: Collection[str] = ()
     separator: str | None = None
+    codes: Collection[str] = ()
 
     @cached_property
     def missing_numbers(self) -> list[float]:

@@ -17,18 +17,29 @@ import pandas as pd
 
 from jaxmix.data.spelling import tidy
 from jaxmix.data.totals import check_totals
-from jaxmix.errors import DataError, SizeLimitError, check_choice
+from jaxmix.errors import DataError, SizeLimitError, check_choice, suggestion
 from jaxmix.io.cells import RUNS_AS_FORMULA, Conventions, typed_frame, unescaped
 from jaxmix.io.delimited import split_text
 from jaxmix.io.layout import find_table
 from jaxmix.io.marked_totals import check_marked_totals
+from jaxmix.io.packages import package_format, read_package
 from jaxmix.io.parquet import read_parquet
 from jaxmix.io.workbooks import read_sheet, workbook_bytes
+from jaxmix.progress import waiting
 
 MOST_BYTES = 2_000_000_000
 _NAME_THE_ENCODING = (
     "Name its encoding, such as cp949, cp932, cp1252 or utf-16, with --encoding (in Python, encoding=)."
 )
+_WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
+_NOT_READ = {
+    rb"\*\*COMPRESSED\*\*": "It is a SAS CPORT file, which only SAS reads. Export it with the XPORT engine.",
+    rb"\0{12}\xc2\xea\x81\x63": "It is a SAS catalog of value labels. Give the .sas7bdat file beside it.",
+    rb".{8}ENCRYPTEDSAV": "It is a password-protected SPSS file. Save it without the password.",
+    rb".{40}ASCII SPSS PORT FILE": "It is an SPSS portable file. Save it as .sav.",
+    rb"(?i)(?:\xef\xbb\xbf)?\s*<(?:\?xml|!doctype|html|table)[\s>]": "It is a web page or XML, whatever its name. "
+    "Open it in a spreadsheet program and save it as .xlsx or CSV.",
+}
 
 
 def read_table(
@@ -40,12 +51,14 @@ def read_table(
     sheet: str | None = None,
     missing: Iterable[str] | None = None,
     distinct: Iterable[str] = (),
+    codes: Iterable[str] = (),
 ) -> pd.DataFrame:
-    """Read a CSV, TSV, Excel or Parquet file, gzipped or not, or standard input for "-".
+    """Read a text, spreadsheet, Parquet, SPSS, Stata or SAS file, gzipped or not, or standard input for "-".
 
     The columns in `labels` name groups: they are kept as written, and may be absent. Those in `distinct` are labels
     too, and become categorical, which lets them differ by case alone. `missing` replaces the usual spellings of a
-    missing value. The index holds each row's line in the file, so that a message about a row points to it.
+    missing value. A column with value labels is a factor, unless it is among the `codes`, which keep their numbers.
+    The index holds each row's line in the file, so that a message about a row points to it.
     """
     if not isinstance(source, str | os.PathLike):
         raise DataError(f"read_table takes a file's path, not a {type(source).__name__}.")
@@ -53,21 +66,32 @@ def read_table(
         check_choice("decimal mark", decimal, [".", ","])
     declared = _words(distinct)
     groups = None if labels is None and not declared else _words(() if labels is None else labels) | declared
-    rules = Conventions(groups, decimal, None if missing is None else _words(missing), declared)
+    rules = Conventions(groups, decimal, None if missing is None else _words(missing), declared, codes=_words(codes))
     try:
-        content = _content(source)
-        if content.startswith(b"PAR1") and content.endswith(b"PAR1"):
-            frame = read_parquet(content, rules)
-        elif content.startswith(b"PK\x03\x04"):
-            frame = typed_frame(find_table(read_sheet(content, sheet)), rules)
-        else:
-            frame = _read_text(_as_utf8(content, encoding), rules)
-        check_totals(frame)
-        check_marked_totals(frame)
+        with waiting("read_table"):
+            frame = _read(source, encoding, sheet, rules)
+        for name in sorted(set(rules.codes) - set(frame.columns)):
+            raise DataError(f"It has no column '{name}' to take the codes of. {suggestion(name, frame.columns)}")
     except DataError as error:
         name = "standard input" if source == "-" else f"'{source}'"
         raise DataError(f"Cannot read {name}. {error}") from error.__cause__
     return frame.astype(dict.fromkeys(declared & set(frame.columns), "category")) if declared else frame
+
+
+def _read(source: str | os.PathLike[str], encoding: str, sheet: str | None, rules: Conventions) -> pd.DataFrame:
+    content = _content(source)
+    if form := package_format(content):
+        path = None if source == "-" else Path(source).expanduser()
+        return read_package(content, form, path, None if encoding == "utf-8-sig" else encoding, rules)
+    if content.startswith(b"PAR1") and content.endswith(b"PAR1"):
+        frame = read_parquet(content, rules)
+    elif content.startswith(_WORKBOOKS):
+        frame = typed_frame(find_table(read_sheet(content, sheet)), rules)
+    else:
+        frame = _read_text(_as_utf8(content, encoding), rules)
+    check_totals(frame)
+    check_marked_totals(frame)
+    return frame
 
 
 def read_relationships(
@@ -76,7 +100,8 @@ def read_relationships(
     """Read a pedigree as `read_table` does, or a matrix whose header and first column hold labels, even numbers."""
     try:
         content = _content(source)
-        text = b"" if content.startswith((b"PAR1", b"PK\x03\x04")) else _as_utf8(content, encoding)
+        is_binary = content.startswith((b"PAR1", *_WORKBOOKS)) or package_format(content)
+        text = b"" if is_binary else _as_utf8(content, encoding)
         header = text[: text.find(b"\n")].decode()
         if text and not re.search(r"\bsire\b", header, re.IGNORECASE):
             separator = max(",;\t", key=header.count) if re.search("[,;\t]", header) else r"\s+"
@@ -121,8 +146,9 @@ def _content(source: str | os.PathLike[str]) -> bytes:
         raise DataError(f"{getattr(error, 'strerror', None) or error}.") from error
     if len(content) > MOST_BYTES:
         raise SizeLimitError(f"'{source}' is past the limit of {MOST_BYTES:,} bytes. Keep only the columns in use.")
-    if content.startswith(b"\xd0\xcf\x11\xe0"):
-        raise DataError("It is an old or password-protected Excel file. Save it as a plain .xlsx or CSV file.")
+    for signature, message in _NOT_READ.items():
+        if re.match(signature, content[:1000], re.DOTALL):
+            raise DataError(message)
     return content
 
 
@@ -156,7 +182,7 @@ def write_table(frame: pd.DataFrame, path: str | os.PathLike[str] | None = None)
         return
     target = Path(path).expanduser().resolve()
     suffix = target.suffix.lower()
-    if suffix in (".xls", ".ods", ".parquet", ".gz"):
+    if suffix in (".xls", ".ods", ".parquet", ".gz", ".sav", ".dta", ".sas7bdat", ".xpt"):
         raise DataError(f"Cannot write '{path}'. End its name in .csv, .tsv or .xlsx.")
     if suffix == ".xlsx":
         content = workbook_bytes(frame)

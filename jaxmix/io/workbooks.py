@@ -1,90 +1,135 @@
-"""The cells of an Excel workbook, in and out."""
+"""The cells of an Excel or OpenDocument workbook, in and out."""
 
 import io
-import re
 import zipfile
+from collections.abc import Iterator
 from typing import Any
+from xml.etree import ElementTree
 
 import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
 
 from jaxmix.data.spelling import UNCOMPUTED
-from jaxmix.errors import DataError, import_extra, listed, suggestion
+from jaxmix.errors import DataError, JaxmixError, import_extra, listed, suggestion
 from jaxmix.io.grid import Cells, Grid, check_size
 
-_STRICT = re.compile(rb"http://purl\.oclc\.org/ooxml/(\w+)/")
+_TABLE = "{urn:oasis:names:tc:opendocument:xmlns:table:1.0}"
+_OFFICE = "{urn:oasis:names:tc:opendocument:xmlns:office:1.0}"
+_CALC = "{urn:org:documentfoundation:names:experimental:calc:xmlns:calcext:1.0}"
 
 
 def read_sheet(content: bytes, name: str | None) -> Grid:
     """Return the cells of the named sheet, or of the only one that holds a table."""
-    openpyxl = import_extra("openpyxl", "excel")
+    calamine = import_extra("python_calamine", "excel")
     try:
-        content = _as_transitional(content)
-        book = openpyxl.load_workbook(io.BytesIO(content), data_only=True)
-    except Exception as error:  # A damaged workbook fails in whichever XML or zip reader meets the damage.
-        raise DataError(
-            f"It is not an Excel workbook that can be opened ({error}). Save it as .xlsx or CSV."
-        ) from error
-    sheet = _choose_sheet(book, name)
-    # The public iterators make every cell up to the last formatted one, which can be a million rows down.
-    filled = {place: cell.value for place, cell in sheet._cells.items() if cell.value is not None}
-    filled |= dict.fromkeys(_uncomputed(openpyxl, content, sheet), UNCOMPUTED)
-    rows, columns = np.array([*filled, (1, 1)]).T
-    check_size(int(rows.max()), int(columns.max()))
-    cells = np.full((rows.max(), columns.max()), "", object)
-    cells[rows[:-1] - 1, columns[:-1] - 1] = np.fromiter(filled.values(), object, len(filled))
-    for merged in sheet.merged_cells.ranges:
-        # A label merged down several rows belongs to each of them.
-        column = cells[merged.min_row - 1 : merged.max_row, merged.min_col - 1 : merged.min_col]
-        column[:] = column[:1]
+        book = calamine.CalamineWorkbook.from_filelike(io.BytesIO(content))
+        is_opendocument = content.startswith(b"PK") and "content.xml" in zipfile.ZipFile(io.BytesIO(content)).namelist()
+        sheet = _choose_sheet(calamine, book, name, with_merged=not is_opendocument)
+        cells = _cells(calamine, sheet)
+        if is_opendocument:
+            _complete_opendocument(cells, content, sheet.name)
+        else:
+            for (top, left), (bottom, _) in sheet.merged_cell_ranges:
+                _merge_down(cells[top : bottom + 1, left : left + 1])
+            _mark_uncomputed(cells, content, sheet.name)
+    except JaxmixError:
+        raise
+    except calamine.PasswordError as error:
+        raise DataError("It is a password-protected workbook. Save it without the password.") from error
+    except Exception as error:  # A damaged workbook fails in whichever reader meets the damage.
+        raise DataError(f"It is not a workbook that can be opened ({error}). Save it as .xlsx or CSV.") from error
+    cells[np.equal(cells, None)] = ""
     lines = pd.RangeIndex(1, len(cells) + 1, name="sheet row")
     return Grid(
         [Cells(np.arange(len(cells)), column) for column in cells.T], lines, np.full(len(cells), cells.shape[1])
     )
 
 
-def _as_transitional(content: bytes) -> bytes:
-    """Give a workbook in the strict format of ISO 29500 the usual names for its XML, which alone openpyxl knows."""
-    with zipfile.ZipFile(io.BytesIO(content)) as archive:
-        if not _STRICT.search(archive.read("_rels/.rels")):
-            return content
-        with zipfile.ZipFile(renamed := io.BytesIO(), "w") as target:
-            for name in archive.namelist():
-                target.writestr(name, _STRICT.sub(rb"http://schemas.openxmlformats.org/\1/2006/", archive.read(name)))
-    return renamed.getvalue()
+def _choose_sheet(calamine: Any, book: Any, name: str | None, with_merged: bool) -> Any:
+    def load(title: str) -> Any:
+        sheet = book.get_sheet_by_name(title, load_merged_cells=with_merged)
+        check_size(*(last + 1 for last in sheet.end or (0, 0)))
+        return sheet
 
-
-def _uncomputed(openpyxl: Any, content: bytes, sheet: Any) -> list[tuple[int, int]]:
-    """The places of a sheet's formulas, if a program wrote them without values: all are then empty, or all zero."""
-    with zipfile.ZipFile(io.BytesIO(content)) as archive:
-        if not any(b"f>" in archive.read(name) for name in archive.namelist() if "worksheets/" in name):
-            return []
-    written = openpyxl.load_workbook(io.BytesIO(content), read_only=True)[sheet.title]
-    written.reset_dimensions()
-    places = []
-    for cell in (cell for row in written.iter_rows() for cell in row if cell.data_type == "f"):
-        stored = sheet.cell(cell.row, cell.column)
-        if stored.value or stored.data_type not in "nd":
-            return []
-        places.append((cell.row, cell.column))
-    return places
-
-
-def _choose_sheet(book: Any, name: str | None) -> Any:
-    sheets = {sheet.title: sheet for sheet in book.worksheets}
+    sheets = {own.name: own for own in book.sheets_metadata if own.typ == calamine.SheetTypeEnum.WorkSheet}
     if name is not None:
         if name not in sheets:
             raise DataError(f"It has no sheet '{name}'. {suggestion(name, sheets)}")
-        return sheets[name]
-    tables = [title for title, sheet in sheets.items() if sheet.sheet_state == "visible" and _holds_table(sheet)]
+        return load(name)
+    visible = (load(title) for title, own in sheets.items() if own.visible == calamine.SheetVisibleEnum.Visible)
+    tables = {sheet.name: sheet for sheet in visible if _holds_table(sheet)}
     if len(tables) > 1:
         raise DataError(f"The sheets {listed(tables)} all hold tables. Choose one with --sheet (in Python, sheet=).")
-    return sheets[tables[0]] if tables else book.worksheets[0]
+    return tables.popitem()[1] if tables else load(next(iter(sheets)))
 
 
 def _holds_table(sheet: Any) -> bool:
-    rows = sheet.iter_rows(max_row=100, max_col=min(sheet.max_column, 1000), values_only=True)
-    return sum(len(row) - row.count(None) > 1 for row in rows) > 1
+    return sum(len(row) - row.count("") > 1 for row in sheet.to_python(nrows=100)) > 1
+
+
+def _cells(calamine: Any, sheet: Any) -> NDArray[Any]:
+    """An empty cell is None, and a whole number an integer."""
+
+    def plain(cell: Any) -> Any:
+        if type(cell) is float:
+            return int(cell) if cell.is_integer() and abs(cell) < 2**53 else cell
+        return cell.value if type(cell) is calamine.CellError else cell
+
+    rows = sheet.to_python(skip_empty_area=False, preserve_errors=True, empty_as_none=True) or [[None]]
+    return np.array([list(map(plain, row)) for row in rows], object)
+
+
+def _merge_down(column: NDArray[Any]) -> None:
+    """A label merged down several rows belongs to each of them."""
+    column[:] = column[:1]
+
+
+def _mark_uncomputed(cells: NDArray[Any], content: bytes, title: str) -> None:
+    """Mark an .xlsx sheet's formulas if a program wrote them without values: all are then empty, or all zero."""
+    if not content.startswith(b"PK"):
+        return
+    with zipfile.ZipFile(io.BytesIO(content)) as archive:
+        parts = (archive.read(name) for name in archive.namelist() if "worksheets/" in name and name.endswith(".xml"))
+        # openpyxl cannot open the strict format, which only spreadsheet programs write.
+        if not any(b"f>" in part and b"purl.oclc.org" not in part for part in parts):
+            return
+    written = import_extra("openpyxl", "excel").load_workbook(io.BytesIO(content), read_only=True)[title]
+    written.reset_dimensions()
+    formulas = []
+    for cell in (cell for row in written.iter_rows() for cell in row if cell.data_type == "f"):
+        formulas.append(stored := cells[cell.row - 1 : cell.row, cell.column - 1 : cell.column])
+        if stored.size and not (stored[0, 0] is None or (type(stored[0, 0]) is int and not stored[0, 0])):
+            return
+    for stored in formulas:
+        stored[:] = UNCOMPUTED
+
+
+def _complete_opendocument(cells: NDArray[Any], content: bytes, title: str) -> None:
+    """calamine gives an .ods sheet's merged cells, errors and formulas without values as empty, and a duration of a
+    day or more as text."""
+    xml = zipfile.ZipFile(io.BytesIO(content)).read("content.xml")
+    if not any(sign in xml for sign in (b"rows-spanned", b":formula", b":time-value")):
+        return
+    table = next(own for own in ElementTree.fromstring(xml).iter(f"{_TABLE}table") if own.get(f"{_TABLE}name") == title)
+    for rows, row in _repeated(table.iter(f"{_TABLE}table-row"), "rows"):
+        for columns, cell in _repeated(iter(row), "columns"):
+            if cell.get(f"{_CALC}value-type") == "error":
+                cells[rows, columns] = "".join(cell.itertext())
+            elif cell.get(f"{_TABLE}formula") and not cell.get(f"{_OFFICE}value-type") and not len(cell):
+                cells[rows, columns] = UNCOMPUTED
+            elif duration := cell.get(f"{_OFFICE}time-value"):
+                cells[rows, columns] = pd.Timedelta(duration).to_pytimedelta()
+            if (span := int(cell.get(f"{_TABLE}number-rows-spanned", 1))) > 1:
+                _merge_down(cells[rows.start : rows.start + span, columns])
+
+
+def _repeated(elements: Iterator[ElementTree.Element], axis: str) -> Iterator[tuple[slice, ElementTree.Element]]:
+    """Each element with the rows or columns that it stands for."""
+    stop = 0
+    for element in elements:
+        start, stop = stop, stop + int(element.get(f"{_TABLE}number-{axis}-repeated", 1))
+        yield slice(start, stop), element
 
 
 def workbook_bytes(frame: pd.DataFrame) -> bytes:

@@ -7,6 +7,7 @@ import sys
 import unicodedata
 import zipfile
 from datetime import date, time, timedelta
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -294,7 +295,8 @@ def test_the_header_is_found(text, names, rows, read):
         ("y\tg\n" + "".join(f"24{i}.56\ta\n" for i in range(10)) + "414,690\tb\n", "'414,690' in file line 12"),
         ("y;g\n" + "".join(f"24{i},56;a\n" for i in range(10)) + "414 690;b\n", "'414 690' in file line 12"),
         ('"x"\t"y"\n"1"\t5\t6\n"2"\t7\t8\n', "row.names = FALSE"),
-        (b"\xd0\xcf\x11\xe0old", "old or password-protected"),
+        (b"\xd0\xcf\x11\xe0old", "not a workbook that can be opened"),
+        ("<html>\n<table><tr><td>x,y", "web page"),
         (gzip.compress(CLEAN.encode())[:30], "ended before"),
     ],
 )
@@ -423,6 +425,18 @@ def test_a_workbook_in_the_strict_format(read):
     frame = read(content.getvalue())
     check_clean(frame[list(EXPECTED)])
     assert (frame.day + frame.t).tolist() == [pd.Timestamp(2024, 1, index, index) for index in range(1, 5)]
+
+
+@pytest.mark.parametrize("name", ["trial.xls.gz", "trial.ods.gz"])
+def test_old_excel_and_opendocument_files(name):
+    pytest.importorskip("python_calamine")
+    frame = read_table(Path(__file__).with_name("samples") / name, labels=["id"])
+    check_clean(frame[list(EXPECTED)])
+    assert list(frame.index) == [4, 5, 6, 7]
+    assert frame.day.tolist() == list(pd.date_range("2024-01-01", periods=4))
+    assert (24 * numeric(frame.wait)).tolist() == [36, 1, 0, 1.5]
+    with pytest.raises(DataError, match="'#DIV/0!' in sheet row 4"):
+        complete_rows(frame, ["ratio"])
 
 
 def test_several_sheets_need_a_choice(read):

@@ -39,6 +39,7 @@ def command(
     sheet: shared.Sheet = None,
     missing: shared.Missing = None,
     distinct: shared.Distinct = None,
+    codes: shared.Codes = None,
 ) -> None:
     """Write a screening experiment's sheet again, with a new block of the runs that best tell its rival models apart.
 
@@ -50,7 +51,7 @@ def command(
     from jaxmix.screening.results.follow_up import augment
 
     check_new(out)
-    frame = shared.read_data(data, sheets.block_columns(block), encoding, decimal, sheet, missing, distinct)
+    frame = shared.read_data(data, sheets.block_columns(block), encoding, decimal, sheet, missing, distinct, codes)
     columns = sheets.find_columns(frame, response, factors, block)
     options = {"method": method, "heredity": heredity, "criterion": criterion, "p_enter": p_enter, "stop": stop}
     stages = {"alpha_main": alpha_main, "second_stage": second_stage, "alpha_second": alpha_second}

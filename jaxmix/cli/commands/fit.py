@@ -10,6 +10,7 @@ from jaxmix.cli.outputs import check_new, check_new_image, save_image
 from jaxmix.cli.shared import (
     DEFAULT_ENCODING,
     AsJson,
+    Codes,
     DataFile,
     Decimal,
     Distinct,
@@ -86,6 +87,7 @@ def command(
     sheet: Sheet = None,
     missing: Missing = None,
     distinct: Distinct = None,
+    codes: Codes = None,
 ) -> None:
     """Fit a mixed model, or with --group a marginalized one.
 
@@ -121,7 +123,7 @@ def command(
         )
     groups = [group, *split_commas([group])] if group else []
     labels = [*parse_linear(formula, residual, None if group else log_sd).label_columns, *dict.fromkeys(groups)]
-    frame = read_data(data, labels, encoding, decimal, sheet, missing, distinct)
+    frame = read_data(data, labels, encoding, decimal, sheet, missing, distinct, codes)
     files = dict(map(_group_and_file, known or ()))
     related = {name: read_relationships(path, encoding=encoding, decimal=decimal) for name, path in files.items()}
     start_engine()

@@ -9,6 +9,7 @@ from jaxmix.cli.outputs import check_new_image, save_image
 from jaxmix.cli.shared import (
     DEFAULT_ENCODING,
     AsJson,
+    Codes,
     DataFile,
     Decimal,
     Distinct,
@@ -122,6 +123,7 @@ def command(
     sheet: Sheet = None,
     missing: Missing = None,
     distinct: Distinct = None,
+    codes: Codes = None,
 ) -> None:
     """Estimate how much of an exposure's effect on an outcome passes through mediators.
 
@@ -138,7 +140,7 @@ def command(
     # The library's missing="fiml" must not be taken for a spelling of a missing value.
     spellings = [word for word in missing or [] if choice(word) != "fiml"]
     labels = [*filter(None, [group, cluster]), *(categorical or []), *split_commas(categorical)]
-    frame = read_data(data, labels, encoding, decimal, sheet, spellings or None, distinct)
+    frame = read_data(data, labels, encoding, decimal, sheet, spellings or None, distinct, codes)
     moderators = _keyed(moderator, "--moderator", frame.columns)
     named = [name for own in (moderators.values() if isinstance(moderators, dict) else [moderators]) for name in own]
     points = {str(value) for name in named for value in frame.get(name, ())} if w_values else ()

@@ -52,6 +52,7 @@ def command(
     sheet: shared.Sheet = None,
     missing: shared.Missing = None,
     distinct: shared.Distinct = None,
+    codes: shared.Codes = None,
 ) -> None:
     """Choose and fit the model of a screening experiment, and find its best settings.
 
@@ -59,7 +60,7 @@ def command(
 
     Example: jaxmix screen runs.csv --response yield --goal maximum --bounds heat=150:170
     """
-    frame = shared.read_data(data, sheets.block_columns(block), encoding, decimal, sheet, missing, distinct)
+    frame = shared.read_data(data, sheets.block_columns(block), encoding, decimal, sheet, missing, distinct, codes)
     columns = sheets.find_columns(frame, response, factors, block)
     wishes = _read_wishes(columns.responses, goal, limits, importance, fixed, bounds)
     images = _image_paths(plots, len(columns.responses))
