@@ -10,6 +10,9 @@ from scipy import special
 from jaxmix.inference.wald import wald_table
 from jaxmix.numerics.arrays import Floats
 
+MOST_DF = 1e6
+"""A contrast that owes nothing to the estimated variances has so many, so that all of a table's are finite."""
+
 _SINGULAR = 1e-14
 
 
@@ -79,6 +82,19 @@ def combined_df(each: Floats) -> Floats:
     """
     with np.errstate(divide="ignore"):
         return np.where(each.min(0) <= 2, np.minimum(each.max(0), 2.0), 2 + 1 / np.mean(1 / (each - 2), axis=0))
+
+
+def hotelling_denominator(slopes: Floats) -> tuple[Floats, Floats]:
+    """The denominator df of an F test and the factor on its statistic, or NaN if there are too many contrasts.
+
+    `slopes`, (errors, q, q, datasets), are those of the standardized contrasts' covariance along independent errors.
+    The result is exact where the contrasts share one variance, and where their covariance is a Wishart's.
+    """
+    q, traces, squares = slopes.shape[1], (np.trace(slopes, axis1=1, axis2=2) ** 2).sum(0), (slopes**2).sum((0, 1, 2))
+    variance = (traces + 2 * squares) / (q * (q + 2))
+    scale = 1 - (squares / q - variance)
+    scale = np.where(scale > 1e-8, scale, np.nan)
+    return 2 * scale / np.maximum(variance, 2 / MOST_DF), scale
 
 
 def _is_positive_definite(vcov: Floats) -> bool:

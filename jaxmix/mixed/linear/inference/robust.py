@@ -16,7 +16,7 @@ from scipy import sparse
 from jaxmix.data.columns import factor, parents_of
 from jaxmix.errors import DataError, ModelError, SizeLimitError, suggestion
 from jaxmix.formula.design import MOST_CELLS
-from jaxmix.inference.uncertainty import Uncertainty
+from jaxmix.inference.sandwich import FULL_LEVERAGE, Robust
 from jaxmix.mixed.base.new_rows import find_grouping
 from jaxmix.mixed.linear.inference.estimates import LinearEstimates
 from jaxmix.mixed.solvers.planning import choose_order
@@ -27,15 +27,10 @@ from jaxmix.numerics.random import generator
 MOST_EFFECTS_IN_A_CLUSTER = 3000
 
 _UNRELATED = 1e-8
-_FULL_LEVERAGE = 1e-10
-_VALUES_AT_ONCE = 1 << 22
 
 
-class ClusterRobust(Uncertainty):
-    """Tests use Satterthwaite's degrees of freedom and, for several contrasts, Tipton and Pustejovsky's T² test.
-
-    `effects` is ZΛ, whitened.
-    """
+class ClusterRobust(Robust):
+    """`effects` is ZΛ, whitened."""
 
     def __init__(self, fit: LinearEstimates, effects: sparse.csr_array, cluster: Any) -> None:
         self._root = np.linalg.cholesky(fit.unscaled_vcov)
@@ -48,35 +43,10 @@ class ClusterRobust(Uncertainty):
         score = np.vstack([(adjusted * residuals).sum(1) for _, adjusted, residuals in parts]) @ self._root.T
         super().__init__(fit.coef, score.T @ score, fit.design.to_coef)
 
-    def _df(self, rows: Floats) -> Floats:
-        return np.array([self._wishart_df(row[None]) for row in rows])
-
-    def _denominator(self, rows: Floats) -> tuple[float, float]:
-        df = self._wishart_df(rows)
-        return df - len(rows) + 1, (df - len(rows) + 1) / df
-
-    def _wishart_df(self, rows: Floats) -> float:
-        """The degrees of freedom of the Wishart whose entries have the total variance of the rows' estimated vcov."""
+    def _moments(self, rows: Floats) -> tuple[Floats, Floats]:
         weights = [adjusted @ (rows @ self._root).T for _, adjusted in self._blocks]
         shared = np.concatenate([x.mT @ own for (x, _), own in zip(self._blocks, weights, strict=True)])
-        within = np.concatenate([own.mT @ own for own in weights])
-        values, axes = np.linalg.eigh((within - shared.mT @ shared).sum(0))
-        if not values[0] > _FULL_LEVERAGE * values[-1]:
-            return np.nan
-        standard = axes / np.sqrt(values)
-        shared, within = shared @ standard, standard.T @ within @ standard
-        overlap, flat = shared.mT @ shared, shared.reshape(len(shared), -1)
-
-        def own_terms(products: Floats) -> float:
-            return (products**2).sum() + (np.trace(products, axis1=1, axis2=2) ** 2).sum()
-
-        # The sum over all pairs of clusters needs (coefficients × contrasts)² products, which are taken in slices.
-        total, (size, count) = own_terms(within - overlap) - own_terms(overlap), shared.shape[1:]
-        step = count * max(1, _VALUES_AT_ONCE // (size * count**2))
-        for first in range(0, size * count, step):
-            gram = (flat[:, first : first + step].T @ flat).reshape(-1, count, size, count)
-            total += np.einsum("asbt,atbs->", gram, gram) + np.vdot(gram, gram)
-        return len(rows) * (len(rows) + 1) / total
+        return np.concatenate([own.mT @ own for own in weights]), shared
 
 
 def _adjust(reduced: Floats, root: Floats) -> tuple[Floats, Floats, Floats]:
@@ -97,7 +67,7 @@ def _inverse_root(x: Floats, variance: Floats) -> Floats:
     It comes from a factor of that matrix, whose singular values keep their digits when the variances differ widely.
     """
     values, axes = np.linalg.eigh(np.eye(x.shape[1]) - x @ x.mT)
-    present = values > _FULL_LEVERAGE
+    present = values > FULL_LEVERAGE
     left, sizes, _ = np.linalg.svd(variance[:, :, None] * axes * np.sqrt(np.where(present, values, 0.0))[:, None])
     return (left / np.where(present[:, ::-1], sizes, np.inf)[:, None]) @ left.mT
 
