@@ -20,8 +20,10 @@ from jaxmix.mixed.fitting.information import Information
 from jaxmix.mixed.fitting.optimum import Optimum, Search, Start
 from jaxmix.mixed.generalized.curvature import Local, examine
 from jaxmix.mixed.generalized.guess import first_guess
-from jaxmix.mixed.generalized.integration.error import Choice, Fitted, Gauge, Members, choose
+from jaxmix.mixed.generalized.integration.choice import Choice, choose
+from jaxmix.mixed.generalized.integration.error import Fitted, Gauge, Members
 from jaxmix.mixed.generalized.integration.ladders import Ladder
+from jaxmix.mixed.generalized.integration.refinement import refine
 from jaxmix.mixed.generalized.preparation import Arranged, Preparation, predictors_separate
 from jaxmix.mixed.generalized.response import Outcome
 from jaxmix.mixed.generalized.search import (
@@ -34,7 +36,6 @@ from jaxmix.mixed.generalized.search import (
     contained_starts,
     criterion,
     minimize,
-    refine,
     statistics_of,
 )
 from jaxmix.mixed.generalized.tiling import Tiling
@@ -250,16 +251,16 @@ class Estimator:
         self, method: int, plan: _Plan, prepared: Prepared, best: Optimum, restart: Restart, change: AnyArray
     ) -> tuple[Optimum, AnyArray]:
         """Search, and again under each finer rule that a dataset turns out to need."""
-        searches, limits = [self._under(method, search) for search in plan[:2]], self.ladder[method].limits
+        searches = [self._under(method, search) for search in plan[:2]]
         while np.asarray(restart.wanted).any():
             best = minimize(searches[0], prepared, best, restart, np.False_)
             if self._has_dispersion:
                 starts = contained_starts(plan.row_effects, prepared, best, restart.wanted)
                 for search, start in zip(searches[: 1 + self._plan.row_effects.any()], starts, strict=False):
                     best = minimize(search, prepared, best, start, np.True_)
-            if not limits[0]:
+            if not self.ladder[method].is_refined:
                 break
-            best, restart, (*_, change) = refine(searches[0], prepared, best, restart.wanted, limits, change)
+            best, restart, _, change = refine(self.ladder[method], searches[0], prepared, best, restart, change)
         return best, change
 
     def _second_try(self, state: State) -> State:
@@ -295,8 +296,8 @@ class Estimator:
             best, gauge = best._replace(deviance=value, aux=aux), Gauge(search, self._plan.members)
             local = examine(search, prepared, best, local, wanted, self._plan.active)
             method = choose(self.ladder, gauge, Fitted(prepared, best, local), choice, restart, wanted)[0].method[0]
-        limits = self.ladder[method].limits
-        return -refine(self._under(method, search), prepared, best, wanted, limits, change)[2].deviance.item() / 2
+        search, restart = self._under(method, search), restart._replace(wanted=wanted)
+        return -refine(self.ladder[method], search, prepared, best, restart, change).deviance.item() / 2
 
     def objective(
         self, response: Floats, predictor: Floats, basis: Floats, rule: tuple[int, int]
@@ -307,7 +308,7 @@ class Estimator:
         """
         statistics = statistics_of(self.preparation.arrange(Tile(response[:, None], {}, None)).data, np.ones(1))
         # Away from the minimum the variances may be larger, which asks for a finer rule.
-        rung, search = min(rule[1] + 1, self.ladder[rule[0]].limits[0]), self._under(rule[0], self._plan.search)
+        rung, search = self.ladder[rule[0]].finer(rule[1]), self._under(rule[0], self._plan.search)
         aux = Aux(predictor[self.tiling.source, None], np.full(1, rung, np.int32))
 
         def evaluate(x: Floats) -> tuple[float, Floats]:

@@ -4,7 +4,7 @@ Each is one function of NumPy or JAX arrays with the lanes last. The free parame
 coefficients, and then √α if there is an α. As for a standard deviation, α = 0 is then an ordinary minimum.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -23,14 +23,11 @@ from jaxmix.numerics.control import select
 from jaxmix.numerics.lanes import along_diagonal, diagonal, matmul, transpose
 from jaxmix.numerics.packing import Packed, pack
 from jaxmix.numerics.stages import stage
-from jaxmix.numerics.tiles import drain
 from jaxmix.results.batch import Failure
 
 TOLERANCE = 1e-7
 
-_INTEGRATION_TOLERANCE = 1e-4
 _ROUNDING = 1e-15
-_ROUNDING_OF_RULES = 30.0
 # A √α this many times the least that counts is about three standard errors from zero in α.
 _WEAK_DISPERSION = 45.0
 _LARGEST_START = 10.0
@@ -170,41 +167,3 @@ class Point(NamedTuple):
         cancelled = (variances * information.groups / information.noise).sum(0) * (len(variances) > 1)
         rounding = _ROUNDING * xp.where(best.deviance < np.inf, abs(best.deviance) + cancelled, 0.0)
         return cls(chart.basis, xp.concatenate([chart.theta, best.free]), xp.sqrt(2 * inverse), rounding)
-
-
-class Refined(NamedTuple):
-    """The `deviance` and `gradient` under the finest rule that was tried, and its `change` from the one before."""
-
-    rung: AnyArray
-    deviance: AnyArray
-    gradient: AnyArray
-    change: AnyArray
-
-
-@stage
-def refine(
-    search: Search, prepared: Prepared, best: Optimum, wanted: AnyArray, limits: Any, change: AnyArray
-) -> tuple[Optimum, Restart, Refined]:
-    """Climb to the coarsest rule that the next one confirms, and ask for a search where that is a new one.
-
-    A rule is accepted if the finer one changes neither the log-likelihood nor, to first order, the estimates.
-    `limits` are the finest rung, and the method's slack.
-    """
-    finest, tolerance = limits[0], limits[1] * _INTEGRATION_TOLERANCE
-    xp, point = namespace(change), Point.of(search.information, prepared, best)
-
-    def climb(last: Refined, constants: tuple[Packed, Point, Aux], stragglers: Any) -> tuple[Refined, AnyArray]:
-        statistics, (basis, x, scale, rounding), aux = constants
-        value, gradient, _ = search.criterion.evaluate(statistics, basis, x, aux._replace(rung=last.rung))
-        change, shift = value - last.deviance, abs((gradient - last.gradient) * scale).max(0)
-        noise = _ROUNDING_OF_RULES * rounding
-        # A dataset that cannot be evaluated needs no finer rule.
-        unsettled = (abs(change) > 2 * tolerance + noise) | (shift > 20 * tolerance + noise)
-        more = (unsettled | (last.rung == aux.rung)) & (last.rung < finest)
-        return Refined(last.rung + more, value, gradient, xp.where(abs(change) < noise, 0.0, change)), more
-
-    first, constants = Refined(best.aux.rung, 0 * change, 0 * point.x, change), (prepared.statistics, point, best.aux)
-    refined = drain(climb, first, constants, wanted, search.criterion.lanes)
-    rung = xp.where(wanted, refined.rung - 1, best.aux.rung)
-    restart = Restart.at(best.factor, best.free, rung > best.aux.rung)
-    return best._replace(aux=best.aux._replace(rung=rung)), restart, refined

@@ -12,7 +12,7 @@ def on_one_footing(model: Any, peers: Sequence[Any], beside_exact: bool) -> tupl
 
     Peers under one and the same rule stay so, unless they stand `beside_exact` likelihoods of another kind.
     """
-    rules = {tuple((method.kind, method.rungs) for method in peer.ladder) for peer in peers}
+    rules = {tuple((method.kind, method.counts) for method in peer.ladder) for peer in peers}
     if not beside_exact and len(rules) == 1 and len(model.ladder) == 1:
         return model, None
     method = _common_method(model, peers, beside_exact)

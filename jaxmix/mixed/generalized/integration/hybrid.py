@@ -67,7 +67,7 @@ def recentre(
 ) -> Centred:
     """Take Newton's steps on F from the joint modes. Their number is fixed, so the result is a smooth function."""
     index = rule.scheme.levels[0]
-    nodes = rule.nodes[0].product(len(loadings[index]), rule.rung)
+    nodes = rule.product(0, len(loadings[index]))
 
     def step(old: Centred, _: None) -> tuple[Centred, None]:
         grouping = _Grouping(groups.codes[index], loadings[index], old.effects[index])

@@ -1,35 +1,35 @@
 """Which methods of integration a design allows."""
 
-import math
 from typing import NamedTuple
 
 import numpy as np
 
 from jaxmix.errors import ModelError
 from jaxmix.mixed.design.nesting import Nesting
-from jaxmix.mixed.generalized.integration.rules import LAPLACE, Kind, Method, Scheme
-from jaxmix.numerics.arrays import Ints
+from jaxmix.mixed.generalized.integration.rules import BASE, LAPLACE, Kind, Method, Scheme
+from jaxmix.numerics.arrays import Ints, pad
 
 Ladder = tuple[Method, ...]
 """One method, or Laplace's and then those to which its measured error can send a dataset."""
 
 _MOST_EFFECTS = 4
 _MOST_IN_HYBRID = 2
-_LARGEST_PRODUCT = 60_000
-_ALONE = {
+# The nodes per effect, by the number of effects in a group.
+_INNERMOST = {
     1: (9, 15, 25, 41, 67, 109, 177, 287),
     2: (5, 9, 15, 25, 41, 67),
     3: (4, 6, 9, 14, 22, 35),
     4: (4, 6, 9, 14),
 }
 # An outer effect is seen through whole groups, so its posterior is the more nearly normal one.
-_INNER, _OUTER = (5, 9, 15, 25, 41, 67, 109, 177, 287), (3, 5, 7, 9, 13, 19, 27, 41, 61)
+_OUTER = (3, 5, 7, 11, 17, 27, 43, 69, 111, 177, 287)
+_MOST_IN_CHAIN = {2: 287, 3: 69, 4: 25}
 _IN_HYBRID = {1: (7, 11, 17, 27, 43, 69, 111, 177), 2: (5, 8, 13, 21, 34, 55)}
-_IN_PROPAGATION = (15, 25, 41, 67, 109)
-# The slack of two nested rules, of more, and of those within a method that has an error of its own.
-_NESTED, _COSTLY, _INEXACT = 5.0, 10.0, 50.0
+_LARGEST_STATED = 100_000
+# The slack of two nested rules, of more, and of those that are costly or lie within a method with an error of its own.
+_NESTED, _DEEP, _LOOSE = 5.0, 10.0, 50.0
 
-PROPAGATION = Method(Scheme(Kind.PROPAGATION), tuple((count,) for count in _IN_PROPAGATION), _INEXACT)
+PROPAGATION = Method(Scheme(Kind.PROPAGATION), (_INNERMOST[1][1:],), _LOOSE)
 
 
 class Shape(NamedTuple):
@@ -66,20 +66,15 @@ def _with_nodes(nesting: Nesting, shape: Shape) -> Method | None:
         return None
     widths = [groupings[index].width for index in order.nested]
     if not order.crossed and sum(widths) <= _MOST_EFFECTS:
-        scheme = Scheme(Kind.QUADRATURE, order.nested)
+        scheme, counts = Scheme(Kind.QUADRATURE, order.nested), [_INNERMOST[widths[0]], *[_OUTER] * len(widths[1:])]
         if len(widths) == 1:
-            rungs: list[tuple[int, ...]] = [(count,) for count in _ALONE[widths[0]]]
-            return Method(scheme, tuple(rungs), 1.0 if widths[0] <= 2 else _INEXACT, shape.heavy_tails)
-        rungs = [(inner, *[outer] * (len(widths) - 1)) for inner, outer in zip(_INNER, _OUTER, strict=True)]
-        if sum(widths) == 2:
-            return Method(scheme, tuple(rungs[1:]), _NESTED, shape.heavy_tails)
-        affordable = [own for own in rungs if math.prod(map(pow, own, widths)) <= _LARGEST_PRODUCT]
-        return Method(scheme, tuple(affordable), _COSTLY, shape.heavy_tails)
+            return Method(scheme, tuple(counts), 1.0 if widths[0] <= 2 else _LOOSE, shape.heavy_tails)
+        affordable = tuple(tuple(count for count in own if count <= _MOST_IN_CHAIN[sum(widths)]) for own in counts)
+        return Method(scheme, affordable, _NESTED if sum(widths) == 2 else _DEEP, shape.heavy_tails)
     leading = max(nesting.by_size, key=lambda index: groupings[index].count)
     if len(groupings) == 1 or groupings[leading].width > _MOST_IN_HYBRID:
         return None
-    rungs = [(count,) for count in _IN_HYBRID[groupings[leading].width]]
-    return Method(Scheme(Kind.HYBRID, (leading,)), tuple(rungs), _INEXACT, shape.heavy_tails)
+    return Method(Scheme(Kind.HYBRID, (leading,)), (_IN_HYBRID[groupings[leading].width],), _LOOSE, shape.heavy_tails)
 
 
 def _fixed(nesting: Nesting, method: Method | None, nagq: int) -> Method:
@@ -90,12 +85,12 @@ def _fixed(nesting: Nesting, method: Method | None, nagq: int) -> Method:
             "Leave it out to have the method chosen."
         )
     effects = sum(nesting.design.groupings[index].width for index in method.scheme.levels)
-    if nagq > (most := min(method.rungs[-1][0], int(_LARGEST_PRODUCT ** (1 / effects)))):
+    if nagq > (most := min(method.counts[0][-1], int(_LARGEST_STATED ** (1 / effects)))):
         raise ModelError(f"nagq can be at most {most} for this model. Leave it out to have the nodes chosen.")
-    return Method(method.scheme, ((nagq,) * len(method.scheme.levels),))
+    return Method(method.scheme, ((nagq,),) * len(method.scheme.levels))
 
 
 def innermost_nodes(ladder: Ladder, method: Ints, rung: Ints) -> Ints:
     """The nodes per effect at the innermost level of some fits."""
-    firsts = np.cumsum([0, *(len(own.rungs) for own in ladder)])
-    return np.array([counts[0] for own in ladder for counts in own.rungs])[firsts[method] + rung]
+    table = [pad(np.array(own.counts[0] if own.scheme.levels else [1] * BASE), BASE) for own in ladder]
+    return np.array(table)[method, rung % BASE]

@@ -54,7 +54,7 @@ def log_integral(
 ) -> Array:
     """Each lane's log L, from sites that start as Laplace's. NaN in a lane where they do not settle."""
     frozen = jax.lax.stop_gradient((response, fixed, loadings, modes))
-    found = _propagate(rule.nodes[0].product(1, rule.rung), groups, *frozen)
+    found = _propagate(rule.product(0, 1), groups, *frozen)
     (anchor, slope, weights), effects = found.sites, found.effects
     gap = fixed + groups.random_part(loadings, effects) - anchor
     rows = found.log_mass + gap * (slope - weights * gap / 2)

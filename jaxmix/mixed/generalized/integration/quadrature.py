@@ -98,7 +98,7 @@ def log_integral(
     """Each lane's log ∫ p(y | u) φ(u) du, by rules at `centres` whose curvature is that of the rows' `weights`."""
     levels, predictor = groups.order.nested, fixed + groups.random_part(loadings, centres)
     widths = [len(loadings[index]) for index in levels]
-    rules = tuple(nodes.product(width, rule.rung) for nodes, width in zip(rule.nodes, widths, strict=True))
+    rules = tuple(rule.product(level, width) for level, width in enumerate(widths))
     chain = _Chain(rules, groups, response)
     root, logdet = _chain_root(groups, widths, groups.products(loadings, weights).chain)
     outer = [centres[index][:, group] for index, (group, _) in zip(levels[1:], groups.ancestors, strict=True)]

@@ -19,13 +19,13 @@ class Integration(NamedTuple):
     def of(cls, ladder: Ladder, estimates: Any, state: Any) -> Self:
         """That of the first dataset."""
         place = int(estimates.method[0]), int(estimates.rung[0])
-        is_measured = len(ladder) > 1 or len(ladder[0].rungs) > 1
+        is_measured = len(ladder) > 1 or ladder[0].is_refined
         error = float(estimates.integration_error[0]) if is_measured else None
         return cls(ladder[place[0]], place, error, bool(state.choice.fell_back[0]))
 
     @property
     def nagq(self) -> int:
-        return self.method.rungs[self.place[1]][0]
+        return self.method.nodes_at(self.place[1])[0] if self.method.scheme.levels else 1
 
     def describe(self, design: MixedDesign) -> str:
         kind, groupings = self.method.kind, [design.groupings[index] for index in self.method.scheme.levels]
@@ -33,7 +33,7 @@ class Integration(NamedTuple):
             return f"Laplace, estimated error {max(self.error, 1e-9):.1g}"
         if not groupings:
             return kind.value if design.groupings else "none"
-        counts = self.method.rungs[self.place[1]]
+        counts = self.method.nodes_at(self.place[1])
         nodes = [" × ".join([str(count)] * own.width) + " nodes" for count, own in zip(counts, groupings, strict=True)]
         if len(design.groupings) > 1:
             nodes = [f"{count} for {own.name}" for count, own in zip(nodes, groupings, strict=True)]

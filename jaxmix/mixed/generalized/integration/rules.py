@@ -16,9 +16,9 @@ from scipy import special
 
 from jaxmix.numerics.arrays import Floats
 
-MOST_NODES = 287
-
-_MOST_RUNGS = 8
+_MOST_NODES = 287
+# A lane's rung is one number, which has a digit in this base for each level.
+BASE = 16
 
 
 class Kind(StrEnum):
@@ -43,9 +43,6 @@ class Nodes(NamedTuple):
     points: Any
     log_weights: Any
     counts: Any
-
-    def product(self, effects: int, rung: Array) -> "Product":
-        return Product(self.points[:, rung], self.log_weights[:, rung], self.counts[rung], effects * (None,))
 
 
 class Product(NamedTuple):
@@ -77,16 +74,20 @@ class Rule(NamedTuple):
     nodes: tuple[Nodes, ...]
     rung: Any
 
+    def product(self, level: int, effects: int) -> Product:
+        rung = self.rung // BASE**level % BASE
+        return Product(*(table[..., rung] for table in self.nodes[level]), effects * (None,))
+
 
 @dataclass(frozen=True)
 class Method:
-    """A scheme with its `rungs`: the nodes per effect at each level, in rules that are tried in turn.
+    """A scheme with each level's `counts`: the nodes per effect of the rules that are tried in turn.
 
     `slack` multiplies the tolerance of that refinement. With `wide`, the innermost nodes reach far into the tails.
     """
 
     scheme: Scheme
-    rungs: tuple[tuple[int, ...], ...]
+    counts: tuple[tuple[int, ...], ...]
     slack: float = 1.0
     wide: bool = False
 
@@ -100,16 +101,22 @@ class Method:
         return 0.01 * self.slack**0.5
 
     @property
-    def limits(self) -> tuple[np.int32, np.float64]:
-        """The finest rung and the slack, as compiled code takes them."""
-        return np.int32(len(self.rungs) - 1), np.float64(self.slack)
+    def is_refined(self) -> bool:
+        return len(self.counts[0]) > 1
+
+    def nodes_at(self, rung: int) -> list[int]:
+        return [own[rung // BASE**level % BASE] for level, own in enumerate(self.counts)]
+
+    def finer(self, rung: int) -> int:
+        """The next rung at every level that has one."""
+        pairs = enumerate(zip(self.nodes_at(rung), self.counts, strict=True))
+        return rung + sum(BASE**level for level, (count, own) in pairs if count < own[-1])
 
     @property
     def rule(self) -> Rule | None:
         if self.kind is Kind.LAPLACE:
             return None
-        by_level = enumerate(zip(*self.rungs, strict=True))
-        nodes = tuple(_tables(counts, self.wide and not level) for level, counts in by_level)
+        nodes = tuple(_tables(counts, self.wide and not level) for level, counts in enumerate(self.counts))
         return Rule(self.scheme, nodes, np.zeros(1, np.int32))
 
 
@@ -118,11 +125,11 @@ LAPLACE = Method(Scheme(Kind.LAPLACE), ((1,),))
 
 @cache
 def _tables(counts: tuple[int, ...], wide: bool) -> Nodes:
-    points, log_weights = np.zeros((MOST_NODES, _MOST_RUNGS)), np.full((MOST_NODES, _MOST_RUNGS), -np.inf)
+    points, log_weights = np.zeros((_MOST_NODES, BASE)), np.full((_MOST_NODES, BASE), -np.inf)
     for rung, count in enumerate(counts):
         own, logs = _wide_nodes(count) if wide else _gauss_hermite(count)
         points[:count, rung], log_weights[:count, rung] = own, logs - special.logsumexp(logs - own**2 / 2)
-    return Nodes(points, log_weights, np.array(counts + (1,) * (_MOST_RUNGS - len(counts)), np.int32))
+    return Nodes(points, log_weights, np.array(counts + (1,) * (BASE - len(counts)), np.int32))
 
 
 def _gauss_hermite(count: int) -> tuple[Floats, Floats]:
