@@ -23,6 +23,7 @@ MODULES = [
     "kinship",
     "glmm_fits",
     "marginalized",
+    "gee",
     "screening",
     "mediation",
     "studies",

@@ -24,6 +24,8 @@ if TYPE_CHECKING:  # For editors and type checkers, which cannot follow __getatt
     from jaxmix.marginalized import Transition as Transition
     from jaxmix.marginalized import household_panel as household_panel
     from jaxmix.marginalized import mrem as mrem
+    from jaxmix.marginalized.gee.model import GEE as GEE
+    from jaxmix.marginalized.gee.model import gee as gee
     from jaxmix.mediation import Mediation as Mediation
     from jaxmix.mediation import mediate as mediate
     from jaxmix.mixed import GLMM as GLMM
@@ -76,6 +78,7 @@ _NAMES_BY_MODULE = {
         "Independence",
         "household_panel",
     ],
+    "marginalized.gee.model": ["GEE", "gee"],
     "screening": ["Screening", "screen", "dsd", "best_settings", "plot_profiles"],
     "mediation": ["Mediation", "mediate"],
     "studies.runner": ["study", "load_study"],

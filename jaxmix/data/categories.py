@@ -55,8 +55,8 @@ class Categories:
     def code(self, values: NDArray[Any], stand_ins: bool = True) -> Ints:
         """Number labels from 0, or else their `numbers`; −1 marks a value that is no category."""
         codes, distinct = pd.factorize(values.ravel())
-        labels = [label(value) for value in distinct]
-        positions = pd.Index(self.labels).get_indexer(labels)
+        places = {name: index for index, name in enumerate(self.labels)}
+        positions = np.array([places.get(label(value), -1) for value in distinct], int)
         if stand_ins and values.dtype.kind in "biuf":
             as_numbers = pd.Index(self.numbers).get_indexer(distinct.astype(float))
             positions = as_numbers if (as_numbers >= 0).sum() >= (positions >= 0).sum() else positions

@@ -18,6 +18,8 @@ FULL_LEVERAGE = 1e-10
 
 _VALUES_AT_ONCE = 1 << 22
 _LEAST_LEFT = 1e-8
+# The binomial series of (1 − h)^(−1/2), whose error is 2e-10 at that leverage.
+_SERIES, _LITTLE_LEVERAGE = (1, 1 / 2, 3 / 8, 5 / 16, 35 / 128, 63 / 256), 0.03
 
 
 class Clusters(NamedTuple):
@@ -49,7 +51,7 @@ class Clusters(NamedTuple):
             shares = _symmetric(own.sum(-3, keepdims=True), lambda values: _inverse_roots(values, 0.0)) @ right
             others = (np.eye(root.shape[-1]) - right.mT @ right) / scores.shape[-2]
             leverage = shares.mT @ own @ shares + others
-            correction = _symmetric(leverage, lambda values: _inverse_roots(1 - values, _LEAST_LEFT))
+            correction = _correction(leverage)
             influences = np.matvec(correction, scores @ root) @ root.mT
             vcov = np.where(np.isfinite(bread), influences.mT @ influences, np.nan)
         return cls(vcov, root, leverage, correction)
@@ -125,6 +127,17 @@ def wishart_df(within: Floats, shared: Floats) -> float:
         gram = (flat[:, first : first + step].T @ flat).reshape(-1, count, size, count)
         total += np.einsum("asbt,atbs->", gram, gram) + np.vdot(gram, gram)
     return count * (count + 1) / total
+
+
+def _correction(leverage: Floats) -> Floats:
+    """(I − H)^(−1/2). Among many clusters most have little leverage, and a short series is far faster than `eigh`."""
+    identity = np.eye(leverage.shape[-1])
+    correction = _SERIES[-1] * leverage + _SERIES[-2] * identity
+    for coefficient in _SERIES[-3::-1]:
+        correction = leverage @ correction + coefficient * identity
+    is_large = ~(np.trace(leverage, axis1=-2, axis2=-1) < _LITTLE_LEVERAGE)
+    correction[is_large] = _symmetric(leverage[is_large], lambda values: _inverse_roots(1 - values, _LEAST_LEFT))
+    return correction
 
 
 def _symmetric(matrices: Floats, function: Callable[[Floats], Floats]) -> Floats:

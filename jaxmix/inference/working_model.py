@@ -278,7 +278,11 @@ def _times(left: AnyArray, right: AnyArray) -> AnyArray:
 
 def _on_groups(left: AnyArray, right: AnyArray) -> AnyArray:
     """`matmul` for arrays by group, of which a single one may be large."""
-    return _times(left[:, :, 0], right[:, :, 0])[:, :, None] if left.shape[2] == right.shape[2] == 1 else matmul(left, right)
+    return (
+        _times(left[:, :, 0], right[:, :, 0])[:, :, None]
+        if left.shape[2] == right.shape[2] == 1
+        else matmul(left, right)
+    )
 
 
 def _inner(left: AnyArray, right: AnyArray) -> AnyArray:

@@ -52,7 +52,7 @@ class MarginalModel(RegressionModel):
         self._absence = absent and f"The data have no column '{absent[0]}'. {suggestion(absent[0], whole.columns)}"
 
     def _lay_out(self, whole: pd.DataFrame, dependence: Dependence) -> None:
-        """Build the panel and its terms, and warn of ids that seem to cover several subjects."""
+        """Build the panel and its terms, and point out ids that seem to cover several subjects."""
         frame, order = self.rows.frame, int(dependence.order) if isinstance(dependence, Cholesky) else 0
         self.panel = panel = Panel(frame, self._keys, self.time, dependence)
         self.terms = Terms(self.formula, dependence.formulas, self.family, order, panel, frame, whole)
@@ -61,14 +61,16 @@ class MarginalModel(RegressionModel):
             [*self._keys, self.time, *self.formula.response_columns],
             panel.times[steps] if self.time else None,
         )
-        if merged := merged_subjects(whole, self.rows.kept, ignored, panel.subject[steps], times):
-            column, count = merged
-            self.notes.append(
-                f"The same ids of '{panel.group}' occur under several values of '{column}'. If they are different "
-                f"subjects there, {count:,} subjects were merged into {len(panel.labels):,} and the results are wrong: "
-                f"give group={[column, *self._keys]}."
+        if merger := merged_subjects(whole, self.rows.kept, ignored, panel.subject[steps], times):
+            doubt = (
+                f"The same ids of '{panel.group}' occur under several values of '{merger.column}'. If they are "
+                f"different subjects there, {merger.subjects:,} subjects would be merged into {len(panel.labels):,}: "
+                f"give group={[merger.column, *self._keys]}. If they are not, drop the column '{merger.column}'."
             )
-            warn(self.notes[-1], DataWarning)
+            if merger.is_certain:
+                raise DataError(doubt)
+            self.notes.append(doubt)
+            warn(doubt, DataWarning)
 
     def _read_categories(
         self, whole: pd.DataFrame, listed: Sequence[Any] | None

@@ -70,9 +70,12 @@ def compare(
     The criteria are AIC, AICc, BIC, GIC (whose penalty is √n a parameter) and, for linear mixed models, the
     conditional cAIC. Each comes with `delta_`, its distance from the best, and `weight_`, the share
     exp(−delta / 2) of the total. REML fits with different fixed effects are refitted by ML, and a note says so.
+    Fits by GEE have no likelihood, and are compared by QIC in place of the `criteria`.
     """
     if names is not None and len(names) != len(fits):
         raise ModelError(f"Give one name for each of the {len(fits)} fits, not {len(names)}.")
+    if fits and all(isinstance(fit, Fit) and not fit.model.has_likelihood for fit in fits):
+        return fits[0].compare_without_likelihood(fits, names)
     aligned, notes = _on_equal_terms(fits)
     criteria = [criteria] if isinstance(criteria, str) else criteria
     columns = {"parameters": [fit.npar for fit in aligned], "loglik": [fit.loglik for fit in aligned]}

@@ -198,6 +198,10 @@ class Fit(Immutable, Summarized, ABC):
         """A model with its rows in `order`, where `Model.comparable_with` needs that, and otherwise this fit's own."""
         return self.settled_model
 
+    def compare_without_likelihood(self, fits: Sequence[Any], names: Sequence[str] | None) -> Any:
+        """What `compare` gives for `fits` like this one, whose model has no likelihood."""
+        raise NotImplementedError
+
     def check_contains(self, smaller: "Fit", pairing: Pairing) -> None:
         """Raise `ModelError` where `smaller` is known not to be a special case of this fit's model."""
         self.model.check_contains(smaller.model, pairing)

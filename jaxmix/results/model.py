@@ -20,6 +20,11 @@ from jaxmix.results.response import Pairing, ResponseForm
 
 Covariates = Mapping[str, ArrayLike]
 
+NO_LIKELIHOOD = (
+    "GEE has no likelihood, so it has no likelihood-ratio test, AIC or BIC. Test its terms with anova() or "
+    "joint_test(). jaxmix.compare gives the QIC if all the fits are by GEE, and of one family."
+)
+
 
 class Immutable(InFloat64):
     """Attributes are set once. What `cached_property` computed is left out of a pickle and computed again."""
@@ -109,10 +114,7 @@ class Model(Immutable, ABC):
     def check_same_measure(self, other: "Model") -> None:
         """Refuse to set a density beside a probability, or either beside no likelihood."""
         if not (self.has_likelihood and other.has_likelihood):
-            raise ModelError(
-                "GEE has no likelihood, so it has no likelihood-ratio test, AIC or BIC. Test its terms with anova() or "
-                "joint_test(). jaxmix.compare gives the QIC if all the fits are by GEE, and of one family."
-            )
+            raise ModelError(NO_LIKELIHOOD)
         if other.discrete != self.discrete:
             raise ModelError(
                 "A linear model's likelihood is a density, and that of a model for counts or categories is a "

@@ -26,6 +26,7 @@ MODELS = {
     "lmm": "mixed.LMM",
     "glmm": "mixed.GLMM",
     "mrem": "marginalized.MREM",
+    "gee": "marginalized.gee.model.GEE",
     "screening": "screening.Screening",
     "mediation": "mediation.Mediation",
 }

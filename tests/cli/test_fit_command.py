@@ -40,9 +40,23 @@ def test_options_choose_the_generalized_and_marginalized_models(run_cli, sleep):
     )
 
 
+def test_robust_tests_gee_and_several_group_columns(run_cli, sleep, tmp_path):
+    data = jm.read_table(sleep)
+    robust = run_cli("fit", sleep, "slow ~ Days", "--group", "Subject", "--time", "Days", "--robust")
+    assert robust.stdout.strip() == jm.mrem("slow ~ Days", data, "Subject", "Days").summary(robust=True)
+    data.assign(centre=np.arange(180) // 90, id=np.arange(180) // 10 % 9).to_csv(tmp_path / "two.csv", index=False)
+    options = ["--group", "centre,id", "--time", "Days", "--family", "gaussian", "--correlation", "AR1", "--json"]
+    printed = json.loads(run_cli("fit", tmp_path / "two.csv", "Reaction ~ Days", *options).stdout)
+    assert printed["se"] == pytest.approx(
+        jm.gee("Reaction ~ Days", data, "Subject", "Days", "gaussian", "ar1").se.to_dict()
+    )
+    assert printed["ngroups"] == {"centre:id": 18} and printed["loglik"] is None
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
+        ([FORMULA, "--robust"], "--robust does not apply"),
         (["Reaction ~ days + (1 | Subject)"], "Did you mean 'Days'"),
         (["Reaction ~ __import__('os') + (1 | Subject)"], "cannot call"),
         ([FORMULA, "--nagq", 5], "--nagq does not apply"),

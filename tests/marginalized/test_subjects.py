@@ -32,7 +32,7 @@ def test_a_missed_visit_takes_its_own_subjects_covariates(centres, binary):
 
 
 def test_ids_that_repeat_across_centres_are_not_merged_silently(centres):
-    with pytest.warns(jm.DataWarning, match=r"120 subjects were merged into 60.*group=\['centre', 'id'\]"):
+    with pytest.warns(jm.DataWarning, match=r"120 subjects would be merged into 60.*group=\['centre', 'id'\]"):
         model = jm.MREM("y ~ x", centres, "id")
     assert "merged" in model.notes[0] and model.rebuilt(group=["centre", "id"]).ngroups == {"centre:id": 120}
     with pytest.raises(jm.DataError, match="several centres"):
@@ -41,6 +41,8 @@ def test_ids_that_repeat_across_centres_are_not_merged_silently(centres):
     unnamed = centres.drop(columns="g").rename(columns={"centre": "k"}).assign(age=person % 47, sex=person % 7 < 3)
     with pytest.warns(jm.DataWarning, match="several values of 'k'"):
         jm.MREM("y ~ x", unnamed, "id")
+    with pytest.raises(jm.DataError, match="several values of 'site'"):
+        jm.gee("y ~ x", unnamed.rename(columns={"k": "site"}), "id")
 
 
 def test_periods_and_moves_raise_no_alarm(centres):

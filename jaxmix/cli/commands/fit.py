@@ -67,6 +67,7 @@ def command(
     garp: Annotated[str | None, _option("The model for its autoregressive parameters.")] = None,
     log_innovation_variance: Annotated[str | None, _option("The model for its log innovation variances.")] = None,
     transition: Annotated[str | None, _option("The model for the transition's log odds ratio.")] = None,
+    correlation: Annotated[str | None, _option("With --group, fit by GEE: independence, exchangeable or ar1.")] = None,
     nonproportional: Annotated[str | None, _option('Ordinal terms without proportional odds, such as "~ arm".')] = None,
     robust: Annotated[bool, typer.Option("--robust", help="Test a marginalized model by its sandwich errors.")] = False,
     categories: Annotated[str | None, _option("The response's categories in order, with commas between.")] = None,
@@ -89,7 +90,7 @@ def command(
     distinct: Distinct = None,
     codes: Codes = None,
 ) -> None:
-    """Fit a mixed model, or with --group a marginalized one.
+    """Fit a mixed model, or with --group a marginalized one or a GEE.
 
     Example: jaxmix fit sleep.csv "Reaction ~ Days + (Days | Subject)"
     """
@@ -114,7 +115,7 @@ def command(
         "transition": transition,
     }
     panel = {"time": time, "dependence": dependence, "categories": categories, **serial}
-    panel |= {"nonproportional": nonproportional, "robust": robust or None}
+    panel |= {"nonproportional": nonproportional, "robust": robust or None, "correlation": correlation}
     family = family and choice(family)
     if group is None and family in _MARGINALIZED_FAMILIES:
         raise ModelError(
@@ -127,7 +128,15 @@ def command(
     files = dict(map(_group_and_file, known or ()))
     related = {name: read_relationships(path, encoding=encoding, decimal=decimal) for name, path in files.items()}
     start_engine()
-    if group is not None:
+    order_of_categories = split_commas([categories]) if categories else None
+    keys = split_commas([group], frame.columns) if group else []
+    subjects = keys[0] if len(keys) == 1 else keys
+    if group is not None and correlation is not None:
+        _refuse("GEE", ml=ml or None, weights=weights, residual=residual, known=known, sigma=sigma, offset=offset)
+        _refuse("GEE", nagq=nagq, dependence=dependence, nonproportional=nonproportional, **serial)
+        settings = {"link": link, "categories": order_of_categories, "contrasts": contrasts}
+        model = jm.GEE(formula, frame, subjects, time, family or "binary", choice(correlation), **settings)
+    elif group is not None:
         _refuse(
             "a marginalized model",
             ml=ml or None,
@@ -141,8 +150,7 @@ def command(
             "kind": choice(dependence or "intercept"),
             **{key: value for key, value in serial.items() if value is not None},
         }
-        order_of_categories = split_commas([categories]) if categories else None
-        layout = (formula, frame, split_commas([group], frame.columns), time, family or "binary")
+        layout = (formula, frame, subjects, time, family or "binary")
         model = jm.MREM(*layout, stated, order_of_categories, nonproportional=nonproportional, contrasts=contrasts)
     elif family in (None, "gaussian", "normal"):
         _refuse("a linear mixed model", **generalized, **{**panel, "log_sd": None})

@@ -140,6 +140,8 @@ class Panel:
 
         A missed visit takes a value that the time determines, or that is in a row of `whole` which was dropped.
         """
+        if not names:
+            return pd.DataFrame(index=pd.RangeIndex(len(self))), []
         frame = used[names].iloc[self.nearest_row]
         missed = self.row < 0
         if not missed.any():

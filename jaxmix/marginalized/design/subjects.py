@@ -25,6 +25,14 @@ class Subjects(NamedTuple):
     labels: pd.Index
 
 
+class Merger(NamedTuple):
+    """The ids seem to be used again across the levels of `column`, which would make so many `subjects`."""
+
+    column: Any
+    subjects: int
+    is_certain: bool
+
+
 def group_columns(group: Any, time: Any) -> list[str]:
     """Check the arguments `group` and `time`, and list the columns of the first."""
     names = list(group) if isinstance(group, list | tuple) else [group]
@@ -46,12 +54,12 @@ def subjects(frame: pd.DataFrame, names: Sequence[str]) -> Subjects:
 
 def merged_subjects(
     whole: pd.DataFrame, kept: Ints, ignored: Sequence[Any], subject: Ints, times: Any
-) -> tuple[Any, int] | None:
-    """A column across whose levels the ids seem to be used again, with the number of subjects that there then are.
+) -> Merger | None:
+    """Look among the columns of the `kept` rows for one across whose levels the ids are used again.
 
     It must split ids into parts with several rows each, which do not simply follow one another in `times`. Two eyes or
     two periods of one patient do that too. So the column must also be named like a place, or else have two others
-    that describe its parts while none describes the ids.
+    that describe its parts while none describes the ids. Both signs together leave no doubt.
     """
     others = [name for name in whole.columns.drop_duplicates(keep=False) if name not in ignored]
     places = [name for name in others if _PLACE.search(str(name))][:_MOST_COLUMNS]
@@ -77,8 +85,9 @@ def merged_subjects(
         traits = (
             own for own in codes.values() if parents_of(parts, own) is not None and parents_of(codes[name], own) is None
         )
-        if name in places or sum(1 for _ in traits) >= 2:
-            return name, int(parts.max()) + 1
+        signs = [name in places, not describes_ids and sum(1 for _ in traits) >= 2]
+        if any(signs):
+            return Merger(name, int(parts.max()) + 1, all(signs))
     return None
 
 

@@ -125,6 +125,10 @@ class LMM(MixedModel):
         return GLS(self) if self.residual_options or not self.design.groupings else None
 
     @property
+    def marginal_scale(self) -> tuple[str, str]:
+        return "gaussian", "identity"
+
+    @property
     def npar(self) -> int:
         return (
             len(self.names)
