@@ -90,7 +90,7 @@ def fit_batch(
             if not len(now):
                 continue
             columns = columns_for(covariates, now)
-        fitted = fit_datasets(integrator, columns, codes[now - first])
+        fitted = fit_datasets(integrator, columns, codes[now - first], total)
         if varies:
             grams[now] = _gram_of_mean(parameters, columns, codes[now - first] >= 0)
         with np.errstate(all="ignore"):

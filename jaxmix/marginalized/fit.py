@@ -18,7 +18,6 @@ from jaxmix.marginalized import simulation
 from jaxmix.marginalized.base import PanelModel
 from jaxmix.marginalized.fitting.covariance import covariances
 from jaxmix.marginalized.fitting.refine import Boundary, Fitted
-from jaxmix.marginalized.integration import rules
 from jaxmix.marginalized.results import effect, modes, notes, prediction
 from jaxmix.marginalized.results.means import NOTES, marginal_means
 from jaxmix.marginalized.results.proportional_odds import proportional_odds_test
@@ -53,7 +52,7 @@ class MREMFit(RegressionFit):
         self._theta, self._estimates = fitted.theta, parameters.natural(fitted.theta)
         self._covariances = covariances(parameters, fitted)
         self.integration_error, self.integration_shift = float(fitted.error), float(fitted.shift)
-        self._rule = rules.describe(parameters.structure, model.integrator.ladder[int(fitted.level)])
+        self._rule = str(fitted.rule)
         self.evaluations = int(fitted.evaluations)
         crossed = prediction.crossing(parameters, self._estimates, model.rows.frame)
         doubts = [*notes.doubts(fitted), *filter(None, [crossed])]

@@ -30,6 +30,7 @@ from jaxmix.marginalized.integration.delta import (
     outer,
     transition_delta,
 )
+from jaxmix.marginalized.integration.formulas import FAR, clip_logits, cumulative_logits
 from jaxmix.marginalized.integration.rules import Rule, Rung, make_rule
 from jaxmix.marginalized.integration.structure import Structure, Visits
 from jaxmix.numerics.precision import pure
@@ -38,10 +39,6 @@ __all__ = ["Rung", "Structure", "Visits", "delta_and_sd", "loglik", "make_rule",
 
 Predictors = Mapping[str, Array]
 
-# The open end of a category's interval: beyond every effect, yet finite so that derivatives stay so.
-_FAR = 1e4
-# Beyond these logits, exponentials overflow, and Δ's equations are singular for want of a baseline category.
-_MOST_LOGIT, _MOST_OVER_BASELINE = 150.0, 20.0
 _YES: Any = np.array(True)
 
 
@@ -57,7 +54,7 @@ def visit_logliks(structure: Structure, predictors: Predictors, visits: Visits, 
         return _independent_logliks(structure, predictors, visits.response), jnp.zeros(visits.response.shape)
     rule = jax.tree.map(jnp.asarray, rule)
     observed = visits.response >= 0
-    predictors, beyond = _clip_logits(structure, predictors, visits.response)
+    predictors, beyond = clip_logits(structure, predictors, visits.response)
     if structure.family == "nominal":
         emission, sd = _nominal_emission(structure, predictors, visits.response, rule)
         sd = sd.max(axis=-1)
@@ -90,7 +87,7 @@ def visit_logliks(structure: Structure, predictors: Predictors, visits: Visits, 
 def delta_and_sd(structure: Structure, predictors: Predictors, visits: Visits, rule: Rule) -> tuple[Array, Array]:
     """Return Δ, of shape (visits, lanes, categories − 1), and sd(b_t), of shape (visits, lanes, axes)."""
     if structure.kind == "independence":
-        return _cumulative_logits(predictors), jnp.zeros_like(predictors["mean"])
+        return cumulative_logits(predictors), jnp.zeros_like(predictors["mean"])
     if structure.family == "nominal":
         odds, sd = _nominal_effect(structure, predictors, rule)
         return multinomial_delta(predictors["mean"], odds, rule.weights), sd
@@ -98,26 +95,7 @@ def delta_and_sd(structure: Structure, predictors: Predictors, visits: Visits, r
         _, delta, sd = _transition_emission(predictors, visits, rule)
         return delta[..., None], sd[..., None]
     sd = _scalar_effect(structure, predictors, visits.first)[0][..., None]
-    return logistic_delta(_cumulative_logits(predictors), sd, rule.nodes[0], rule.weights), sd
-
-
-def _clip_logits(structure: Structure, predictors: Predictors, response: Array) -> tuple[Predictors, Array]:
-    """Pull in extreme logits, and return how much that raises the log probability of each response.
-
-    So far out, a rare category's probability given b is proportional to exp(−|logit|), and a common one's is 1.
-    """
-    mean = predictors["mean"]
-    if structure.family == "nominal":
-        top = jnp.maximum(mean.max(axis=-1, keepdims=True), 0.0)
-        raised, baseline = jnp.maximum(top - _MOST_LOGIT - mean, 0.0), jnp.maximum(top - _MOST_OVER_BASELINE, 0.0)
-        chosen = response[..., None] == np.arange(structure.categories)
-        beyond = jnp.sum(chosen * jnp.concatenate([raised, baseline], axis=-1), axis=-1)
-        return {**predictors, "mean": mean + raised - baseline}, beyond
-    clipped = jnp.clip(mean, -_MOST_LOGIT, _MOST_LOGIT)
-    excess = (mean - clipped)[..., 0]
-    rising, falling = (1, 0) if structure.family == "binary" else (0, structure.categories - 1)
-    is_rare = (response >= 0) & (response != jnp.where(excess > 0, rising, falling))
-    return {**predictors, "mean": clipped}, jnp.where(is_rare, jnp.abs(excess), 0.0)
+    return logistic_delta(cumulative_logits(predictors), sd, rule.nodes[0], rule.weights), sd
 
 
 def _scalar_effect(structure: Structure, predictors: Predictors, first: Array) -> tuple[Array, ...]:
@@ -128,23 +106,14 @@ def _scalar_effect(structure: Structure, predictors: Predictors, first: Array) -
     return filters.lattice(*chain) if structure.order <= 2 else (filters.autoregressive_sd(*chain),)
 
 
-def _cumulative_logits(predictors: Predictors) -> Array:
-    if "log_spacing" not in predictors:
-        return predictors["mean"]
-    spacing = jnp.exp(predictors["log_spacing"])
-    size = spacing.shape[-1]
-    logits = predictors["mean"] + spacing @ np.tri(size + 1, size, -1).T
-    return logits + predictors["departure"] @ np.eye(size, size + 1, 1) if "departure" in predictors else logits
-
-
 def _independent_logliks(structure: Structure, predictors: Predictors, response: Array) -> Array:
     """log P(y_t) by the marginal model alone."""
-    logits, chosen = _cumulative_logits(predictors), response[..., None] == np.arange(structure.categories)
+    logits, chosen = cumulative_logits(predictors), response[..., None] == np.arange(structure.categories)
     zero = jnp.zeros_like(logits[..., :1])
     if structure.family != "ordinal":
         logits = jnp.concatenate([zero, logits] if structure.family == "binary" else [logits, zero], axis=-1)
         return jnp.sum(chosen * jax.nn.log_softmax(logits), axis=-1)
-    ends, far = jnp.concatenate([zero - _FAR, logits, zero + _FAR], axis=-1), _FAR * (response < 0)
+    ends, far = jnp.concatenate([zero - FAR, logits, zero + FAR], axis=-1), FAR * (response < 0)
     lower, upper = jnp.sum(chosen * ends[..., :-1], axis=-1) - far, jnp.sum(chosen * ends[..., 1:], axis=-1) + far
     return jax.nn.log_sigmoid(upper) + jax.nn.log_sigmoid(-lower) + jnp.log(-jnp.expm1(lower - upper))
 
@@ -153,7 +122,7 @@ def _interval(
     structure: Structure, predictors: Predictors, response: Array, sd: Array, rule: Rule
 ) -> tuple[Array, Array]:
     """(Δ_(y−1), Δ_y): only the two cut-points beside a response matter, however many categories there are."""
-    logits, last = _cumulative_logits(predictors), structure.categories - 1
+    logits, last = cumulative_logits(predictors), structure.categories - 1
     # A binary 1 is the lower category, since its probability rises with the logit.
     category = jnp.where(response < 0, -1, 1 - response) if structure.family == "binary" else response
     if last > 1:
@@ -161,7 +130,7 @@ def _interval(
         logits = jnp.sum(jnp.where(beside[..., None] == np.arange(last), logits[..., None, :], 0.0), axis=-1)
     delta = logistic_delta(logits, sd[..., None], rule.nodes[0], rule.weights)
     is_open = (category < 0) | (category == last)
-    return jnp.where(category <= 0, -_FAR, delta[..., 0]), jnp.where(is_open, _FAR, delta[..., -1])
+    return jnp.where(category <= 0, -FAR, delta[..., 0]), jnp.where(is_open, FAR, delta[..., -1])
 
 
 def _cumulative_emission(structure: Structure, predictors: Predictors, response: Array, sd: Array, rule: Rule) -> Array:

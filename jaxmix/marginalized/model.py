@@ -36,9 +36,6 @@ from jaxmix.results.batch import Failure
 from jaxmix.results.model import Covariates, Model
 from jaxmix.results.response import Pairing, ResponseForm
 
-# A second rule costs one small fit far more in compiling than a finer first rule costs in computing.
-_SMALL, _CAUTION = 5000, 1.6
-
 
 class MREM(PanelModel):
     """A marginal regression for repeated categorical responses, whose dependence gives it a full likelihood.
@@ -150,8 +147,7 @@ class MREM(PanelModel):
         integrator, steps = model.integrator, model.panel.by_step(codes)
         model.parameters.categories.refuse_empty(codes)
         refuse_separated(model.parameters, steps, self.rows.frame)
-        caution = _CAUTION if self.nobs < _SMALL and integrator.structure.axes <= 2 else 1.0
-        fitted = refine.fit_datasets(integrator, self.terms.columns, steps[None], caution)
+        fitted = refine.fit_datasets(integrator, self.terms.columns, steps[None])
         return MREMFit(model, codes, refine.Fitted._make(each[0] for each in fitted))
 
     def fit_many(

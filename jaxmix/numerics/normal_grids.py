@@ -89,11 +89,16 @@ def plane_rotation(count: int) -> Rotation:
     """The change to the coordinates (x cos θ + y sin θ, y cos θ − x sin θ), for total degrees below `count`."""
     basis, turned, speeds = np.zeros((count,) * 3), np.zeros((count,) * 3), np.zeros((count, count))
     for k in range(count):
-        j = np.arange(1, k + 1)
-        lowering = np.diag(np.sqrt(j * (k + 1.0 - j)), 1)
-        generator = lowering - lowering.T
+        generator = rotation_generator(k)
         squares, vectors = np.linalg.eigh(generator.T @ generator)
         speeds[k, : k + 1] = np.sqrt(np.abs(squares)).round()
         basis[k, : k + 1, : k + 1] = vectors
         turned[k, : k + 1, : k + 1] = generator @ vectors / np.maximum(speeds[k, : k + 1], 1)
     return Rotation(basis, turned, speeds)
+
+
+def rotation_generator(degree: int) -> Floats:
+    """The G for which exp(θ G) turns the coefficients of one total degree by θ."""
+    j = np.arange(1, degree + 1)
+    lowering = np.diag(np.sqrt(j * (degree + 1.0 - j)), 1)
+    return lowering - lowering.T

@@ -9,6 +9,7 @@ from scipy import special
 
 import jaxmix as jm
 from jaxmix.marginalized.design.lanes import pack
+from jaxmix.marginalized.fitting.host import HostIntegrator
 from jaxmix.marginalized.fitting.integrator import Integrator
 
 
@@ -201,8 +202,10 @@ def test_a_fit_pickles(ordinal_fit):
 
 
 @pytest.mark.filterwarnings("ignore::jaxmix.ConvergenceWarning")
-def test_lbfgs_goes_on_where_bfgs_runs_out_of_evaluations(monkeypatch):
+@pytest.mark.parametrize("engine", [HostIntegrator, pytest.param(Integrator, marks=pytest.mark.slow)])
+def test_lbfgs_goes_on_where_bfgs_runs_out_of_evaluations(engine, monkeypatch):
     """A covariate of log σ that spans nine orders of magnitude leaves a narrow, bent valley."""
+    monkeypatch.setattr(HostIntegrator, "suits", lambda *_: engine is HostIntegrator)
     subject, gains = np.repeat(np.arange(16), 4), []
     for seed in [137, 358]:
         rng = np.random.default_rng(seed)
@@ -211,9 +214,7 @@ def test_lbfgs_goes_on_where_bfgs_runs_out_of_evaluations(monkeypatch):
         data = {"id": subject, "g": subject % 2, "x": np.sinh(2 * x), "z": z, "y": y}
         model = jm.MREM("y ~ g + x", data, "id", dependence=jm.RandomIntercept("~ z + g"))
         with monkeypatch.context() as patch:
-            patch.setattr(
-                Integrator, "second_try", lambda self, level, controls, matrix, codes, start, curvature: start
-            )
+            patch.setattr(engine, "second_try", lambda self, level, controls, matrix, codes, start, curvature: start)
             first = model.fit()
         if not first.converged and (both := model.fit()).converged:
             gains.append(both.loglik - first.loglik)

@@ -9,15 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxmix.marginalized.fitting.records import LONGEST_STEP, PROBE, TOLERANCE, Controls, Estimate
 from jaxmix.marginalized.integration.rules import Rule
 from jaxmix.marginalized.integration.structure import Structure, Visits, Wiring
 from jaxmix.marginalized.likelihood import visit_logliks
 from jaxmix.numerics.linalg import inverse_and_logdet
 from jaxmix.numerics.optimize import Minimum, minimize, minimize_lbfgs
 
-_TOLERANCE = 1e-7
-_LONGEST_STEP = 1.0
-_PROBE = 1e-5
 _SEARCH, _CHECK, _FIRST_PROBE = 1, 2, 3
 
 
@@ -46,33 +44,6 @@ class Dataset(NamedTuple):
     start: Any
     curvature: Any
     leader: Any
-
-
-class Controls(NamedTuple):
-    """A standard deviation above `ceiling` is penalized. The information is skipped if the error is above `enough`."""
-
-    max_evaluations: Any
-    ceiling: Any
-    enough: Any
-
-
-class Estimate(NamedTuple):
-    """`score` is the gradient at `theta`, and `meat` the sum of the subjects' outer products of it.
-
-    `error` estimates the integration error of the log-likelihood, and `score_error` that of the score.
-    `sd_range` holds the least and the greatest standard deviation of a random effect.
-    """
-
-    theta: Any
-    subject_logliks: Any
-    score: Any
-    meat: Any
-    information: Any
-    error: Any
-    score_error: Any
-    sd_range: Any
-    evaluations: Any
-    status: Any
 
 
 class _Progress(NamedTuple):
@@ -114,10 +85,9 @@ def estimate(
             theta=found.x,
             subject_logliks=by_subject(logliks)[:, 0],
             score=-found.gradient,
-            meat=wiring.placement.T @ (scores.T @ scores) @ wiring.placement,
+            subject_scores=scores @ wiring.placement,
             sd_range=jnp.stack([jnp.min(jnp.where(seen > 0, seen, jnp.inf)), jnp.max(seen)]),
             evaluations=found.evaluations,
-            status=found.status,
         )
 
     def check(state: Estimate, found: Minimum, *_: Any) -> Estimate:
@@ -144,11 +114,11 @@ def estimate(
         # The scores in ρ's angle vanish at ρ = ±1, where the bend of the sine is all the curvature there is.
         is_angle = structure.split(wiring.placement.T @ wiring.slot).get("rho", np.zeros((1, 1)))[:, 0]
         bend = is_angle * jnp.abs(state.score * jnp.tan(state.theta))
-        return inverse_and_logdet(state.meat + jnp.diag(1 + bend))[0]
+        return inverse_and_logdet(state.subject_scores.T @ state.subject_scores + jnp.diag(1 + bend))[0]
 
     def advance(carry: _Progress) -> _Progress:
         stage, state, slopes = carry
-        step = jnp.where(probe_stage == stage, _PROBE / jnp.sqrt(1 + jnp.diagonal(state.meat)), 0.0)
+        step = jnp.where(probe_stage == stage, PROBE / jnp.sqrt(1 + jnp.sum(state.subject_scores**2, axis=0)), 0.0)
         curvature = jax.lax.cond(
             (stage == _SEARCH) & (dataset.curvature[0, 0] == 0),
             lambda: first_curvature(state),
@@ -159,9 +129,9 @@ def estimate(
             lambda theta: _objective(structure, tiers, rules, wiring, controls.ceiling, dataset, theta),
             state.theta + step,
             curvature,
-            tolerance=_TOLERANCE,
+            tolerance=TOLERANCE,
             max_evaluations=jnp.where(stage == _SEARCH, controls.max_evaluations, 1),
-            max_step=_LONGEST_STEP,
+            max_step=LONGEST_STEP,
             has_aux=True,
         )
         action = jnp.clip(stage, _SEARCH, _FIRST_PROBE) - _SEARCH
@@ -170,12 +140,15 @@ def estimate(
         return _Progress(stage + 1, state, slopes)
 
     def unfinished(carry: _Progress) -> Array:
-        wanted = (carry.stage <= probe_stage.max()) & (carry.state.error <= controls.enough)
+        wanted = (carry.stage <= probe_stage.max()) & (
+            carry.state.error <= controls.enough_for(carry.state.sd_range[1])
+        )
         return (carry.stage < _FIRST_PROBE) | wanted
 
     vector, matrix, count = jnp.zeros(size), jnp.zeros((size, size)), jnp.zeros((), jnp.int32)
     logliks = jnp.zeros(sum(tier.subject.size for tier in tiers))
-    first = Estimate(dataset.start, logliks, vector, matrix, matrix, jnp.zeros(()), vector, jnp.zeros(2), count, count)
+    scores = jnp.zeros((len(logliks), size))
+    first = Estimate(dataset.start, logliks, vector, scores, matrix, jnp.zeros(()), vector, jnp.zeros(2), count)
     slopes = [jnp.zeros((*tier.subject.shape, wiring.slot.shape[1])) for tier in tiers]
     return jax.lax.while_loop(
         unfinished, advance, _Progress(count + (dataset.curvature[0, 0] > 0), first, slopes)

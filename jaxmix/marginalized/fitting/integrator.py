@@ -2,21 +2,22 @@
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import jax
 import numpy as np
 
 from jaxmix.errors import SizeLimitError
 from jaxmix.marginalized.design.panel import Lanes
 from jaxmix.marginalized.design.parameters import Parameters
-from jaxmix.marginalized.fitting.estimate import Controls, Dataset, Estimate, Tier, estimate, second_try
+from jaxmix.marginalized.fitting.estimate import Dataset, Tier, estimate, second_try
+from jaxmix.marginalized.fitting.records import Controls, Estimate
 from jaxmix.marginalized.integration import rules
-from jaxmix.marginalized.integration.rules import Rule, Rung
-from jaxmix.marginalized.integration.structure import Structure, Visits, Wiring
-from jaxmix.marginalized.likelihood import delta_and_sd
+from jaxmix.marginalized.integration.rules import Rung
+from jaxmix.marginalized.integration.structure import Structure, Wiring
+from jaxmix.marginalized.tabulated.intercepts import conditional_intercepts
 from jaxmix.numerics.arrays import Floats, Ints, pad
 from jaxmix.numerics.batching import chunk_size, map_chunks, map_lanes, on_accelerator, take_chunk
+from jaxmix.numerics.blas import single_threaded_blas
 from jaxmix.numerics.compilation import compiled
 
 MOST_VALUES_PER_LANE = 1 << 24
@@ -26,7 +27,9 @@ MOST_SAMPLED_VISITS = 2000
 _MOST_VALUES_TO_REFINE = 1 << 27
 # Below this many steps compiling costs more than computing, so fewer rungs are used.
 _SMALL = 10_000
-_EXACT_DELTA = 0.6
+_CAUTION = 1.6
+# A guess at σ can be twice too large, and in several dimensions a needlessly fine rule costs more than a second one.
+_MOST_TRUSTED_GUESS = 2.15
 
 
 def _estimate_all(
@@ -35,13 +38,8 @@ def _estimate_all(
     return map_lanes(partial(estimate, structure, tiers, wiring, controls), datasets, lanes=1)
 
 
-def _describe_all(structure: Structure, predictors: Any, visits: Visits, rule: Rule) -> Any:
-    return jax.lax.map(lambda b: delta_and_sd(structure, structure.split(b[0]), b[1], rule), (predictors, visits))
-
-
 _estimate_kernel = compiled(_estimate_all, static=["structure"], many_small=True)
 _second_try_kernel = compiled(second_try, static=["structure"], many_small=True)
-_describe_kernel = compiled(_describe_all, static=["structure"], many_small=True)
 
 
 class _Prepared(NamedTuple):
@@ -74,15 +72,30 @@ class Integrator:
             ladder = ladder[1::2] or ladder
         self.ladder = ladder
         self.tolerance = rules.tolerance(structure, len(self.panel.labels))
+        self.tolerances = np.full(len(ladder), self.tolerance)
         self._prepared: dict[int, _Prepared] = {}
 
     def _affordable(self, lanes: Lanes) -> tuple[Rung, ...]:
         most = MOST_VALUES_PER_LANE // lanes.cells.shape[1]
         return tuple(r for r in rules.ladder(self.structure) if rules.values_per_visit(self.structure, r) <= most)
 
-    def level_for(self, spacing: Any) -> Ints:
-        """The first level whose nodes are as close as `spacing`, or else the last."""
-        return _first_as_fine(self.ladder, spacing)
+    def describe(self, level: int) -> str:
+        return rules.describe(self.structure, self.ladder[level])
+
+    def first_level(self, sd: Floats) -> Ints:
+        """The spacing times σ that usually meets the tolerance is about constant for each filter."""
+        structure = self.structure
+        if structure.order > 1:
+            product = 0.65 if structure.order == 2 else 1.5
+        elif structure.axes > 1:
+            product = 1.3 if structure.axes == 2 else 2.4
+        else:
+            product = min(0.7, 1.7 / np.sqrt(self.panel.tiers[0].longest)) if structure.is_shared else 0.9
+        # A second rule costs a small job far more in compiling than a finer first rule costs in computing.
+        sd = sd * (_CAUTION if len(sd) * len(self.panel) < _SMALL // 2 and structure.axes <= 2 else 1.0)
+        return rules.first_as_fine(
+            self.ladder, product / (np.minimum(sd, _MOST_TRUSTED_GUESS) if structure.dimensions > 1 else sd)
+        )
 
     def _prepare(self, level: int) -> _Prepared:
         if level in self._prepared:
@@ -94,7 +107,7 @@ class Integrator:
                 np.sqrt(min(1, max(panel.tiers[0].longest, 8) / lanes.longest)) if self.structure.is_shared else 1
             )
             options = self._affordable(lanes)
-            rung = options[int(_first_as_fine(options, self.ladder[level].spacing * narrowing))]
+            rung = options[int(rules.first_as_fine(options, self.ladder[level].spacing * narrowing))]
             # A filter on pairs is mostly matrix products, which gain more from many lanes than they lose to the cache.
             share = 4 if self.structure.order == 2 else 1
             cells, blocks = lanes.blocked(rules.values_per_visit(self.structure, rung) // share)
@@ -135,7 +148,8 @@ class Integrator:
             found = _estimate_kernel(self.structure, tiers, self.parameters.wiring, controls, datasets)
             found = Estimate._make(np.asarray(each) for each in found)
             vectors = {name: getattr(found, name)[:, :count] for name in ["theta", "score", "score_error"]}
-            matrices = {name: getattr(found, name)[:, :count, :count] for name in ["meat", "information"]}
+            matrices = {"information": found.information[:, :count, :count]}
+            matrices["subject_scores"] = found.subject_scores[:, places, :count]
             return found._replace(subject_logliks=found.subject_logliks[:, places], **vectors, **matrices)
 
         return map_chunks(work, total, chunk)
@@ -157,33 +171,7 @@ class Integrator:
 
     def delta_and_sd(self, predictors: Floats) -> tuple[Floats, Floats]:
         """Δ and sd(b) at every step of each dataset, on a grid that is fine enough for the largest sd."""
-        structure = self.structure
-        options = rules.ladder(structure._replace(kind="intercept", order=0))
-        options = (Rung(1),) if not structure.has_effects else options if structure.axes > 1 else options[4::4]
-        level = 0
-        while True:
-            delta, sd = self._describe(predictors, options[level])
-            needed = int(_first_as_fine(options, _EXACT_DELTA * structure.axes**0.5 / max(sd.max(), 0.1)))
-            if needed <= level:
-                return delta, sd
-            level = needed
-
-    def _describe(self, predictors: Floats, rung: Rung) -> tuple[Floats, Floats]:
-        structure, panel, total = self.structure, self.panel, len(predictors)
-        rule = rules.make_rule(structure._replace(kind="intercept", order=0), rung)
-        delta, sd = (np.empty((total, len(panel) + 1, n)) for n in (structure.categories - 1, structure.axes))
-        for lanes in panel.tiers:
-            cells, blocks = lanes.blocked((structure.categories - 1) * rung.nodes**structure.axes)
-            cells = cells[:blocks]
-            visits = Visits(np.zeros(cells.shape, np.int16), (cells < 0) | (panel.position[cells] == 0))
-
-            def work(rows: slice, cells: Ints = cells, visits: Visits = visits) -> Any:
-                parts = _describe_kernel(structure, predictors[rows.start][cells], visits, rule)
-                return [np.asarray(part)[None] for part in parts]
-
-            delta[:, cells], sd[:, cells] = map_chunks(work, total, 1)
-        return delta[:, :-1], sd[:, :-1]
-
-
-def _first_as_fine(ladder: Sequence[Rung], spacing: Any) -> Ints:
-    return np.minimum(np.searchsorted([-rung.spacing for rung in ladder], -np.asarray(spacing)), len(ladder) - 1)
+        steps, lengths = predictors[:, :-1], np.tile(self.panel.lengths, len(predictors))
+        with single_threaded_blas():
+            delta, sd = conditional_intercepts(self.structure, steps.reshape(-1, steps.shape[-1]), lengths)
+        return delta.reshape(*steps.shape[:2], -1), sd.reshape(*steps.shape[:2], -1)

@@ -1,14 +1,15 @@
 """Fitting on ever finer rules until the integration error is small enough, and judging where each fit ended."""
 
 from enum import IntEnum
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxmix.inference.hessian import newton
 from jaxmix.marginalized.design.terms import Columns
-from jaxmix.marginalized.fitting.estimate import Controls, Estimate
+from jaxmix.marginalized.fitting.host import HostIntegrator
 from jaxmix.marginalized.fitting.integrator import Integrator
+from jaxmix.marginalized.fitting.records import Controls, Estimate
 from jaxmix.marginalized.fitting.start import starting_values
 from jaxmix.marginalized.integration import rules
 from jaxmix.numerics.arrays import Bools, Floats, Ints
@@ -23,8 +24,6 @@ _RESUMPTIONS = 3
 # which take minutes.
 _LOOSE_ERROR = 0.01
 _NEAR_END = 1e-6
-# A guess at σ can be twice too large, and in several dimensions a needlessly fine rule costs more than a second one.
-_MOST_TRUSTED_GUESS = 2.15
 
 
 class Boundary(IntEnum):
@@ -42,7 +41,8 @@ class Fitted(NamedTuple):
     """One row per dataset. `inverse` and `sandwich` are covariances of θ, but not along what `flat` projects on.
 
     `error` is the integration error of the log-likelihood, and `shift` the most that it moves an estimate, in
-    standard errors. `loosest` is the index in θ of the parameter that the data say least about.
+    standard errors. `loosest` is the index in θ of the parameter that the data say least about. `rule` describes
+    the last integration rule, and `scores` holds each subject's gradient in θ.
     """
 
     theta: Floats
@@ -56,21 +56,27 @@ class Fitted(NamedTuple):
     converged: Bools
     boundary: Ints
     loosest: Ints
-    level: Ints
+    rule: Any
     evaluations: Ints
+    scores: Floats
 
 
-def fit_datasets(integrator: Integrator, columns: Columns, codes: Ints, caution: float = 1.0) -> Fitted:
+def _faster(integrator: Integrator, matrix: Floats, datasets: int) -> Integrator | HostIntegrator:
+    host = HostIntegrator(integrator.parameters, matrix)
+    return host if host.suits(datasets) else integrator
+
+
+def fit_datasets(compiled: Integrator, columns: Columns, codes: Ints, planned: int = 0) -> Fitted:
     """Fit `codes`, of shape (datasets, steps). Each dataset climbs the ladder by its own error alone.
 
     BFGS is resumed a few times from the observed information. Where it still has not converged, L-BFGS takes over.
-    `caution` scales the first guess at σ: a finer first rule is slower, but is less likely to need a second one.
+    `planned` counts the datasets of the whole batch.
     """
-    parameters, total, top = integrator.parameters, len(codes), len(integrator.ladder) - 1
+    parameters, total = compiled.parameters, len(codes)
     matrix = parameters.matrix(columns)
+    integrator = _faster(compiled, matrix, planned or total)
     theta, sd = starting_values(parameters, columns, codes)
-    most_trusted = _MOST_TRUSTED_GUESS if integrator.structure.dimensions > 1 else np.inf
-    level = _first_level(integrator, np.minimum(caution * sd, most_trusted))
+    level, top = integrator.first_level(sd), len(integrator.ladder) - 1
     curvature, resumed = np.zeros((total, parameters.count, parameters.count)), np.zeros(total, int)
     pending, evaluations, result = np.ones(total, bool), np.zeros(total, int), None
     ceilings = [rules.largest_sd(integrator.structure, rung) for rung in integrator.ladder]
@@ -79,7 +85,10 @@ def fit_datasets(integrator: Integrator, columns: Columns, codes: Ints, caution:
         current = int(level[pending].min())
         now = np.flatnonzero(pending & (level == current))
         rung, ceiling, can_rise = integrator.ladder[current], ceilings[current], current < highest
-        controls = Controls(100 + 10 * parameters.count, ceiling, integrator.tolerance if can_rise else np.inf)
+        enough = integrator.tolerances[current] if current < top else np.inf
+        loose = max(enough, _LOOSE_ERROR)
+        enough = loose if integrator.structure.order == 2 and not can_rise else enough
+        controls = Controls(100 + 10 * parameters.count, ceiling, enough, -1.0 if can_rise else loose)
         found = integrator.run(current, controls, _select(matrix, now), codes[now], theta[now], curvature[now])
         evaluations[now] += found.evaluations
         fitted, decrement, escape = _judge(integrator, found._replace(evaluations=evaluations[now]), current)
@@ -87,19 +96,19 @@ def fit_datasets(integrator: Integrator, columns: Columns, codes: Ints, caution:
         for whole, part in zip(result, fitted, strict=True):
             whole[now] = part
 
-        is_held = found.sd_range[:, 1] > ceiling
-        held_back = is_held & can_rise
-        settles = is_held | (integrator.structure.order == 2 and not can_rise)
-        tolerance = np.where(settles, max(integrator.tolerance, _LOOSE_ERROR), integrator.tolerance)
-        finer = ((found.error > tolerance) | held_back) & (current < top)
+        held_back = (found.sd_range[:, 1] > ceiling) & can_rise
+        finer = found.error > controls.enough_for(found.sd_range[:, 1])
         unsettled, is_saddle = ~finer & np.isfinite(decrement), escape.any(axis=1)
         again = unsettled & ((decrement > _SETTLED) | is_saddle) & (resumed[now] < _RESUMPTIONS)
         stuck = unsettled & ((decrement >= _CONVERGED) | is_saddle) & (resumed[now] == _RESUMPTIONS)
         wider = max(rung.spacing / 3, integrator.ladder[highest].spacing)
-        wanted = np.where(held_back, wider, _spacing_for(integrator, rung.spacing, found.error))
-        level[now] = np.where(finer, np.maximum(current + 1, integrator.level_for(wanted)), current)
+        wanted = np.where(
+            held_back, rules.first_as_fine(integrator.ladder, wider), _level_for(integrator, current, found.error)
+        )
+        level[now] = np.where(finer, np.maximum(current + 1, wanted), current)
         theta[now] = found.theta + escape * (again | stuck)[:, None]
-        curvature[now] = np.where((again & ~is_saddle)[:, None, None], fitted.inverse, 0.0)
+        is_known = (again | finer & ~held_back) & ~is_saddle & np.isfinite(decrement) & found.information.any((1, 2))
+        curvature[now] = np.where(is_known[:, None, None], fitted.inverse, 0.0)
         for own in now[stuck]:
             dataset = matrix[own % len(matrix)], codes[own], theta[own], result.inverse[own]
             theta[own] = integrator.second_try(current, controls, *dataset)
@@ -109,19 +118,20 @@ def fit_datasets(integrator: Integrator, columns: Columns, codes: Ints, caution:
     return result
 
 
-def evaluate(integrator: Integrator, columns: Columns, codes: Ints, theta: Floats) -> tuple[Floats, float]:
+def evaluate(compiled: Integrator, columns: Columns, codes: Ints, theta: Floats) -> tuple[Floats, float]:
     """Return the subjects' log-likelihoods at θ, and the integration error of their sum."""
-    matrix, top = integrator.parameters.matrix(columns), len(integrator.ladder) - 1
-    is_exact = integrator.structure.dimensions <= 2
-    tolerance = (
-        min(integrator.tolerance, max(2e-7, 1e-9 * len(integrator.panel.labels))) if is_exact else integrator.tolerance
+    matrix = compiled.parameters.matrix(columns)
+    integrator = _faster(compiled, matrix, 1)
+    is_exact, top = integrator.structure.dimensions <= 2, len(integrator.ladder) - 1
+    tolerances = np.minimum(
+        integrator.tolerances, max(2e-7, 1e-9 * len(integrator.panel.labels)) if is_exact else np.inf
     )
-    level = int(_first_level(integrator, 1.3 * _largest_known_sd(integrator, matrix, theta)))
+    level = int(integrator.first_level(np.array([_largest_known_sd(compiled, matrix, theta)]))[0])
     # A curvature that is not zero spares the stage that would estimate one.
-    arguments = (Controls(1, np.inf, -1.0), matrix, codes[None], theta[None], np.eye(len(theta))[None])
+    arguments = (Controls(1, np.inf, -1.0, -1.0), matrix, codes[None], theta[None], np.eye(len(theta))[None])
     while True:
         found = integrator.run(level, *arguments)
-        if found.error[0] <= tolerance or level == top:
+        if found.error[0] <= tolerances[level] or level == top:
             return found.subject_logliks[0], float(found.error[0])
         level += 1
 
@@ -138,25 +148,14 @@ def _select(matrix: Floats, datasets: Ints) -> Floats:
     return matrix if len(matrix) == 1 else matrix[datasets]
 
 
-def _first_level(integrator: Integrator, sd: Floats | float) -> Ints:
-    """The spacing times σ that usually meets the tolerance is about constant for each filter."""
-    structure = integrator.structure
-    if structure.order > 1:
-        product = 0.65 if structure.order == 2 else 1.5
-    elif structure.axes > 1:
-        product = 1.3 if structure.axes == 2 else 2.4
-    else:
-        product = min(0.7, 1.7 / np.sqrt(integrator.panel.tiers[0].longest)) if structure.is_shared else 0.9
-    return integrator.level_for(product / sd)
+def _level_for(integrator: Integrator | HostIntegrator, level: int, error: Floats) -> Ints:
+    """A subject's error falls like exp(−c / spacing), which says what level first meets its tolerance."""
+    subjects, spacings = max(len(integrator.panel.labels), 100), np.array([rung.spacing for rung in integrator.ladder])
+    expected = subjects * (np.clip(error, 1e-300, 0.1)[:, None] / subjects) ** (spacings[level] / spacings)
+    return np.argmax(expected <= np.append(integrator.tolerances[:-1], np.inf), axis=1)
 
 
-def _spacing_for(integrator: Integrator, spacing: float, error: Floats) -> Floats:
-    """A subject's error falls like exp(−c / spacing), which says how much finer a rule must be."""
-    subjects = max(len(integrator.panel.labels), 100)
-    return spacing * np.log(subjects / np.clip(error, 1e-300, 0.1)) / np.log(subjects / integrator.tolerance)
-
-
-def _judge(integrator: Integrator, found: Estimate, level: int) -> tuple[Fitted, Floats, Floats]:
+def _judge(integrator: Integrator | HostIntegrator, found: Estimate, level: int) -> tuple[Fitted, Floats, Floats]:
     """Return the fits, the gain that Newton's method still expects, and a step away from any saddle point."""
     parameters, ceiling = integrator.parameters, rules.largest_sd(integrator.structure, integrator.ladder[level])
     finite = np.isfinite(found.information).all(axis=(1, 2)) & np.isfinite(found.error)
@@ -191,7 +190,7 @@ def _judge(integrator: Integrator, found: Estimate, level: int) -> tuple[Fitted,
         theta=theta,
         loglik=np.where(finite, loglik, np.nan),
         inverse=inverse,
-        sandwich=inverse @ found.meat @ inverse,
+        sandwich=inverse @ (found.subject_scores.mT @ found.subject_scores) @ inverse,
         flat=local.flat,
         error=found.error,
         shift=np.sqrt(np.abs(_quadratic(local.inverse, found.score_error))),
@@ -199,8 +198,9 @@ def _judge(integrator: Integrator, found: Estimate, level: int) -> tuple[Fitted,
         converged=converged,
         boundary=boundary,
         loosest=np.abs(vectors[:, :, 0]).argmax(axis=1),
-        level=np.full(len(theta), level),
+        rule=np.full(len(theta), integrator.describe(level), object),
         evaluations=found.evaluations,
+        scores=found.subject_scores,
     )
     return fitted, decrement, 0.3 * vectors[:, :, 0] * is_saddle[:, None]
 

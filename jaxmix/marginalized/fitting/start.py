@@ -5,6 +5,8 @@ from scipy import special
 
 from jaxmix.marginalized.design.parameters import Parameters
 from jaxmix.marginalized.design.terms import Columns
+from jaxmix.marginalized.tabulated.layout import Totals
+from jaxmix.marginalized.tabulated.patterns import distinct, distinct_rows
 from jaxmix.numerics.arrays import Bools, Floats, Ints
 
 _NEWTON_STEPS = 4
@@ -38,9 +40,8 @@ def starting_values(parameters: Parameters, columns: Columns, codes: Ints) -> tu
     # The search cannot leave ρ = 1, so it starts no closer than the data can tell apart.
     most = max(0.95, 1 - 2 / np.sqrt(len(panel)))
     rho = np.clip(far / np.maximum(near, 0.1), 0.4, most) if panel.lengths.max() > 2 else np.full_like(near, 0.7)
-    is_serial = structure.kind in ("ar1", "cholesky")
     share = np.clip(
-        np.abs(near) / rho if is_serial else (near + far) / 2 if panel.lengths.max() > 2 else near, 0.15, 0.88
+        np.abs(near) / rho if structure.is_serial else (near + far) / 2 if panel.lengths.max() > 2 else near, 0.15, 0.88
     )
     sd = np.sqrt(_LOGISTIC_VARIANCE * share / (1 - share))
     rho = np.where((near < -0.1) & structure.negative, -rho, rho)
@@ -69,23 +70,28 @@ def starting_values(parameters: Parameters, columns: Columns, codes: Ints) -> tu
             values["garp"] = np.kron(first_lag, constant("garp", rho))
         values["log_innovation_variance"] = constant("log_innovation_variance", np.log(0.4 * sd**2))
     # Near ρ = 1 all visits narrow one effect, which takes closer nodes.
-    scale = np.where(is_serial & (rho > 0.97), 1.25 * sd, sd)
+    scale = np.where(structure.is_serial & (rho > 0.97), 1.25 * sd, sd)
     return np.concatenate([values[slot] for slot in parameters.spans], axis=1), scale
 
 
 def _logistic(x: Floats, offset: Floats, event: Bools, used: Bools) -> tuple[Floats, Floats]:
     """A few Newton steps of a logistic regression, held finite by a weak ridge. Also return its residuals."""
-    size = x.shape[-1]
+    successes, trials, row = (used & event).astype(float), used.astype(float), np.arange(x.shape[1])
     coef = -np.ones((len(event), 1)) * (offset[:, None] @ x)[:, 0] / x.shape[1]
+    if len(x) == 1:
+        row, example = distinct(distinct_rows(np.column_stack([x[0], offset[0]])))
+        x, offset, totals = x[:, example], offset[:, example], Totals(row, len(example))
+        successes, trials = totals(successes.T).T, totals(trials.T).T
     for _ in range(_NEWTON_STEPS):
-        p = special.expit((x @ coef[..., None])[..., 0] + offset)
-        curvature = (x.mT * (used * p * (1 - p))[:, None]) @ x + 0.1 * np.eye(size)
-        coef = coef + np.linalg.solve(curvature, x.mT @ (used * (event - p))[..., None])[..., 0]
-    return coef, used * (event - special.expit((x @ coef[..., None])[..., 0] + offset))
+        p = special.expit(np.matvec(x, coef) + offset)
+        curvature = (x.mT * (trials * p * (1 - p))[:, None]) @ x + 0.1 * np.eye(x.shape[-1])
+        coef = coef + np.linalg.solve(curvature, x.mT @ (successes - trials * p)[..., None])[..., 0]
+    return coef, used * (event - special.expit(np.matvec(x, coef) + offset).take(row, axis=1))
 
 
 def _latent_correlation(residuals: Floats, position: Ints, lag: int) -> Floats:
     """Roughly the correlation of the latent responses `lag` steps apart, from that of their signs."""
-    later, earlier = (part * (position[lag:] >= lag) for part in (residuals[..., lag:], residuals[..., :-lag]))
-    squares = ((later**2 + earlier**2) * (later * earlier != 0)).sum(axis=(1, 2)) / 2
-    return np.sin(np.pi / 2 * (later * earlier).sum(axis=(1, 2)) / np.maximum(squares, 1e-12))
+    later, earlier = residuals[..., lag:] * (position[lag:] >= lag), residuals[..., :-lag]
+    products = later * earlier
+    squares = np.vecdot(later**2 + earlier**2, products != 0).sum(axis=1) / 2
+    return np.sin(np.pi / 2 * products.sum(axis=(1, 2)) / np.maximum(squares, 1e-12))

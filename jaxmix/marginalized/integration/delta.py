@@ -11,12 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxmix.marginalized.integration.formulas import first_guess
 from jaxmix.numerics.linalg import solve
 from jaxmix.numerics.precision import broadcasting
 from jaxmix.numerics.roots import newton
 
-# expit(x) is close to Φ(x √0.346), so averaging over N(0, σ²) shrinks a logit by about √(1 + 0.346 σ²).
-_SHRINKAGE = 0.346
 _HUGE = 1e150
 
 Linearized = tuple[Array, Callable[[Array], Array]]
@@ -25,12 +24,6 @@ Linearized = tuple[Array, Callable[[Array], Array]]
 def outer(values: Array, along_nodes: Array) -> Array:
     """`values[..., None] * along_nodes`. Its gradient is a matrix-vector product, several times faster than a sum."""
     return values[..., None] @ along_nodes[None]
-
-
-def _first_guess(logit: Array, variance: Array) -> Array:
-    """Undo the shrinkage. In the far tails averaging only shifts the logit, by σ²/2."""
-    stretch = logit * (jnp.sqrt(1 + _SHRINKAGE * variance) - 1)
-    return logit + jnp.clip(stretch, -variance / 2, variance / 2)
 
 
 def _odds_against(intercept: Array, sd: Array, nodes: Array) -> Array:
@@ -60,7 +53,7 @@ def logistic_delta(logit: Array, sd: Array, nodes: Array, weights: Array) -> Arr
     # Δ is odd in the logit, and the lower tail keeps its digits.
     lower = -jnp.abs(logit)
     against = jnp.exp(-sd[..., None] * nodes)
-    return -jnp.sign(logit) * newton(_logistic_system, _first_guess(lower, sd**2), (lower, against, weights))
+    return -jnp.sign(logit) * newton(_logistic_system, first_guess(lower, sd**2), (lower, against, weights))
 
 
 def _logistic_system(delta: Array, arguments: tuple[Array, ...]) -> Linearized:
@@ -122,7 +115,7 @@ def transition_delta(logit: Array, gamma: Array, shift: Array, previous: Array, 
     # Where ones are the common response, solve for the zeros, whose small probability keeps its digits.
     sign = jnp.where(logit > 0, -1.0, 1.0)
     variance = (shift**2) @ weights
-    start = sign * (_first_guess(logit, variance) - gamma * (previous @ weights))
+    start = sign * (first_guess(logit, variance) - gamma * (previous @ weights))
     arguments = (sign * logit, jnp.exp(-sign * gamma), jnp.exp(-sign[..., None] * shift), previous, weights)
     return sign * newton(_transition_system, jax.lax.stop_gradient(start), arguments)
 

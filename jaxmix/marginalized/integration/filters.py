@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array
 
 from jaxmix.marginalized.integration.delta import outer
+from jaxmix.marginalized.integration.formulas import lattice_step
 from jaxmix.marginalized.integration.rules import Rule
 from jaxmix.numerics.precision import broadcasting
 
@@ -101,18 +102,14 @@ def lattice(garp: Array, innovation_variance: Array, first: Array) -> tuple[Arra
     Returns sd(b_t), the angle whose cosine is Corr(b_t, b_(t−1)), and Corr(b_t, b_(t−2) | b_(t−1)).
     """
 
-    def step(state: tuple[Array, ...], visit: tuple[Array, ...]) -> tuple[tuple[Array, ...], tuple[Array, ...]]:
+    def step(state: list[Array], visit: tuple[Array, ...]) -> tuple[list[Array], tuple[Array, ...]]:
         phi, innovation, begins = visit
-        # b_(t−2) is `slope` b_(t−1) plus an independent rest, whose standard deviation is `rest`.
-        before, slope, rest = (jnp.where(begins, 0.0, value) for value in state)
-        second = phi[:, 1] if garp.shape[-1] > 1 else 0.0
-        carried, fresh = (phi[:, 0] + second * slope) * before, jnp.sqrt((second * rest) ** 2 + innovation)
-        sd = jnp.sqrt(carried**2 + fresh**2)
-        following = (sd, carried * before / sd**2, before * fresh / sd)
-        return following, (sd, jnp.arctan2(fresh, carried), second * rest / fresh)
+        state, (carried, fresh, partial) = lattice_step(
+            [jnp.where(begins, 0.0, each) for each in state], phi, innovation
+        )
+        return state, (state[0], jnp.arctan2(fresh, carried), partial)
 
-    zero = jnp.zeros_like(innovation_variance[0])
-    start: tuple[Array, ...] = (zero, zero, zero)
+    start = [jnp.zeros_like(innovation_variance[0])] * 3
     sd, angle, partial = jax.lax.scan(step, start, (garp, innovation_variance, first))[1]
     return sd, angle, partial
 

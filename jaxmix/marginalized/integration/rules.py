@@ -1,5 +1,6 @@
 """Integration rules: for each model a ladder of ever finer ones, each with a companion that estimates its error."""
 
+from collections.abc import Sequence
 from functools import lru_cache, reduce
 from typing import Any, NamedTuple
 
@@ -8,7 +9,7 @@ import numpy as np
 from scipy import special
 
 from jaxmix.marginalized.integration.structure import Structure
-from jaxmix.numerics.arrays import Floats, pad
+from jaxmix.numerics.arrays import Floats, Ints, pad
 from jaxmix.numerics.normal_grids import (
     Rotation,
     gauss_hermite,
@@ -70,6 +71,11 @@ def ladder(structure: Structure) -> tuple[Rung, ...]:
     return tuple(map(Rung, _NODES + (_NODES_FOR_LONG_SERIES if structure.is_shared else ())))
 
 
+def first_as_fine(ladder: Sequence[Any], spacing: Any) -> Ints:
+    """The first level whose nodes are as close as `spacing`, or else the last."""
+    return np.minimum(np.searchsorted([-rung.spacing for rung in ladder], -np.asarray(spacing)), len(ladder) - 1)
+
+
 def tolerance(structure: Structure, subjects: int) -> float:
     """The error in the total log-likelihood at which refinement stops."""
     if structure.dimensions > 2:
@@ -127,7 +133,7 @@ def make_rule(structure: Structure, rung: Rung, longest: int = 1, companion: boo
         rotation = (pad(each, *[rung.extra] * each.ndim) for each in plane_rotation(rung.extra - 2 * companion))
         return rule._replace(hermite=pad(hermite_functions(grid, rung.extra), size), rotation=Rotation(*rotation))
     if structure.order > 2:
-        uniforms, noise_variances = _draws(rung.extra, longest, companion)
+        uniforms, noise_variances = quasi_random_draws(rung.extra, longest, scramblings(longest), companion)
         return rule._replace(uniforms=uniforms, noise_variances=noise_variances)
     return rule
 
@@ -138,15 +144,12 @@ def paired_rules(structure: Structure, rung: Rung, longest: int) -> Rule:
     return jax.tree.map(lambda *pair: np.stack(pair), *(make_rule(structure, rung, longest, r) for r in (False, True)))
 
 
-def _draws(count: int, longest: int, companion: bool) -> tuple[Floats, Floats]:
+def quasi_random_draws(count: int, longest: int, copies: int, companion: bool) -> tuple[Floats, Floats]:
     """Scrambled Sobol' points: a uniform and a variance (2K)² for each visit, where K has Kolmogorov's law."""
     from scipy.stats import qmc
 
     bits = count.bit_length() - 1
-    sets = [
-        qmc.Sobol(2 * longest, seed=generator(int(companion), i)).random_base2(bits)
-        for i in range(scramblings(longest))
-    ]
+    sets = [qmc.Sobol(2 * longest, seed=generator(int(companion), i)).random_base2(bits) for i in range(copies)]
     # Centring each point in its stratum makes every one-dimensional margin a midpoint rule.
     points = (np.concatenate([each.T for each in sets]) * count).astype(int)
     middles = (np.arange(count) + 0.5) / count

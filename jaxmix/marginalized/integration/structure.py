@@ -34,6 +34,16 @@ class Structure(NamedTuple):
         return self.kind in ("intercept", "transition_intercept")
 
     @property
+    def is_serial(self) -> bool:
+        """Whether each visit has a random effect of its own."""
+        return self.kind in ("ar1", "cholesky")
+
+    @property
+    def marginal_width(self) -> int:
+        """How many of the predictors, which stand first, belong to the marginal model."""
+        return sum(self.slots.get(name, 0) for name in ("mean", "log_spacing", "departure"))
+
+    @property
     def dimensions(self) -> int:
         """How many random effects a filter follows at once. Beyond one, each finer rule costs several times more."""
         return max(self.axes, self.order)
