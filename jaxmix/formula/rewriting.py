@@ -12,6 +12,7 @@ from jaxmix.errors import FormulaError, ModelError, suggestion
 from jaxmix.formula.coding import read_contrast
 from jaxmix.formula.functions import FUNCTIONS
 from jaxmix.formula.parser import Formula
+from jaxmix.formula.parts import GeneralizedFormula, parts_of
 from jaxmix.formula.syntax import Node, parse
 from jaxmix.formula.terms import parse_terms
 
@@ -79,7 +80,8 @@ def with_contrasts(formula: Formula, contrasts: Any, frame: pd.DataFrame) -> For
     if isinstance(contrasts, str):
         stated: Any = ((None, read_contrast(contrasts)),)
     elif isinstance(contrasts, Mapping):
-        parts = [formula.fixed, *(term.effects for term in formula.random)]
+        formulas = [formula, *parts_of(formula).values()]
+        parts = [part for own in formulas for part in (own.fixed, *(term.effects for term in own.random))]
         known = dict.fromkeys(name for part in parts for name in part.variables)
         for name in contrasts:
             if name not in known:
@@ -90,5 +92,11 @@ def with_contrasts(formula: Formula, contrasts: Any, frame: pd.DataFrame) -> For
         stated = tuple((name, read_contrast(own)) for name, own in contrasts.items())
     else:
         raise ModelError(f"contrasts must be a name such as 'sum', or a dict by column, not {contrasts!r}.")
+    return _coded(formula, stated)
+
+
+def _coded(formula: Formula, stated: Any) -> Formula:
+    if isinstance(formula, GeneralizedFormula):
+        formula = replace(formula, parts=tuple((name, _coded(part, stated)) for name, part in formula.parts))
     random = tuple(replace(term, effects=replace(term.effects, contrasts=stated)) for term in formula.random)
     return replace(formula, fixed=replace(formula.fixed, contrasts=stated), random=random)

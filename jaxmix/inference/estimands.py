@@ -38,7 +38,10 @@ _KINDS = {
     "sd": _DEVIATION,
     "sigma": _DEVIATION,
     "theta": _DEVIATION._replace(power=-1.0),
+    "df": _DEVIATION._replace(power=-1.0),
+    "zero_sd": _DEVIATION,
     "cor": _CORRELATION,
+    "zero_cor": _CORRELATION,
     "rho": _CORRELATION,
     "range": _DEVIATION._replace(power=1.0),
     "icc": _SHARE,
@@ -80,9 +83,12 @@ class Estimands(dict[str, Floats]):
 
     def deviations_of(self, name: str) -> list[str]:
         """The two standard deviations that belong to a correlation, and none for any other parameter."""
-        effects = [(other, *other[3:-1].rpartition("|")[::2]) for other in self if other.startswith("sd[")]
+        part = name.partition("cor[")[0]
+        deviations = [other for other in self if other.startswith(f"{part}sd[")]
+        effects = [(other, *other[len(part) + 3 : -1].rpartition("|")[::2]) for other in deviations]
         pairs = permutations(effects, 2) if self.kind(name) is _KINDS["cor"] else ()
-        return next(([a[0], b[0]] for a, b in pairs if a[2] == b[2] and name == f"cor[{a[1]},{b[1]}|{a[2]}]"), [])
+        own = name.removeprefix(part)
+        return next(([a[0], b[0]] for a, b in pairs if a[2] == b[2] and own == f"cor[{a[1]},{b[1]}|{a[2]}]"), [])
 
     def on_boundary(self) -> set[str]:
         """The parameters of a single fit that are at an end of their range, or do not exist."""

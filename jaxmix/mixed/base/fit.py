@@ -125,14 +125,17 @@ class MixedFit(RegressionFit):
             tables[name] = modes.reindex(columns=fixed.index, fill_value=0.0) + fixed
         return tables
 
-    def _by_group(self, compute: Any, equations: Equations | None = None) -> dict[str, pd.DataFrame]:
+    def _by_group(
+        self, compute: Any, equations: Equations | None = None, design: MixedDesign | None = None
+    ) -> dict[str, pd.DataFrame]:
+        design = design or self.design
         return {
             grouping.name: pd.DataFrame(
                 compute((equations or self.equations).to_effects(index)).reshape(grouping.width, -1).T,
-                index=grouping.relatedness.labels if grouping.relatedness else self.design.labels[index],
+                index=grouping.relatedness.labels if grouping.relatedness else design.labels[index],
                 columns=list(grouping.effects),
             )
-            for index, grouping in enumerate(self.design.groupings)
+            for index, grouping in enumerate(design.groupings)
         }
 
     @cached_property

@@ -127,11 +127,11 @@ def read_rows(design: MixedDesign, newdata: Data | None, used: Sequence[int], va
         codes.append(own[estimable])
         values.append(effects[:, estimable])
     known = ([np.maximum(own, 0) for own in codes], values, [own >= 0 for own in codes])
-    return NewRows(index, rows.kept[estimable], x[estimable], offset[estimable], *known)
+    return NewRows(index, rows.kept[estimable], x[estimable, int(design.has_cutpoints) :], offset[estimable], *known)
 
 
 def fixed_effects(design: MixedDesign) -> FixedEffects:
-    return FixedEffects(design.fixed, design.source.rows.frame, design.basis, design.residual.whiten)
+    return FixedEffects(design.fixed, design.source.rows.frame, design.whole_basis, design.residual.whiten)
 
 
 def _group_codes(design: MixedDesign, grouping: Grouping, frame: pd.DataFrame) -> Ints:

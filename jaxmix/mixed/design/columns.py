@@ -4,7 +4,7 @@ A variable that differs does so in every role that it has: in X, in Z, as an off
 """
 
 from collections.abc import Collection, Mapping
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -17,7 +17,7 @@ from jaxmix.numerics.packing import static, tree_of_arrays
 
 class RowValues(NamedTuple):
     """X times `to_coef`, (columns, rows, lanes); each grouping's values, likewise; the offset and the weights;
-    and any columns of `log_sd`.
+    any columns of `log_sd`; and the same of a generalized model's other `parts`.
 
     An array that all lanes share has a last axis of length one.
     """
@@ -27,6 +27,7 @@ class RowValues(NamedTuple):
     offset: AnyArray
     weights: AnyArray
     log_sd: AnyArray = None
+    parts: Mapping[str, Any] = {}
 
 
 class _Conditioned(NamedTuple):
@@ -55,6 +56,7 @@ class Columns:
     offset: AnyArray
     weights: AnyArray
     log_sd: _Conditioned | None
+    parts: dict[str, "Columns"]
     names: frozenset[str] = static()
     offset_name: str | None = static()
     weights_name: str | None = static()
@@ -80,6 +82,7 @@ class Columns:
             source.offset_without(offsets, argument=bool(roles["offset"]))[:, None],
             (np.ones(len(frame)) if source.weights is None else source.weights)[:, None],
             design.log_sd and conditioned([design.log_sd.recipe], design.log_sd.to_user.T, design.log_sd.values),
+            {name: cls.of(part, names) for name, part in design.parts.items()},
             names,
             roles["offset"],
             roles["weights"],
@@ -90,7 +93,7 @@ class Columns:
         """Whether `at` can be compiled. A spline of a varying covariate cannot."""
         parts = [self.x, *self.values, *([self.log_sd] if self.log_sd else [])]
         matrices = [*self.offsets, *(matrix for part in parts for matrix in part.matrices)]
-        return all(matrix.on_device for matrix in matrices)
+        return all(own.on_device for own in matrices) and all(part.on_device for part in self.parts.values())
 
     def at(self, covariates: Mapping[str, AnyArray]) -> RowValues:
         """The columns for encoded covariates, each of shape (rows, lanes)."""
@@ -101,10 +104,13 @@ class Columns:
             offset if self.offset_name is None else offset + covariates[self.offset_name],
             self.weights if self.weights_name is None else covariates[self.weights_name],
             self.log_sd and self.log_sd.at(covariates),
+            {name: part.at(covariates) for name, part in self.parts.items()},
         )
 
 
 def formula_parts(design: MixedDesign) -> list[Part]:
     """All that the formula computes from the predictors."""
     recipes = [recipe for grouping in design.groupings for recipe in grouping.recipes]
-    return [design.fixed, *recipes, *([design.log_sd.recipe] if design.log_sd else []), *design.source.formula.offsets]
+    recipes += [design.log_sd.recipe] if design.log_sd else []
+    theirs = [own for part in design.parts.values() for own in formula_parts(part)]
+    return [design.fixed, *recipes, *design.source.formula.offsets, *theirs]

@@ -143,12 +143,12 @@ def _spans(nesting: Nesting, wider: _Block, own: _Block) -> bool:
 
 def _is_absorbed(design: MixedDesign, own: _Block) -> bool:
     """Whether X spans the block's columns of Z, which is tested on a random combination of them."""
-    grouping = design.groupings[own[0]]
-    if grouping.count > len(design.names):
+    grouping, q = design.groupings[own[0]], design.whole_basis.q
+    if grouping.count > q.shape[1]:
         return False
     values = design.whitened_values(grouping)[own[1]]
     probe = (values * generator(0).standard_normal((len(values), grouping.count))[:, grouping.codes]).sum(0)
-    return bool(((probe @ design.basis.q) ** 2).sum() > (1 - _EQUAL) * (probe @ probe))
+    return bool(((probe @ q) ** 2).sum() > (1 - _EQUAL) * (probe @ probe))
 
 
 def _mimics_residual(design: MixedDesign, held: Bools) -> bool:

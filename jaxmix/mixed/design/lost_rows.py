@@ -105,7 +105,7 @@ class RecodedDesign(MixedDesign):
 
     def __init__(self, design: MixedDesign, recoding: Floats, own: MixedDesign) -> None:
         basis = orthonormalize(design.basis.q @ recoding)
-        self.__dict__.update(design.__getstate__(), basis=basis, names=own.names)
+        self.__dict__.update(design.__getstate__(), basis=basis, whole_basis=basis, names=own.names)
         self.__dict__.update(_original=design, recoding=recoding, own=own)
 
     @property

@@ -9,11 +9,12 @@ import pandas as pd
 from scipy import sparse
 
 from jaxmix.data.columns import combine, factor, group_labels
-from jaxmix.data.conditioning import orthonormalize, report_aliased
+from jaxmix.data.conditioning import Basis, orthonormalize, report_aliased
 from jaxmix.errors import DataError, ModelError, SizeLimitError, listed
 from jaxmix.formula.bases import State
 from jaxmix.formula.design import Design, build_design
-from jaxmix.formula.parser import RandomTerm
+from jaxmix.formula.parser import Formula, RandomTerm
+from jaxmix.formula.parts import GeneralizedFormula, parts_of
 from jaxmix.mixed.covariance.blocks import BlockDiagonal, block_diagonal
 from jaxmix.mixed.covariance.residual import Independent, Residual
 from jaxmix.mixed.design.log_sd import read_log_sd
@@ -102,16 +103,20 @@ def effects_matrix(codes: Ints, values: Floats, count: int) -> sparse.csr_array:
 class MixedDesign(Immutable):
     """The fixed columns as an orthonormal `basis`, and the random effects as `groupings` in the formula's order.
 
-    Both are conditioned after whitening by the `residual`, and `basis.q` is already whitened.
+    Both are conditioned after whitening by the `residual`, and `basis.q` is already whitened. Where cutpoints take
+    the place of the intercept, only `whole_basis` has it. `parts` are the designs of a generalized model's other
+    formulas.
     """
 
     def __init__(self, source: Source, residual: Residual | None = None, states: Mapping[str, State] = {}) -> None:
         self.source, self.residual = source, residual or Independent()
         frame = source.rows.frame
         self.fixed, matrix = build_design(source.formula.fixed, frame, states)
-        self.basis = orthonormalize(self.residual.whiten(matrix))
+        self.whole_basis = orthonormalize(self.residual.whiten(matrix))
+        self.has_cutpoints = isinstance(source.formula, GeneralizedFormula) and source.formula.has_cutpoints
+        self.basis = _without_first_column(self.whole_basis) if self.has_cutpoints else self.whole_basis
         self.names = tuple(self.fixed.names[index] for index in self.basis.kept)
-        self.aliased, aliased_notes = report_aliased(self.fixed.names, self.basis)
+        self.aliased, aliased_notes = report_aliased(self.fixed.names, self.whole_basis)
         self.notes = [*_row_notes(source), *aliased_notes]
         self.log_sd = read_log_sd(source.formula, frame, states)
         by_group: dict[frozenset[str], list[RandomTerm]] = {}
@@ -123,6 +128,7 @@ class MixedDesign(Immutable):
             self._with_relatedness(own) if frozenset(own.columns) in source.known else own for own in groupings
         )
         self.notes.extend(self.term_notes)
+        self.parts = {name: self._part(name, formula, states) for name, formula in parts_of(source.formula).items()}
         self.has_related = any(grouping.relatedness for grouping in self.groupings)
         if len({grouping.name for grouping in self.groupings}) < len(self.groupings):
             raise DataError("A grouping column has the name of an interaction of others. Rename it without ':'.")
@@ -133,6 +139,13 @@ class MixedDesign(Immutable):
                 f"The random terms have {count:,} variances and covariances, past the limit of "
                 f"{MOST_COVARIANCE_PARAMETERS}. For a factor f, '(1 | g) + (1 | g:f)' is a lean form of '(f | g)'."
             )
+
+    def _part(self, name: str, formula: Formula, states: Mapping[str, State]) -> "MixedDesign":
+        part = MixedDesign(self.source.for_part(formula), states=states)
+        if not part.names:
+            raise DataError(f"The terms of {name} are zero in every row, so it has nothing to estimate.")
+        self.notes.extend(f"In {name}: {note}" for note in part.notes if note not in self.source.rows.notes)
+        return part
 
     def _with_relatedness(self, grouping: Grouping) -> Grouping:
         relationships, codes = self.source.known[frozenset(grouping.columns)], grouping.codes
@@ -150,7 +163,8 @@ class MixedDesign(Immutable):
         """What the formula learned from the data, such as a spline's knots."""
         recipes = [self.fixed, *(recipe for grouping in self.groupings for recipe in grouping.recipes)]
         recipes += [self.log_sd.recipe] if self.log_sd else []
-        return {call: state for recipe in recipes for call, state in recipe.states.items()}
+        learned = [*(recipe.states for recipe in recipes), *(part.states for part in self.parts.values())]
+        return {call: state for own in learned for call, state in own.items()}
 
     @cached_property
     def to_coef(self) -> Floats:
@@ -183,6 +197,12 @@ class MixedDesign(Immutable):
 
     def whitened_values(self, grouping: Grouping) -> Floats:
         return self.residual.whiten(grouping.values.T).T
+
+
+def _without_first_column(basis: Basis) -> Basis:
+    turn, r = np.linalg.qr(basis.r[:, 1:])
+    signs = np.sign(np.diagonal(r))
+    return Basis(basis.q @ (turn * signs), signs[:, None] * r, basis.kept[1:])
 
 
 def _row_notes(source: Source) -> list[str]:

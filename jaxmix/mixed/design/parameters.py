@@ -16,26 +16,29 @@ _ROUNDING = 1e-8
 _OFF_STRUCTURE = 1e-6
 
 
-def read_factor(design: MixedDesign, params: Params) -> Floats:
-    """Return a square root, K × K, of the conditioned covariances that `params` state under "sd", "cor" and "cov"."""
+def read_factor(design: MixedDesign, params: Params, prefix: str = "") -> Floats:
+    """Return a square root, K × K, of the conditioned covariances that `params` state under "sd", "cor" and "cov".
+
+    Those keys begin with the `prefix`.
+    """
     by_columns = {frozenset(grouping.name.split(":")): grouping for grouping in design.groupings}
     stated: dict[str, dict[str, Any]] = {grouping.name: {} for grouping in design.groupings}
     for kind in ("sd", "cov", "cor"):
-        table = params.get(kind, {})
+        table = params.get(prefix + kind, {})
         if not hasattr(table, "items"):
-            raise ModelError(f"params['{kind}'] must be a dict from grouping factor to value, not {table!r}.")
+            raise ModelError(f"params['{prefix}{kind}'] must be a dict from grouping factor to value, not {table!r}.")
         for name, value in table.items():
             grouping = by_columns.get(frozenset(str(name).split(":")))
             if grouping is None:
-                raise ModelError(f"params['{kind}'] has the unknown group '{name}'. {suggestion(name, stated)}")
+                raise ModelError(f"params['{prefix}{kind}'] has the unknown group '{name}'. {suggestion(name, stated)}")
             if (own := stated[grouping.name]) and (kind != "cor" or list(own) != ["sd"]):
                 raise ModelError(f"params state the group '{name}' twice. Give its 'cov', or its 'sd' with any 'cor'.")
             own[kind] = value
     factor = np.zeros(design.covariance.pattern.shape)
     for grouping, span in zip(design.groupings, design.spans, strict=True):
         if not (own := stated[grouping.name]).keys() - {"cor"}:
-            raise ModelError(f"params lack the group '{grouping.name}'. State it under 'sd' or 'cov'.")
-        where = {kind: f"params['{kind}']['{grouping.name}']" for kind in own}
+            raise ModelError(f"params lack the group '{grouping.name}'. State it under '{prefix}sd' or '{prefix}cov'.")
+        where = {kind: f"params['{prefix}{kind}']['{grouping.name}']" for kind in own}
         if "cov" in own:
             cov = numbers(own["cov"], where["cov"], (grouping.width, grouping.width))
         else:

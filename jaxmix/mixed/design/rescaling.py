@@ -23,8 +23,9 @@ def rescaled_designs(design: MixedDesign, datasets: Datasets) -> Iterator[tuple[
     source, present = design.source, True if datasets.observed is None else np.asarray(datasets.observed)
     is_weighted = isinstance(design.residual, Independent) and design.residual.scale is not None
     weights = source.roles.get("weights") if is_weighted else None
-    limits = dict.fromkeys(source.formula.fixed.variables, _FAR_IN_X)
-    limits |= {name: _FAR for term in source.formula.random for name in term.effects.variables}
+    formulas = [source.formula, *(part.source.formula for part in design.parts.values())]
+    limits = {name: _FAR_IN_X for own in formulas for name in own.fixed.variables}
+    limits |= {name: _FAR for own in formulas for term in own.random for name in term.effects.variables}
     classes, means = {}, {}
     for name, values in datasets.covariates.items():
         if (name in limits or name == weights) and source.rows.frame[name].dtype.kind in "iuf":
@@ -64,5 +65,9 @@ def _conditioned_on(design: MixedDesign, columns: Mapping[str, Floats], weights:
             twin = MixedDesign(source, residual, design.states)
     except (DataError, FormulaError):
         return None
-    terms = [[own.fixed.names, own.names, *(grouping.effects for grouping in own.groupings)] for own in (design, twin)]
-    return twin if terms[0] == terms[1] else None
+    return twin if _terms(design) == _terms(twin) else None
+
+
+def _terms(design: MixedDesign) -> list[object]:
+    effects = [grouping.effects for grouping in design.groupings]
+    return [design.fixed.names, design.names, effects, *map(_terms, design.parts.values())]

@@ -58,6 +58,11 @@ class Source(NamedTuple):
         relationships = read_known(known, [term.group for term in self.formula.random])
         return self._replace(known=relationships, sigma=sigma and float(sigma))
 
+    def for_part(self, formula: Formula) -> "Source":
+        """The same rows under another formula, with none of the weights, offsets and relationships of this one."""
+        offsets = [evaluate(term, self.rows.frame) for term in formula.offsets]
+        return Source(formula, self.rows, None, np.sum(offsets, axis=0) if offsets else None, 0, self.columns, {})
+
     def offset_without(self, terms: Sequence[Expression], argument: bool) -> Floats:
         """The offset less some of the formula's terms and, with `argument`, less the one given beside the formula."""
         frame = self.rows.frame

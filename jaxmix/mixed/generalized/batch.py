@@ -6,9 +6,11 @@ import numpy as np
 
 from jaxmix.mixed.base.batch import Chunks, MixedBatch
 from jaxmix.mixed.design.columns import RowValues
+from jaxmix.mixed.design.joint import zero_groupings
 from jaxmix.mixed.design.parameters import name_components, to_user_units
 from jaxmix.mixed.generalized.estimator import Estimator
 from jaxmix.mixed.generalized.integration.ladders import innermost_nodes
+from jaxmix.mixed.generalized.values import flat_names, named_others
 from jaxmix.numerics.arrays import Bools, Floats
 from jaxmix.numerics.eigen import principal_axes
 from jaxmix.results.batch import Failure
@@ -19,27 +21,52 @@ _TILES_PER_CHUNK = 32
 
 
 class GLMMBatch(MixedBatch):
-    """Fits the datasets. `nagq` has each one's nodes per effect in its smallest groups, where one is Laplace."""
+    """Fits the datasets. `nagq` has each one's nodes per effect in its smallest groups, where one is Laplace.
+
+    `parameter_se` has the errors of the zero part's coefficients, of those of log φ, and of the shape.
+    """
 
     per_dataset = (*MixedBatch.per_dataset, "nagq")
+    per_parameter = (*MixedBatch.per_parameter, "parameter_se")
     _weighs_rows = False
 
     def __init__(self, model: Any, estimator: Estimator, source: Source, on_device: bool) -> None:
         chunks = Chunks(source, estimator.lanes, estimator.tiling.memory, on_device, _TILES_PER_CHUNK)
         found = chunks.map(lambda own: estimator.fit(source.take(own), chunks.device_size)[0])
         self.nagq = innermost_nodes(estimator.ladder, found.method, found.rung)
-        parameters = name_components(model.design, found.deviations, found.correlations)
+        design, family, conversion = model.design, model.family, estimator.conversion
+        self._values = conversion.without_factors(found.free.T)
+        first, effects = design.covariance.size, (found.deviations, found.correlations)
+        parameters = name_components(design, *effects)
+        if zero_groupings(design):
+            theirs = name_components(design.parts["zero"], effects[0][first:], effects[1][first:, first:])
+            parameters |= {f"zero_{name}": values for name, values in theirs.items()}
         nobs = found.nobs if source.lacks_rows or estimator.preparation.outcome.terms else model.nobs
-        super().__init__(model, found, nobs, parameters | model.named_shape(found.dispersion), on_device)
-        self._vcov, self._to_coef = found.vcov, estimator.to_coef
-        self._found = found
+        super().__init__(model, found, nobs, parameters | named_others(family, design, self._values), on_device)
+        errors = conversion.errors(found.free.T, found.vcov.T) if conversion.layout.spans else {}
+        self.parameter_se = flat_names(family, design, errors)
+        self._vcov, self._to_coef = found.vcov[conversion.coef_span, conversion.coef_span], estimator.to_coef
+        self._found = found._replace(deviations=effects[0][:first], correlations=effects[1][:first, :first])
+        self._centring = conversion.centring
+
+    def _gram(self, some: slice) -> Floats:
+        """Cutpoints take each dataset's own means out of its columns."""
+        if (centring := self._centring) is None:
+            return super()._gram(some)
+
+        def compute(_: slice, rows: RowValues, __: Floats, present: Floats) -> Floats:
+            centred = present * (rows.x - (rows.x * present).sum(1, keepdims=True) / present.sum(0))
+            x = np.tensordot(centring[1:, 1:], centred, (0, 0)).T
+            return (x.mT @ x).T
+
+        return self._by_rows(some, compute)
 
     def _components(self, own: slice, rows: RowValues, responses: Floats, present: Floats) -> tuple[Floats, Floats]:
         deviations, link = self._found.deviations[:, own], self.model.family.link
         variances, axes = principal_axes(self._found.correlations[..., own])
         root = deviations[:, None] * axes * np.sqrt(np.maximum(variances, 0.0))
         mean = np.where(present, responses, 0.0).sum(0) / present.sum(0)
-        latent = np.broadcast_to(link.latent_variance(mean, mean + self._found.dispersion[own] * mean**2), mean.shape)
+        latent = np.broadcast_to(link.latent_variance(mean, mean + mean**2 / self.theta[own]), mean.shape)
         return np.tensordot(np.linalg.inv(to_user_units(self.model.design)[..., 0]), root, 1), latent
 
     @property

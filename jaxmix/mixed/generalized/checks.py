@@ -93,8 +93,8 @@ def check_overdispersion(fit: MixedFit, observed: float, n: int, seed: Seed) -> 
         estimates, state = estimator.fit(Datasets(responses))
         pearson = model.outcome.pearson(
             responses,
-            mean=estimator.tiling.restore(state.best.aux.predictor),
-            **model.family.others(estimates.dispersion[:, None]),
+            mean=estimator.restore(state)[0],
+            **model.others(estimator.conversion.without_factors(estimates.free.T)),
         )
         return np.where(estimates.converged, (pearson**2).sum(1), np.nan)
 

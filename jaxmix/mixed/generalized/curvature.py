@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxmix.inference.uncertainty import quadratic
 from jaxmix.mixed.fitting.optimum import Optimum, Search
+from jaxmix.mixed.generalized.likelihood import Structure
 from jaxmix.mixed.generalized.search import Point, Prepared, Restart
 from jaxmix.numerics.arrays import AnyArray, Bools, Floats, namespace
 from jaxmix.numerics.control import if_any
@@ -79,17 +80,34 @@ def examine(search: Search, prepared: Prepared, best: Optimum, local: Local, wan
     return drain(step, local, (prepared, best), wanted, search.criterion.lanes)
 
 
-def _directions(prepared: Prepared, scale: AnyArray) -> AnyArray:
+def _directions(prepared: Prepared, scale: AnyArray, pinned: AnyArray) -> AnyArray:
     """Columns along which the deviance should be round, and rise by one.
 
     With large counts, contrasts within groups are known thousands of times better than those between them. A
-    step in one coefficient would mix the two, and its truncation error would drown the weaker curvature.
+    step in one coefficient would mix the two, and its truncation error would drown the weaker curvature. A
+    parameter that is `pinned` to a boundary has a column to itself.
     """
     size = len(scale) - len(prepared.free)
-    own = scale[size:]
-    variances, axes = principal_axes(2 * prepared.inverse_hessian / (own[:, None] * own))
-    root = matmul(axes * namespace(own).sqrt(variances.clip(_LEAST_VARIANCE)), transpose(axes))
+    own, joined = scale[size:], ~pinned[size:, None] & ~pinned[size:] | (identity(len(prepared.free)) > 0)
+    variances, axes = principal_axes(2 * joined * prepared.inverse_hessian / (own[:, None] * own))
+    root = joined * matmul(axes * namespace(own).sqrt(variances.clip(_LEAST_VARIANCE)), transpose(axes))
     return scale[:, None] * along_diagonal([identity(size) + 0 * own[0], root])
+
+
+def _at_limits(structure: Structure, prepared: Prepared, best: Optimum) -> tuple[AnyArray, AnyArray]:
+    """The parameters after the mean's, with exact zeros for the roots that count as zero, and those at a limit."""
+    xp, family, layout = namespace(best.free), structure.family, structure.layout
+    others = layout.split(best.free)[1]
+    at_zero = abs(others) < prepared.least
+    if "dispersion" in layout.roots:
+        # The guess can underrate what a few vast counts tell, and they show any α that adds to their variance.
+        largest = {"mean": best.aux.predictor.max((0, 1)), **({"zero": -np.inf} if family.zero else {})}
+        with_it, without = (
+            family.variance(xp.max(structure.trials), dispersion=share * others[-1] ** 2, **largest) for share in (1, 0)
+        )
+        at_zero &= (layout.marking("dispersion") == 0) | ~(with_it > (1 + _LEAST_EXCESS) * without)
+    at_bound = family.shape.at_bound(others) & (layout.marking("shape") > 0) if family.shape else False
+    return xp.where(at_zero, 0.0, others), at_zero | at_bound
 
 
 def _examine(search: Search, prepared: Prepared, best: Optimum, active: AnyArray) -> Local:
@@ -98,13 +116,11 @@ def _examine(search: Search, prepared: Prepared, best: Optimum, active: AnyArray
     pinned = xp.concatenate([information.covariance.on_boundary(x), xp.zeros(best.free.shape, bool)])
     held = xp.concatenate([search.attempts.held[belongs_to, 0], np.zeros(len(best.free), bool)])
     lengths = np.full((len(x), 1), _STEP)
-    if prepared.least_dispersion is not None:
-        lengths[-1] = _DISPERSION_STEP
-        # The guess can underrate what a few vast counts tell, and they show any α that adds to their variance.
-        largest = search.criterion.structure.family.link.mean(best.aux.predictor.max((0, 1)))
-        at_zero = (abs(x[-1:]) < prepared.least_dispersion) & (x[-1] ** 2 * largest < _LEAST_EXCESS)
-        pinned, x = xp.concatenate([pinned[:-1], at_zero]), xp.concatenate([x[:-1], xp.where(at_zero, 0.0, x[-1:])])
-    directions, pinned = _directions(prepared, scale)[:, active], pinned[active]
+    if (layout := search.criterion.structure.layout).size:
+        others, at_limit = _at_limits(search.criterion.structure, prepared, best)
+        pinned, x = xp.concatenate([pinned[: -layout.size], at_limit]), xp.concatenate([x[: -layout.size], others])
+        lengths[-1] = _DISPERSION_STEP if "dispersion" in layout.roots else _STEP
+    directions, pinned = _directions(prepared, scale, pinned)[:, active], pinned[active]
     lengths = xp.maximum(lengths, xp.minimum(xp.sqrt(rounding), _LONGEST_STEP))[active]
 
     points = xp.concatenate([x[None], x + transpose(directions * lengths)])
@@ -143,4 +159,4 @@ def _examine(search: Search, prepared: Prepared, best: Optimum, active: AnyArray
     polished = xp.where(finite, x - converged * (directions * step).sum(1), np.nan)
     escape = if_any(finite & ~converged, leave, Restart(basis, x[size:], finite & False))
     deviance = xp.where(finite, values[0] - converged * gain, np.nan)
-    return Local(basis * prepared.unit, polished, vcov, scale, deviance, converged, finite & pinned.any(0), escape)
+    return Local(basis * prepared.units, polished, vcov, scale, deviance, converged, finite & pinned.any(0), escape)

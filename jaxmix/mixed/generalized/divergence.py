@@ -1,37 +1,70 @@
-"""Where the estimates of a generalized mixed model go when its data are separated."""
+"""Separation in a generalized mixed model, and where its estimates then go."""
 
 from collections.abc import Iterator
 
 import numpy as np
 
-from jaxmix.data.separation import separating_directions, signed_rows
+from jaxmix.data.separation import separating_directions
+from jaxmix.distributions.record import Family
 from jaxmix.inference.bootstrap import Directions
 from jaxmix.inference.estimands import Estimands
 from jaxmix.mixed.design.matrices import MixedDesign
-from jaxmix.numerics.arrays import Floats
+from jaxmix.numerics.arrays import AnyArray, Floats, Ints
 
 
-def unmixed_groupings(design: MixedDesign, y: Floats) -> list[str]:
-    """The groupings with an intercept in which no level has both outcomes of the proportions y."""
+def is_one_sided(family: Family, y: AnyArray) -> AnyArray:
+    """The rows that an η of −∞ or of ∞ fits best."""
+    lowest, highest = (np.nan if end is None else end for end in (family.lowest, family.highest))
+    return (y == lowest) | (y == highest)
+
+
+def signed(family: Family, x: Floats, y: Floats) -> tuple[Floats, Ints]:
+    """The signed matrix of `data.separation`, and the row of the data behind each of its own.
+
+    A response above the lowest keeps η from falling, and one below the highest keeps it from rising. Between
+    cutpoints, which get further columns, it does so against the nearest one.
+    """
+    counted = (y != 0) | (not family.hurdle)
+    above, below = (np.flatnonzero(counted & (y != end)) for end in (family.lowest, family.highest))
+    matrix = np.concatenate([x[above], -x[below]])
+    if family.categories:
+        cutpoints, category = np.eye(family.categories - 1), y.astype(int)
+        matrix = np.hstack([matrix, np.concatenate([-cutpoints[category[above] - 2], cutpoints[category[below] - 1]])])
+    return matrix, np.concatenate([above, below])
+
+
+def needs_mixed_groups(family: Family) -> bool:
+    """Whether a variance has no finite estimate where every group keeps to one outcome."""
+    return family.bounded or bool(family.categories)
+
+
+def within_groups(family: Family, sum_groups: AnyArray, y: AnyArray, present: AnyArray) -> AnyArray:
+    """Above zero for the groups with more than one outcome. `sum_groups` adds values up, and y is zero if absent."""
+    if family.categories:
+        return sum_groups(1.0 * present) * sum_groups(y * y) - sum_groups(y) ** 2
+    return sum_groups(y) * sum_groups(present - y)
+
+
+def unmixed_groupings(family: Family, design: MixedDesign, y: Floats) -> list[str]:
+    """The groupings with an intercept in which no level has more than one outcome."""
     return [
         grouping.name
         for grouping in design.groupings
-        if "Intercept" in grouping.effects and not grouping.relatedness
-        if not (np.bincount(grouping.codes, y) * np.bincount(grouping.codes, 1 - y)).any()
+        if needs_mixed_groups(family) and "Intercept" in grouping.effects and not grouping.relatedness
+        if not within_groups(family, lambda own, by=grouping.codes: np.bincount(by, own), y, np.ones(len(y))).any()
     ]
 
 
-def divergent(design: MixedDesign, estimands: Estimands, means: Floats, bounded: bool) -> Iterator[Directions]:
-    """Yield the directions of each separated dataset among `means`, which are proportions if `bounded`, or counts."""
-    x, place = np.unique(design.x, axis=0, return_inverse=True)
+def divergent(family: Family, design: MixedDesign, estimands: Estimands, responses: Floats) -> Iterator[Directions]:
+    """Yield the directions of each separated dataset among `responses`, which are on the scale of the family's y."""
     solved: dict[bytes, Floats] = {}
-    for y in means:
-        # A mean count cannot grow without limit, so every row is also a failure.
-        outcomes = np.array([y > 0, (y < 1) | (not bounded)])
-        unmixed = unmixed_groupings(design, y) if bounded and outcomes.any(1).all() else []
-        pattern = np.array([np.bincount(place.ravel(), own) > 0 for own in outcomes])
-        if (key := pattern.tobytes()) not in solved:
-            solved[key] = separating_directions(signed_rows(x, *pattern))
+    for y in responses:
+        if not np.isfinite(y).all() or not all(kind.any() for kind in family.needs(y).values()):
+            continue
+        unmixed = unmixed_groupings(family, design, y) if np.ptp(y) else []
+        matrix = np.unique(signed(family, design.x, y)[0], axis=0)
+        if (key := matrix.tobytes()) not in solved:
+            solved[key] = separating_directions(matrix)
         if unmixed:
             # The coefficients can grow with such a standard deviation, in either direction.
             names = [
@@ -39,4 +72,5 @@ def divergent(design: MixedDesign, estimands: Estimands, means: Floats, bounded:
             ]
             yield dict.fromkeys(names, np.ones(2)) | dict.fromkeys(estimands.coefficients, np.array([-1.0, 1.0]))
         elif len(solved[key]):
-            yield dict(zip(estimands.coefficients, solved[key].T, strict=True))
+            names = [*estimands.coefficients, *(name for name in estimands if name.startswith("cutpoint["))]
+            yield dict(zip(names, solved[key].T, strict=False))

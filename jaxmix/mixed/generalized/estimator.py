@@ -12,8 +12,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxmix.mixed.design.columns import Columns
+from jaxmix.mixed.design.matrices import MixedDesign
 from jaxmix.mixed.design.nesting import Nesting
-from jaxmix.mixed.design.parameters import deviations_and_correlations, to_user_units
+from jaxmix.mixed.design.parameters import deviations_and_correlations
 from jaxmix.mixed.fitting.attempts import Goal
 from jaxmix.mixed.fitting.criterion import Criterion
 from jaxmix.mixed.fitting.information import Information
@@ -24,6 +25,7 @@ from jaxmix.mixed.generalized.integration.choice import Choice, choose
 from jaxmix.mixed.generalized.integration.error import Fitted, Gauge, Members
 from jaxmix.mixed.generalized.integration.ladders import Ladder
 from jaxmix.mixed.generalized.integration.refinement import refine
+from jaxmix.mixed.generalized.layout import Layout
 from jaxmix.mixed.generalized.preparation import Arranged, Preparation, predictors_separate
 from jaxmix.mixed.generalized.response import Outcome
 from jaxmix.mixed.generalized.search import (
@@ -39,10 +41,11 @@ from jaxmix.mixed.generalized.search import (
     statistics_of,
 )
 from jaxmix.mixed.generalized.tiling import Tiling
+from jaxmix.mixed.generalized.values import Conversion, Values
 from jaxmix.numerics.arrays import AnyArray, Bools, Floats, Ints, namespace
 from jaxmix.numerics.batching import on_accelerator, widened
 from jaxmix.numerics.compilation import compiled
-from jaxmix.numerics.lanes import matmul
+from jaxmix.numerics.lanes import diagonal, matmul
 from jaxmix.numerics.packing import Packed, pack
 from jaxmix.numerics.stages import Placed, place_unless_small, stage, to_host
 from jaxmix.numerics.tiles import map_tiles
@@ -54,6 +57,8 @@ _MANY_GROUPS = 30
 _FEW_ROWS = 4
 _VALUES_PER_CALL = 1 << 14
 _MOST_LANES = 32
+# The standard error, on a logarithmic scale, of a coefficient that has no finite estimate.
+_RUN_AWAY = 50.0
 
 
 class Estimates(NamedTuple):
@@ -61,7 +66,8 @@ class Estimates(NamedTuple):
 
     `deviations` and `correlations` are those of the random effects in the user's units. `integration_error` is what a
     finer rule than the `rung` of the `method` changed, or Laplace's measured error, and is zero for a fixed rule.
-    `vcov` is the covariance of the coefficients before `to_coef`.
+    The mean's effects come before the zero part's. `vcov` is the covariance of the `free` parameters of the `Layout`.
+    `at_limit` marks those after the mean's that are on a boundary, or on their way to one.
     """
 
     coef: AnyArray
@@ -69,7 +75,8 @@ class Estimates(NamedTuple):
     vcov: AnyArray
     deviations: AnyArray
     correlations: AnyArray
-    dispersion: AnyArray
+    free: AnyArray
+    at_limit: AnyArray
     loglik: AnyArray
     nobs: AnyArray
     singular: AnyArray
@@ -109,7 +116,7 @@ class State(NamedTuple):
 def _start(search: Search, arranged: Arranged) -> tuple[State, Restart]:
     structure = search.criterion.structure._replace(rule=None)
     guess = first_guess(structure, arranged.data, search.criterion.lanes)
-    prepared, best, restart = begin(arranged, guess, bool(structure.family.dispersion))
+    prepared, best, restart = begin(structure.layout, arranged, guess)
     local = Local.blank(len(search.information.covariance.directions) + len(best.free), restart)
     return State(prepared, best, local, 0 * prepared.unit, Choice.first(restart.wanted)), restart
 
@@ -124,23 +131,40 @@ def _start_tiles(search: Search, preparation: Preparation, source: Tiled, count:
 _compiled_start = compiled(_start_tiles, static=["size"], many_small=True, one_thread=True)
 
 
+def _at_limit(layout: Layout, variances: AnyArray) -> AnyArray:
+    """A parameter on a boundary has no variance. A regression has no such point, and runs on until it is flat."""
+    dispersion = layout.family.dispersion
+    may_run = layout.marking("zero", *["dispersion"] * bool(dispersion and dispersion.limit)) * (layout.signs == 0)
+    return (variances == 0) | (may_run * variances > _RUN_AWAY**2)
+
+
 @stage
 def _read(plan: _Plan, state: State) -> Packed:
-    xp, search, local, size = namespace(state.change), plan.search, state.local, len(plan.to_coef)
+    xp, search, local, layout = (
+        namespace(state.change),
+        plan.search,
+        state.local,
+        plan.search.criterion.structure.layout,
+    )
     first, error = len(search.information.covariance.directions), abs(state.change) / 2
-    span, to_coef = slice(first, first + size), plan.to_coef[:, :, None]
+    span = slice(first + layout.has_location, first + layout.has_location + len(plan.to_coef))
+    to_coef, at_limit = (
+        plan.to_coef[:, :, None],
+        local.converged & _at_limit(layout, layout.split(diagonal(local.vcov))[1]),
+    )
     is_exact = (error < plan.largest_errors[state.choice.method]) & ~state.choice.fell_back
     failure = xp.where(local.converged & is_exact, 0, Failure.NOT_CONVERGED.value)
     failure = xp.where(xp.isfinite(local.deviance), failure, Failure.NOT_FINITE.value)
     estimates = Estimates(
         (to_coef * local.x[span]).sum(1),
         xp.sqrt((matmul(to_coef, local.vcov[span, span]) * to_coef).sum(1)),
-        local.vcov[span, span],
+        local.vcov[first:, first:],
         *deviations_and_correlations(matmul(plan.to_user, search.information.factor(local.basis, local.x))),
-        local.x[-1] ** 2 * bool(search.criterion.structure.family.dispersion),
+        local.x[first:],
+        at_limit,
         -(local.deviance + state.change) / 2,
         state.prepared.nobs,
-        local.singular,
+        local.singular | at_limit.any(0),
         state.choice.method,
         state.best.aux.rung,
         xp.where(state.choice.method == 0, error + abs(state.choice.error), error),
@@ -152,35 +176,48 @@ def _read(plan: _Plan, state: State) -> Packed:
 class Estimator:
     """A design with its search. `ladder` has the methods of integration among which each dataset's is chosen.
 
-    It is sized for one dataset at a time or, with `batch`, for `lanes` of them. `held` effects stay zero.
-    β is `to_coef` times the parameters in `coef_span`.
+    It is sized for one dataset at a time or, with `batch`, for `lanes` of them. `nesting` is that of all the random
+    effects, of which the `held` ones stay zero. β is `to_coef` times the parameters in `coef_span`.
     """
 
     def __init__(
-        self, nesting: Nesting, outcome: Outcome, columns: Columns, ladder: Ladder, held: Bools, batch: bool
+        self,
+        design: MixedDesign,
+        nesting: Nesting,
+        outcome: Outcome,
+        columns: Columns,
+        ladder: Ladder,
+        held: Bools,
+        batch: bool,
     ) -> None:
-        design, information, self.ladder = nesting.design, Information.of(nesting), ladder
-        self.tiling, self._has_dispersion = Tiling(nesting, roomy=not batch), bool(outcome.family.dispersion)
+        joint, outcome, self.ladder = nesting.design, outcome.in_lanes(design.source, columns.names), ladder
+        self.tiling, layout = Tiling(nesting, roomy=not batch), Layout.of(outcome.density, joint)
+        self.conversion, information = Conversion(design, joint, layout, self.tiling.width), Information.of(nesting)
+        if in_zero := layout.in_zero:
+            # Equal columns of different predictors do not stand in for each other.
+            information = information._replace(leak=information.leak * np.equal.outer(in_zero, in_zero)[..., None])
         lanes = 1 << min(7, max(0, (_VALUES_PER_CALL // self.tiling.values).bit_length() - 1))
         # Fewer lanes than a vector unit holds would keep it from running along the tiles. Many wait for each other.
         lanes = widened(lanes) if on_accelerator() else min(lanes, _MOST_LANES) if lanes > 4 else 1
-        self.lanes, self.to_coef = lanes if batch else 1, design.to_coef * np.sqrt(len(design.source.rows))
-        self.coef_span = slice(design.covariance_parameters, design.covariance_parameters + len(design.names))
-        self.preparation = Preparation.of(design, outcome, columns, self.tiling)
+        self.lanes, self.to_coef = lanes if batch else 1, self.conversion.to_coef
+        first, span = joint.covariance_parameters, self.conversion.coef_span
+        self.coef_span = slice(first + span.start, first + span.stop)
+        self.preparation = Preparation.of(design, outcome, columns, self.tiling, self.conversion)
         self.structure = place_unless_small(self.preparation.structure(design, self.tiling, ladder[0].rule), batch)
 
         own = Criterion(self.structure, criterion, information.covariance, self.lanes, queued=False)
-        search = Search.plan(own, information, TOLERANCE, held, multimodal=bool(design.groupings), may_saturate=False)
+        search = Search.plan(own, information, TOLERANCE, held, multimodal=bool(joint.groupings), may_saturate=False)
         if information.groups.min(initial=np.inf) >= _MANY_GROUPS:
             search = search._replace(on_boundary=search.attempts.goal < Goal.CHECK_ZEROS.value)
         # Groupings with so few rows to an effect can stand in for a dispersion.
-        row_effects = np.array([len(g.codes) <= _FEW_ROWS * g.size for g in design.groupings for _ in g.effects], bool)
+        row_effects = np.array([len(g.codes) <= _FEW_ROWS * g.size for g in joint.groupings for _ in g.effects], bool)
+        row_effects &= ~np.array(in_zero or False)
         without = search._replace(attempts=search.attempts._replace(held=search.attempts.held | row_effects[:, None]))
-        active = [*range(self.coef_span.stop), *[self.coef_span.start + self.tiling.width] * self._has_dispersion]
-        members = Members.of_each(design, self.tiling.source) if len(ladder) > 1 else []
+        active = [*range(self.coef_span.stop), *(first + self.tiling.width + np.arange(layout.size))]
+        members = Members.of_each(joint, self.tiling.source) if len(ladder) > 1 else []
         integration = members, np.array([method.largest_error for method in ladder])
         self._plan = _Plan(
-            search, without, row_effects, np.array(active), self.to_coef, to_user_units(design), *integration
+            search, without, row_effects, np.array(active), self.to_coef, self.conversion.to_user, *integration
         )
 
     @cached_property
@@ -211,7 +248,24 @@ class Estimator:
         if (estimates.failure == Failure.NOT_CONVERGED.value).any():
             state = self._second_try(to_host(self._settle(plan, state, state.local.escape), count))
             estimates = _read(self._plan, state).unpack()
+        if self.conversion.layout.has_location:
+            estimates = self._without_separated(estimates, state.prepared)
+            refuse(estimates.failure * (estimates.failure == Failure.SEPARATED.value))
         return estimates, state
+
+    def _without_separated(self, estimates: Estimates, prepared: Prepared) -> Estimates:
+        """Cutpoints can drift apart with the coefficients, which the guess does not see. The fit then ends flat."""
+        errors, count = np.sqrt(diagonal(estimates.vcov)), len(estimates.failure)
+        doubtful = (errors.max(0) > _RUN_AWAY) | np.isin(estimates.failure, [Failure.NOT_CONVERGED, Failure.NOT_FINITE])
+        doubtful &= np.asarray(prepared.failure)[:count] == Failure.NONE.value
+        if not doubtful.any():
+            return estimates
+        separated = self._flag_separated(prepared._replace(doubtful=doubtful), count)[:count] == Failure.SEPARATED.value
+        blanks = {np.dtype(float): np.nan, np.dtype(bool): False}
+        estimates = Estimates._make(
+            np.where(separated, blanks[own.dtype], own) if own.dtype in blanks else own for own in estimates
+        )
+        return estimates._replace(failure=np.where(separated, np.int32(Failure.SEPARATED), estimates.failure))
 
     def _flag_separated(self, prepared: Prepared, count: int) -> Ints:
         """The failures, with those that only a linear program can find. Padding counts as failed."""
@@ -254,7 +308,7 @@ class Estimator:
         searches = [self._under(method, search) for search in plan[:2]]
         while np.asarray(restart.wanted).any():
             best = minimize(searches[0], prepared, best, restart, np.False_)
-            if self._has_dispersion:
+            if "dispersion" in self.conversion.layout.roots:
                 starts = contained_starts(plan.row_effects, prepared, best, restart.wanted)
                 for search, start in zip(searches[: 1 + self._plan.row_effects.any()], starts, strict=False):
                     best = minimize(search, prepared, best, start, np.True_)
@@ -274,20 +328,32 @@ class Estimator:
             best = self._under(method, self._plan.search).second_try(best, prepared.statistics, start, lanes)
         return self._settle(self._plan, state._replace(best=best), Restart.at(best.factor, best.free, failed))
 
-    def parameters(self, basis: Floats, x: Floats) -> tuple[Floats, Floats, Floats]:
-        """The coefficients, Λ and α at parameters of shape (points, n). α is zero for a family without one."""
+    def values(self, basis: Floats, x: Floats) -> Values:
+        """At parameters of shape (points, n)."""
         factor = self._plan.search.information.factor(basis[..., None], x.T).transpose(2, 0, 1)
-        return x[:, self.coef_span] @ self.to_coef.T, factor, x[:, -1] ** 2 * self._has_dispersion
+        return self.conversion.values(factor, x[:, self.coef_span.start - self.conversion.coef_span.start :])
+
+    def boundaries(self, estimates: Estimates, lane: int) -> list[str]:
+        """The parts that ran to a limit in one dataset."""
+        return [name for name, span in self.conversion.layout.spans.items() if estimates.at_limit[span, lane].any()]
+
+    def restore(self, state: State) -> Floats:
+        """η at the modes and then, if it has any, the zero part's random effects: (1 or 2, datasets, rows)."""
+        tiled, conversion = np.asarray(state.best.aux.predictor), self.conversion
+        found = np.array(
+            [self.tiling.restore(own) for own in np.split(tiled, len(tiled) // len(self.tiling.source))[:2]]
+        )
+        if conversion.layout.has_location:
+            found[0] += conversion.without_factors(np.asarray(state.best.free).T).shape[:, :1]
+        return found
 
     @np.errstate(all="ignore")
-    def loglik(self, response: Floats, coef: Floats, factor: Floats, dispersion: float) -> float:
+    def loglik(self, response: Floats, values: Values) -> float:
         """The log-likelihood of one response at stated parameters."""
         search, arranged = self._plan.search, self.preparation.arrange(Tile(response[:, None], {}, None))
         (prepared, best, local, change, choice), restart = _start(search, arranged)
-        free = np.zeros_like(best.free)
-        free[: len(coef), 0] = np.linalg.solve(self.to_coef, coef)
-        free[-1] += np.sqrt(dispersion)
-        spectrum = search.information.covariance.spectrum_of_root(factor[..., None] / prepared.unit)
+        factor, free = (own[..., None] for own in self.conversion.parameters(values))
+        spectrum = search.information.covariance.spectrum_of_root(factor / prepared.units)
         best = best._replace(spectrum=spectrum, free=free, aux=best.aux._replace(predictor=arranged.data.start))
         method, wanted = 0, np.ones(1, bool)
         if len(self.ladder) > 1:
@@ -304,12 +370,12 @@ class Estimator:
     ) -> Callable[[Floats], tuple[float, Floats]]:
         """The deviance of one response with its gradient, as a function of the parameters x near a fit.
 
-        `rule` is the fit's method and rung.
+        `predictor` is the fit's η̂ in tiles, and `rule` its method and rung.
         """
         statistics = statistics_of(self.preparation.arrange(Tile(response[:, None], {}, None)).data, np.ones(1))
         # Away from the minimum the variances may be larger, which asks for a finer rule.
         rung, search = self.ladder[rule[0]].finer(rule[1]), self._under(rule[0], self._plan.search)
-        aux = Aux(predictor[self.tiling.source, None], np.full(1, rung, np.int32))
+        aux = Aux(predictor, np.full(1, rung, np.int32))
 
         def evaluate(x: Floats) -> tuple[float, Floats]:
             values, gradients = search.criterion.probe(statistics, basis[..., None], x[None, :, None], aux)

@@ -9,34 +9,25 @@ from numpy.typing import ArrayLike
 
 from jaxmix.data.frames import Data
 from jaxmix.errors import ModelError
-from jaxmix.inference.estimands import Estimands, Targets
 from jaxmix.inference.uncertainty import Uncertainty
 from jaxmix.mixed.base.fit import Cluster, MixedFit
 from jaxmix.mixed.base.variances import r_squared
-from jaxmix.mixed.covariance.residual import Independent
-from jaxmix.mixed.design.parameters import named_components
-from jaxmix.mixed.generalized.divergence import divergent
-from jaxmix.mixed.generalized.estimator import Estimates, State
-from jaxmix.mixed.generalized.integration.report import Integration
-from jaxmix.mixed.solvers.equations import Equations
+from jaxmix.mixed.generalized.estimates import GLMMEstimates
 from jaxmix.numerics.arrays import Floats
-from jaxmix.numerics.precision import in_float64
 from jaxmix.numerics.random import Seed
-from jaxmix.numerics.tiles import take_lanes
 from jaxmix.results.reported import Effect, Grid, Observed
 from jaxmix.results.summary import Summary
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-    from jaxmix.inference.bootstrap import Refits
     from jaxmix.inference.means import Link, Means
     from jaxmix.inference.reference_grid import ReferenceGrid
     from jaxmix.mixed.base.new_rows import Random
     from jaxmix.mixed.generalized.prediction import Predictor
 
 
-class GLMMFit(MixedFit):
+class GLMMFit(GLMMEstimates):
     """A fitted generalized linear mixed model. Its coefficients are conditional: they compare rows within a group.
 
     `nagq` is the number of quadrature nodes per effect in the smallest groups, where one is Laplace.
@@ -46,28 +37,13 @@ class GLMMFit(MixedFit):
 
     plot_kinds = (*MixedFit.plot_kinds, "residuals")
 
-    def __init__(self, model: Any, response: Floats, estimates: Estimates, state: State) -> None:
-        estimator, self.family = model.estimator, model.family
-        self.integration = Integration.of(model.ladder, estimates, state)
-        self.nagq, self.integration_error = self.integration.nagq, self.integration.error
-        self.alpha, self.local = float(estimates.dispersion[0]), take_lanes(state.local, 0)
-        self.predictor = estimator.tiling.restore(state.best.aux.predictor)[0]
-        super().__init__(
-            model,
-            response,
-            estimates.coef[:, 0],
-            estimator.to_coef @ self.local.vcov[estimator.coef_span, estimator.coef_span] @ estimator.to_coef.T,
-            estimator.parameters(self.local.basis, self.local.x[None])[1][0],
-            dispersion=1.0,
-            loglik=estimates.loglik[0],
-            converged=estimates.converged[0],
-            singular=estimates.singular[0],
-        )
-        self.__dict__["notes"] += tuple(self._own_notes())
+    @property
+    def alpha(self) -> float:
+        return float(np.mean(self.model.others(self.values).get("dispersion", 0.0)))
 
     def _own_notes(self) -> list[str]:
         notes = list(self.model.notes)
-        if self.family.dispersion and not self.alpha and self.converged:
+        if "dispersion" in self.boundaries:
             notes.append(
                 "Singular fit: theta is infinite, since the counts vary no more than Poisson counts. That is a valid "
                 "estimate, and family='poisson' gives the same fit."
@@ -86,44 +62,17 @@ class GLMMFit(MixedFit):
         return bool((likelier == self.model.outcome.to_y(self.response)).all())
 
     @property
-    def theta(self) -> float:
-        """The negative binomial's shape: a count of mean μ has the variance μ + μ²/θ. Infinite for other families."""
-        return 1 / self.alpha if self.alpha else np.inf
-
-    @property
-    def params(self) -> dict[str, Any]:
-        return {**super().params, **({"theta": self.theta} if self.family.dispersion else {})}
-
-    @property
     def label(self) -> str:
         return f"{self.formula} [{self.family.name}, {self.family.link.name}]"
 
     @property
     def approximation(self) -> str:
         """How the random effects were integrated out."""
-        return self.integration.describe(self.design)
+        return self.integration.describe(self.model.joint)
 
     @cached_property
     def settled_model(self) -> Any:
         return self.model.with_ladder((self.integration.method,))
-
-    @cached_property
-    @in_float64
-    def working(self) -> tuple[Floats, Floats]:
-        """Each row's score and curvature W at the conditional modes."""
-        rows = self.model.outcome.rows(self.response, self.alpha)
-        score, curvature = map(np.asarray, rows.derivatives(self.predictor))
-        return score, np.maximum(curvature, 0.0)
-
-    @cached_property
-    def equations(self) -> Equations:
-        return Equations(self.model.nesting, self.factor, Independent.of(self.working[1]))
-
-    @cached_property
-    def modes(self) -> Floats:
-        (score, curvature), groupings = self.working, self.design.groupings
-        loadings = self.equations.rows([group.codes for group in groupings], [group.values for group in groupings])
-        return self.equations.solve(loadings.T @ (curvature * (self.predictor - self.fixed_part) + score))
 
     @cached_property
     def fitted(self) -> pd.Series:
@@ -182,7 +131,7 @@ class GLMMFit(MixedFit):
             local=local,
             coef_span=estimator.coef_span,
             to_coef=estimator.to_coef,
-            factors=lambda x: estimator.parameters(local.basis, x)[1],
+            factors=lambda x: self.values_at(x).factor,
         )
 
     @property
@@ -200,33 +149,6 @@ class GLMMFit(MixedFit):
     @property
     def _offset_column(self) -> str | None:
         return self.model.offset_column or ("(offset)" if self.model.has_offset else None)
-
-    @cached_property
-    def estimands(self) -> Estimands:
-        return self.estimands_at(self.local.x[None])
-
-    def estimands_at(self, x: Floats) -> Estimands:
-        """The named parameters at points of shape (points, n) in the coordinates of `local`."""
-        coef, factor, alpha = self.model.estimator.parameters(self.local.basis, x)
-        return Estimands(self._names, coef, named_components(self.design, factor) | self.model.named_shape(alpha))
-
-    def _refit(self, responses: Floats) -> "Refits":
-        from jaxmix.inference.bootstrap import Refits
-
-        batch = self.model.fit_many(responses)
-        failed = self.model.outcome.to_y(responses)[~batch.converged]
-        separated = list(divergent(self.design, self.estimands, failed, self.family.bounded)) if len(failed) else []
-        return Refits(Estimands(self._names, batch.coef, batch.parameters), batch.converged, separated)
-
-    @in_float64
-    def _profile_intervals(self, targets: Targets, level: float) -> pd.DataFrame:
-        from jaxmix.inference.profile import profile_intervals
-        from jaxmix.mixed.generalized.profile import GeneralizedRegion
-
-        local = self.local
-        deviance = self.model.estimator.objective(self.response, self.predictor, local.basis, self.integration.place)
-        region = GeneralizedRegion(local, deviance, self.estimands_at)
-        return profile_intervals(self.estimands, targets, region, level)
 
     def simulated_residuals(self, n: int = 250, seed: Seed = 0) -> pd.Series:
         """Each response's rank among `n` simulated ones, as a share. Under the model they are independent uniforms."""

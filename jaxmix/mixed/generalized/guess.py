@@ -7,7 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxmix.distributions.record import Family
 from jaxmix.mixed.elimination.effects import identities
+from jaxmix.mixed.generalized.divergence import is_one_sided
+from jaxmix.mixed.generalized.guess_others import Others, first_others, improve
 from jaxmix.mixed.generalized.likelihood import Observations, Structure, own_columns, own_response
 from jaxmix.mixed.generalized.modes import approach
 from jaxmix.numerics.arrays import namespace
@@ -16,24 +19,24 @@ from jaxmix.numerics.lanes import sweep
 from jaxmix.numerics.packing import Packed, pack
 
 _FIRST_VARIANCE = 0.5
-_FIRST_DISPERSION = 0.3
 _CLOSE_ENOUGH = 0.4
 _MOST_STEPS = 20
+_FALLING_FAST = 0.25
+_STEPS_FOR_VARIANCES = 6
 
 
 class Guess(NamedTuple):
     """Penalized quasi-likelihood estimates, with the lanes last.
 
-    `vcov` is the covariance of `coef`, and `information` is about the dispersion. `curvature` is the mean of W.
-    `doubtful` is false where the last step proves that the data are not separated.
+    `vcov` is the covariance of `coef` given the `others`. `curvature` has the mean of W in η and, if it has random
+    effects, in the zero part. `doubtful` is false where the last step proves that the data are not separated.
     """
 
     predictor: Any
     coef: Any
     vcov: Any
     variances: Any
-    dispersion: Any
-    information: Any
+    others: Others
     curvature: Any
     doubtful: Any
 
@@ -51,21 +54,26 @@ def first_guess(structure: Structure, data: Observations, lanes: int) -> Guess:
 
 
 def _iterate(structure: Structure, data: Observations) -> Guess:
-    """Alternate Newton steps in (β, u) with the update σ² ← σ² u'u / edf of each variance."""
-    family, groups, columns = structure.family, structure.groups, own_columns(structure, data)
-    weight = own_response(structure, data, {}).weight
-    width, lanes, present = len(columns.x), data.y.shape[-1], weight > 0
+    """Alternate Newton steps in (β, u), the update σ² ← σ² u'u / edf of each variance, and steps in the others."""
+    family, groups, layout = structure.family, structure.groups, structure.layout.logarithmic
+    columns, first = own_columns(structure, data), first_others(structure, data)
+    response = own_response(structure, data, layout.predictors(first.others.values, columns.parts))[0]
+    width, lanes, present = len(columns.x), data.y.shape[-1], response.weight > 0
     ends = np.cumsum([0, *map(len, columns.values)])
     on_diagonal = np.diag(np.arange(width + 1) < width)[:, :, None]
     rows = jnp.sum(present, axis=(0, 1))
-    one_sided = present & ((data.y == 0) | (family.bounded & (data.y == 1)))
+    informative = jnp.sum(present & (data.y != 0), axis=(0, 1)) if family.hurdle else rows
+    one_sided = present & is_one_sided(family, data.y)
+    in_zero = np.array(layout.in_zero or ends[-1] * [False], bool)[:, None]
+    units = jnp.where(in_zero, 1.0, first.unit**2)
 
     def iterate(state: tuple[Guess, Array, int]) -> tuple[Guess, Array, int]:
         old, moving, count = state
         deviations = jnp.split(jnp.sqrt(old.variances), ends)[1:-1]
         loadings = [sd[:, None, None] * values for sd, values in zip(deviations, columns.values, strict=True)]
-        response = own_response(structure, data, family.others(old.dispersion))
+        response = own_response(structure, data, layout.predictors(old.others.values, columns.parts))[0]
         score, curvature = response.derivatives(old.predictor)
+        curvature = _positive(family, score, curvature, response.weight)
         working = curvature * (old.predictor - columns.offset) + score
         products = groups.products(loadings, curvature, columns.x)
 
@@ -81,35 +89,46 @@ def _iterate(structure: Structure, data: Observations) -> Guess:
         pairs = zip(effects, groups.penalized(effects), strict=True)
         squares = jnp.concatenate([full(0, 0), *(jnp.sum(u * own, axis=1) for u, own in pairs)])
         edf = squares - jnp.concatenate([full(0, 0), *(jnp.diagonal(gain).T for gain in gains)])
-        variances = jnp.clip(old.variances * jnp.clip(squares / (edf + 1e-300), 0.1, 10.0), 1e-8, 25.0)
+        growth = jnp.clip(squares / (edf + 1e-300), 0.1, 10.0)
+        variances = jnp.clip(old.variances * growth, 1e-8 * units, 25.0 * units)
         target = columns.fixed_part(coef) + groups.random_part(loadings, effects)
-        predictor, step = approach(old.predictor, target), jnp.where(present, target - old.predictor, 0.0)
+        predictor = approach(old.predictor, target, first.unit)
+        step = jnp.where(response.present, target - old.predictor, 0.0)
 
-        dispersion, information = old.dispersion, old.information
-        if family.dispersion is not None:
-            inflation = rows / jnp.maximum(rows - width - jnp.sum(edf, axis=0), rows / 4)
-            dispersion, information = family.dispersion.moments(data.y, predictor, weight, dispersion, inflation)
         # The linearized scores are orthogonal to X. If none changed its sign, that rules out separation (Stiemke).
-        unproven = (2 * jnp.abs(curvature * step) > jnp.abs(score)) | (jnp.abs(score) < 1e-10)
+        unproven = response.of_rows((2 * jnp.abs(curvature * step) > jnp.abs(score)) | (jnp.abs(score) < 1e-10))
         doubtful = jnp.any(one_sided & unproven, axis=(0, 1)) & old.doubtful
-        mean_curvature = jnp.sum(curvature, axis=(0, 1)) / rows
-        new = Guess(predictor, coef, vcov, variances, dispersion, information, mean_curvature, doubtful)
-        kept = jax.tree.map(lambda one, other: jnp.where(moving, one, other), new, old)
-        unsettled = (jnp.max(jnp.abs(step), axis=(0, 1)) > _CLOSE_ENOUGH) | (2 * dispersion < old.dispersion)
-        return kept, moving & unsettled, count + 1
+        unsettled = jnp.max(jnp.abs(step), axis=(0, 1)) > _CLOSE_ENOUGH * first.unit
+        sums = jnp.sum(curvature.reshape(-1, *data.y.shape), axis=(1, 2))
+        mean_curvature = (sums[:2] + sums[2] if response.is_stacked else sums) / rows
 
-    def full(value: float, *shape: int) -> Array:
+        others = old.others
+        if layout.size:
+            inflation = informative / jnp.maximum(informative - width - jnp.sum(edf, axis=0), informative / 4)
+            left = (score - curvature * (predictor - old.predictor)) / jnp.maximum(curvature, mean_curvature[0])
+            others, shift, far = improve(structure, data, old.others, predictor, left, inflation)
+            if shift is not None:
+                coef, predictor = coef + shift, predictor + columns.fixed_part(shift) - columns.offset
+            unsettled |= far
+        if not family.discrete:
+            unsettled |= jnp.any(growth < _FALLING_FAST, axis=0) & (count < _STEPS_FOR_VARIANCES)
+        new = Guess(predictor, coef, vcov, variances, others, mean_curvature, doubtful)
+        return jax.tree.map(lambda one, other: jnp.where(moving, one, other), new, old), moving & unsettled, count + 1
+
+    def full(value: Any, *shape: int) -> Array:
         return jnp.full((*shape, lanes), value, data.y.dtype)
 
-    start = (
-        data.start,
-        full(0, width),
-        full(0, width, width),
-        full(_FIRST_VARIANCE, ends[-1]),
-        full(_FIRST_DISPERSION),
-    )
-    state = (Guess(*start, full(1), full(1), jnp.ones(lanes, bool)), jnp.ones(lanes, bool), 0)
+    start = data.start - first.location, full(0, width), full(0, width, width), full(_FIRST_VARIANCE * units, ends[-1])
+    guess = Guess(*start, first.others, full(1, 1 + response.is_stacked), jnp.ones(lanes, bool))
+    state = (guess, jnp.ones(lanes, bool), 0)
     return jax.lax.while_loop(lambda s: jnp.any(s[1]) & (s[2] < _MOST_STEPS), iterate, state)[0]
+
+
+def _positive(family: Family, score: Array, curvature: Array, weight: Array) -> Array:
+    """Weights for a step that rises. Under heavy tails W vanishes just where the score is largest."""
+    if family.concave:
+        return curvature
+    return jnp.maximum(jnp.abs(curvature), score**2 / (4 * weight + 1e-300) if family.heavy_tails else 0.0)
 
 
 def _iterate_packed(structure: Structure, data: Packed) -> Packed:

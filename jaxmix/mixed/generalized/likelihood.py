@@ -8,7 +8,7 @@ W is the observed curvature. A `Rule` integrates more exactly around those modes
 `tiling.Tiling` arranges them, and arrays have one last axis of lanes, one per dataset.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -19,6 +19,7 @@ from jaxmix.distributions.record import Family
 from jaxmix.mixed.elimination.effects import identities
 from jaxmix.mixed.generalized.integration.integral import fix_axes, log_integral
 from jaxmix.mixed.generalized.integration.rules import Rule
+from jaxmix.mixed.generalized.layout import Layout
 from jaxmix.mixed.generalized.modes import Groups, Response, conditional_modes, load, sum_lanes
 from jaxmix.numerics.precision import pure
 
@@ -26,12 +27,13 @@ from jaxmix.numerics.precision import pure
 class Columns(NamedTuple):
     """X, (columns, depth, tiles, lanes); each grouping's columns of Z, likewise; and the offset.
 
-    Where all datasets share them, the last axis has length one.
+    Where all datasets share them, the last axis has length one. `parts` are those of the other regressions.
     """
 
     x: Any
     values: tuple[Any, ...]
     offset: Any
+    parts: Mapping[str, Any] = {}
 
     def fixed_part(self, coef: Array) -> Array:
         """offset + Xβ, for coefficients of shape (columns, lanes)."""
@@ -46,12 +48,16 @@ class Structure(NamedTuple):
     `trials` and the prior `weight` have the shape (depth, tiles, 1), or are one number. Padding has no weight.
     """
 
-    family: Family
+    layout: Layout
     groups: Groups
     columns: Columns
     rule: Rule | None
     trials: Any = 1.0
     weight: Any = 1.0
+
+    @property
+    def family(self) -> Family:
+        return self.layout.family
 
 
 class Observations(NamedTuple):
@@ -76,39 +82,44 @@ def own_columns(structure: Structure, data: Observations) -> Columns:
     return structure.columns if data.columns is None else jax.tree.map(_own, structure.columns, data.columns)
 
 
-def own_response(structure: Structure, data: Observations, others: dict[str, Array]) -> Response:
+def own_response(structure: Structure, data: Observations, others: dict[str, Array]) -> tuple[Response, Array]:
+    """At the family's predictors besides η, and with each row's term that is free of η."""
     trials, weight = _own(structure.trials, data.trials), _own(structure.weight, data.weight)
-    return Response(structure.family, data.y, trials, weight, others)
+    return Response.at(structure.family, data.y, trials, weight, others)
 
 
 @pure
 def deviance(
-    factors: Sequence[Array], coef: Array, dispersion: Array | None, structure: Structure, data: Observations
+    factors: Sequence[Array],
+    coef: Array,
+    dispersion: Array | None,
+    structure: Structure,
+    data: Observations,
+    **others: Array,
 ) -> tuple[Array, Array]:
     """Return −2 log L of each lane, with all constants, and η̂.
 
     `factors` has one square root Λ of each grouping's covariance, (k, k, lanes), and `coef` has shape
-    (columns, lanes). `dispersion` is the negative binomial's 1/θ, (lanes,), or None. The result can be
-    differentiated in these three: to any order under Laplace or quadrature over one factor, and else once, in reverse.
+    (columns, lanes). `dispersion` is the family's α, such as the negative binomial's 1/θ, or None, and `others` are its
+    further predictors. The result can be differentiated in all these: to any order under Laplace or quadrature over
+    one factor, and else once, in reverse.
     """
     fixed = own_columns(structure, data).fixed_part(coef)
-    return deviance_at(factors, fixed, structure.family.others(dispersion), structure, data)
+    return deviance_at(factors, fixed, structure.family.others(dispersion) | others, structure, data)
 
 
 def deviance_at(
     factors: Sequence[Array], fixed: Array, others: dict[str, Array], structure: Structure, data: Observations
 ) -> tuple[Array, Array]:
     """`deviance` at the fixed part of η, (depth, tiles, lanes), and the family's other predictors by name."""
-    family, groups, rule = structure.family, structure.groups, structure.rule
-    columns, response = own_columns(structure, data), own_response(structure, data, others)
+    groups, rule = structure.groups, structure.rule
+    columns, (response, term) = own_columns(structure, data), own_response(structure, data, others)
     loadings = load(fix_axes(rule, factors), columns.values)
     modes = conditional_modes(groups, response, fixed, loadings, data.start) if loadings else []
     predictor = fixed + groups.random_part(loadings, modes)
 
-    rows = response.loglik(predictor) if rule is None else jnp.zeros_like(predictor)
-    if family.dispersion is not None:
-        rows = rows + response.weight * family.split(data.y, response.trials, **others)[1]
-    total = -2 * (sum_lanes(rows) + data.constant)
+    rows = response.of_rows(response.loglik(predictor)) if rule is None else jnp.zeros_like(data.y)
+    total = -2 * (sum_lanes(rows + term if others else rows) + data.constant)
     if rule is not None:
         return total - 2 * log_integral(rule, groups, response, fixed, loadings, modes), predictor
     products = groups.products(loadings, response.derivatives(predictor)[1])

@@ -2,37 +2,37 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from functools import cached_property
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from jaxmix.data.frames import Data
-from jaxmix.data.params import Params, numbers
-from jaxmix.data.separation import refuse_separation
+from jaxmix.data.params import Params
 from jaxmix.distributions.counts import LARGEST_COUNT
 from jaxmix.distributions.families import find_family
 from jaxmix.errors import ConvergenceWarning, DataError, ModelError, warn
+from jaxmix.formula.parts import parse_generalized, parts_of
 from jaxmix.inference.likelihood_ratio import NullDistribution, chi_square_mixture
 from jaxmix.mixed.base import containment
 from jaxmix.mixed.base.model import MixedModel
-from jaxmix.mixed.base.simulation import Predictor
 from jaxmix.mixed.design.identification import check_identified
+from jaxmix.mixed.design.joint import JointDesign, zero_groupings
 from jaxmix.mixed.design.matrices import MixedDesign
+from jaxmix.mixed.design.nesting import Nesting
 from jaxmix.mixed.generalized.batch import GLMMBatch
-from jaxmix.mixed.generalized.divergence import unmixed_groupings
 from jaxmix.mixed.generalized.estimator import Estimator
 from jaxmix.mixed.generalized.fit import GLMMFit
 from jaxmix.mixed.generalized.integration.footing import on_one_footing
 from jaxmix.mixed.generalized.integration.ladders import Ladder, Shape, choose_ladder
-from jaxmix.mixed.generalized.preparation import signed
-from jaxmix.mixed.generalized.response import Outcome, read_outcome
-from jaxmix.numerics import streams
-from jaxmix.numerics.arrays import AnyArray, Floats
+from jaxmix.mixed.generalized.refusals import refuse
+from jaxmix.mixed.generalized.response import read_outcome
+from jaxmix.mixed.generalized.simulation import Sampler, to_predictors
+from jaxmix.mixed.generalized.values import Values, named_parameters, part_names, read_params
+from jaxmix.numerics.arrays import Floats
 from jaxmix.numerics.blas import blas_for
 from jaxmix.numerics.precision import in_float64
 from jaxmix.numerics.random import Seed
-from jaxmix.numerics.variates import Variates
 from jaxmix.results.batch import Failure
 from jaxmix.results.datasets import Datasets, Source
 from jaxmix.results.model import Model
@@ -40,14 +40,14 @@ from jaxmix.results.response import Pairing, ResponseForm
 
 
 class GLMM(MixedModel):
-    """link(E y) = offset + Xβ + Zb, with normal random effects b, and binomial or count responses given b.
+    """η = offset + Xβ + Zb, with normal random effects b, and responses from a `family` given b.
 
     The formula is written as for lme4. The response may be absent, for planning a study. `nagq` is the number of
     quadrature nodes per effect: 1 is Laplace, and None chooses the method and its nodes by their measured errors.
     With no random term the model is a GLM. `known` relates the levels of some groups, as in `LMM`.
+    `zero` is a formula for the logit of the probability of an extra zero, and `dispersion` one for log φ.
+    `categories` lists those of an ordinal response in order.
     """
-
-    discrete = True
 
     def __init__(
         self,
@@ -59,30 +59,71 @@ class GLMM(MixedModel):
         offset: str | ArrayLike | None = None,
         nagq: int | None = None,
         *,
+        zero: str | None = None,
+        dispersion: str | None = None,
+        categories: Sequence[Any] | None = None,
         known: Mapping[str, Any] | None = None,
         contrasts: Any = None,
     ) -> None:
-        self.family = find_family(family, link)
-        if self.family.name not in ("binomial", "poisson", "negative_binomial"):
-            raise ModelError(f"The {self.family.name} family cannot be fitted yet.")
-        source, self.outcome = read_outcome(self.family, formula, data, weights, offset)
+        plain = find_family(family, link)
+        parsed = parse_generalized(formula, zero, dispersion, has_cutpoints=bool(plain.categories))
+        parts = parts_of(parsed)
+        if "dispersion" in parts and not plain.dispersion:
+            raise ModelError(
+                f"The {plain.name} family has no dispersion for a formula to model. Leave dispersion= out."
+            )
+        kind = None if "zero" not in parts else "random" if parts["zero"].random else "fixed"
+        source, self.outcome = read_outcome(find_family(family, link, kind), parsed, data, weights, offset, categories)
+        self.family, self.discrete = self.outcome.family, plain.discrete
+        self.zero, self.dispersion = (parts[name].text if name in parts else None for name in ("zero", "dispersion"))
         super().__init__(formula, MixedDesign(source.coded(contrasts).given(known)))
         self.offset_column, self.has_offset = offset if isinstance(offset, str) else None, offset is not None
         self.ladder = self.ladder_for(nagq)
-        self.row_kind = "binary" if self.outcome.is_bernoulli else "counts"
+        is_latent = self.outcome.is_bernoulli or self.family.categories
+        self.row_kind = "binary" if is_latent else "counts" if self.discrete else "normal"
         self.held, notes = check_identified(self.nesting, self.row_kind)
-        self.notes = tuple(notes)
+        self._zero_held, theirs = (
+            check_identified(Nesting(self.parts["zero"]), "binary") if kind == "random" else (self.held[:0], [])
+        )
+        self.notes = (*notes, *(f"In zero: {note}" for note in theirs))
 
     def __repr__(self) -> str:
-        return f"GLMM({self.formula!r}, {self.nobs} rows, family={self.family.name!r}, link={self.family.link.name!r})"
+        parts = "".join(f", {name}={getattr(self, name)!r}" for name in self.parts)
+        family = f"family={self.family.name!r}, link={self.family.link.name!r}"
+        return f"GLMM({self.formula!r}, {self.nobs} rows, {family}{parts})"
+
+    @property
+    def parts(self) -> dict[str, MixedDesign]:
+        """The designs of the formulas `zero` and `dispersion`, where they were given."""
+        return self.design.parts
+
+    @cached_property
+    def joint_nesting(self) -> Nesting:
+        """That of all the random effects, the zero part's included."""
+        return Nesting(JointDesign(self.design)) if zero_groupings(self.design) else self.nesting
+
+    @property
+    def joint(self) -> MixedDesign:
+        return self.joint_nesting.design
 
     @property
     def npar(self) -> int:
-        return len(self.names) + self.design.covariance_parameters + bool(self.family.dispersion)
+        others = sum(len(part_names(self.family, self.design, part)) for part in ("zero", "dispersion"))
+        shape = self.family.shape.size if self.family.shape else 0
+        return len(self.names) + self.joint.covariance_parameters + others + shape
+
+    def on_coefficients(self, rows: Floats) -> Floats:
+        return rows[..., int(self.design.has_cutpoints) :]
+
+    def _estimator_for(self, varied: Collection[str], batch: bool) -> Estimator:
+        held, joint = self.held, self.joint
+        if isinstance(joint, JointDesign):
+            held = np.concatenate([held, self._zero_held])[joint.places.argsort()]
+        return Estimator(self.design, self.joint_nesting, self.outcome, self.columns(varied), self.ladder, held, batch)
 
     @cached_property
     def estimator(self) -> Estimator:
-        return Estimator(self.nesting, self.outcome, self.columns(()), self.ladder, self.held, batch=False)
+        return self._estimator_for((), batch=False)
 
     @cached_property
     def _pipelines(self) -> dict[frozenset[str], Estimator]:
@@ -91,8 +132,7 @@ class GLMM(MixedModel):
     def pipeline(self, varied: frozenset[str]) -> Estimator:
         """For batches of datasets in which the `varied` columns differ."""
         if varied not in self._pipelines:
-            columns = self.columns(varied)
-            self._pipelines[varied] = Estimator(self.nesting, self.outcome, columns, self.ladder, self.held, batch=True)
+            self._pipelines[varied] = self._estimator_for(varied, batch=True)
         return self._pipelines[varied]
 
     @cached_property
@@ -104,6 +144,8 @@ class GLMM(MixedModel):
     @in_float64
     def fit(self, y: ArrayLike | None = None) -> GLMMFit:
         response = self.response if y is None else self._one_response(self.outcome.from_labels(y))
+        if self.family.zero and response.all():
+            self._refuse(response, Failure.EMPTY_CATEGORY)
         with blas_for(self.design.basis.q.size):
             datasets = Datasets(response[None])
             estimates, state = self.estimator.fit(datasets, None, lambda failure: self._refuse(response, failure[0]))
@@ -121,26 +163,8 @@ class GLMM(MixedModel):
         return fit
 
     def _refuse(self, response: Floats, failure: int) -> None:
-        if failure in (Failure.NONE, Failure.NOT_FINITE):
-            return
-        outcome, design = self.outcome, self.design
-        outcome.check(response, self.rows.frame.index)
-        y = outcome.to_y(response)
-        if failure == Failure.NO_RESIDUAL:
-            value = f"'{outcome.levels[int(y[0])]}'" if outcome.levels else f"{y[0]:g}"
-            kind = "proportion" if outcome.is_cbind else "value"
-            raise DataError(
-                f"The response '{outcome.name}' takes the single {kind} {value}, so there is nothing to fit."
-            )
-        terms = {column: term.name for term in design.fixed.terms for column in term.columns}
-        labels = [terms[column] for column in design.basis.kept]
-        rows = np.abs(signed(np.arange(self.nobs), y, self.family.bounded))
-        refuse_separation(signed(design.x, y, self.family.bounded), labels, outcome.name, self.rows.frame.iloc[rows])
-        for name in unmixed_groupings(design, y) if self.family.bounded else ():
-            raise DataError(
-                f"The data are separated by '{name}': none of its levels has both outcomes of '{outcome.name}', so "
-                "its variance has no finite estimate. Keep one row per level and drop the term."
-            )
+        if failure not in (Failure.NONE, Failure.NOT_FINITE):
+            refuse(self.design, self.outcome, response, failure)
 
     def fit_as_given(self, source: Source, on_device: bool) -> GLMMBatch:
         varied = self._used(source.varied)
@@ -152,17 +176,24 @@ class GLMM(MixedModel):
         observed = has_trials if datasets.observed is None else has_trials & datasets.observed
         return datasets._replace(observed=np.broadcast_to(observed, datasets.responses.shape))
 
-    def _read(self, params: Params) -> tuple[Floats, Floats, float]:
-        """Return the coefficients, a square root of the conditioned covariances, and α = 1/θ, or zero."""
-        coef, factor = self.read_effects(params, ["theta"] * bool(self.family.dispersion))
-        theta = params.get("theta", np.inf)
-        if isinstance(theta, float) and theta == np.inf:
-            return coef, factor, 0.0
-        if numbers(theta, "params['theta']") <= 0:
-            raise ModelError(f"params['theta'] must be above zero, not {theta!r}.")
-        return coef, factor, 1 / float(theta)
+    def _read(self, params: Params) -> Values:
+        return read_params(self.family, self.design, params)
 
-    def sampler(self, params: Params, varied: Collection[str] = ()) -> "_Sampler":
+    def others(
+        self, values: Values, x: Mapping[str, Floats] = {}, offsets: Mapping[str, Any] = {}
+    ) -> dict[str, Floats]:
+        """The family's predictors besides η, without random effects. They have the points of `values`, and then rows.
+
+        Those are the model's own, unless each of its `parts` has an `x`, and perhaps `offsets`.
+        """
+        linear = {"shape": values.shape.T[..., None]} if self.family.shape else {}
+        for name in (name for name in ("zero", "dispersion") if getattr(self.family, name)):
+            coef, part = getattr(values, name), self.parts.get(name)
+            offset = offsets.get(name) if name in x or not part else part.source.offset
+            linear[name] = coef @ x.get(name, part.x).T + (0.0 if offset is None else offset) if part else coef
+        return to_predictors(self.family, linear)
+
+    def sampler(self, params: Params, varied: Collection[str] = ()) -> Sampler:
         """It draws responses in the form of the model's own, with new random effects in every dataset."""
         columns = self.columns(varied)
         outcome = self.outcome.in_lanes(self.design.source, columns.names)
@@ -171,9 +202,10 @@ class GLMM(MixedModel):
                 "Weights that multiply the log-likelihood belong to no distribution, so this model cannot be simulated "
                 "or bootstrapped. Use Wald or profile intervals, or repeat each row as often as its weight says."
             )
-        coef, factor, dispersion = self._read(params)
-        self._check_scale(coef)
-        return _Sampler(Predictor.of(self.design, columns, coef, factor), outcome, np.float64(dispersion))
+        values = self._read(params)
+        if self.discrete and not self.family.categories:
+            self._check_scale(values.coef)
+        return Sampler.of(self.design, columns, outcome, values)
 
     def _check_scale(self, coef: Floats) -> None:
         """Random effects may take a few draws past any count. Coefficients that do so alone are a slip."""
@@ -182,28 +214,25 @@ class GLMM(MixedModel):
         if largest > LARGEST_COUNT:
             raise ModelError(f"The coefficients give a mean count of {largest:.3g}. They belong on the log scale.")
 
-    def named_shape(self, dispersion: Floats) -> dict[str, Floats]:
-        """The θ of many fits under its name in `true_values`, where the family has one."""
-        with np.errstate(divide="ignore"):
-            return {"theta": 1 / dispersion} if self.family.dispersion else {}
-
     def true_values(self, params: Params) -> dict[str, float]:
-        coef, factor, _ = self._read(params)
-        return {**self._named_effects(coef, factor), **({"theta": float(params["theta"])} if "theta" in params else {})}
+        values = self._read(params)
+        named = dict(zip(self.names, values.coef, strict=True)) | named_parameters(self.family, self.design, values)
+        stated = {"theta": params["theta"]} if "theta" in params else {}
+        return {name: float(value) for name, value in (named | stated).items()}
 
     @in_float64
     def loglik(self, params: Params) -> float:
         """The log-likelihood at stated parameters, with all constants, under the model's approximation."""
         self.outcome.check(self.response, self.rows.frame.index)
-        return self.estimator.loglik(self.response, *self._read(params))
+        return self.estimator.loglik(self.response, self._read(params))
 
     @property
     def integration_shape(self) -> Shape:
-        return Shape(self.family.concave, getattr(self.family, "heavy_tails", False), self.family.zero != "random")
+        return Shape(self.family.concave, self.family.heavy_tails, self.family.zero != "random")
 
     def ladder_for(self, nagq: int | None) -> Ladder:
         """The methods of integration that this argument stands for."""
-        return choose_ladder(self.nesting, nagq, self.integration_shape)
+        return choose_ladder(self.joint_nesting, nagq, self.integration_shape)
 
     def with_nagq(self, nagq: int | None) -> Self:
         """This model under another approximation."""
@@ -250,18 +279,6 @@ class GLMM(MixedModel):
         return on_one_footing(self, peers, len(peers) < len(models)) if self.design.groupings else (self, None)
 
 
-class _Sampler(NamedTuple):
-    predictor: Predictor
-    outcome: Outcome
-    dispersion: AnyArray
-
-    def draw(self, key: AnyArray, first: AnyArray, lanes: int, covariates: Mapping[str, AnyArray]) -> AnyArray:
-        normals = streams.normal(key, first, max(self.predictor.effects, 1), lanes)
-        predictor = self.predictor.draw(normals, self.predictor.columns.at(covariates))
-        others = self.outcome.family.others(self.dispersion)
-        return self.outcome.at(covariates).draw(Variates(key, first, *predictor.shape), mean=predictor, **others)
-
-
 def glmer(
     formula: str,
     data: Data,
@@ -271,8 +288,12 @@ def glmer(
     offset: str | ArrayLike | None = None,
     nagq: int | None = None,
     *,
+    zero: str | None = None,
+    dispersion: str | None = None,
+    categories: Sequence[Any] | None = None,
     known: Mapping[str, Any] | None = None,
     contrasts: Any = None,
 ) -> GLMMFit:
     """Fit a generalized linear mixed model, as in `glmer("cbind(sick, well) ~ period + (1 | herd)", data)`."""
-    return GLMM(formula, data, family, link, weights, offset, nagq, known=known, contrasts=contrasts).fit()
+    options = {"zero": zero, "dispersion": dispersion, "categories": categories, "known": known, "contrasts": contrasts}
+    return GLMM(formula, data, family, link, weights, offset, nagq, **options).fit()

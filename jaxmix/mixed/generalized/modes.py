@@ -6,16 +6,19 @@ grouping's columns of A, (effects, depth, tiles, lanes), and `Effects` each grou
 """
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxmix.distributions.record import Family
-from jaxmix.mixed.elimination.effects import Order, Products, eliminate_effects, inverse_form
+from jaxmix.mixed.elimination.effects import Order, Products, eliminate_effects, identities, inverse_form
 from jaxmix.mixed.elimination.products import Cells, sum_rows, tiled_products, to_rows
-from jaxmix.numerics.lanes import extended, matmul, transpose
+from jaxmix.numerics.arrays import AnyArray, namespace
+from jaxmix.numerics.compilation import compiled
+from jaxmix.numerics.lanes import across, extended, matmul, sweep, transpose
 from jaxmix.numerics.precision import broadcasting
 
 Effects = list[Array]
@@ -26,6 +29,9 @@ _LAST_ERROR = 1e-10
 # Where effects are confounded, a solve misplaces them by the rounding of W times its change in η.
 _EXACT_SOLVE = 1e7
 _MOST_STEPS = 80
+_MOST_SAFEGUARDED_STEPS = 150
+_SHORTER = 0.3
+_LOST_IN_ROUNDING = 1e-10
 _DEEPEST_FUSED = 8
 
 
@@ -83,7 +89,15 @@ class Groups(NamedTuple):
 
 
 class Response(NamedTuple):
-    """A family with the rows' responses, trials and prior weights, and its predictors besides the mean's."""
+    """A family with the rows' responses, trials and prior weights, and what `Family.split` makes of its predictors.
+
+    With random effects in the zero part, a row's curvature is a 2 × 2 matrix, in η and in those effects' sum ζ. As
+
+        w₁₁ η² + 2 w₁₂ ηζ + w₂₂ ζ² = (w₁₁ − w₁₂) η² + (w₂₂ − w₁₂) ζ² + w₁₂ (η + ζ)²
+
+    it acts as three rows with one weight each. So a `predictor` then stacks η, ζ and η + ζ, three times as deep as y,
+    and all the algebra of a diagonal W applies.
+    """
 
     family: Family
     y: Any
@@ -91,9 +105,34 @@ class Response(NamedTuple):
     weight: Any
     others: dict[str, Any]
 
+    @classmethod
+    def at(cls, family: Family, y: Any, trials: Any, weight: Any, predictors: dict[str, Any]) -> tuple[Self, Any]:
+        """From the predictors besides η. Also return each row's term that is free of η."""
+        moving = {"zero": predictors["zero"]} if family.zero == "random" else {}
+        others, term = family.split(y, trials, **{name: own for name, own in predictors.items() if name not in moving})
+        return cls(family, y, trials, weight, others | moving), weight * term
+
+    @property
+    def is_stacked(self) -> bool:
+        return self.family.zero == "random"
+
+    @property
+    def present(self) -> Array:
+        """Which places of a predictor belong to a row."""
+        return jnp.tile(self.weight > 0, (3, 1, 1)) if self.is_stacked else self.weight > 0
+
+    def of_rows(self, values: Array) -> Array:
+        """The part of a predictor or of its score that is about η."""
+        return jnp.split(values, 3, axis=-3)[0] if self.is_stacked else values
+
     def loglik(self, predictor: Array) -> Array:
         """The part of each row's log-likelihood that depends on η."""
-        return self.weight * self.family.log_density(self.y, self.trials, mean=predictor, **self.others)
+        if not self.is_stacked:
+            return self.weight * self.family.log_density(self.y, self.trials, mean=predictor, **self.others)
+        mean, effects, _ = jnp.split(predictor, 3, axis=-3)
+        others = self.others | {"zero": self.others["zero"] + effects}
+        rows = self.weight * self.family.log_density(self.y, self.trials, mean=mean, **others)
+        return jnp.concatenate([rows, *2 * [jnp.zeros_like(rows)]], axis=-3)
 
     def score(self, predictor: Array) -> Array:
         """∂ loglik / ∂η"""
@@ -102,7 +141,31 @@ class Response(NamedTuple):
     @jax.jit
     def derivatives(self, predictor: Array) -> tuple[Array, Array]:
         """The score and the observed curvature W = −∂² loglik / ∂η²."""
-        return jax.jvp(self.score, (predictor,), (-jnp.ones_like(predictor),))
+        if not self.is_stacked:
+            return jax.jvp(self.score, (predictor,), (-jnp.ones_like(predictor),))
+        score, change = jax.linearize(self.score, predictor)
+        third = np.repeat(np.arange(3), predictor.shape[-3] // 3)[:, None, None] + jnp.zeros_like(predictor)
+        (first, both, _), (_, second, _) = (jnp.split(change(-1.0 * (third == own)), 3, axis=-3) for own in (0, 1))
+        return score, jnp.concatenate([first - both, second - both, both], axis=-3)
+
+
+@compiled
+def curvatures_by_predictor(
+    family: Family, y: Array, trials: Array, weight: Array, predictors: dict[str, Array], moving: Array
+) -> tuple[Array, Array]:
+    """The rows' scores and curvatures in each of `moving`, (predictors, 1, rows), which are η and perhaps ζ."""
+    response = Response.at(family, y, trials, weight, predictors)[0]
+    if not response.is_stacked:
+        return response.derivatives(moving)
+    score, curvature = response.derivatives(jnp.concatenate([moving, moving[:1] + moving[1:]]))
+    return score[:2], curvature[:2] + curvature[2]
+
+
+def stacked(values: AnyArray, in_zero: bool = False) -> AnyArray:
+    """A term of η, or of ζ, as one of the predictor that stacks η, ζ and η + ζ."""
+    xp = namespace(values)
+    zeros = xp.zeros_like(values)
+    return xp.concatenate([zeros, values, values] if in_zero else [values, zeros, values], axis=-3)
 
 
 def sum_lanes(rows: Array) -> Array:
@@ -131,6 +194,19 @@ def conditional_modes(groups: Groups, response: Response, fixed: Array, loadings
 
     Derivatives of every order come from differentiating ∂h/∂u = 0, not the iteration.
     """
+    zeros = [
+        jnp.zeros((len(a), count, start.shape[-1]), start.dtype)
+        for a, count in zip(loadings, groups.order.counts, strict=True)
+    ]
+    search = _newton if response.family.concave else _safeguarded_newton
+    effects, moving = search(groups, response, fixed, loadings, start, zeros)
+    return [jnp.where(moving, jnp.nan, u) for u in effects]
+
+
+def _newton(
+    groups: Groups, response: Response, fixed: Array, loadings: list[Array], start: Array, zeros: Effects
+) -> tuple[Effects, Array]:
+    """For a concave h, which it never has to evaluate. Return the effects and the lanes that have not settled."""
 
     def iterate(state: tuple[Array, Effects, Array, Array]) -> tuple[Array, Effects, Array, Array]:
         predictor, previous, moving, count = state
@@ -144,7 +220,7 @@ def conditional_modes(groups: Groups, response: Response, fixed: Array, loadings
         # A lane that has settled stays as it is, so that no dataset's result depends on its neighbours.
         effects = jax.tree.map(lambda u, change, old: jnp.where(moving, u + change, old), base, changes, previous)
         target = fixed + groups.random_part(loadings, effects)
-        squares = jnp.where(response.weight > 0, target - predictor, 0.0) ** 2
+        squares = jnp.where(response.present, target - predictor, 0.0) ** 2
         errors = squares * (_LAST_STEP**-2 + curvature * squares / _LAST_ERROR)
         if can_be_confounded:
             errors += (curvature * (target - current) / _EXACT_SOLVE) ** 2
@@ -153,12 +229,100 @@ def conditional_modes(groups: Groups, response: Response, fixed: Array, loadings
         return approach(predictor, target, jnp.minimum(1.0, 20 / (count + 1))), effects, moving, count + 1
 
     lanes, can_be_confounded = start.shape[-1], sum(map(len, loadings)) > 1
-    zeros = [
-        jnp.zeros((len(a), count, lanes), start.dtype) for a, count in zip(loadings, groups.order.counts, strict=True)
-    ]
     state = (start, zeros, jnp.ones(lanes, bool), jnp.zeros((), start.dtype))
-    _, effects, moving, _ = jax.lax.while_loop(lambda s: jnp.any(s[2]) & (s[3] < _MOST_STEPS), iterate, state)
-    return [jnp.where(moving, jnp.nan, u) for u in effects]
+    return jax.lax.while_loop(lambda s: jnp.any(s[2]) & (s[3] < _MOST_STEPS), iterate, state)[1:3]
+
+
+class _Blocks(NamedTuple):
+    """The sets of effects whose modes do not depend on each other: the groups of a lone factor, or else all at once.
+
+    An array over them has shape (blocks, lanes).
+    """
+
+    groups: Groups
+    are_groups: bool
+
+    def sum_rows(self, rows: Array) -> Array:
+        groups = self.groups
+        return sum_rows(rows, groups.codes[0], groups.order.counts[0]) if self.are_groups else sum_lanes(rows)[None]
+
+    def to_rows(self, values: Array) -> Array:
+        return to_rows(values, self.groups.codes[0]) if self.are_groups else values
+
+    def squares(self, effects: Effects) -> Array:
+        """u'u"""
+        products = [jnp.sum(u * own, axis=0) for u, own in zip(effects, self.groups.penalized(effects), strict=True)]
+        return products[0] if self.are_groups else sum(jnp.sum(own, axis=0, keepdims=True) for own in products)
+
+    def is_definite(self, products: Products, loadings: list[Array]) -> Array:
+        if not self.are_groups:
+            return jnp.isfinite(self.groups.eliminate(identities(loadings), products)[1])[None]
+        precision = products.chain + across(np.eye(width := len(products.chain)), products.chain)
+        return precision[0, 0] > 0 if width == 1 else jnp.isfinite(sweep(precision, width).logdet)
+
+
+class _Ascent(NamedTuple):
+    """`best` are the effects at the greatest `height` of h so far, and `trial` those at the `predictor`.
+
+    A `fresh` block has only its starting η. A `cautious` one has just met an H that is not positive definite.
+    """
+
+    predictor: Array
+    trial: Effects
+    best: Effects
+    height: Array
+    fresh: Array
+    cautious: Array
+    moving: Array
+    steps: Array
+
+
+def _safeguarded_newton(
+    groups: Groups, response: Response, fixed: Array, loadings: list[Array], start: Array, zeros: Effects
+) -> tuple[Effects, Array]:
+    """For rows of negative curvature. A step that lowers h is shortened, and where H is not positive definite, the
+    step leaves those rows out of it. Only a full step from a positive definite H can end the search.
+    """
+    blocks, lanes = _Blocks(groups, len(loadings) == 1 and not groups.order.crossed), start.shape[-1]
+
+    def iterate(old: _Ascent) -> _Ascent:
+        score, observed = response.derivatives(old.predictor)
+        height = blocks.sum_rows(response.loglik(old.predictor)) - blocks.squares(old.trial) / 2
+        risen = old.fresh | (height >= old.height - _LOST_IN_ROUNDING * (1 + jnp.abs(old.height)))
+        curvature = jnp.where(blocks.to_rows(old.cautious), jnp.maximum(observed, 0.0), observed)
+        products = groups.products(loadings, curvature)
+        steps = risen & (old.cautious | blocks.is_definite(products, loadings))
+        pull = groups.collect(
+            loadings, jnp.where(blocks.to_rows(old.fresh), curvature * (old.predictor - fixed), 0.0) + score
+        )
+        changes = groups.solve(products, jax.tree.map(jnp.subtract, pull, groups.penalized(old.trial)))
+
+        def move(trial: Array, change: Array, best: Array) -> Array:
+            otherwise = jnp.where(risen, trial, best + _SHORTER * (trial - best))
+            return jnp.where(old.moving, jnp.where(steps, trial + change, otherwise), trial)
+
+        trial, fresh = jax.tree.map(move, old.trial, changes, old.best), old.fresh & ~steps
+        target = jnp.where(blocks.to_rows(fresh), old.predictor, fixed + groups.random_part(loadings, trial))
+        # In units of the rows' own errors, since η may have the units of the response.
+        errors = sum_lanes(jnp.abs(observed) * (target - old.predictor) ** 2) * (2 / _LAST_STEP) ** 2
+        unsettled = (errors > 1) | jnp.any(~steps | old.cautious, axis=0)
+        return _Ascent(
+            target,
+            trial,
+            jax.tree.map(lambda new, best: jnp.where(risen, new, best), old.trial, old.best),
+            jnp.where(risen & ~old.fresh, height, old.height),
+            fresh,
+            risen & ~steps,
+            old.moving & unsettled & jnp.all(jnp.isfinite(blocks.squares(trial)), axis=0),
+            old.steps + 1,
+        )
+
+    no = jnp.zeros((groups.order.counts[0] if blocks.are_groups else 1, lanes), bool)
+    first = _Ascent(
+        start, zeros, zeros, jnp.full(no.shape, -np.inf, start.dtype), ~no, no, ~no[0], jnp.zeros((), np.int32)
+    )
+    last = jax.lax.while_loop(lambda s: jnp.any(s.moving) & (s.steps < _MOST_SAFEGUARDED_STEPS), iterate, first)
+    return last.trial, last.moving
 
 
 @conditional_modes.defjvp

@@ -3,9 +3,12 @@
 from collections.abc import Callable, Sequence
 
 import numpy as np
+import pandas as pd
 
-from jaxmix.inference.estimands import Estimands
+from jaxmix.inference.estimands import Estimands, Targets
+from jaxmix.inference.profile import profile_intervals
 from jaxmix.mixed.generalized.curvature import Local
+from jaxmix.mixed.generalized.layout import Layout
 from jaxmix.numerics.arrays import Floats
 
 _BESIDE_BOUNDARY = 0.2
@@ -39,3 +42,32 @@ class GeneralizedRegion:
         x = self._centre + points @ self._root.T
         deviance, gradient = self._deviance(x[0])
         return self._estimands(x), deviance - self._minimum, gradient @ self._root
+
+
+def generalized_intervals(
+    layout: Layout,
+    local: Local,
+    deviance: Callable[[Floats], tuple[float, Floats]],
+    estimands: Callable[[Floats], Estimands],
+    targets: Targets,
+    level: float,
+) -> pd.DataFrame:
+    """An intercept that can run to a limit is followed as its square root, which reaches it as an sd reaches zero."""
+    signs = {f"{part}[Intercept]": layout.signs[layout.spans[part]].item() for part in layout.roots}
+
+    def with_roots(x: Floats) -> Estimands:
+        own = estimands(x)
+        return own.replaced(
+            {f"sd[{name}]": np.exp(sign * own[name] / 2) for name, sign in signs.items() if name in own}
+        )
+
+    by_root = {label: target for label, target in targets.items() if isinstance(target, str) and target in signs}
+    followed = {**targets, **{label: f"sd[{name}]" for label, name in by_root.items()}}
+    table = profile_intervals(
+        with_roots(local.x[None]), followed, GeneralizedRegion(local, deviance, with_roots), level
+    )
+    for label, name in by_root.items():
+        with np.errstate(divide="ignore"):
+            estimate, *ends = 2 * signs[name] * np.log(table.loc[label].to_numpy(float))
+        table.loc[label] = [estimate, *ends[:: int(signs[name])]]
+    return table

@@ -1,7 +1,6 @@
 """The stages that find the maximum of a generalized model: its start, further starts, and the quadrature rule.
 
-Each is one function of NumPy or JAX arrays with the lanes last. The free parameters of the search are the
-coefficients, and then √α if there is an α. As for a standard deviation, α = 0 is then an ordinary minimum.
+Each is one function of NumPy or JAX arrays with the lanes last. The free parameters are those of the `Layout`.
 """
 
 from typing import NamedTuple
@@ -15,12 +14,13 @@ from jaxmix.mixed.covariance.structures import Spectrum
 from jaxmix.mixed.fitting.information import Information
 from jaxmix.mixed.fitting.optimum import Optimum, Search, Start
 from jaxmix.mixed.generalized.guess import Guess
+from jaxmix.mixed.generalized.layout import Layout
 from jaxmix.mixed.generalized.likelihood import Columns, Observations, Structure, deviance_at, own_columns, own_response
 from jaxmix.mixed.generalized.modes import Response
 from jaxmix.mixed.generalized.preparation import Arranged
 from jaxmix.numerics.arrays import AnyArray, namespace
 from jaxmix.numerics.control import select
-from jaxmix.numerics.lanes import along_diagonal, diagonal, matmul, transpose
+from jaxmix.numerics.lanes import diagonal, matmul, transpose
 from jaxmix.numerics.packing import Packed, pack
 from jaxmix.numerics.stages import stage
 from jaxmix.results.batch import Failure
@@ -43,15 +43,17 @@ class Aux(NamedTuple):
 class Prepared(NamedTuple):
     """The search sees Λ in units of `unit`, the error of one row's working response, as a linear model's is in σ.
 
-    `free` is the guess at the free parameters. A √α below `least_dispersion` is zero; that is None without an α.
-    `doubtful` is false where the guess proves that the data are not separated.
+    `units` are the same for each row of Λ, where they differ. `free` is the guess at the free parameters. A square
+    root among those after the mean's counts as zero below its `least`. `doubtful` is false where the guess proves that
+    the data are not separated.
     """
 
     statistics: Packed
     unit: AnyArray
+    units: AnyArray
     free: AnyArray
     inverse_hessian: AnyArray
-    least_dispersion: AnyArray
+    least: AnyArray
     nobs: AnyArray
     failure: AnyArray
     doubtful: AnyArray
@@ -83,41 +85,57 @@ _fixed_part.defvjp(
 def criterion(
     factors: list[Array], free: Array, structure: Structure, statistics: tuple[Observations, Array], aux: Aux
 ) -> tuple[Array, Aux]:
-    (data, unit), others = statistics, structure.family.others(free[-1] ** 2)
-    columns, coef = own_columns(structure, data), free[: len(free) - len(others)]
-    fixed = _fixed_part(columns, coef) if columns.x.shape[-1] == 1 else columns.fixed_part(coef)
+    (data, units), layout = statistics, structure.layout
+    columns, (coef, others) = own_columns(structure, data), layout.split(free)
+    mean = columns._replace(values=(), parts={})
+    fixed = _fixed_part(mean, coef) if mean.x.shape[-1] == 1 else mean.fixed_part(coef)
     structure = structure._replace(rule=structure.rule and structure.rule._replace(rung=aux.rung))
-    data = data._replace(start=aux.predictor)
-    value, predictor = deviance_at([unit * factor for factor in factors], fixed, others, structure, data)
+    each = jnp.split(units, np.cumsum([len(own) for own in factors[:-1]])) if units.ndim > 1 else [units] * len(factors)
+    factors, data = [unit * own for unit, own in zip(each, factors, strict=True)], data._replace(start=aux.predictor)
+    value, predictor = deviance_at(factors, fixed, layout.predictors(others, columns.parts), structure, data)
     return value, Aux(predictor, aux.rung)
 
 
 def response_at(structure: Structure, data: Observations, free: Array) -> Response:
     """The rows' log-likelihood as a function of η alone."""
-    return own_response(structure, data, structure.family.others(free[-1] ** 2))
+    layout = structure.layout
+    return own_response(structure, data, layout.predictors(layout.split(free)[1], own_columns(structure, data).parts))[
+        0
+    ]
 
 
 def statistics_of(data: Observations, unit: AnyArray) -> Packed:
     return pack((data._replace(start=None), unit))
 
 
-def begin(arranged: Arranged, guess: Guess, has_dispersion: bool) -> tuple[Prepared, Optimum, Restart]:
+def begin(layout: Layout, arranged: Arranged, guess: Guess) -> tuple[Prepared, Optimum, Restart]:
     """The guess as a start, and as the best point so far."""
     xp, free, inverse, least = namespace(guess.coef), guess.coef, guess.vcov / 2, None
+    if layout.size:
+        free, inverse, least = _with_others(layout, guess)
     finite, unflawed = xp.isfinite(inverse.sum((0, 1)) + guess.variances.sum(0)), arranged.failure == Failure.NONE.value
-    if has_dispersion:
-        free = xp.concatenate([free, xp.sqrt(guess.dispersion)[None]])
-        inverse = along_diagonal([inverse, 1 / (8 * guess.information * guess.dispersion)[None, None]])
-        least = (20 * TOLERANCE / guess.information) ** 0.25
-    unit = xp.where(finite, guess.curvature, 1.0) ** -0.5
-    failure = xp.where(unflawed & ~finite, np.int32(Failure.NOT_FINITE), arranged.failure)
-    statistics, doubtful = statistics_of(arranged.data, unit), guess.doubtful & unflawed
-    prepared = Prepared(statistics, unit, free, inverse, least, arranged.nobs, failure, doubtful)
+    unit, *in_zero = xp.where(finite, guess.curvature, 1.0) ** -0.5
+    by_effect = xp.where(np.array(layout.in_zero)[:, None], in_zero[0], unit) if in_zero else unit
+    units, failure = by_effect[:, None] if in_zero else unit, arranged.failure
+    failure = xp.where(unflawed & ~finite, np.int32(Failure.NOT_FINITE), failure)
+    statistics, doubtful = statistics_of(arranged.data, units), guess.doubtful & unflawed & ~arranged.overlaps
+    prepared = Prepared(statistics, unit, units, free, inverse, least, arranged.nobs, failure, doubtful)
 
     axes, no = np.eye(len(guess.variances))[:, :, None] * xp.ones_like(unit), finite & False
-    variances, aux = xp.where(finite, guess.variances / unit**2, 1.0), Aux(guess.predictor, xp.zeros_like(failure))
+    variances, aux = xp.where(finite, guess.variances / by_effect**2, 1.0), Aux(guess.predictor, xp.zeros_like(failure))
     best = Optimum(Spectrum(variances, axes), free, xp.full_like(unit, np.inf), aux, no, 0 * variances, no)
     return prepared, best, Restart(variances * axes, free, unflawed & finite)
+
+
+def _with_others(layout: Layout, guess: Guess) -> tuple[AnyArray, AnyArray, AnyArray]:
+    """All the free parameters, the deviance's inverse Hessian in them, and the least roots that count."""
+    xp, (logarithms, vcov, lean) = namespace(guess.coef), guess.others
+    others, is_root = layout.to_roots(logarithms), layout.signs != 0
+    slope, leaning = xp.where(is_root, layout.signs * others / 2, 1.0), matmul(lean, vcov)
+    upper = xp.concatenate([guess.vcov + matmul(leaning, transpose(lean)), leaning * slope], axis=1)
+    lower = xp.concatenate([transpose(leaning * slope), slope[:, None] * vcov * slope], axis=1)
+    least = is_root * others * (20 * TOLERANCE * diagonal(vcov)) ** 0.25
+    return xp.concatenate([guess.coef, others]), xp.concatenate([upper, lower]) / 2, least
 
 
 @stage
@@ -137,7 +155,7 @@ def contained_starts(row_effects: AnyArray, prepared: Prepared, best: Optimum, s
     stays until `curvature.examine` finds that it is no minimum.
     """
     xp, covariance, alpha = namespace(best.free), matmul(best.factor, transpose(best.factor)), best.free[-1] ** 2
-    weak = abs(best.free[-1]) < _WEAK_DISPERSION * prepared.least_dispersion
+    weak = abs(best.free[-1]) < _WEAK_DISPERSION * prepared.least[-1]
     wanted, among = (weak | row_effects.any()) & searched & (best.deviance < np.inf), row_effects[:, None]
     rest = xp.maximum(alpha + (diagonal(covariance) * among).sum(0), prepared.free[-1] ** 2)
     starts = [

@@ -6,9 +6,11 @@ from typing import Any
 import numpy as np
 from scipy.sparse import find
 
+from jaxmix.mixed.design.joint import JointDesign
 from jaxmix.mixed.design.nesting import Nesting
 from jaxmix.mixed.elimination.effects import Order
 from jaxmix.mixed.elimination.products import Cells
+from jaxmix.mixed.elimination.sparse import Sparse
 from jaxmix.mixed.generalized.modes import Groups
 from jaxmix.mixed.generalized.related_groups import RelatedGroups
 from jaxmix.mixed.generalized.sparse_groups import SparseGroups
@@ -25,15 +27,19 @@ class Tiling:
 
     With `roomy`, X is padded generously, so that the models of an exploration share their compiled code.
     `width` is the padded number of columns of X, and `values` roughly how many numbers one dataset works on.
-    `memory` is about how many bytes a fit needs.
+    `memory` is about how many bytes a fit needs. For a `JointDesign` the `groups` are three times as deep as `source`,
+    as `Response` explains.
     """
 
     def __init__(self, nesting: Nesting, roomy: bool) -> None:
-        design, sparse = nesting.design, plan_sparse(nesting)
-        plan = sparse or plan_from_rows(nesting, len(design.names) + 1)
+        design, is_joint = nesting.design, isinstance(nesting.design, JointDesign)
+        columns, sparse = len(design.names) + design.has_cutpoints, None if is_joint else plan_sparse(nesting)
+        plan = sparse or plan_from_rows(nesting, columns + 1)
         self.memory = plan.memory
-        self.width = roomy_width(nesting, len(design.names)) if roomy and not sparse else max(len(design.names), 1)
+        self.width = roomy_width(nesting, columns) if roomy and not sparse else max(columns, 1)
         self.groups: Any = self._by_group(nesting, plan) if plan.order.nested else self._row_by_row(nesting, plan)
+        if is_joint:
+            self.groups, self.values, self.memory = _thrice_as_deep(self.groups), 3 * self.values, 3 * self.memory
         if design.has_related and not sparse:
             roots = tuple(grouping.relatedness.root if grouping.relatedness else None for grouping in design.groupings)
             self.groups = RelatedGroups(self.groups, roots)
@@ -45,7 +51,7 @@ class Tiling:
         held = plan.order.factorization.cost(nesting.crossed_effects(plan.order))[1]
         self.values = rows * max(design.covariance.size, 1) + int(held)
         codes = tuple(grouping.codes[self.source].astype(np.int32) for grouping in design.groupings)
-        if not plan_sparse(nesting):
+        if not isinstance(plan.order.factorization, Sparse):
             return Groups(plan.order, codes, (), (), None)
         precisions = tuple(None if t.precision is None else find(t.precision) for t in plan.sparse.pattern.terms)
         # The key stays out of the order, which the kernel is compiled for.
@@ -95,6 +101,12 @@ class Tiling:
     def restore(self, values: Floats) -> Floats:
         """(depth, tiles, datasets) becomes (datasets, rows)."""
         return values.reshape(-1, values.shape[-1])[self.places].T
+
+
+def _thrice_as_deep(groups: Groups) -> Groups:
+    codes = tuple(own if own is None or own.ndim == 1 else np.tile(own, (3, 1)) for own in groups.codes)
+    cells = groups.cells and groups.cells._replace(places=np.tile(groups.cells.places, (1, 3, 1)))
+    return groups._replace(codes=codes, cells=cells)
 
 
 def _best_depth(sizes: Ints) -> int:

@@ -23,14 +23,14 @@ def truth(intercept, **others):
 
 def test_a_negative_binomial_never_ends_below_the_models_that_it_contains(design):
     data, formula = design.assign(row=np.arange(180)), FORMULA + " + (1 | row)"
-    model = jm.GLMM(formula, data, "negative_binomial")
+    model = jm.GLMM(formula, data, "negative_binomial", nagq=1)
     settings = [(mean, sd, theta) for mean in (0, 2) for sd, theta in [(1.5, np.inf), (0.6, 3.0), (0.0, 1.0)]]
     responses = np.vstack(
         [model.simulate(truth(mean, sd={"g": 0.6, "row": sd}, theta=theta), 16, seed=3) for mean, sd, theta in settings]
     )
     full = model.fit_many(responses)
     assert full.converged.all()
-    for contained in [jm.GLMM(formula, data, "poisson"), jm.GLMM(FORMULA, data, "negative_binomial", nagq=1)]:
+    for contained in [jm.GLMM(formula, data, "poisson", nagq=1), jm.GLMM(FORMULA, data, "negative_binomial", nagq=1)]:
         assert (full.loglik > contained.fit_many(responses).loglik - 1e-6).all()
 
 
