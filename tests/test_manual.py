@@ -3,8 +3,10 @@
 import re
 import runpy
 import sys
+from decimal import Decimal
 from pathlib import Path
 
+import pandas as pd
 import pytest
 
 import jaxmix as jm
@@ -13,18 +15,33 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
-def blocks(page, language):
-    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE)
+NUMBER = re.compile(r"-?\d+\.\d+(?:e-?\d+)?")
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name)
-def test_the_code_of_a_page_runs(page, tmp_path, monkeypatch, capsys):
+def examples(page):
+    """Each block of code, with the output that the page shows right below it, if any."""
+    pattern = r"^```python\n(.*?)^```\n(?:\n```text\n(.*?)^```)?"
+    return re.findall(pattern, page.read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE)
+
+
+def assert_same_output(printed, shown):
+    """Processors round differently, which sends a Markov chain another way. So the last digit may differ by one."""
+    assert NUMBER.sub("#", printed).split() == NUMBER.sub("#", shown).split()
+    for found, expected in zip(NUMBER.findall(printed), NUMBER.findall(shown), strict=True):
+        assert abs(Decimal(found) - Decimal(expected)) <= Decimal(1).scaleb(Decimal(expected).as_tuple().exponent)
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda page: page.name)
+def test_the_code_of_a_page_prints_what_the_page_shows(page, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    exec(compile("\n".join(blocks(page, "python")), page.name, "exec"), {"__name__": "__main__"})
-    printed = capsys.readouterr().out
-    assert printed
-    if page.name == "README.md":
-        assert printed.strip() == blocks(page, "text")[0].strip()
+    names, printed = {"__name__": "__main__"}, []
+    for code, shown in examples(page):
+        with pd.option_context("display.width", 120, "display.max_columns", 20):
+            exec(compile(code, page.name, "exec"), names)
+        printed.append(capsys.readouterr().out)
+        if shown:
+            assert_same_output(printed[-1], shown)
+    assert any(printed)
 
 
 @pytest.mark.parametrize("example", sorted((ROOT / "examples").glob("*.py")), ids=lambda example: example.name)

@@ -10,6 +10,7 @@ from jaxmix.io.files import read_table
 CREDITS = {
     "dyestuff": "Davies and Goldsmith (1972), Statistical Methods in Research and Production, as in R's lme4",
     "dyestuff2": "Box and Tiao (1973), Bayesian Inference in Statistical Analysis, as in R's lme4",
+    "insomnia": "Simulated: a trial of a therapy that lengthens sleep by easing worry, the more so under stress",
     "iris": "Anderson (1935) and Fisher (1936), as in R's datasets",
     "pastes": "Davies and Goldsmith (1972), Statistical Methods in Research and Production, as in R's lme4",
     "penicillin": "Davies and Goldsmith (1972), Statistical Methods in Research and Production, as in R's lme4",
