@@ -74,6 +74,7 @@ LOGNORMAL = replace(
     split=_split_lognormal,
     mean=lambda mean, dispersion: LOG.mean(mean + dispersion**2 / 2),
     variance=_lognormal_variance,
+    linked=False,
     draw=lambda variates, trials, mean, dispersion: LOG.mean(mean + dispersion * variates.normal()),
     dispersion=Dispersion("phi", "standard deviation of the logarithm", 1),
 )

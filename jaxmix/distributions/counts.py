@@ -183,6 +183,7 @@ def _truncated(counts: Family) -> Family:
         start=lambda y, trials: LOG.apply(namespace(y).maximum(y - 0.5, 0.5)),
         dispersion=counts.dispersion and replace(counts.dispersion, limit="truncated_poisson", moments=None),
         filler=1.0,
+        linked=False,
         lowest=1.0,
         concave=not counts.dispersion,
         has_zeros=False,

@@ -22,7 +22,12 @@ class Link:
     mean: Callable[[Floats], Floats]
     slope: Callable[[Floats], Floats]
     ratio: str | None
-    latent_variance: Callable[[float, float], float]
+    latent_variance: Callable[[AnyArray, AnyArray], AnyArray]
+
+    @property
+    def is_share(self) -> bool:
+        """Whether the mean lies between zero and one."""
+        return bool(self.mean(np.array(100.0)) <= 1)
 
 
 def _exp(eta: AnyArray) -> AnyArray:

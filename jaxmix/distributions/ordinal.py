@@ -123,6 +123,7 @@ def ordinal(link: Link, labels: tuple[str, ...]) -> Family:
         start=lambda y, trials: 0 * y,
         shape=Shape("cutpoints", names, "rising", cutpoints, free_cutpoints, start, replaces_intercept=True),
         filler=1.0,
+        linked=False,
         lowest=1.0,
         highest=float(categories),
         discrete=True,

@@ -138,6 +138,7 @@ def ordered_beta() -> Family:
             "a cutpoint is infinite, since the response never takes the value at that end. That is a valid estimate.",
         ),
         filler=0.5,
+        linked=False,
         lowest=0.0,
         highest=1.0,
         has_zeros=True,

@@ -80,11 +80,12 @@ class Family:
     - `start`(y, trials) is a finite η that suits each row.
     - `probabilities`(**predictors) are those of a family's categories, whose `labels` are in order, on a first axis.
 
-    `holds` says in words what y may be, and `filler` is one such value, for rows that are absent. A `bounded` y is a
-    share of its trials, and a `discrete` one times its trials is whole. The density of y = `lowest` never falls as η
-    falls, nor that of `highest` as it rises. `has_zeros` says whether y = 0 has a probability before any `zero` part,
-    which is "fixed" or "random". Without `concave`, a row's curvature in η can be negative, and with `heavy_tails`
-    its likelihood falls only as a power of η. `precise` is the same family in a slower form, for vast trials.
+    `holds` says in words what y may be, and `filler` is one such value, for rows that are absent. `linked` says that η
+    is the link of the mean, but for extra zeros. A `bounded` y is a share of its trials, and a `discrete` one times its
+    trials is whole. The density of y = `lowest` never falls as η falls, nor that of `highest` as it rises. `has_zeros`
+    says whether y = 0 has a probability before any `zero` part, which is "fixed" or "random". Without `concave`, a
+    row's curvature in η can be negative, and with `heavy_tails` its likelihood falls only as a power of η. `precise` is
+    the same family in a slower form, for vast numbers of trials.
     """
 
     name: str
@@ -105,6 +106,7 @@ class Family:
     filler: float = 0.0
     lowest: float | None = None
     highest: float | None = None
+    linked: bool = True
     bounded: bool = False
     discrete: bool = False
     concave: bool = False

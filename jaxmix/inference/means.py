@@ -93,13 +93,14 @@ class Cells(NamedTuple):
             value = f"= {total[0]:.5g}" if is_even else f"from {total.min():.5g} to {total.max():.5g}"
             advice = " Give offset= for another, such as 0 for rates." * (offset is None)
             notes.append(f"The means include the offset, {name} {value}.{advice}")
-        return cls(grid.cells, len(grid.by), *fixed.split(grid.matrix()), total), notes
+        return cls(grid.cells, len(grid.by), *fixed.split(grid.matrix(fixed)), total), notes
 
 
 class Means(NamedTuple):
     """The `linear` predictor of each of `cells`, whose first `by` labels name a family. Slopes have no `link`.
 
     A response with several categories has their probabilities in `categories`, each category being a family.
+    `is_linear` says that `linear` is its gradient times the parameters, plus an offset.
     """
 
     uncertainty: Uncertainty
@@ -108,6 +109,7 @@ class Means(NamedTuple):
     linear: Linearized
     link: Link | None
     categories: Any = None
+    is_linear: bool = True
 
     @property
     def index(self) -> pd.Index:
@@ -163,6 +165,13 @@ def slopes(ahead: Means, behind: Means, step: float, extent: float, is_linear: b
     # The difference of two large means would lose digits.
     value = gradient @ ahead.uncertainty.coef if is_linear else value
     return Means(ahead.uncertainty, ahead.cells, ahead.by, Linearized(value, gradient, gap * extent), None)
+
+
+def for_each(categories: list[str], name: str, cells: pd.MultiIndex) -> pd.MultiIndex:
+    """The cells again for each category."""
+    repeated = cells[np.tile(np.arange(len(cells)), len(categories))]
+    levels = [pd.Index(categories).repeat(len(cells)), *map(repeated.get_level_values, cells.names)]
+    return pd.MultiIndex.from_arrays(levels, names=[name, *cells.names])
 
 
 def logit(p: Floats) -> tuple[Floats, Floats]:

@@ -64,16 +64,16 @@ class ReferenceGrid:
         columns = self._grid([])[0]
         self.cells = pd.MultiIndex.from_arrays([columns[name] for name in self.focal], names=self.focal)
 
-    def matrix(self) -> Floats:
+    def matrix(self, fixed: FixedEffects) -> Floats:
         """The mean row of X in each cell. Each term is averaged over its own variables, since all can be too many."""
-        design, grids = self._fixed.design, [self._grid(own) for own in self._terms]
+        design, grids = fixed.design, [self._grid(own) for own in fixed.term_variables]
         ends = np.cumsum([len(cell) for _, cell, _ in grids])[:-1]
         rows = {name: own[:0].append([grid[0][name] for grid in grids]) for name, own in self._values.items()}
         blocks = np.split(design.matrix(pd.DataFrame(rows)), ends)
         matrix = np.zeros((len(self.cells), len(design.names)))
         for term, block, (_, cell, weight) in zip(design.terms, blocks, grids, strict=True):
             matrix[:, term.columns] = _cell_sums(block[:, term.columns] * weight[:, None], cell)
-        return np.hstack([np.ones((len(matrix), int(self._fixed.adds_intercept))), matrix])
+        return np.hstack([np.ones((len(matrix), int(fixed.adds_intercept))), matrix])
 
     def offsets(self) -> dict[str, Floats]:
         """Each offset's mean in each cell: over the grid for its variables that are in it, else over the data."""

@@ -28,7 +28,7 @@ def simple_effects(
     for key, names in sorted(sets.items(), key=lambda item: len(item[0])):
         values = {name: _spread_values(fixed, name) for name in names if is_covariate(fixed, name)}
         grid = ReferenceGrid(fixed, (), None, names, by, {**values, **at})
-        (x, gap), cells = fixed.split(grid.matrix()), grid.cells.to_frame(index=False)
+        (x, gap), cells = fixed.split(grid.matrix(fixed)), grid.cells.to_frame(index=False)
         for level, own in cells.groupby(by, sort=False, observed=True):
             margins = [own.groupby(sets[other], observed=True).ngroup() for other in sets if other < key]
             lower = np.hstack([np.ones((len(own), 1)), *(pd.get_dummies(margin) for margin in margins)])

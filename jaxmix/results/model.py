@@ -47,6 +47,9 @@ class Model(Immutable, ABC):
     """Whether the response is a count or a category, so that the likelihood is a probability."""
     has_likelihood = True
 
+    atoms: tuple[float, ...] = ()
+    """The values that have a probability, in a response that otherwise has a density."""
+
     @property
     def nobs(self) -> int:
         """The number of rows that the model uses."""
@@ -117,9 +120,20 @@ class Model(Immutable, ABC):
             raise ModelError(NO_LIKELIHOOD)
         if other.discrete != self.discrete:
             raise ModelError(
-                "A linear model's likelihood is a density, and that of a model for counts or categories is a "
-                "probability, so they cannot be compared. Judge each by its residuals."
+                "The likelihood of a linear model, or of one for amounts or proportions, is a density, and that of a "
+                "model for counts or categories is a probability, so they cannot be compared. Judge each by its "
+                "residuals."
             )
+        for value in (*self.atoms, *other.atoms):
+            if self.has_density_at(value) or other.has_density_at(value):
+                raise ModelError(
+                    f"One model gives a response of {value:g} a probability, and the other gives it a density, so "
+                    "their likelihoods cannot be compared. Judge each by its residuals."
+                )
+
+    def has_density_at(self, value: float) -> bool:
+        """Whether a response can take this value, which is none of the `atoms`."""
+        return value not in self.atoms
 
     def comparable_with(self, models: Sequence["Model"]) -> tuple["Model", str | None]:
         """Return a model whose likelihood can be set beside those of `models`, and a note if it is another one."""

@@ -23,6 +23,7 @@ from jaxmix.results.reported import Block, Effect, Grid, Observed, Reported
 
 if TYPE_CHECKING:
     from jaxmix.inference.back_transform import Inverse
+    from jaxmix.inference.fixed_effects import FixedEffects
     from jaxmix.inference.means import Cells, Link, Means
     from jaxmix.inference.reference_grid import ReferenceGrid
     from jaxmix.results.means import MarginalMeans
@@ -206,12 +207,12 @@ class RegressionFit(Fit):
 
         check_choice("scale", scale, ["link", "response"])
         check_level(level)
-        mean, step, length, extent = slope_step(self.model.fixed_effects, var)
+        mean, step, length, extent = slope_step(self._variables, var)
         at = {var: mean, **(at or {})} if isinstance(at, Mapping | None) else at
         grid = self._grid(factor or var, by, at, weights)
         links = [self._means_on(grid.moved(var, own), None, average, options)[0] for own in (step, -step)]
         ahead, behind = (means.on_scale(scale)[0] for means in links)
-        is_linear = not average and np.array_equal(ahead.linear.gradient, links[0].linear.gradient)
+        is_linear = links[0].is_linear and np.array_equal(ahead.linear.gradient, links[0].linear.gradient)
         unit = " for each day" * isinstance(step, pd.Timedelta)
         notes = [f"Slopes in '{var}'{unit}, on the {scale} scale.", *grid.notes()]
         found = slopes(ahead, behind, 2 * length, extent, is_linear)
@@ -228,7 +229,7 @@ class RegressionFit(Fit):
     def _predictors(self) -> Mapping[str, Sequence[Any] | None]:
         from jaxmix.inference.reference_grid import levels_of
 
-        fixed = self.model.fixed_effects
+        fixed = self._variables
         return {name: levels_of(fixed, name) for name in fixed.design.variables}
 
     def _effect(
@@ -255,31 +256,32 @@ class RegressionFit(Fit):
             return f"{name}, on the link scale"
         return name if form.trials is None and not form.categories else f"Probability of {name}"
 
+    @property
+    def _variables(self) -> "FixedEffects":
+        """The terms whose variables a grid of means has."""
+        return self.model.fixed_effects
+
     def _grid(self, factor: Names, by: Names, at: Any, weights: str) -> "ReferenceGrid":
         from jaxmix.inference.reference_grid import ReferenceGrid
 
         check_choice("weights", weights, ["equal", "proportional"])
         model, at, counted = self.model, {} if at is None else at, weights == "proportional"
-        return ReferenceGrid(model.fixed_effects, model.offsets, self._offset_column, factor, by, at, counted)
+        return ReferenceGrid(self._variables, model.offsets, self._offset_column, factor, by, at, counted)
 
     def _means_on(
         self, grid: "ReferenceGrid", offset: float | None, average: bool, options: Mapping[str, Any]
     ) -> tuple["Means", list[str]]:
+        """`average` matters only where a link bends the random effects."""
         from jaxmix.inference.means import Cells
 
         cells, notes = Cells.of(self.model.fixed_effects, grid, offset)
-        means = self._means(cells, options)
-        return self._averaged(means, grid, notes) if average else (means, notes)
+        return self._means(cells, options), notes
 
     def _means(self, cells: "Cells", options: Mapping[str, Any]) -> "Means":
         from jaxmix.inference.means import Linearized, Means
 
         linear = Linearized(cells.x @ self._coef + cells.offset, cells.x, cells.gap)
         return Means(self.uncertainty(**options), cells.index, cells.by, linear, self._link)
-
-    def _averaged(self, means: "Means", grid: "ReferenceGrid", notes: list[str]) -> tuple["Means", list[str]]:
-        """The means over the population of groups, which differ from those given only under a curved link."""
-        return means, notes
 
     @property
     def _offset_column(self) -> str | None:

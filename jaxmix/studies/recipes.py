@@ -13,6 +13,7 @@ from jaxmix.data.frames import as_frame, complete_rows
 from jaxmix.errors import DataError, JaxmixError, ModelError
 from jaxmix.formula import design as matrices
 from jaxmix.formula.parser import Expression, Formula, parse_formula
+from jaxmix.formula.parts import parse_generalized, parts_of
 from jaxmix.formula.residual import parse_linear
 from jaxmix.numerics.arrays import Floats
 from jaxmix.results.fit import Fit
@@ -148,6 +149,8 @@ def formula_of(recipe: Recipe, key: str) -> Formula | None:
     with keys.at_key(f"{key}.formula"):
         formula = parse_formula(recipe["formula"])
     with keys.at_key(key):
+        if recipe.get("zero") or recipe.get("dispersion"):
+            return parse_generalized(formula.text, recipe.get("zero"), recipe.get("dispersion"), False)
         is_linear = recipe.get("type") == "lmm" or _name(recipe.get("type")) == "LMM"
         return parse_linear(formula.text, recipe.get("residual"), recipe.get("log_sd")) if is_linear else formula
 
@@ -186,9 +189,8 @@ def _named(recipe: Recipe, *arguments: str) -> list[str]:
 def check_suits_any_size(recipe: Recipe, design: pd.DataFrame) -> None:
     """Refuse a true model whose effects would shrink as its design grows, which would flatten a power curve."""
     formula = formula_of(recipe, "model")
-    if formula is None or "poly" not in formula.text:
-        return
-    for part in [formula.fixed, *(term.effects for term in formula.random)]:
+    formulas = [own for own in [formula, *parts_of(formula).values()] if "poly" in own.text] if formula else []
+    for part in (part for own in formulas for part in [own.fixed, *(term.effects for term in own.random)]):
         for call, learned in matrices.build_design(part, design)[0].states.items():
             if call.startswith("poly(") and learned:
                 raise ModelError(
@@ -214,7 +216,7 @@ def shares_parameters(one: Recipe, other: Recipe, models: tuple[Model, Model]) -
     def scale(recipe: Recipe, model: Model) -> list[Any]:
         parameters = [p for p in inspect.signature(type(model)).parameters.values() if p.name.endswith("family")]
         families = [getattr(model, p.name, recipe.get(p.name, p.default)) for p in parameters]
-        return [(family.name, family.link.name) if hasattr(family, "link") else family for family in families]
+        return [(own.name, own.link.name, bool(own.zero)) if hasattr(own, "link") else own for own in families]
 
     if models[0].marginal_scale is not None and models[0].marginal_scale == models[1].marginal_scale:
         return True

@@ -219,8 +219,10 @@ def _merged(base: Any, changes: Any) -> Any:
         return changes
     merged = {**base, **{name: _merged(base.get(name), value) for name, value in changes.items()}}
     # A group is stated under one of these two keys, so a change under either replaces the pilot's under the other.
-    for key, other in [("sd", "cov"), ("cov", "sd")]:
+    for key, other in [("sd", "cov"), ("cov", "sd"), ("zero_sd", "zero_cov"), ("zero_cov", "zero_sd")]:
         if isinstance(changes.get(key), Mapping) and isinstance(merged.get(other), Mapping):
             replaced = set(changes[key]) - set(changes.get(other, ()))
             merged[other] = {group: value for group, value in merged[other].items() if group not in replaced}
+    if "phi" in changes or "theta" in changes:
+        return {key: value for key, value in merged.items() if key != "dispersion_coef" or key in changes}
     return merged

@@ -25,7 +25,7 @@ from jaxmix.cli.shared import (
 )
 from jaxmix.errors import ModelError
 
-_MARGINALIZED_FAMILIES = ("binary", "ordinal", "nominal")
+_MARGINALIZED_FAMILIES = ("binary", "nominal")
 
 
 def _option(text: str) -> Any:
@@ -38,8 +38,9 @@ def command(
     family: Annotated[
         str | None,
         _option(
-            "gaussian (the default), binomial, poisson or negative_binomial; with --group, binary (the default), "
-            "ordinal or nominal."
+            "gaussian (the default), binomial, beta_binomial, poisson, negative_binomial, nbinom1, truncated_poisson, "
+            "truncated_negative_binomial, ordinal, beta, ordered_beta, gamma, lognormal, tweedie or student_t; with "
+            "--group, binary (the default), ordinal or nominal."
         ),
     ] = None,
     ml: Annotated[bool, typer.Option("--ml", help="Fit a linear model by ML instead of REML.")] = False,
@@ -50,6 +51,8 @@ def command(
     ] = None,
     sigma: Annotated[float | None, _option("Hold a linear model's residual sd at this value.")] = None,
     link: Annotated[str | None, _option("A generalized model's link: logit, probit, cloglog or log.")] = None,
+    zero: Annotated[str | None, _option('A model for the logit of extra zeros, such as "~ 1" or "~ site".')] = None,
+    dispersion: Annotated[str | None, _option('A model for the log of the dispersion, such as "~ arm".')] = None,
     offset: Annotated[str | None, _option("The column of a generalized model's offset.")] = None,
     nagq: Annotated[int | None, _option("A generalized model's quadrature nodes; 1 is Laplace.")] = None,
     group: Annotated[
@@ -103,10 +106,11 @@ def command(
     else:
         _refuse("a single fit", table=table, adjust=adjust, out=out)
     import jaxmix as jm
+    from jaxmix.formula.parts import parse_generalized
     from jaxmix.formula.residual import parse_linear
     from jaxmix.io.files import read_relationships
 
-    generalized = {"link": link, "offset": offset, "nagq": nagq}
+    generalized: dict[str, Any] = {"link": link, "offset": offset, "nagq": nagq, "zero": zero, "dispersion": dispersion}
     serial = {
         "log_sd": log_sd,
         "order": order,
@@ -123,7 +127,9 @@ def command(
             "For a formula with random terms, use --family binomial."
         )
     groups = [group, *split_commas([group])] if group else []
-    labels = [*parse_linear(formula, residual, None if group else log_sd).label_columns, *dict.fromkeys(groups)]
+    parsed = parse_linear(formula, residual, None if group else log_sd)
+    parsed = parse_generalized(formula, zero, dispersion, False) if zero or dispersion else parsed
+    labels = [*parsed.label_columns, *dict.fromkeys(groups)]
     frame = read_data(data, labels, encoding, decimal, sheet, missing, distinct, codes)
     files = dict(map(_group_and_file, known or ()))
     related = {name: read_relationships(path, encoding=encoding, decimal=decimal) for name, path in files.items()}
@@ -133,6 +139,7 @@ def command(
     subjects = keys[0] if len(keys) == 1 else keys
     if group is not None and correlation is not None:
         _refuse("GEE", ml=ml or None, weights=weights, residual=residual, known=known, sigma=sigma, offset=offset)
+        _refuse("GEE", zero=zero, dispersion=dispersion)
         _refuse("GEE", nagq=nagq, dependence=dependence, nonproportional=nonproportional, **serial)
         settings = {"link": link, "categories": order_of_categories, "contrasts": contrasts}
         model = jm.GEE(formula, frame, subjects, time, family or "binary", choice(correlation), **settings)
@@ -166,7 +173,8 @@ def command(
             sigma=sigma,
         )
     else:
-        _refuse("a generalized mixed model", residual=residual, sigma=sigma, **panel)
+        _refuse("a generalized mixed model", residual=residual, sigma=sigma, **{**panel, "categories": None})
+        generalized |= {"categories": order_of_categories}
         model = jm.GLMM(
             formula, frame, family, weights=weights, contrasts=contrasts, known=related or None, **generalized
         )

@@ -1,9 +1,8 @@
 """The marginal means of a marginalized model: its logits, and the probability of each category."""
 
 import numpy as np
-import pandas as pd
 
-from jaxmix.inference.means import LOGIT, Cells, Linearized, Means, logit
+from jaxmix.inference.means import LOGIT, Cells, Linearized, Means, for_each, logit
 from jaxmix.inference.uncertainty import Uncertainty
 from jaxmix.marginalized.design.parameters import Parameters
 from jaxmix.marginalized.results.prediction import probabilities_at
@@ -24,7 +23,7 @@ def marginal_means(parameters: Parameters, uncertainty: Uncertainty, cells: Cell
             len(labels) - 1,
             (marginal.cutpoints, "cutpoint") if marginal.is_partial else (labels[:-1], response),
         )
-        rows, index, by = marginal.each_logit(x), _for_each(*level, index), by + 1
+        rows, index, by = marginal.each_logit(x), for_each(*level, index), by + 1
     else:
         rows = marginal.gradient(np.full((1, 1, len(labels) - 1), 1 / (len(labels) - 1)), x)[:, 0]
     linear = Linearized(rows @ estimates + np.tile(cells.offset, copies), rows, np.tile(cells.gap, (copies, 1)))
@@ -32,11 +31,5 @@ def marginal_means(parameters: Parameters, uncertainty: Uncertainty, cells: Cell
         return Means(uncertainty, index, by, linear, LOGIT)
     p, gradient = probabilities_at(parameters, estimates, x, cells.offset)
     shares = Linearized(p.T.ravel(), gradient.swapaxes(0, 1).reshape(p.size, -1), np.tile(cells.gap, (len(labels), 1)))
-    each = Means(uncertainty, _for_each(labels, response, cells.index), cells.by + 1, shares.through(logit), LOGIT)
+    each = Means(uncertainty, for_each(labels, response, cells.index), cells.by + 1, shares.through(logit), LOGIT)
     return Means(uncertainty, index, by, linear, LOGIT, each)
-
-
-def _for_each(categories: list[str], name: str, cells: pd.MultiIndex) -> pd.MultiIndex:
-    repeated = cells[np.tile(np.arange(len(cells)), len(categories))]
-    levels = [pd.Index(categories).repeat(len(cells)), *map(repeated.get_level_values, cells.names)]
-    return pd.MultiIndex.from_arrays(levels, names=[name, *cells.names])

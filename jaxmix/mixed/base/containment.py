@@ -37,7 +37,7 @@ def check_fixed_part(big: MixedDesign, small: MixedDesign, pairing: Pairing) -> 
     offset, other = (np.zeros(len(order)) if own is None else own for own in (big.source.offset, small.source.offset))
     shift = pairing.sign * other[order] - offset
     columns = big.residual.whiten(np.column_stack([small.residual.unwhiten(small.basis.q)[order], shift]))
-    left = np.linalg.norm(columns - big.basis.q @ (big.basis.q.T @ columns), axis=0)
+    left = np.linalg.norm(columns - big.whole_basis.q @ (big.whole_basis.q.T @ columns), axis=0)
     outside = np.flatnonzero(left > _OUTSIDE * np.linalg.norm(columns, axis=0))
     if len(outside):
         what = f"the column {listed([small.names[outside[0]]])}" if outside[0] < len(small.names) else "the offset"
@@ -60,6 +60,10 @@ def null_distribution(
 def lost_directions(larger: MixedDesign, smaller: MixedDesign, order: Ints) -> list[slice]:
     """Write a typical covariance of the smaller model in the larger one's terms, and return the block of each
     boundary on which it lies, such as a direction in which it has no variance."""
+    if not larger.groupings:
+        if smaller.groupings:
+            raise ModelError(f"The larger model lacks the random terms of the smaller one, {_NOT_NESTED}")
+        return []
     covariance, probes = larger.covariance, generator(0).standard_normal((len(order), _PROBES))
     target, image = (
         image_of_effects(smaller, probes, order)(smaller.covariance.typical()),

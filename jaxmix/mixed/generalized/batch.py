@@ -4,13 +4,15 @@ from typing import Any
 
 import numpy as np
 
+from jaxmix.errors import ModelError
 from jaxmix.mixed.base.batch import Chunks, MixedBatch
 from jaxmix.mixed.design.columns import RowValues
 from jaxmix.mixed.design.joint import zero_groupings
 from jaxmix.mixed.design.parameters import name_components, to_user_units
 from jaxmix.mixed.generalized.estimator import Estimator
 from jaxmix.mixed.generalized.integration.ladders import innermost_nodes
-from jaxmix.mixed.generalized.values import flat_names, named_others
+from jaxmix.mixed.generalized.report import latent_variance
+from jaxmix.mixed.generalized.values import Values, flat_names, labels, named_others
 from jaxmix.numerics.arrays import Bools, Floats
 from jaxmix.numerics.eigen import principal_axes
 from jaxmix.results.batch import Failure
@@ -18,6 +20,11 @@ from jaxmix.results.datasets import Source
 
 # Every stage passes over the rows of a whole chunk, which should therefore stay in the processor's cache.
 _TILES_PER_CHUNK = 32
+
+
+def _of_part(part: str) -> tuple[property, property]:
+    """Its estimates and their standard errors."""
+    return property(lambda batch: batch._part(part, False)), property(lambda batch: batch._part(part, True))
 
 
 class GLMMBatch(MixedBatch):
@@ -62,11 +69,13 @@ class GLMMBatch(MixedBatch):
         return self._by_rows(some, compute)
 
     def _components(self, own: slice, rows: RowValues, responses: Floats, present: Floats) -> tuple[Floats, Floats]:
-        deviations, link = self._found.deviations[:, own], self.model.family.link
+        deviations = self._found.deviations[:, own]
         variances, axes = principal_axes(self._found.correlations[..., own])
         root = deviations[:, None] * axes * np.sqrt(np.maximum(variances, 0.0))
         mean = np.where(present, responses, 0.0).sum(0) / present.sum(0)
-        latent = np.broadcast_to(link.latent_variance(mean, mean + mean**2 / self.theta[own]), mean.shape)
+        mean = mean / (self.model.outcome.trials.mean() if self.model.outcome.is_cbind else 1.0)
+        values = Values._make(part[own] if len(part) == len(self) else part for part in self._values)
+        latent = latent_variance(self.model, values, mean)
         return np.tensordot(np.linalg.inv(to_user_units(self.model.design)[..., 0]), root, 1), latent
 
     @property
@@ -77,4 +86,21 @@ class GLMMBatch(MixedBatch):
     @property
     def theta(self) -> Floats:
         """The negative binomial's shape. It is infinite for other families."""
+        if (own := self.model.family.dispersion) and own.name == "theta" and self.model.dispersion:
+            raise ModelError("With a dispersion formula, theta differs between rows. See dispersion_coef.")
         return self.parameters.get("theta", np.full(len(self), np.inf))
+
+    def _part(self, part: str, errors: bool) -> Floats | None:
+        """One column for each name that the same attribute of a single fit has."""
+        family, found = self.model.family, self.parameter_se if errors else self.parameters
+        if not (getattr(family, part) if part in ("zero", "dispersion") else family.shape and family.shape.key == part):
+            return None
+        if part == "dispersion" and "theta" in found:
+            return np.log(found["theta"])[:, None]
+        size = len(labels(family, self.model.design, part))
+        return np.column_stack([found[name] for name in flat_names(family, self.model.design, {part: np.zeros(size)})])
+
+    zero_coef, zero_se = _of_part("zero")
+    dispersion_coef, dispersion_se = _of_part("dispersion")
+    cutpoints, cutpoints_se = _of_part("cutpoints")
+    shape, shape_se = _of_part("shape")

@@ -201,15 +201,18 @@ class GLMMEstimates(MixedFit):
         return self.equations.solve(_loadings(self.equations, self.design).T @ pull)
 
     @cached_property
+    def zero_weights(self) -> Floats:
+        """Each row's curvature in the zero part's random effects."""
+        return _without_negative(self.design.parts["zero"], self._derivatives[1][2])
+
+    @cached_property
     def zero_equations(self) -> Equations:
-        part = self.design.parts["zero"]
-        weights = _without_negative(part, self._derivatives[1][2])
-        return Equations(Nesting(part), self.values.zero_factor, Independent.of(weights))
+        return Equations(Nesting(self.design.parts["zero"]), self.values.zero_factor, Independent.of(self.zero_weights))
 
     @cached_property
     def zero_modes(self) -> Floats:
-        (effects, score, curvature), part = self._derivatives[1], self.design.parts["zero"]
-        pull = _without_negative(part, curvature) * effects + score
+        (effects, score, _), part = self._derivatives[1], self.design.parts["zero"]
+        pull = self.zero_weights * effects + score
         return self.zero_equations.solve(_loadings(self.zero_equations, part).T @ pull)
 
     @cached_property

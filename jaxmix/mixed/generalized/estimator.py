@@ -366,19 +366,25 @@ class Estimator:
         return -refine(self.ladder[method], search, prepared, best, restart, change).deviance.item() / 2
 
     def objective(
-        self, response: Floats, predictor: Floats, basis: Floats, rule: tuple[int, int]
+        self,
+        response: Floats,
+        predictor: Floats,
+        basis: Floats,
+        rule: tuple[int, int],
+        change: Callable[[Any], Any] = lambda structure: structure,
     ) -> Callable[[Floats], tuple[float, Floats]]:
         """The deviance of one response with its gradient, as a function of the parameters x near a fit.
 
-        `predictor` is the fit's η̂ in tiles, and `rule` its method and rung.
+        `predictor` is the fit's η̂ in tiles, and `rule` its method and rung. `change` may extend its `Structure`.
         """
         statistics = statistics_of(self.preparation.arrange(Tile(response[:, None], {}, None)).data, np.ones(1))
         # Away from the minimum the variances may be larger, which asks for a finer rule.
         rung, search = self.ladder[rule[0]].finer(rule[1]), self._under(rule[0], self._plan.search)
         aux = Aux(predictor, np.full(1, rung, np.int32))
+        own = replace(search.criterion, structure=change(search.criterion.structure))
 
         def evaluate(x: Floats) -> tuple[float, Floats]:
-            values, gradients = search.criterion.probe(statistics, basis[..., None], x[None, :, None], aux)
+            values, gradients = own.probe(statistics, basis[..., None], x[None, :, None], aux)
             return values.item(), gradients.ravel()
 
         return evaluate

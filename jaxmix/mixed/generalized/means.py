@@ -1,39 +1,121 @@
-"""Marginal means of a generalized mixed model over the population of groups."""
+"""Marginal means of a generalized mixed model: of any of its parts, and over the population of groups."""
 
-from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
 
-from jaxmix.inference.means import Linearized, Means
+from jaxmix.distributions import links
+from jaxmix.errors import ModelError, listed
+from jaxmix.formula.parser import Expression
+from jaxmix.formula.terms import parse_terms
+from jaxmix.inference.fixed_effects import FixedEffects
+from jaxmix.inference.means import Cells, Linearized, Link, Means, for_each
 from jaxmix.inference.reference_grid import ReferenceGrid
 from jaxmix.inference.uncertainty import Uncertainty
-from jaxmix.mixed.design.matrices import Grouping
-from jaxmix.mixed.generalized.prediction import Predictor, averaged
+from jaxmix.mixed.base.new_rows import fixed_effects
+from jaxmix.mixed.design.matrices import Grouping, MixedDesign
+from jaxmix.mixed.generalized.prediction import mean_cutpoint
+from jaxmix.mixed.generalized.quantities import Linear, Quantity
 from jaxmix.numerics.arrays import Floats
 
-_STEP = 1e-5
+if TYPE_CHECKING:
+    from jaxmix.mixed.generalized.estimates import GLMMEstimates
 
 
-def population_means(fit: Predictor, means: Means, grid: ReferenceGrid) -> Means:
-    """link(E mean(η + z'b)) in each cell. Its error allows for the estimated covariances of b."""
-    design, local, linear = fit.design, fit.local, means.linear
-    moments = [_second_moments(grouping, grid) for grouping in design.groupings]
-    eta = np.where(linear.estimable, linear.value, np.nan)
+def all_variables(design: MixedDesign) -> FixedEffects:
+    """The terms of the mean and of the other parts together, from which to lay out a grid. It has no matrix."""
+    fixed, recipes = fixed_effects(design), [design.fixed, *(part.fixed for part in design.parts.values())]
+    if len(recipes) == 1:
+        return fixed
+    terms = [":".join(map(str, term)) for own in recipes for term in parse_terms(own.expression.text) if term]
+    variables = tuple(dict.fromkeys(name for own in recipes for name in own.variables))
+    levels = {name: values for own in reversed(recipes) for name, values in own.levels.items()}
+    expression = Expression(" + ".join(dict.fromkeys(terms)) or "1", variables)
+    return fixed._replace(design=replace(design.fixed, expression=expression, levels=levels))
 
-    def at(shift: float, factor: Floats) -> Floats:
-        parts = zip(moments, (factor[span, span] for span in design.spans), strict=True)
-        return averaged(fit.link, eta + shift, np.sum([(own @ root * root).sum((1, 2)) for own, root in parts], 0))
 
-    def slope(moved: Callable[[float], Floats]) -> Floats:
-        return (moved(_STEP) - moved(-_STEP)) / (2 * _STEP)
+def part_means(
+    fit: "GLMMEstimates",
+    grid: ReferenceGrid,
+    offset: float | None,
+    average: bool,
+    part: str = "predictor",
+    **options: Any,
+) -> tuple[Means, list[str]]:
+    """The means of a grid, with notes. Only those that are linear in the coefficients take their `options`."""
+    quantity, (cells, notes) = Quantity(fit, part), Cells.of(fit.model.fixed_effects, grid, offset)
+    notes = [*notes, *_meaning(fit, part), *["The means are averaged over the random effects."] * average]
+    if quantity.is_linear and not average and not fit.family.categories:
+        linear = Linearized(cells.x @ fit.coef.to_numpy() + cells.offset, cells.x, cells.gap)
+        return Means(fit.uncertainty(**options), cells.index, cells.by, linear, _link(quantity.link)), notes
+    if given := [name for name, value in options.items() if value is not None and str(value) != "asymptotic"]:
+        raise ModelError(f"These means rest on more than the coefficients, so they take no {listed(given)}.")
+    return _means_of(quantity, cells, grid, average), notes
 
-    factor, gradient = fit.factors(local.x[None])[0], np.zeros((len(eta), len(local.x)))
-    gradient[:, fit.coef_span] = slope(lambda step: at(step, factor))[:, None] * linear.gradient @ fit.to_coef
-    for index, axis in enumerate(np.eye(len(local.x))[: design.covariance_parameters]):
-        gradient[:, index] = slope(lambda step, axis=axis: at(0.0, fit.factors(local.x + step * axis[None])[0]))  # type: ignore[misc]
+
+def _means_of(quantity: Quantity, cells: Cells, grid: ReferenceGrid, average: bool) -> Means:
+    """A quantity in each cell. Every predictor is first averaged over the grid, on its own link scale.
+
+    With categories, η becomes the latent mean, and their probabilities go with it.
+    """
+    fit = quantity.fit
+    if quantity.part == "categories":
+        return _means_of(quantity._replace(part="predictor"), cells, grid, average)
+    means = _means(quantity, cells, grid, average)
+    if quantity.part != "predictor" or not fit.family.categories:
+        return means
+    (value, gradient, gap), (centre, slopes) = means.linear, mean_cutpoint(fit)
+    each = _means(quantity._replace(part="categories"), cells, grid, average)
+    return means._replace(linear=Linearized(value - centre, gradient - slopes, gap), categories=each)
+
+
+def _means(quantity: Quantity, cells: Cells, grid: ReferenceGrid, average: bool) -> Means:
+    fit, rows, gaps = quantity.fit, {}, [cells.gap[:, :0]]
+    for name, design in quantity.designs.items():
+        if design is None:
+            rows[name] = Linear(np.ones((len(cells.x), 1)))
+            continue
+        if name == "mean":
+            x, gap, offset = cells.x[:, int(design.has_cutpoints) :], cells.gap, cells.offset
+        else:
+            own, offsets = fixed_effects(design), design.source.offset
+            (x, gap), offset = (
+                own.split(grid.matrix(own)),
+                np.full(len(cells.x), 0.0 if offsets is None else offsets.mean()),
+            )
+        moments = [_second_moments(grouping, grid) for grouping in design.groupings] if average else []
+        rows[name] = Linear(x, offset, partial(_variance, moments, design.spans) if moments else None)
+        gaps.append(gap)
+    (value, _, gradient), gap, local = quantity.linearize(rows), np.hstack(gaps), fit.local
+    if not quantity.is_linear or average:
+        # A difference of curved functions is estimable only if both are.
+        value, gap = np.where((abs(gap) <= 1).all(1), value, np.nan), gap[:, :0]
+    index, by = cells.index, cells.by
+    if quantity.part == "categories":
+        index, by = for_each(list(fit.family.labels), fit.model.outcome.name, index), by + 1
+    linear = Linearized(value.ravel(), gradient.reshape(value.size, -1), np.tile(gap, (value.size // len(gap), 1)))
     uncertainty = Uncertainty(local.x, local.vcov, np.eye(len(local.x)))
-    return means._replace(uncertainty=uncertainty, linear=Linearized(at(0.0, factor), gradient, linear.gap[:, :0]))
+    return Means(uncertainty, index, by, linear, _link(quantity.link), is_linear=False)
+
+
+def _link(link: links.Link) -> Link:
+    return Link(partial(_inverse_of, link), link.ratio, link.is_share)
+
+
+def _inverse_of(link: links.Link) -> partial[tuple[Floats, Floats]]:
+    return partial(_inverse, link)
+
+
+def _inverse(link: links.Link, linear: Floats) -> tuple[Floats, Floats]:
+    return link.mean(linear), link.slope(linear)
+
+
+def _variance(moments: list[Floats], spans: list[slice], factor: Floats) -> Floats:
+    parts = zip(moments, (factor[span, span] for span in spans), strict=True)
+    return np.sum([(own @ root * root).sum((1, 2)) for own, root in parts], 0)
 
 
 def _second_moments(grouping: Grouping, grid: ReferenceGrid) -> Floats:
@@ -45,3 +127,18 @@ def _second_moments(grouping: Grouping, grid: ReferenceGrid) -> Floats:
 
     variables = dict.fromkeys(name for recipe in grouping.recipes for name in recipe.variables)
     return grid.average(list(variables), products).reshape(-1, grouping.width, grouping.width)
+
+
+def _meaning(fit: "GLMMEstimates", part: str) -> list[str]:
+    """A note on what the means are means of, where that is not plain."""
+    family = fit.family
+    if part in ("zero", "dispersion"):
+        return ["These are the probabilities of an extra zero." if part == "zero" else "These are the values of φ."]
+    if family.categories:
+        scores = ["These are the means of the categories' numbers."]
+        return scores if part in ("mean", "conditional") else ["The link scale is that of η less the mean cutpoint."]
+    if part == "predictor" and (family.zero or not family.linked):
+        return ["These describe η, which is not the link of the overall mean here. Give scale='response' for that."]
+    if family.zero:
+        return [f"The means {'include' if part == 'mean' else 'leave out'} the extra zeros."]
+    return []

@@ -4,6 +4,7 @@ from collections.abc import Collection, Mapping, Sequence
 from functools import cached_property
 from typing import Any, Self
 
+import jax
 import numpy as np
 from numpy.typing import ArrayLike
 
@@ -13,13 +14,13 @@ from jaxmix.distributions.counts import LARGEST_COUNT
 from jaxmix.distributions.families import find_family
 from jaxmix.errors import ConvergenceWarning, DataError, ModelError, warn
 from jaxmix.formula.parts import parse_generalized, parts_of
-from jaxmix.inference.likelihood_ratio import NullDistribution, chi_square_mixture
-from jaxmix.mixed.base import containment
+from jaxmix.inference.likelihood_ratio import NullDistribution
 from jaxmix.mixed.base.model import MixedModel
 from jaxmix.mixed.design.identification import check_identified
 from jaxmix.mixed.design.joint import JointDesign, zero_groupings
 from jaxmix.mixed.design.matrices import MixedDesign
 from jaxmix.mixed.design.nesting import Nesting
+from jaxmix.mixed.generalized import special_cases
 from jaxmix.mixed.generalized.batch import GLMMBatch
 from jaxmix.mixed.generalized.estimator import Estimator
 from jaxmix.mixed.generalized.fit import GLMMFit
@@ -35,7 +36,7 @@ from jaxmix.numerics.precision import in_float64
 from jaxmix.numerics.random import Seed
 from jaxmix.results.batch import Failure
 from jaxmix.results.datasets import Datasets, Source
-from jaxmix.results.model import Model
+from jaxmix.results.model import Covariates, Model
 from jaxmix.results.response import Pairing, ResponseForm
 
 
@@ -75,6 +76,11 @@ class GLMM(MixedModel):
         kind = None if "zero" not in parts else "random" if parts["zero"].random else "fixed"
         source, self.outcome = read_outcome(find_family(family, link, kind), parsed, data, weights, offset, categories)
         self.family, self.discrete = self.outcome.family, plain.discrete
+        self.atoms, self.categories, self.takes_labels = (
+            self.family.atoms,
+            self.outcome.categories,
+            bool(plain.categories),
+        )
         self.zero, self.dispersion = (parts[name].text if name in parts else None for name in ("zero", "dispersion"))
         super().__init__(formula, MixedDesign(source.coded(contrasts).given(known)))
         self.offset_column, self.has_offset = offset if isinstance(offset, str) else None, offset is not None
@@ -248,30 +254,25 @@ class GLMM(MixedModel):
     @property
     def response_form(self) -> ResponseForm:
         outcome = self.outcome
-        return ResponseForm(outcome.trials if self.family.bounded else None, outcome.prior, outcome.is_proportion)
+        categories = (own := outcome.categories) and dict(zip(own.labels, own.numbers, strict=True))
+        return ResponseForm(
+            outcome.trials if self.family.bounded else None, outcome.prior, outcome.is_proportion, categories
+        )
+
+    def has_density_at(self, value: float) -> bool:
+        return value not in self.atoms and not self.family.impossible(np.float64(value))
+
+    def _datasets(self, Y: ArrayLike, covariates: Covariates | None, observed: ArrayLike | None) -> Datasets:
+        is_text = self.takes_labels and not isinstance(Y, jax.Array)
+        return super()._datasets(self.outcome.from_labels(Y) if is_text else Y, covariates, observed)
 
     def check_contains(self, smaller: Model, pairing: Pairing) -> None:
-        if isinstance(smaller, GLMM):
-            ours, theirs = self.family, smaller.family
-            # A family with a dispersion contains the one without it that has the same link.
-            if ours.link is not theirs.link or (theirs.dispersion and ours is not theirs):
-                raise ModelError(
-                    f"A {theirs.name} model with the {theirs.link.name} link is not a special case of a {ours.name} "
-                    f"model with the {ours.link.name} link, so the models are not nested. Use jaxmix.compare."
-                )
-            if pairing.sign < 0 and ours.link.name not in ("logit", "probit"):
-                raise ModelError(
-                    f"One model's successes are the other's failures, and the {ours.link.name} link is not "
-                    "symmetric, so the models are not nested. Use jaxmix.compare."
-                )
+        if isinstance(smaller, MixedModel):
+            special_cases.limits(self, smaller, pairing)
         super().check_contains(smaller, pairing)
 
-    def null_distribution(self, smaller: "GLMM", pairing: Pairing, df: int, seed: Seed) -> NullDistribution | None:
-        if smaller.family is self.family:
-            return containment.null_distribution(self.design, smaller.design, pairing.order, df, seed)
-        if containment.lost_directions(self.design, smaller.design, pairing.order):
-            return None
-        return chi_square_mixture(df, "the overdispersion is zero")
+    def null_distribution(self, smaller: Any, pairing: Pairing, df: int, seed: Seed) -> NullDistribution | None:
+        return special_cases.null_distribution(self, smaller, pairing, df, seed)
 
     def comparable_with(self, models: Sequence[Model]) -> tuple[Model, str | None]:
         super().comparable_with(models)

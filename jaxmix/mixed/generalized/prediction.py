@@ -1,130 +1,252 @@
 """Predictions of a generalized mixed model: for a group, at an effect of zero, or averaged over the population."""
 
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Mapping
+from functools import partial, reduce
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 from scipy import special
 
-from jaxmix.data.frames import Data
-from jaxmix.distributions.links import Link
-from jaxmix.errors import DataError, ModelError, check_choice
+from jaxmix.data.frames import Data, as_frame
+from jaxmix.errors import DataError, ModelError
+from jaxmix.formula.design import evaluate
 from jaxmix.inference.prediction import COLUMNS, through_link
-from jaxmix.inference.wald import check_level
-from jaxmix.mixed.base.new_rows import NewRows, Random, chosen_groupings, read_rows
+from jaxmix.mixed.base.new_rows import NewRows, Random, chosen_groupings, find_grouping, read_rows
 from jaxmix.mixed.design.matrices import MixedDesign
-from jaxmix.mixed.generalized.curvature import Local
+from jaxmix.mixed.generalized.quantities import (
+    Linear,
+    Quantity,
+    factor_of,
+    linear_predictors,
+    parameter_slopes,
+)
+from jaxmix.mixed.generalized.simulation import to_predictors
 from jaxmix.mixed.solvers.equations import Equations
 from jaxmix.numerics.arrays import Floats
+from jaxmix.numerics.random import Seed, generator
+from jaxmix.numerics.streams import stream_key, substream
+from jaxmix.numerics.variates import Variates
+from jaxmix.progress import in_steps
 
-_STEP = 1e-5
-_SPACING = 0.4
-_REACH = 8.0
+if TYPE_CHECKING:
+    from jaxmix.mixed.generalized.estimates import GLMMEstimates
 
+_VALUES_AT_ONCE = 1 << 19
+_DRAWS_IN_ALL, _FEWEST_DRAWS, _MOST_DRAWS = 10_000_000, 1000, 40_000
 
-class Predictor(NamedTuple):
-    """A fit as predictions need it. `linear` gives η, and `conditional` the effects' equations and their weights W.
-
-    Of the parameters in `local`, those in `coef_span` are the coefficients before `to_coef`, and
-    `factors` maps rows of parameters to square roots of the effects' covariances.
-    """
-
-    design: MixedDesign
-    link: Link
-    offset_column: str | None
-    linear: Callable[[NewRows], Floats]
-    conditional: Callable[[], tuple[Equations, Floats]]
-    local: Local
-    coef_span: slice
-    to_coef: Floats
-    factors: Callable[[Floats], Floats]
+Column = str | ArrayLike | None
 
 
-def predict(
-    fit: Predictor,
-    newdata: Data | None,
-    random: Random,
-    average: bool,
-    scale: str,
-    interval: str | None,
-    level: float,
-    offset: str | ArrayLike | None,
-) -> pd.Series | pd.DataFrame:
+def effects_of(fit: "GLMMEstimates", name: str) -> tuple[Equations, Floats]:
+    """The equations of the random effects of "mean" or "zero", and their conditional modes."""
+    return (fit.equations, fit.modes) if name == "mean" else (fit.zero_equations, fit.zero_modes)
+
+
+class Request(NamedTuple):
+    """The rows that are complete for every predictor, as each one's design codes them, and the groupings `used`."""
+
+    fit: "GLMMEstimates"
+    designs: dict[str, MixedDesign]
+    coded: dict[str, NewRows]
+    used: dict[str, list[int]]
+
+    @classmethod
+    def of(
+        cls,
+        fit: "GLMMEstimates",
+        needed: Mapping[str, MixedDesign | None],
+        newdata: Data | None,
+        random: Random,
+        offset: Column,
+        with_unseen: bool,
+    ) -> Self:
+        """`with_unseen` also reads the effects that are not used, whose variance is then known."""
+        designs = {name: design for name, design in needed.items() if design} or {"mean": fit.design}
+        used = _used(fit, designs, random)
+        coded = {
+            name: read_rows(design, newdata, used[name], chosen_groupings(design, with_unseen))
+            for name, design in designs.items()
+        }
+        kept = reduce(np.intersect1d, [rows.kept for rows in coded.values()])
+        coded = {name: _only(rows, np.isin(rows.kept, kept)) for name, rows in coded.items()}
+        if rows := coded.get("mean") if "mean" in needed else None:
+            coded["mean"] = rows._replace(offset=rows.offset + _offset(fit, newdata, rows, offset))
+        return cls(fit, designs, coded, used)
+
+    @property
+    def rows(self) -> NewRows:
+        return next(iter(self.coded.values()))
+
+    def linear(self, name: str, average: bool) -> Linear:
+        if name not in self.coded:
+            return Linear(np.ones((len(self.rows.kept), 1)))
+        rows, design = self.coded[name], self.designs[name]
+        rest = rows.offset
+        if any(seen.any() for seen in rows.seen):
+            equations, modes = effects_of(self.fit, name)
+            rest = rest + equations.rows(rows.codes, rows.seen_values) @ modes
+        every = chosen_groupings(design, True)
+        return Linear(rows.x, rest, partial(rows.unseen_variance, design, among=every) if average and every else None)
+
+    def unseen_variance(self, name: str, among: list[int]) -> Floats | float:
+        """That of new groups' effects, and of those that are left out."""
+        if not among:
+            return 0.0
+        return self.coded[name].unseen_variance(self.designs[name], factor_of(self.fit.values, name), among)
+
+    def error_of_modes(self, name: str) -> tuple[Floats | float, Floats | float]:
+        """The gradient of the fitted effects' part of a predictor in the parameters, and its variance given those.
+
+        The modes give way when the coefficients move, so the two errors partly cancel.
+        """
+        rows = self.coded.get(name)
+        if rows is None or not any(seen.any() for seen in rows.seen):
+            return 0.0, 0.0
+        equations, slopes = effects_of(self.fit, name)[0], parameter_slopes(self.fit)
+        weights = self.fit.working[1] if name == "mean" else self.fit.zero_weights
+        moved = self.designs[name].x @ (slopes.coef if name == "mean" else slopes.zero).T
+        if self.fit.family.categories:
+            # Moving the cutpoints around a row's category is the same as moving its η the other way.
+            slope, codes = _cutpoint_slopes(self.fit), self.fit.model.outcome.to_y(self.fit.response).astype(int)
+            moved = moved - (slope[np.maximum(codes - 2, 0)] + slope[np.minimum(codes, len(slope)) - 1]) / 2
+        loadings = equations.rows(rows.codes, rows.seen_values)
+        change = equations.solve(equations.matrix.T @ (np.sqrt(weights)[:, None] * moved))
+        return -(loadings @ change), equations.variances(loadings)
+
+    def errors(self, quantity: Quantity, average: bool, shift: Floats | float = 0.0) -> tuple[Floats, Floats]:
+        """The value and standard error on the scale of the quantity's link. `shift` is added to its gradient."""
+        value, slopes, gradient = quantity.linearize({name: self.linear(name, average) for name in quantity.designs})
+        variance = np.zeros(value.shape)
+        for name, slope in slopes.items():
+            change, own = self.error_of_modes(name)
+            # The mean of a new group is uncertain by the whole variance of its effects.
+            own = own + (0.0 if average else self.unseen_variance(name, self.used.get(name, [])))
+            gradient, variance = gradient + slope[..., None] * change, variance + slope**2 * own
+        flat = (gradient + shift).reshape(-1, gradient.shape[-1])
+        return value, np.sqrt(self.fit.local.variance_of(flat).reshape(value.shape) + variance)
+
+
+def _cutpoint_slopes(fit: "GLMMEstimates") -> Floats:
+    """The gradient of each cutpoint in the parameters."""
+    shape: Any = fit.family.shape
+    free, change = fit.values.shape[:, None], 1e-6 * parameter_slopes(fit).shape.T
+    return (shape.values(free + change) - shape.values(free - change)) / 2e-6
+
+
+def mean_cutpoint(fit: "GLMMEstimates") -> tuple[float, Floats]:
+    """With its gradient. η less this is the latent mean, whatever the coding of the factors."""
+    shape: Any = fit.family.shape
+    return shape.values(fit.values.shape).mean(), _cutpoint_slopes(fit).mean(0)
+
+
+def _used(fit: "GLMMEstimates", designs: Mapping[str, MixedDesign], random: Random) -> dict[str, list[int]]:
+    """A grouping factor that is named stands for its effects in every predictor."""
+    if isinstance(random, bool | np.bool_):
+        return {name: chosen_groupings(design, random) for name, design in designs.items()}
+    joint = fit.model.joint
+    chosen = [set(joint.groupings[index].columns) for index in chosen_groupings(joint, random)]
+    return {
+        name: [find_grouping(design, own.name) for own in design.groupings if set(own.columns) in chosen]
+        for name, design in designs.items()
+    }
+
+
+def _only(rows: NewRows, mask: Any) -> NewRows:
+    if mask.all():
+        return rows
+    by_grouping: Any = ([part[..., mask] for part in parts] for parts in rows[4:])
+    return NewRows(rows.index, rows.kept[mask], rows.x[mask], rows.offset[mask], *by_grouping)
+
+
+def predict(request: Request, quantity: Quantity, average: bool, scale: str, level: float | None) -> Any:
     """See `GLMMFit.predict`. Intervals are formed on the link scale, so they stay within the range of the mean."""
-    check_choice("scale", scale, ["response", "link"])
-    check_choice("interval", interval, [None, "confidence"])
-    check_level(level)
-    design, link, factor = fit.design, fit.link, fit.factors(fit.local.x[None])[0]
-    used = chosen_groupings(design, random)
-    varying = chosen_groupings(design, True) if average else used
-    rows = read_rows(design, newdata, used, varying)
-    conditional = fit.linear(rows) + _offset(fit, newdata, rows, offset)
+    rows, link, labels = request.rows, quantity.link, request.fit.family.labels
+    if level is None:
+        value = quantity.value({name: request.linear(name, average) for name in quantity.designs})
+        value = value if scale == "link" else link.mean(value)
+        if quantity.part == "categories":
+            return pd.DataFrame(dict(zip(labels, map(rows.expand, value), strict=True)), index=rows.index)
+        return pd.Series(rows.expand(value), index=rows.index, name="estimate")
 
-    def on_link_scale(shift: float, factor: Floats) -> Floats:
-        if not average:
-            return conditional + shift
-        return averaged(link, conditional + shift, rows.unseen_variance(design, factor, varying))
+    def inverse(eta: Floats) -> tuple[Floats, Floats]:
+        return (eta, np.ones_like(eta)) if scale == "link" else (link.mean(eta), link.slope(eta))
 
-    linear = on_link_scale(0.0, factor)
-    estimate = linear if scale == "link" else link.mean(linear)
-    if interval is None:
-        return pd.Series(rows.expand(estimate), index=rows.index, name="estimate")
-
-    slope = (on_link_scale(_STEP, factor) - linear) / _STEP
-    fixed, variance = _error_parts(fit, rows)
-    gradient = np.zeros((len(linear), len(fit.local.x)))
-    gradient[:, fit.coef_span] = slope[:, None] * fixed
-    if average:
-        moved = fit.local.x + _STEP * np.eye(len(fit.local.x))[: design.covariance_parameters]
-        for index, other in enumerate(fit.factors(moved)):
-            gradient[:, index] = (on_link_scale(0.0, other) - linear) / _STEP
-    else:
-        # The mean of a new group is uncertain by the whole variance of its effects.
-        variance = variance + rows.unseen_variance(design, factor, used)
-    se = np.sqrt(fit.local.variance_of(gradient) + slope**2 * variance)
-    inverse = (
-        (lambda eta: (eta, np.ones_like(eta))) if scale == "link" else lambda eta: (link.mean(eta), link.slope(eta))
-    )
-    columns = zip(COLUMNS, through_link(linear, se, level, inverse).T, strict=True)
-    return pd.DataFrame({name: rows.expand(values) for name, values in columns}, index=rows.index)
+    value, se = request.errors(quantity, average)
+    columns, index = np.full((len(rows.index), *value.shape[:-1], len(COLUMNS)), np.nan), rows.index
+    columns[rows.kept] = through_link(value.T, se.T, level, inverse)
+    if quantity.part == "categories":
+        index = pd.MultiIndex.from_product([index, labels], names=[index.name, request.fit.model.outcome.name])
+    return pd.DataFrame(columns.reshape(-1, len(COLUMNS)), index=index, columns=COLUMNS)
 
 
-def averaged(link: Link, linear: Floats, variance: Floats) -> Floats:
-    """link(E mean(η + √variance Z)) for a standard normal Z, by the trapezoid rule, whose error is below 1e-9 here."""
-    if link.name == "log":
-        return linear + variance / 2
-    sd = np.sqrt(variance)
-    spacing = _SPACING / max(1.0, sd.max(initial=0.0))
-    nodes = spacing * np.arange(-(_REACH // spacing), _REACH // spacing + 1)
-    weights = special.softmax(-(nodes**2) / 2)
-    mean = sum(weight * link.mean(linear + node * sd) for node, weight in zip(nodes, weights, strict=True))
-    return link.apply(np.clip(mean, 1e-300, 1 - 1e-16))
+def prediction_intervals(request: Request, trials: Floats, level: float, seed: Seed) -> pd.DataFrame:
+    """The `se`, `lower` and `upper` of a new response of each row, from draws of its predictors and then of itself.
 
-
-def _error_parts(fit: Predictor, rows: NewRows) -> tuple[Floats, Floats]:
-    """The derivative of η in the conditioned coefficients, and the variance of the fitted effects given those.
-
-    The modes give way when the coefficients move, so the two errors partly cancel.
+    Each η is drawn with the error of its estimate and the variance of every effect that is not used, and the logit of
+    an extra zero with the latter. The dispersion and shape are taken as known.
     """
-    to_coef, fixed = fit.to_coef, rows.x
-    if not any(seen.any() for seen in rows.seen):
-        return fixed @ to_coef, np.zeros(len(fixed))
-    equations, weights = fit.conditional()
-    loadings = equations.rows(rows.codes, rows.seen_values)
-    weighted = np.sqrt(weights)[:, None] * (fit.design.x @ to_coef)
-    return fixed @ to_coef - loadings @ equations.solve(equations.matrix.T @ weighted), equations.variances(loadings)
+    fit, rows = request.fit, request.rows
+    family, numbers = fit.family, fit.model.outcome.numbers
+    every = request._replace(used={name: chosen_groupings(own, True) for name, own in request.designs.items()})
+    names = ["mean", *["zero"] * bool(family.zero), *["dispersion"] * bool(family.dispersion)]
+    centres = linear_predictors({name: request.linear(name, False) for name in names}, fit.values)
+    shift = -mean_cutpoint(fit)[1] if family.categories else 0.0
+    spreads = {"mean": every.errors(Quantity(fit, "predictor"), False, shift)[1]}
+    if family.zero == "random":
+        spreads["zero"] = np.sqrt(every.error_of_modes("zero")[1] + every.unseen_variance("zero", every.used["zero"]))
+    draws = int(np.clip(_DRAWS_IN_ALL // max(len(rows.kept), 1), _FEWEST_DRAWS, _MOST_DRAWS))
+    quantiles, rng = special.ndtri((np.arange(draws) + 0.5) / draws), generator(seed, 0, 4)
+    normals = {name: rng.permutation(quantiles) for name in spreads}
+    shape = {"shape": fit.values.shape} if family.shape else {}
+    found, key = np.empty((3, len(rows.kept))), stream_key(seed, 0, 5)
+    for own in in_steps(len(rows.kept), max(1, _VALUES_AT_ONCE // draws), "rows"):
+        linear = {name: centre[own, None] for name, centre in centres.items()}
+        linear |= {name: linear[name] + spread[own, None] * normals[name] for name, spread in spreads.items()}
+        variates = Variates(substream(key, own.start), 0, *linear["mean"].shape)
+        with np.errstate(all="ignore"):
+            drawn = family.draw(variates, trials[own, None], **to_predictors(family, linear), **shape)
+            if numbers:
+                drawn = 0 * drawn + np.take(numbers, np.nan_to_num(drawn).astype(int) - 1)
+            drawn = drawn / trials[own, None] + 0 * linear["mean"]
+            ends = np.quantile(drawn, [(1 - level) / 2, (1 + level) / 2], axis=1, method="inverted_cdf")
+            found[:, own] = drawn.std(1), *ends
+    return pd.DataFrame(dict(zip(COLUMNS[1:], map(rows.expand, found), strict=True)), index=rows.index)
 
 
-def _offset(fit: Predictor, newdata: Data | None, rows: NewRows, offset: str | ArrayLike | None) -> Floats | float:
+def read_trials(fit: "GLMMEstimates", newdata: Data | None, rows: NewRows, trials: Column) -> Floats:
+    """Those of each new response. By default they are read as the model's own were."""
+    outcome, source = fit.model.outcome, fit.design.source
+    if trials is not None and not fit.family.bounded:
+        raise ModelError(f"A response of the {fit.family.name} family has no trials.")
+    if trials is None and (newdata is None or outcome.is_bernoulli or not fit.family.bounded):
+        return outcome.trials if newdata is None else np.ones(len(rows.kept))
+    frame = source.rows.frame if newdata is None else as_frame(newdata)
+    if trials is None and outcome.is_cbind and all(name in frame for name in source.formula.response_columns):
+        own = frame[list(source.formula.response_columns)]
+        complete, trials = own.notna().all(axis=1).to_numpy(), np.full(len(own), np.nan)
+        trials[complete] = sum(evaluate(part, own[complete]) for part in source.formula.response)
+    elif trials is None and outcome.is_proportion and source.roles.get("weights") in frame:
+        trials = source.roles["weights"]
+    if trials is None:
+        raise DataError(
+            "A new proportion varies with its trials. Give trials=, as a column name, an array or a number."
+        )
+    values = rows.numbers(frame, trials, "trials")
+    if ((values < 1) | (values % 1 > 0)).any():
+        raise DataError("trials must be whole numbers above zero.")
+    return values
+
+
+def _offset(fit: "GLMMEstimates", newdata: Data | None, rows: NewRows, offset: Column) -> Floats | float:
     """The part of the offset that was an argument of the model, and so is not in the formula."""
     if newdata is None:
         if offset is not None:
             raise ModelError("The fitted rows keep their own offset. To predict at another, pass them as newdata.")
         return 0.0
-    offset = fit.offset_column if offset is None and fit.offset_column != "(offset)" else offset
-    if offset is None and fit.offset_column:
+    offset = fit.model.offset_column if offset is None else offset
+    if offset is None and fit.model.has_offset:
         raise DataError(
             "The model has an offset. Give offset= for the new rows, as a column name, an array or a number."
         )

@@ -20,7 +20,6 @@ from jaxmix.formula.parser import Expression, Formula
 from jaxmix.formula.tokens import quote
 from jaxmix.formula.varying import VaryingMatrix, varying_matrices
 from jaxmix.mixed.design.source import Source, read_source
-from jaxmix.mixed.generalized.modes import Response
 from jaxmix.numerics.arrays import AnyArray, Floats, namespace
 from jaxmix.numerics.packing import static, tree_of_arrays
 from jaxmix.numerics.variates import Variates
@@ -130,10 +129,6 @@ class Outcome:
         if self.numbers and self.family.probabilities:
             return np.tensordot(self.numbers, self.family.probabilities(**predictors), 1)
         return self.family.mean(**predictors)
-
-    def rows(self, response: Floats, dispersion: float) -> Response:
-        """One response's log-likelihood as a function of η."""
-        return Response(self.density, self.to_y(response), self.trials, self.prior, self.family.others(dispersion))
 
     def pearson(self, response: Floats, **predictors: Floats) -> Floats:
         """The residuals from the means, over their standard deviations or, where those are infinite, the scale."""

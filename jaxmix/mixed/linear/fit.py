@@ -43,8 +43,8 @@ if TYPE_CHECKING:
 
     from jaxmix.inference.back_transform import Inverse
     from jaxmix.inference.bootstrap import Refits
+    from jaxmix.mixed.base.influence import Units
     from jaxmix.mixed.linear.inference.conditional_aic import ConditionalAIC
-    from jaxmix.mixed.linear.inference.influence import Units
     from jaxmix.mixed.linear.inference.variance_test import VarianceTest
 
 
@@ -344,12 +344,14 @@ class LMMFit(MixedFit):
 
         The columns are Cook's distance, each coefficient's change in standard errors, and the refit's variances.
         """
-        from jaxmix.mixed.linear.inference.influence import influence
+        from jaxmix.mixed.base.influence import influence
 
-        return influence(self._record, self.model.fit_many, self._units(group), levels)
+        record = self._record
+        standardize = np.linalg.solve(np.linalg.cholesky(record.unscaled_vcov), self.design.basis.r) / record.sigma
+        return influence(self, standardize, self._units(group), levels)
 
     def _units(self, group: str | None) -> "Units":
-        from jaxmix.mixed.linear.inference.influence import groups_of
+        from jaxmix.mixed.base.influence import groups_of
 
         return groups_of(self.model.nesting, group)
 

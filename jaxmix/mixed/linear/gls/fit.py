@@ -27,8 +27,8 @@ from jaxmix.results.datasets import Datasets
 
 if TYPE_CHECKING:
     from jaxmix.inference.bootstrap import Refits
+    from jaxmix.mixed.base.influence import Units
     from jaxmix.mixed.linear.inference.conditional_aic import ConditionalAIC
-    from jaxmix.mixed.linear.inference.influence import Units
 
 _STEP = 1e-4
 
@@ -190,7 +190,7 @@ class GLSFit(LMMFit):
         return ConditionalAIC(*inference.unconditional_parts(self._gls, self._found)[:, 0].tolist())
 
     def _units(self, group: str | None) -> "Units":
-        from jaxmix.mixed.linear.inference.influence import Units
+        from jaxmix.mixed.base.influence import Units
 
         term, frame, cost = self.model.residual_term, self.model.rows.frame, self._gls.estimator.layout.values / 8
         if term and group in (None, ":".join(term.subject)):

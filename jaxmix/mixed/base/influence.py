@@ -1,7 +1,7 @@
 """How much each group moves the estimates, by refitting without it."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -10,12 +10,13 @@ from jaxmix.data.columns import positions
 from jaxmix.errors import ModelError, SizeLimitError, listed
 from jaxmix.mixed.base.new_rows import find_grouping
 from jaxmix.mixed.design.nesting import Nesting
-from jaxmix.mixed.linear.inference.estimates import LinearEstimates
 from jaxmix.mixed.solvers.planning import plan_sparse
-from jaxmix.numerics.arrays import Ints
+from jaxmix.numerics.arrays import Floats, Ints
 from jaxmix.progress import in_steps
-from jaxmix.results.batch import BatchFit
 from jaxmix.results.noted import NotedTable
+
+if TYPE_CHECKING:
+    from jaxmix.mixed.base.fit import MixedFit
 
 MOST_VALUES = 5e9
 
@@ -41,10 +42,8 @@ def groups_of(nesting: Nesting, group: str | None) -> Units:
     return Units(design.groupings[index].codes, design.labels[index], cost)
 
 
-def influence(
-    fit: LinearEstimates, fit_many: Callable[..., BatchFit], units: Units, levels: Sequence[Any] | None
-) -> NotedTable:
-    """See `LMMFit.influence`."""
+def influence(fit: "MixedFit", standardize: Floats, units: Units, levels: Sequence[Any] | None) -> NotedTable:
+    """See `LMMFit.influence`. `standardize` takes a change of the coefficients to independent standard errors."""
     design, (codes, labels, each) = fit.design, units
     chosen: Ints = np.arange(len(labels))
     if levels is not None:
@@ -57,13 +56,12 @@ def influence(
             f"Refitting this model without each of {len(chosen):,} levels of '{labels.name}' is past the limit of "
             f"{int(MOST_VALUES // each):,} refits at its size. Name those of interest with levels=, guided by ranef."
         )
-    standardize = np.linalg.solve(np.linalg.cholesky(fit.unscaled_vcov), design.basis.r) / fit.sigma
     step, parts = max(1, _VALUES_AT_ONCE // len(fit.response)), []
     for own in in_steps(len(chosen), step, "refits"):
         left_out = chosen[own]
         observed = codes != left_out[:, None]
-        batch = fit_many(np.broadcast_to(fit.response, observed.shape), observed=observed)
-        change = np.where(batch.estimable, fit.coef - batch.coef, np.nan)
+        batch = fit.model.fit_many(np.broadcast_to(fit.response, observed.shape), observed=observed)
+        change = np.where(batch.estimable, fit.coef.to_numpy() - batch.coef, np.nan)
         distance = ((change @ standardize.T) ** 2).sum(1) / max(len(standardize), 1)
         dfbetas = {f"dfbetas[{name}]": column for name, column in zip(design.names, (change / batch.se).T, strict=True)}
         measures = pd.DataFrame({"cooks_distance": distance, **dfbetas, **batch.parameters})
