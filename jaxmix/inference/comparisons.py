@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from jaxmix.data.label_order import order_by_number
+from jaxmix.data.label_order import order_of_text
 from jaxmix.errors import ModelError, SizeLimitError, check_choice, listed
 from jaxmix.inference.contrasts import read_contrasts
 from jaxmix.numerics.arrays import Ints
@@ -60,7 +60,7 @@ def differences(first: Ints, second: Ints, size: int) -> sparse.csr_array:
 def among(names: Sequence[str], method: str, ref: str | None, sign: str) -> Comparisons:
     """One of `METHODS`. A difference reads later minus earlier, and `ref` counts as the first level."""
     size = len(names)
-    order = _in_sequence(names) if method in ("poly", "consecutive") else np.arange(size)
+    order = order_of_text(names) if method in ("poly", "consecutive") else np.arange(size)
     if method == "poly":
         return Comparisons(list(_DEGREES[: size - 1]), sparse.csr_array(_polynomials(size)[:, np.argsort(order)]))
     order = order[np.argsort([names[index] != ref for index in order], kind="stable")]
@@ -75,12 +75,6 @@ def among(names: Sequence[str], method: str, ref: str | None, sign: str) -> Comp
         f"{names[one]} {sign} {names[other]}" for one, other in zip(later.tolist(), earlier.tolist(), strict=True)
     ]
     return Comparisons(labels, differences(later, earlier, size))
-
-
-def _in_sequence(names: Sequence[str]) -> Ints:
-    """The alphabet puts "Week 10" before "Week 2", which is no statement of an order."""
-    order = order_by_number(names) if list(names) == sorted(names) else None
-    return np.arange(len(names)) if order is None else order
 
 
 def interaction(cells: pd.MultiIndex, methods: Sequence[str], refs: Mapping[str, str], sign: str) -> Comparisons:

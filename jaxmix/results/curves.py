@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from jaxmix.data.label_order import order_by_number
+from jaxmix.data.label_order import order_of_text
 from jaxmix.errors import SizeLimitError, listed
 from jaxmix.results.lettering import add_legend
 from jaxmix.results.plots import COLOURS, Plot, add_caption, label_ticks, panels, side_by_side
@@ -94,9 +94,7 @@ def short(value: Any) -> str:
 
 def _in_order(ticks: pd.Index) -> pd.Index:
     """Labels that were only sorted as text go by their numbers, so that "Week 2" stands before "Week 12"."""
-    is_sorted_text = all(isinstance(tick, str) for tick in ticks) and list(ticks) == sorted(ticks)
-    order = order_by_number(list(ticks)) if is_sorted_text else None
-    return ticks if order is None else ticks[order]
+    return ticks[order_of_text(list(ticks))] if all(isinstance(tick, str) for tick in ticks) else ticks
 
 
 def _keys(table: pd.DataFrame, levels: Sequence[int]) -> list[Key]:

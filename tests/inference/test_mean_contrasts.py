@@ -254,3 +254,9 @@ def test_contrasts_of_coefficients_can_be_one_sided(linear):
 def test_a_mistake_is_named(linear, method, options, message):
     with pytest.raises(jm.ModelError, match=message):
         linear.emmeans("arm").contrast(method, **options)
+
+
+def test_numbered_levels_beside_a_baseline_go_by_their_numbers():
+    visits = np.repeat(["Baseline", "Week 2", "Week 10", "Week 24"], 2)
+    means = jm.lmer("y ~ visit", {"visit": visits, "y": [0, 2, 1, 3, 3, 5, 6, 8]}).emmeans("visit")
+    assert means.contrast("consecutive")["estimate"].tolist() == pytest.approx([1, 2, 3])
