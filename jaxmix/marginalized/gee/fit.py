@@ -177,6 +177,10 @@ class GEEFit(RegressionFit):
             return "Wald z tests with sandwich standard errors"
         return "t tests with bias-reduced sandwich standard errors and Satterthwaite's degrees of freedom"
 
+    def _label_on(self, scale: str) -> str:
+        categories = self.model.categories if scale == "response" else None
+        return super()._label_on(scale) + (f" = {categories.labels[1]}" if categories else "")
+
     def _reported(self, level: float, options: Mapping[str, Any]) -> Reported:
         reported = super()._reported(level, options)
         return reported._replace(summary=self.summary(**options), criteria={"QIC": self.qic}, notes=())

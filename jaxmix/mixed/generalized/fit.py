@@ -256,6 +256,12 @@ class GLMMFit(GLMMEstimates):
             )
         return super().to_marginaleffects(**options)
 
+    def _label_on(self, scale: str) -> str:
+        outcome = self.model.outcome
+        if scale == "response" and (outcome.is_cbind or outcome.levels):
+            return f"Probability of {outcome.name}" + (f" = {outcome.levels[1]}" if outcome.levels else "")
+        return super()._label_on(scale)
+
     def _blocks(self, level: float, options: Mapping[str, Any]) -> list[Block]:
         return [*super()._blocks(level, options), *report.part_blocks(self, level)]
 

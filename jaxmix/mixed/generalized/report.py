@@ -50,14 +50,15 @@ def part_blocks(fit: "GLMMEstimates", level: float = 0.95) -> list[Block]:
         blocks.append(Block(f"Log of {family.dispersion.name}", fit.part_table("dispersion", level), "ratio"))
     if family.shape:
         table = fit.part_table(family.shape.key, level).drop(columns=["statistic", "p"])
-        blocks.append(Block(family.shape.key.capitalize(), table))
+        # Wald's interval could leave the range of a shape parameter.
+        shape = Block("Shape", table.assign(lower=np.nan, upper=np.nan))
+        blocks.append(Block("Cut-points", table) if family.shape.key == "cutpoints" else shape)
     return blocks
 
 
 def part_tables(fit: "GLMMEstimates") -> dict[str, pd.DataFrame]:
     tables = {block.title: block.table for block in part_blocks(fit)}
     if "Shape" in tables:
-        # Wald's interval could leave the parameter's range.
         tables["Shape"] = tables["Shape"][["estimate", "se"]]
     if not fit.zero_varcorr:
         return tables

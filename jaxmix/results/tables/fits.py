@@ -22,7 +22,8 @@ Row = tuple[str, str]
 _VARIANCES, _FIT = "Variance components", "Fit"
 _WORDS = {"sd": "SD", "cor": "Correlation", "h2": "Heritability", "theta": "Theta", "sigma": "Residual SD"}
 _WORDS |= {"rho": "Residual correlation", "range": "Residual range", "log_sd": "Residual log SD"}
-_AS_VARIANCES = {"sd": "Variance", "sigma": "Residual variance"}
+_WORDS |= {"zero_sd": "SD in the zero part", "zero_cor": "Correlation in the zero part", "phi": "Phi"}
+_AS_VARIANCES = {"zero_sd": "Variance in the zero part", "sd": "Variance", "sigma": "Residual variance"}
 _FACTS_IN_ROWS = {"Formula", "Rows", "Subjects", "Runs", "Terms", "AIC", "AICc", "BIC", "QIC", "Integration"}
 _FACTS_IN_ROWS |= {"Log-likelihood", "Restricted log-likelihood", "R-squared", "Residual sd", "PRESS"}
 
@@ -75,7 +76,11 @@ def side_by_side(
     for name, report in reports.items():
         described.setdefault(_describe(fits[name], report), []).append(name)
     notes = [f"{', '.join(names)}: " * (len(described) > 1) + text for text, names in described.items()]
-    notes += _on_ratios(list(reports.values()), rows) if ratios else []
+    notes += (
+        _on_ratios(rows, {row for own in estimates.values() for row, found in own.items() if found["is_ratio"]})
+        if ratios
+        else []
+    )
     return table, [*notes, *_cautions(fits, {row[1] for row in others}), *style.legend]
 
 
@@ -88,11 +93,13 @@ def _rank(row: Row, sizes: set[str]) -> int:
 
 
 def _estimates(blocks: Sequence[Block], ratios: bool) -> Iterator[tuple[Row, dict[str, Any]]]:
+    """The column's heading names the ratios of the first block, and the title of any other block names its own."""
     for block in blocks:
         is_ratio = bool(ratios and block.ratio)
+        title = block.title + f", as {block.ratio}s" * (is_ratio and block is not blocks[0])
         table = block.as_ratios() if is_ratio else block.table
         for term, values in zip(table.index, table.to_dict("records"), strict=True):
-            yield (block.title, term), values | {"is_ratio": is_ratio}
+            yield (title, term), values | {"is_ratio": is_ratio}
 
 
 def _ordered(estimates: Mapping[str, Mapping[Row, Any]], terms: Sequence[str] | None) -> list[Row]:
@@ -149,11 +156,11 @@ def _components(report: Reported, kind: str | None, style: Style) -> Iterator[tu
         value = value**2 if head in _AS_VARIANCES and kind == "variance" else value
         inside = (
             re.sub(r",(?! )", ", ", inside.replace("|", " | "))
-            if head in ("cor", "rho")
+            if head.endswith(("cor", "rho"))
             else inside.replace("|", " | ")
         )
         label = f"{words[head]}{': ' * bool(inside)}{inside}" if head in words else name
-        decimals = style.decimals([1.0 if head in ("cor", "rho") else value / 10])[0]
+        decimals = style.decimals([1.0 if head.endswith(("cor", "rho")) else value / 10])[0]
         yield label, style.number(value, decimals) or "NA"
 
 
@@ -192,16 +199,16 @@ def _describe(fit: Fit, report: Reported) -> str:
     return " ".join(sentences)
 
 
-def _on_ratios(reports: Sequence[Reported], rows: Sequence[Row]) -> list[str]:
-    """Say which rows are ratios, where the heading of a column does not."""
-    blocks = [(block, report.blocks[0].ratio) for report in reports for block in report.blocks if block.ratio]
-    titles = {block.title for block, _ in blocks}
-    sentences = [f"Under '{block.title}' are {block.ratio}s." for block, heading in blocks if block.ratio != heading]
-    if plain := list(dict.fromkeys(title for title, _ in rows if title not in {*titles, _FIT})):
-        sentences.append(f"The rows under {listed(plain)} are not exponentiated.")
-    if any(title in titles and is_intercept(term) for title, term in rows):
-        sentences.append("An exponentiated intercept is a baseline, not a ratio.")
-    return [" ".join(dict.fromkeys(sentences))] * bool(sentences)
+def _on_ratios(rows: Sequence[Row], ratios: set[Row]) -> list[str]:
+    """Say which rows under a heading of ratios are none."""
+    titles = {_FIT, *(title for title, _ in ratios)}
+    plain = dict.fromkeys(title for title, _ in rows if title not in titles)
+    has_intercept = any(is_intercept(row[1]) for row in ratios.intersection(rows))
+    sentences = [
+        *[f"The rows under {listed(plain)} are not exponentiated."] * bool(plain),
+        *["An exponentiated intercept is a baseline, not a ratio."] * has_intercept,
+    ]
+    return [" ".join(sentences)] * bool(sentences)
 
 
 def _cautions(fits: Mapping[str, Fit], rows: set[str]) -> list[str]:
