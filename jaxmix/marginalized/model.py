@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
@@ -15,12 +15,13 @@ from jaxmix.data.frames import Data, as_frame, without_missing
 from jaxmix.data.params import Params
 from jaxmix.errors import DataError, FormulaError, ModelError, check_choice, silenced
 from jaxmix.formula.parser import Formula, parse_formula
+from jaxmix.formula.rewriting import updated
 from jaxmix.inference.likelihood_ratio import NullDistribution
 from jaxmix.marginalized import simulation
 from jaxmix.marginalized.base import PanelModel
 from jaxmix.marginalized.batch import MREMBatch, fit_batch, unseen_directions
 from jaxmix.marginalized.design.dependence import Dependence, as_dependence
-from jaxmix.marginalized.design.marginal import MarginalLogits, nonproportional_columns
+from jaxmix.marginalized.design.marginal import MarginalLogits, nonproportional_columns, terms_within
 from jaxmix.marginalized.design.parameters import Parameters
 from jaxmix.marginalized.design.separation import refuse_separated
 from jaxmix.marginalized.design.subjects import Group
@@ -85,6 +86,12 @@ class MREM(PanelModel):
         whole = as_frame(whole)
         changed = frame[[*names, *frame.columns.difference(self.rows.frame.columns)]].set_axis(self.rows.kept[rows])
         return whole.assign(**changed.reindex(range(len(whole))).set_axis(whole.index))
+
+    def rebuilt(self, change: str | None = None, **arguments: Any) -> Self:
+        """A term that leaves the formula leaves `nonproportional` too."""
+        if change and self.nonproportional and "nonproportional" not in arguments:
+            arguments["nonproportional"] = terms_within(self.nonproportional, updated(self.formula_text, change))
+        return super().rebuilt(change, **arguments)
 
     def _check_sd(self, columns: Columns) -> None:
         if Structure(kind=self.dependence.kind).is_shared:

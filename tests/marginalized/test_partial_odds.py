@@ -64,6 +64,7 @@ def test_the_test_of_proportional_odds_compares_nested_fits(partial):
     table, both = partial.proportional_odds_test(), partial.update(nonproportional="~ x + g")
     assert list(table.index) == ["x"] and table.loc["x", "df"] == 1
     assert table.loc["x", "statistic"] == pytest.approx(2 * (both.loglik - partial.loglik), abs=1e-6)
+    assert both.drop1()["df"].to_dict() == {"(none)": 0, "g": 2, "x": 2}
     with pytest.raises(jm.ModelError, match="nothing to test"):
         both.proportional_odds_test()
     with pytest.raises(jm.ModelError, match="nonproportional terms that the second lacks"):

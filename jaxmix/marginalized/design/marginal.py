@@ -4,7 +4,7 @@ import numpy as np
 
 from jaxmix.data.categories import Categories
 from jaxmix.errors import ModelError, suggestion
-from jaxmix.formula.parser import parse_formula
+from jaxmix.formula.parser import Formula, parse_formula
 from jaxmix.formula.terms import parse_terms
 from jaxmix.marginalized.design.terms import Regression
 from jaxmix.numerics.arrays import Bools, Floats
@@ -80,7 +80,7 @@ def nonproportional_columns(stated: str | None, family: str, regression: Regress
     if formula.random or formula.offsets:
         raise ModelError(f"The formula '{stated}' for nonproportional can hold no random term and no offset.")
     known = {frozenset(term.factors): term.name for term in regression.design.terms if term.factors}
-    terms = [list(map(str, term)) for term in parse_terms(formula.fixed.text) if term]
+    terms = _factors(formula)
     for factors in terms:
         if frozenset(factors) not in known:
             name = ":".join(factors)
@@ -89,3 +89,14 @@ def nonproportional_columns(stated: str | None, family: str, regression: Regress
                 + suggestion(name, list(known.values()))
             )
     return np.isin(regression.term_of, [known[frozenset(factors)] for factors in terms])
+
+
+def terms_within(stated: str, formula: str) -> str | None:
+    """Cut a one-sided formula down to the terms that a model's `formula` has."""
+    known = list(map(set, _factors(parse_formula(formula))))
+    kept = [":".join(own) for own in _factors(parse_formula(stated, response=False)) if set(own) in known]
+    return f"~ {' + '.join(kept)}" if kept else None
+
+
+def _factors(formula: Formula) -> list[list[str]]:
+    return [list(map(str, term)) for term in parse_terms(formula.fixed.text) if term]
