@@ -18,6 +18,8 @@ FULL_LEVERAGE = 1e-10
 
 _VALUES_AT_ONCE = 1 << 22
 _LEAST_LEFT = 1e-8
+# A cluster that alone determines an effect, such as the only one in its arm, has no residual to show its variance.
+_LEAST_SEEN = 0.9
 # The binomial series of (1 − h)^(−1/2), whose error is 2e-10 at that leverage.
 _SERIES, _LITTLE_LEVERAGE = (1, 1 / 2, 3 / 8, 5 / 16, 35 / 128, 63 / 256), 0.03
 
@@ -57,7 +59,7 @@ class Clusters(NamedTuple):
         return cls(vcov, root, leverage, correction)
 
     def df(self, rows: Floats) -> Floats:
-        """Of each row's t test, (..., rows). It is NaN where a single cluster holds all the information."""
+        """Of each row's t test, (..., rows). It is NaN where the sandwich cannot see all of the variance."""
         df = []
         for row in np.moveaxis(rows @ self.root, -2, 0):
             weights = np.matvec(self.correction, row[..., None, :])
@@ -65,7 +67,7 @@ class Clusters(NamedTuple):
             overlap = np.vecdot(shared, shared)
             own = np.vecdot(weights, shared) - overlap
             squares = (own**2 - overlap**2).sum(-1) + ((shared.mT @ shared) ** 2).sum((-2, -1))
-            df.append(own.sum(-1) ** 2 / np.where(own.sum(-1) > _LEAST_LEFT * np.vecdot(row, row), squares, np.nan))
+            df.append(own.sum(-1) ** 2 / np.where(own.sum(-1) > _LEAST_SEEN * np.vecdot(row, row), squares, np.nan))
         return np.stack(df, axis=-1) if df else np.empty((*self.root.shape[:-2], 0))
 
 
@@ -105,7 +107,9 @@ class Sandwich(Robust):
     def _moments(self, rows: Floats) -> tuple[Floats, Floats]:
         weights = self.clusters.correction @ np.linalg.qr((rows @ self.clusters.root).T)[0]
         shared = self.clusters.leverage @ weights
-        return weights.mT @ shared, shared
+        within = weights.mT @ shared
+        seen = np.linalg.eigvalsh(np.nan_to_num((within - shared.mT @ shared).sum(0)))[0]
+        return within * (1.0 if seen > _LEAST_SEEN else np.nan), shared
 
 
 def wishart_df(within: Floats, shared: Floats) -> float:

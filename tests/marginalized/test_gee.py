@@ -164,6 +164,13 @@ def test_a_correlation_outside_its_range_is_held_and_explained():
     assert own.coef.item() == pytest.approx(data["y"].mean())
 
 
+def test_an_arm_of_one_subject_gets_no_test(trial):
+    data = trial.assign(site=np.where(trial["patient"] == "P001", "b", "a"))
+    own = jm.gee("change ~ site + week", data, "patient", family="gaussian")
+    assert own.table()["p"].isna().tolist() == [False, True, False] and "cannot test 'site[T.b]'" in own.summary()
+    assert own.anova()["p"].isna().tolist() == [True, False]
+
+
 def test_a_vast_fit_falls_back_on_the_plain_sandwich(fit, monkeypatch):
     monkeypatch.setattr(linearization, "MOST_CORRECTED", 10)
     own = fit.model.fit()

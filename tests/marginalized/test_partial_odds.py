@@ -103,3 +103,16 @@ def test_bad_nonproportional_terms_are_named(family, terms, words, ordinal):
 def test_a_group_without_the_middle_category_is_separated(partial, ordinal):
     with pytest.raises(jm.DataError, match="separated: the term 'g'"):
         partial.model.fit(ordinal["y"].mask((ordinal["g"] == 1) & (ordinal["y"] == "mid"), "low"))
+
+
+def test_a_group_without_an_end_category_is_tested_at_the_limit(ordinal):
+    def test(lacking):
+        data = ordinal.assign(y=ordinal["y"].mask((ordinal["g"] == 1) & (ordinal["y"] == lacking), "low"))
+        fit = jm.mrem("y ~ g", data, "id", "t", "ordinal", "independence")
+        counts = pd.crosstab(data["g"], data["y"]).to_numpy()
+        return fit.proportional_odds_test(), 2 * (special.xlogy(counts, counts / 240).sum() - fit.loglik)
+
+    table, saturated = test("high")
+    assert table.loc["g", "statistic"] == pytest.approx(saturated, abs=1e-3) and "infinite" in repr(table)
+    table = test("mid")[0]
+    assert table["p"].isna().all() and "Merge categories" in repr(table)

@@ -141,8 +141,8 @@ def command(
         _refuse("GEE", ml=ml or None, weights=weights, residual=residual, known=known, sigma=sigma, offset=offset)
         _refuse("GEE", zero=zero, dispersion=dispersion)
         _refuse("GEE", nagq=nagq, dependence=dependence, nonproportional=nonproportional, **serial)
-        settings = {"link": link, "categories": order_of_categories, "contrasts": contrasts}
-        model = jm.GEE(formula, frame, subjects, time, family or "binary", choice(correlation), **settings)
+        settings: dict[str, Any] = {"link": link, "categories": order_of_categories, "contrasts": contrasts}
+        model: Any = jm.GEE(formula, frame, subjects, time, family or "binary", choice(correlation), **settings)
     elif group is not None:
         _refuse(
             "a marginalized model",

@@ -207,7 +207,7 @@ class GEEFit(RegressionFit):
         untested = self.coef.index[table["p"].isna()]
         notes = [
             *self.notes,
-            *[f"One subject alone determines {listed(untested)}, so a sandwich gives no test."] * bool(len(untested)),
+            *[f"A sandwich cannot test {listed(untested)}: one subject alone determines a part."] * bool(len(untested)),
         ]
         return Summary.of(f"Generalized estimating equations, {model.family} response", facts, tables, notes)
 
