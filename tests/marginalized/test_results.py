@@ -14,7 +14,7 @@ from jaxmix.marginalized.results import prediction
 FITS = ["binary_fit", "ordinal_fit", "nominal_fit"]
 
 
-def test_odds_ratios_and_wald_tests(binary_fit, nominal_fit):
+def test_ratios_and_joint_tests(binary_fit, nominal_fit):
     table = binary_fit.table(robust=True)
     np.testing.assert_allclose(binary_fit.ratios(robust=True)["lower"], np.exp(table["lower"]))
     np.testing.assert_allclose(binary_fit.anova(robust=True)["p"], table["p"][1:])
