@@ -1,8 +1,10 @@
 """The cells of an Excel or OpenDocument workbook, in and out."""
 
 import io
+import re
 import zipfile
 from collections.abc import Iterator
+from datetime import timedelta
 from typing import Any
 from xml.etree import ElementTree
 
@@ -17,6 +19,7 @@ from jaxmix.io.grid import Cells, Grid, check_size
 _TABLE = "{urn:oasis:names:tc:opendocument:xmlns:table:1.0}"
 _OFFICE = "{urn:oasis:names:tc:opendocument:xmlns:office:1.0}"
 _CALC = "{urn:org:documentfoundation:names:experimental:calc:xmlns:calcext:1.0}"
+_DURATION = re.compile(r"(-?)PT(\d+)H(\d+)M([\d.]+)S")
 
 
 def read_sheet(content: bytes, name: str | None) -> Grid:
@@ -118,8 +121,9 @@ def _complete_opendocument(cells: NDArray[Any], content: bytes, title: str) -> N
                 cells[rows, columns] = "".join(cell.itertext())
             elif cell.get(f"{_TABLE}formula") and not cell.get(f"{_OFFICE}value-type") and not len(cell):
                 cells[rows, columns] = UNCOMPUTED
-            elif duration := cell.get(f"{_OFFICE}time-value"):
-                cells[rows, columns] = pd.Timedelta(duration).to_pytimedelta()
+            elif duration := _DURATION.fullmatch(cell.get(f"{_OFFICE}time-value", "")):
+                sign, *parts = duration.groups()
+                cells[rows, columns] = timedelta(seconds=np.dot([3600, 60, 1], [float(sign + part) for part in parts]))
             if (span := int(cell.get(f"{_TABLE}number-rows-spanned", 1))) > 1:
                 _merge_down(cells[rows.start : rows.start + span, columns])
 
