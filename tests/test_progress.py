@@ -3,6 +3,7 @@
 import io
 import os
 import signal
+import subprocess
 import sys
 import threading
 import time
@@ -176,3 +177,26 @@ def test_a_kernel_compiled_aside_is_called_by_the_fast_path(monkeypatch):
     kernel(np.ones(2))
     monkeypatch.setattr(ExecuteReplicated, "__call__", None)
     assert [kernel(np.ones(2)).tolist() for _ in range(3)] == [[2.0, 2.0]] * 3
+
+
+@pytest.mark.slow
+def test_a_chain_in_stretches_has_the_draws_of_an_unbroken_one(monkeypatch):
+    from jaxmix.mediation.bayes import sampler
+
+    data = dict(zip("xmy", np.random.default_rng(0).normal(size=(3, 60)).cumsum(0), strict=True))
+    whole = jm.mediate(data, "x", "m", "y")
+    monkeypatch.setattr(sampler, "_ITERATIONS_AT_ONCE", 333)
+    np.testing.assert_allclose(jm.mediate(data, "x", "m", "y").draws, whole.draws, rtol=1e-6, atol=1e-9)
+
+
+def test_a_program_that_is_interrupted_in_a_study_does_not_wait_for_its_chunks():
+    if sys.platform == "win32":
+        pytest.skip("needs POSIX signals")
+    code = """
+import os, signal, time
+from jaxmix.studies.workers import workers_for
+signal.signal(signal.SIGINT, signal.default_int_handler)
+with workers_for(None, None) as workers:
+    workers.submit(lambda: (os.kill(os.getpid(), signal.SIGINT), time.sleep(600))).result()
+"""
+    assert subprocess.run([sys.executable, "-c", code], capture_output=True, timeout=300).returncode == -signal.SIGINT

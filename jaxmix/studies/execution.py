@@ -7,7 +7,6 @@ from concurrent.futures import (
     FIRST_COMPLETED,
     BrokenExecutor,
     Future,
-    ThreadPoolExecutor,
     wait,
 )
 from itertools import chain, islice
@@ -24,7 +23,7 @@ from jaxmix.studies.scenario import Scenario, Setup
 from jaxmix.studies.specification import Specification
 from jaxmix.studies.storage import Span
 from jaxmix.studies.tally import Tally, tally
-from jaxmix.studies.workers import Workers, device_number
+from jaxmix.studies.workers import THREADS, Workers, device_number
 
 _SETUPS_KEPT = 64
 _CHUNKS_PER_WORKER = 4
@@ -139,7 +138,7 @@ def compute(
 ) -> Generator[Finished]:
     """Yield the gaps' chunks as they finish. Only a few per worker are under way at once, so memory stays flat."""
     waiting, scenarios = _tasks(run, study, rows, gaps, workers.size(), chunk), study.scenarios
-    if isinstance(workers.executor, ThreadPoolExecutor):  # Threads do not inherit `with jax.default_device(...)`.
+    if isinstance(workers.executor, THREADS):  # Threads do not inherit `with jax.default_device(...)`.
         waiting = (task._replace(device=chosen_device()) for task in waiting)
     running: set[Future[Finished]] = set()
     try:

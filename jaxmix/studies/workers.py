@@ -19,9 +19,12 @@ import jaxmix
 from jaxmix.errors import JaxmixError, ModelError, import_extra
 from jaxmix.numerics.batching import worker_count
 from jaxmix.numerics.blas import single_threaded_blas
+from jaxmix.numerics.threads import Pool
 
 _SECONDS_TO_CONNECT = 10
 _SECONDS_BETWEEN_COUNTS = 1.0
+
+THREADS = (Pool, ThreadPoolExecutor)
 
 _process = {"rank": 0, "peers": 1}
 _thread = threading.local()
@@ -72,7 +75,7 @@ class Workers:
         return self._size
 
     def submit(self, function: Callable[..., Any], *arguments: Any) -> Future[Any]:
-        if isinstance(self.executor, ThreadPoolExecutor):
+        if isinstance(self.executor, THREADS):
             return self.executor.submit(function, *arguments)
         pool_size = getattr(self.executor, "_max_workers", 0)
         return self.executor.submit(_in_other_process, jaxmix.__version__, pool_size, function, *arguments)
@@ -159,13 +162,12 @@ def workers_for(executor: Any, scheduler: str | None) -> Iterator[Workers]:
                 raise ModelError("Give an executor or a scheduler, not both.")
             executor = stack.enter_context(_connect(scheduler))
         if executor is None:
-            executor = ThreadPoolExecutor(worker_count())
-            stack.callback(executor.shutdown, wait=False, cancel_futures=True)
+            executor = stack.enter_context(Pool(worker_count()))
         if hasattr(executor, "get_executor"):
             yield _Cluster(executor)
             return
         _check_executor(executor)
-        if isinstance(executor, ThreadPoolExecutor):
+        if isinstance(executor, THREADS):
             stack.enter_context(single_threaded_blas())
         yield Workers(executor)
 

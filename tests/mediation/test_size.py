@@ -27,7 +27,7 @@ def test_a_wide_model_samples_in_the_memory_of_its_draws_and_agrees_with_the_del
     def measured(system, *arguments):
         if not scratch:
             scratch.append(0)
-            kernel = jax.jit(kernels.run_chains, static_argnums=(0, 7, 8)).lower(system, *arguments).compile()
+            kernel = jax.jit(kernels.run_chain, static_argnums=(0, 7, 8)).lower(system, *arguments).compile()
             scratch[0] = kernel.memory_analysis().temp_size_in_bytes
         return sample_posterior(system, *arguments)
 

@@ -1,4 +1,4 @@
-"""NumPyro's NUTS, with warm-up and sampling in one compiled call."""
+"""NumPyro's NUTS, with warm-up and sampling in one kernel."""
 
 from typing import Any, NamedTuple
 
@@ -14,11 +14,12 @@ from jaxmix.mediation.equations.likelihood import loglik, times
 from jaxmix.mediation.equations.records import Estimate, Parameters, Sample
 from jaxmix.mediation.equations.system import System, runs
 from jaxmix.numerics.arrays import Floats, pad
-from jaxmix.numerics.batching import map_lanes
 
 _LARGEST_DENSE = 40
 _LARGEST_UNFACTORED = 64
 _START_ENERGY = 1e30
+_ITERATIONS_AT_ONCE = 10_000
+_DEAR_ITERATIONS_AT_ONCE = 100
 
 
 class Chains(NamedTuple):
@@ -63,18 +64,28 @@ def _scale(root: Any, z: Array) -> Array:
     return jnp.concatenate([*map(jnp.ravel, parts), rest * z[places[-1].stop :]])
 
 
-def run_chains(
+def stretches(system: System, iterations: int) -> tuple[int, int]:
+    """A long chain runs in some stretches of one length, between which it shows its progress and can be stopped."""
+    is_dear = system.discrete or system.random or system.pooled
+    count = -(-iterations // (_DEAR_ITERATIONS_AT_ONCE if is_dear else _ITERATIONS_AT_ONCE))
+    return count, -(-iterations // count)
+
+
+def run_chain(
     system: System,
     prior: Prior,
     sample: Sample,
     approximation: tuple[Array, Any],
-    starts: Array,
-    seeds: Array,
+    start: Array,
+    seed: Array,
     target_accept: Array,
     warmup: int,
-    draws: int,
-) -> Chains:
-    """Sample in the coordinates z of `approximate_posterior`, from `starts` of shape (chains, coordinates).
+    iterations: int,
+    state: Any = None,
+) -> tuple[Any, Chains | None]:
+    """Sample in the coordinates z of `approximate_posterior`, from `start` or else on from the sampler's `state`.
+
+    Returns the new state and the draws of one chain, of which the first `warmup` since its start are for adaptation.
 
     Where that approximation holds, warm-up has only the step size to find, and scaling the coefficients by their
     residual standard deviation removes the funnel of a small sample. Otherwise it also learns a mass matrix,
@@ -106,19 +117,23 @@ def run_chains(
         state = advance(state)
         return state, (state.z, state.diverging, state.energy, state.num_steps)
 
-    def chain(start: tuple[Array, Array]) -> tuple[Array, ...]:
-        # A start of enormous energy is left at the first step, which spares compiling the gradient a second time.
-        state = begin(
-            ParamInfo(start[0], jnp.full((), _START_ENERGY), jnp.zeros_like(start[0])),
-            warmup,
-            step_size=0.5,
-            adapt_mass_matrix=not approximated,
-            dense_mass=bool(prior.given or system.latent) and places.size <= _LARGEST_DENSE,
-            target_accept_prob=target_accept,
-            trajectory_length=None,
-            rng_key=jax.random.wrap_key_data(start[1], impl="threefry2x32"),
-        )
-        return tuple(record[warmup:] for record in jax.lax.scan(transition, state, length=warmup + draws)[1])
+    # A start of enormous energy is left at the first step, which spares compiling the gradient a second time.
+    first = begin(
+        ParamInfo(start, jnp.full((), _START_ENERGY), jnp.zeros_like(start)),
+        warmup,
+        step_size=0.5,
+        adapt_mass_matrix=not approximated,
+        dense_mass=bool(prior.given or system.latent) and places.size <= _LARGEST_DENSE,
+        target_accept_prob=target_accept,
+        trajectory_length=None,
+        rng_key=jax.random.wrap_key_data(seed, impl="threefry2x32"),
+    )
+    if not iterations:
+        return _strongly_typed(first), None
+    state, (z, *records) = jax.lax.scan(transition, first if state is None else state, length=iterations)
+    return _strongly_typed(state), Chains(jax.vmap(lambda one: unpack(system, locate(one)[0])[0])(z), *records)
 
-    z, *records = map_lanes(chain, (starts, seeds), lanes=1)
-    return Chains(jax.vmap(jax.vmap(lambda one: unpack(system, locate(one)[0])[0]))(z), *records)
+
+def _strongly_typed(state: Any) -> Any:
+    """The state keeps its types from one stretch to the next, so that they share their compiled code."""
+    return jax.tree.map(lambda x: jnp.asarray(x, jnp.result_type(x)) if jax.typeof(x).weak_type else x, state)

@@ -1,6 +1,7 @@
 """The four ways from one dataset to effects with intervals. Failure is a status here too."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -8,7 +9,7 @@ import numpy as np
 
 from jaxmix.mediation.bayes.diagnostics import Diagnostics, diagnose
 from jaxmix.mediation.bayes.priors import build_prior
-from jaxmix.mediation.bayes.sampler import Chains, adapts, approximate_posterior, factored
+from jaxmix.mediation.bayes.sampler import Chains, adapts, approximate_posterior, factored, stretches
 from jaxmix.mediation.design.samples import Units
 from jaxmix.mediation.equations.coordinates import layout
 from jaxmix.mediation.equations.records import Estimate, Parameters, Status, auxiliary_of
@@ -22,6 +23,7 @@ from jaxmix.numerics.arrays import Floats
 from jaxmix.numerics.batching import map_chunks, on_cpu
 from jaxmix.numerics.random import Seed, generator
 from jaxmix.numerics.streams import stream_key
+from jaxmix.progress import counting
 
 MOST_FAILED_SHARE = 0.05
 
@@ -140,14 +142,23 @@ def _nuts(method: Method, problem: Problem, fitted: Estimate, seed: Seed) -> Inf
     keys = rng.integers(1 << 32, size=(method.chains, 2), dtype=np.uint32)
     length, scale = method.draws // method.chains, factored(system, fitted, root)
 
+    count, iterations = stretches(system, method.warmup + length)
+
     def run_chains(acceptance: float) -> Chains:
         def work(own: slice) -> Chains:
-            arguments = (prior, problem.sample, (centre, scale), starts[own], keys[own], acceptance)
+            given = (prior, problem.sample, (centre, scale), starts[own.start], keys[own.start], acceptance)
+            advance, parts = partial(kernels.sample_posterior, system, *given, method.warmup), []
             # A chain is a long series of tiny steps, on which a GPU is many times slower.
             with on_cpu():
-                return kernels.sample_posterior(system, *arguments, method.warmup, length)
+                state = advance(0)[0] if count > 1 else None
+                for _ in range(count):
+                    state, part = advance(iterations, state)
+                    parts.append(jax.tree.map(np.asarray, part))
+                    progress.add(iterations)
+            return jax.tree.map(lambda *each: np.concatenate(each)[None, method.warmup :][:, :length], *parts)
 
-        return map_chunks(work, method.chains, 1, "chains")
+        with counting(method.chains * count * iterations, "iterations") as progress:
+            return map_chunks(work, method.chains, 1)
 
     chains = run_chains(0.85 if adapts(system) or method.priors else 0.8)
     if chains.diverging.any():

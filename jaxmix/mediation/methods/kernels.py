@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxmix.mediation.bayes.sampler import run_chains
+from jaxmix.mediation.bayes.sampler import run_chain
 from jaxmix.mediation.design.samples import in_units
 from jaxmix.mediation.design.scaling import Scaling
 from jaxmix.mediation.equations.coordinates import unpack
@@ -29,7 +29,7 @@ _VALUES_AT_ONCE = 1 << 23
 _kernel = partial(compiled, static=["system"], many_small=True)
 _counted = partial(_kernel, static=["system", "count"])
 point_estimate, log_likelihood = _kernel(estimate), _kernel(loglik)
-sample_posterior = _kernel(run_chains, static=["system", "warmup", "draws"])
+sample_posterior = _kernel(run_chain, static=["system", "warmup", "iterations"])
 
 
 @_kernel
