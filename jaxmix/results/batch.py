@@ -66,6 +66,8 @@ class BatchFit(Summarized):
     """
 
     notes: Sequence[str] = ()
+    approximation: Any = None
+    """Where a family chooses one for each dataset's likelihood, their names."""
     joint_tests: Mapping[str, Floats] = MappingProxyType({})
     """The p-values of the model's `joint_tests`."""
     # What `put` replaces: arrays of shape (datasets,), those of the shape of `coef`, and dicts like `parameters`.

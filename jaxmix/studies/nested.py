@@ -1,7 +1,8 @@
 """A study's likelihood-ratio tests, which are those of `jaxmix.lrt`."""
 
+import copy
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -37,6 +38,20 @@ def comparable(models: Iterable[Model]) -> tuple[list[Model], list[str]]:
         for other in rivals[:index]:
             check_same_sizes(model.response_form, other.response_form, model.nobs)
     return [model for model, _ in pairs], [note for _, note in pairs if note]
+
+
+def on_one_footing(own: Sequence[BatchFit], refit: Callable[[], list[BatchFit]]) -> list[BatchFit]:
+    """Comparable likelihoods: a dataset's `own` where those share an approximation, and else those of `refit`."""
+    if not own or any(batch.approximation is None for batch in own):
+        return refit()
+    shared = np.all([batch.approximation == own[0].approximation for batch in own], axis=0)
+    if shared.all():
+        return list(own)
+    mixed = [copy.copy(batch) for batch in refit()]
+    for batch, kept in zip(mixed, own, strict=True):
+        batch.loglik = np.where(shared, kept.loglik, batch.loglik)
+        batch.converged = np.where(shared, kept.converged, batch.converged)
+    return mixed
 
 
 class NestedTest:

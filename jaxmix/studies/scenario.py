@@ -4,7 +4,7 @@ import copy
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import chain, pairwise
+from itertools import chain, pairwise, starmap
 from typing import Any
 
 import numpy as np
@@ -27,7 +27,7 @@ from jaxmix.studies.covariates import Covariate
 from jaxmix.studies.description import digest
 from jaxmix.studies.grid import Point, label
 from jaxmix.studies.loss import read_loss
-from jaxmix.studies.nested import NestedTest, comparable
+from jaxmix.studies.nested import NestedTest, comparable, on_one_footing
 from jaxmix.studies.recipes import Recipe
 from jaxmix.studies.replicates import Replicates, Samplers
 
@@ -232,11 +232,15 @@ class Setup:
             return fitted[id(model)]
 
         batches = {name: fit_once(name, model) for name, model in self.candidates.items()}
-        comparable = {name: fit_once(name, model) for name, model in self.comparable.items()}
+
+        def compared(models: Mapping[str, Model]) -> list[BatchFit]:
+            return on_one_footing([batches[name] for name in models], lambda: [*starmap(fit_once, models.items())])
+
+        comparable = dict(zip(self.comparable, compared(self.comparable), strict=True))
         p_values = {}
         for pair in scenario.analysis.lrt:
             test = self.tests[pair]
-            both = fit_once(pair.smaller, test.smaller), fit_once(pair.larger, test.larger)
+            both = compared({pair.smaller: test.smaller, pair.larger: test.larger})
             p_values[pair] = test.p(*both, scenario.number, partial(self._bootstrap, scenario, test))
         from_model = self.model_values(scenario)
         terms = {term: None for batch in batches.values() for term in [*batch.names, *batch.parameters]}

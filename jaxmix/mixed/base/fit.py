@@ -45,6 +45,8 @@ class MixedFit(RegressionFit):
         "The optimizer did not converge, so these estimates may not maximize the likelihood. "
         "The data may not support so many random effects: try a simpler random part."
     )
+    _is_exact = True
+    """Whether the likelihood needs no approximation."""
 
     def __init__(
         self,
@@ -62,7 +64,7 @@ class MixedFit(RegressionFit):
     ) -> None:
         self.design: MixedDesign = model.design
         self.factor, self.dispersion, self.formula = factor, dispersion, model.formula
-        notes = [*self.design.notes, *(singular_notes(self.design, factor) if singular else ()), *notes]
+        notes = [*self.design.notes, *(singular_notes(self.design, factor, self._is_exact) if singular else ()), *notes]
         if not converged:
             notes.append(self.not_converged)
         flags = {"converged": converged, "singular": singular}

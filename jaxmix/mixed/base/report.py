@@ -44,9 +44,9 @@ def _block_rows(block: Covariance, effects: tuple[str, ...], cov: Floats) -> Ite
         yield {**row, "correlations": " ".join(cells)} if cells else row
 
 
-def singular_notes(design: MixedDesign, factor: Floats) -> list[str]:
+def singular_notes(design: MixedDesign, factor: Floats, is_exact: bool = True) -> list[str]:
     """Say which term is on the boundary, and what simpler model the data support."""
-    notes = []
+    notes, caveat = [], "" if is_exact else ", but for the error of the approximation"
     for grouping, span in zip(design.groupings, design.spans, strict=True):
         for block, own in grouping.covariance.placed:
             root, name, effects = factor[span, span][own, own], grouping.name, grouping.effects[own]
@@ -54,7 +54,7 @@ def singular_notes(design: MixedDesign, factor: Floats) -> list[str]:
             if rank == 0:
                 notes.append(
                     f"Singular fit: the variance of {listing} for '{name}' is estimated as zero. {_VALID}, and the "
-                    "model without this random effect gives the same fit."
+                    f"model without this random effect gives the same fit{caveat}."
                 )
             elif isinstance(block, Correlated):
                 notes += _correlated_notes(block, name, effects, root)

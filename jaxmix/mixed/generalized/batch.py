@@ -11,6 +11,7 @@ from jaxmix.mixed.design.joint import zero_groupings
 from jaxmix.mixed.design.parameters import name_components, to_user_units
 from jaxmix.mixed.generalized.estimator import Estimator
 from jaxmix.mixed.generalized.integration.ladders import innermost_nodes
+from jaxmix.mixed.generalized.integration.report import method_names
 from jaxmix.mixed.generalized.report import latent_variance
 from jaxmix.mixed.generalized.values import Values, flat_names, labels, named_others
 from jaxmix.numerics.arrays import Bools, Floats
@@ -28,18 +29,19 @@ def _of_part(part: str) -> tuple[property, property]:
 
 
 class GLMMBatch(MixedBatch):
-    """Fits the datasets. `nagq` has each one's nodes per effect in its smallest groups, where one is Laplace.
+    """Fits the datasets. `approximation` names each one's method, and `nagq` has its nodes per innermost effect.
 
     `parameter_se` has the errors of the zero part's coefficients, of those of log φ, and of the shape.
     """
 
-    per_dataset = (*MixedBatch.per_dataset, "nagq")
+    per_dataset = (*MixedBatch.per_dataset, "approximation", "nagq")
     per_parameter = (*MixedBatch.per_parameter, "parameter_se")
     _weighs_rows = False
 
     def __init__(self, model: Any, estimator: Estimator, source: Source, on_device: bool) -> None:
         chunks = Chunks(source, estimator.lanes, estimator.tiling.memory, on_device, _TILES_PER_CHUNK)
         found = chunks.map(lambda own: estimator.fit(source.take(own), chunks.device_size)[0])
+        self.approximation = method_names(estimator.ladder, model.joint)[found.method]
         self.nagq = innermost_nodes(estimator.ladder, found.method, found.rung)
         design, family, conversion = model.design, model.family, estimator.conversion
         self._values = conversion.without_factors(found.free.T)

@@ -42,12 +42,15 @@ class GLMMEstimates(MixedFit):
         estimator, self.family, self.local = model.estimator, model.family, take_lanes(state.local, 0)
         self.integration = Integration.of(model.ladder, estimates, state)
         self.nagq, self.integration_error = self.integration.nagq, self.integration.error
+        self._is_exact = self.integration.method.is_exact
         self.values = Values._make(own[0] for own in estimator.values(self.local.basis, self.local.x[None]))
         self.boundaries = frozenset(estimator.boundaries(estimates, 0))
         self._tiled_predictor, self._at_modes = state.best.aux.predictor, estimator.restore(state)
         self.predictor = self._at_modes[0, 0]
         zero_is_known = zero_groupings(model.design) and estimates.singular[0] and "zero" not in self.boundaries
-        zero_notes = singular_notes(model.parts["zero"], self.values.zero_factor) if zero_is_known else []
+        zero_notes = (
+            singular_notes(model.parts["zero"], self.values.zero_factor, self._is_exact) if zero_is_known else []
+        )
         super().__init__(
             model,
             response,

@@ -65,7 +65,7 @@ class Estimates(NamedTuple):
     """Arrays with the datasets last, and NaN where a dataset could not be fitted.
 
     `deviations` and `correlations` are those of the random effects in the user's units. `integration_error` is what a
-    finer rule than the `rung` of the `method` changed, or Laplace's measured error, and is zero for a fixed rule.
+    finer rule than the `rung` of the `method` changed, plus the measured error of what that leaves to Laplace.
     The mean's effects come before the zero part's. `vcov` is the covariance of the `free` parameters of the `Layout`.
     `at_limit` marks those after the mean's that are on a boundary, or on their way to one.
     """
@@ -167,7 +167,7 @@ def _read(plan: _Plan, state: State) -> Packed:
         local.singular | at_limit.any(0),
         state.choice.method,
         state.best.aux.rung,
-        xp.where(state.choice.method == 0, error + abs(state.choice.error), error),
+        error + state.choice.error,
         xp.where(state.prepared.failure == Failure.NONE.value, failure, state.prepared.failure),
     )
     return pack(estimates)

@@ -276,8 +276,8 @@ class GLMM(MixedModel):
 
     def comparable_with(self, models: Sequence[Model]) -> tuple[Model, str | None]:
         super().comparable_with(models)
-        peers = [model for model in models if isinstance(model, GLMM) and model.design.groupings]
-        return on_one_footing(self, peers, len(peers) < len(models)) if self.design.groupings else (self, None)
+        peers = [model for model in models if isinstance(model, GLMM) and model.joint.groupings]
+        return on_one_footing(self, peers, len(peers) < len(models)) if self.joint.groupings else (self, None)
 
 
 def glmer(

@@ -58,11 +58,10 @@ class Members(NamedTuple):
 
 
 class Error(NamedTuple):
-    """What Laplace's log-likelihood lacks, the most standard errors by which that can `shift` an estimate, and the
-    same for each grouping's part."""
+    """For each grouping, what Laplace's log-likelihood lacks, and by how many standard errors that `shifts` an
+    estimate at most."""
 
-    loglik: AnyArray
-    shift: AnyArray
+    terms: AnyArray
     shifts: AnyArray
 
 
@@ -94,12 +93,13 @@ def measure(gauge: Gauge, fitted: Fitted, wanted: AnyArray) -> Error:
         return jax.tree.map(lambda *own: np.concatenate(own, -1)[..., :count], *parts), np.zeros(count, bool)
 
     zeros = xp.zeros((len(gauge.members), len(wanted)))
-    return drain(step, Error(zeros[0], zeros[0], zeros), fitted, wanted, lanes)
+    return drain(step, Error(zeros, zeros), fitted, wanted, lanes)
 
 
 def _measure(search: Search, members: list[Members], prepared: Prepared, best: Optimum, local: Local) -> Error:
     xp, information, structure = namespace(best.free), search.information, search.criterion.structure
-    step, variances, axes = _STEP * xp.minimum(prepared.unit, 1.0), best.variances, best.spectrum.axes
+    variances, axes = best.variances, best.spectrum.axes
+    step = _STEP * xp.minimum(prepared.unit, np.inf if structure.family.link.name == "identity" else 1.0)
     rows = xp.asarray(_derivatives(structure, prepared.statistics, best.free, best.aux.predictor, step))
     columns = own_columns(structure, prepared.statistics.unpack()[0])
     x, *values = (xp.asarray(own).reshape(len(own), -1, own.shape[-1]) for own in (columns.x, *columns.values))
@@ -114,20 +114,17 @@ def _measure(search: Search, members: list[Members], prepared: Prepared, best: O
     tangents = _tangents(information, local)
     vcov = local.vcov[: len(tangents) + len(x), : len(tangents) + len(x)]
 
-    terms, gradients, in_errors, first = [], [], [], 0
+    terms, shifts, first = [], [], 0
     for own, z in zip(members, values, strict=True):
         span, first = slice(first, first + len(z)), first + len(z)
         term, in_covariance, in_rows = _next_term(own, z, root[span, span], rows)
-        terms.append(term)
-        gradients.append(xp.concatenate([(tangents[:, span, span] * in_covariance).sum((1, 2)), (x * in_rows).sum(1)]))
+        gradient = xp.concatenate([(tangents[:, span, span] * in_covariance).sum((1, 2)), (x * in_rows).sum(1)])
+        # The rough errors serve on a boundary, and where the Hessian gave none.
         in_variances = diagonal(matmul(transpose(axes[span, span]), matmul(in_covariance, axes[span, span])))
-        in_errors.append(((in_variances * rough[span]) ** 2).sum(0))
-
-    def shift(gradient: AnyArray, rough_square: AnyArray) -> AnyArray:
-        """The rough errors serve on a boundary, and where the Hessian gave none."""
-        return xp.sqrt(xp.fmax((gradient * (vcov * gradient).sum(1)).sum(0), rough_square))
-
-    return Error(sum(terms), shift(sum(gradients), sum(in_errors)), xp.stack(list(map(shift, gradients, in_errors))))
+        square = xp.fmax((gradient * (vcov * gradient).sum(1)).sum(0), ((in_variances * rough[span]) ** 2).sum(0))
+        terms.append(term)
+        shifts.append(xp.sqrt(square))
+    return Error(xp.stack(terms), xp.stack(shifts))
 
 
 def _tangents(information: Information, local: Local) -> AnyArray:

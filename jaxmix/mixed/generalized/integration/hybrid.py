@@ -95,6 +95,10 @@ def _integrate(
     constants = nodes, grouping.codes, response._replace(others={}), peak, origin
     mass, *sums = _sum_nodes(_terms, constants, (predictor, slopes, response.others, grouping.centres, root))
     mean, square, curvature = (own * to_rows(1 / mass, grouping.codes) for own in sums)
+    value = logdet + jnp.sum(peak + jnp.log(mass), axis=0)
+    if response.is_stacked:
+        # A stacked place's weight does not belong to its score alone.
+        return value, origin + mean, curvature
 
     root, _, slopes = grouping.root(curvature)
     spread, moves = jnp.sum(slopes**2, axis=0), matmul(to_rows(root, grouping.codes), slopes[:, None])[:, 0]
@@ -105,7 +109,7 @@ def _integrate(
     # The divisor keeps the group's curvature positive, and is exact for a group of one row.
     rest = rest / to_rows(1 + grouping.sum_rows(jnp.abs(rest) * spread), grouping.codes)
     weights = curvature - (jnp.minimum(rest, _MOST_TAKEN * curvature) if response.family.concave else rest)
-    return logdet + jnp.sum(peak + jnp.log(mass), axis=0), origin + mean, weights
+    return value, origin + mean, weights
 
 
 def _terms(index: Array, constants: tuple[Any, ...], arguments: tuple[Any, ...]) -> tuple[Array, ...]:

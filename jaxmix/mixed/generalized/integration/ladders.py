@@ -13,7 +13,6 @@ Ladder = tuple[Method, ...]
 """One method, or Laplace's and then those to which its measured error can send a dataset."""
 
 _MOST_EFFECTS = 4
-_MOST_IN_HYBRID = 2
 # The nodes per effect, by the number of effects in a group.
 _INNERMOST = {
     1: (9, 15, 25, 41, 67, 109, 177, 287),
@@ -52,8 +51,8 @@ def choose_ladder(nesting: Nesting, nagq: int | None, shape: Shape) -> Ladder:
         return (method or LAPLACE,)
     if method is None:
         return (LAPLACE, PROPAGATION)
-    if method.kind is Kind.HYBRID and shape.concave:
-        return (LAPLACE, method, PROPAGATION)
+    if method.kind is Kind.HYBRID:
+        return (LAPLACE, *_hybrids(nesting, shape), *[PROPAGATION] * shape.concave)
     # For one or two effects of a lone factor, quadrature costs little more than finding out that it is needed.
     is_cheap = len(nesting.design.groupings) == 1 and nesting.design.groupings[0].width <= 2
     return (method,) if is_cheap or shape.heavy_tails else (LAPLACE, method)
@@ -71,17 +70,25 @@ def _with_nodes(nesting: Nesting, shape: Shape) -> Method | None:
             return Method(scheme, tuple(counts), 1.0 if widths[0] <= 2 else _LOOSE, shape.heavy_tails)
         affordable = tuple(tuple(count for count in own if count <= _MOST_IN_CHAIN[sum(widths)]) for own in counts)
         return Method(scheme, affordable, _NESTED if sum(widths) == 2 else _DEEP, shape.heavy_tails)
-    leading = max(nesting.by_size, key=lambda index: groupings[index].count)
-    if len(groupings) == 1 or groupings[leading].width > _MOST_IN_HYBRID:
-        return None
-    return Method(Scheme(Kind.HYBRID, (leading,)), (_IN_HYBRID[groupings[leading].width],), _LOOSE, shape.heavy_tails)
+    most_levels = max(nesting.by_size, key=lambda index: groupings[index].count)
+    return _hybrids(nesting, shape)[0] if len(groupings) > 1 and groupings[most_levels].width in _IN_HYBRID else None
+
+
+def _hybrids(nesting: Nesting, shape: Shape) -> list[Method]:
+    """One for each grouping that allows it, from the most levels to the fewest."""
+    groupings = nesting.design.groupings
+    return [
+        Method(Scheme(Kind.HYBRID, (index,)), (_IN_HYBRID[groupings[index].width],), _LOOSE, shape.heavy_tails)
+        for index in sorted(nesting.by_size, key=lambda index: -groupings[index].count)
+        if groupings[index].width in _IN_HYBRID
+    ]
 
 
 def _fixed(nesting: Nesting, method: Method | None, nagq: int) -> Method:
     if method is None:
         raise ModelError(
             f"nagq={nagq} asks for quadrature, which needs independent levels, and at most {_MOST_EFFECTS} effects in "
-            f"one grouping factor or in nested ones, or at most {_MOST_IN_HYBRID} in the factor with the most levels. "
+            f"one grouping factor or in nested ones, or at most {max(_IN_HYBRID)} in the factor with the most levels. "
             "Leave it out to have the method chosen."
         )
     effects = sum(nesting.design.groupings[index].width for index in method.scheme.levels)

@@ -2,26 +2,34 @@
 
 from typing import Any, NamedTuple, Self
 
+import numpy as np
+from numpy.typing import NDArray
+
 from jaxmix.mixed.design.matrices import MixedDesign
 from jaxmix.mixed.generalized.integration.ladders import Ladder
 from jaxmix.mixed.generalized.integration.rules import Kind, Method
 
 
 class Integration(NamedTuple):
-    """`place` is the method's on its ladder, with the rung. `error` is None where nothing measured it."""
+    """`place` is the method's on its ladder, with the rung. `error` is None where nothing measured it.
+
+    `is_unsettled` says that the finest rule was not fine enough.
+    """
 
     method: Method
     place: tuple[int, int]
     error: float | None
+    is_unsettled: bool
     fell_back: bool
 
     @classmethod
     def of(cls, ladder: Ladder, estimates: Any, state: Any) -> Self:
         """That of the first dataset."""
         place = int(estimates.method[0]), int(estimates.rung[0])
-        is_measured = len(ladder) > 1 or ladder[0].is_refined
+        method, fell_back = ladder[place[0]], bool(state.choice.fell_back[0])
+        is_measured = method.is_exact or (len(ladder) > 1 and method.kind is not Kind.PROPAGATION and not fell_back)
         error = float(estimates.integration_error[0]) if is_measured else None
-        return cls(ladder[place[0]], place, error, bool(state.choice.fell_back[0]))
+        return cls(method, place, error, bool(abs(state.change[0]) / 2 >= method.largest_error), fell_back)
 
     @property
     def nagq(self) -> int:
@@ -29,10 +37,9 @@ class Integration(NamedTuple):
 
     def describe(self, design: MixedDesign) -> str:
         kind, groupings = self.method.kind, [design.groupings[index] for index in self.method.scheme.levels]
-        if kind is Kind.LAPLACE and self.error is not None:
-            return f"Laplace, estimated error {max(self.error, 1e-9):.1g}"
+        estimated = "" if self.error is None else f", estimated error {float(f'{self.error:.1g}'):g}"
         if not groupings:
-            return kind.value if design.groupings else "none"
+            return kind.value + estimated if design.groupings else "none"
         counts = self.method.nodes_at(self.place[1])
         nodes = [" × ".join([str(count)] * own.width) + " nodes" for count, own in zip(counts, groupings, strict=True)]
         if len(design.groupings) > 1:
@@ -40,19 +47,19 @@ class Integration(NamedTuple):
         name = "adaptive quadrature" if self.method.wide else "adaptive Gauss-Hermite quadrature"
         rule = f"{'nested ' * (len(nodes) > 1)}{name} with {' and '.join(nodes)}"
         if kind is Kind.HYBRID:
-            return f"{rule}, and Laplace for the rest"
+            return f"{rule}, and Laplace for the rest{estimated}"
         return rule if self.error is None else f"{rule}, error {max(self.error, 1e-9):.0e}"
 
     def notes(self, model: Any) -> list[str]:
         if self.fell_back:
             return [
-                f"These are Laplace's estimates, although its log-likelihood is off by about {self.error:.2g}: the "
-                "more exact method could not be computed. Simplify the random effects, or state nagq=1 to accept them."
+                "These are Laplace's estimates, although its error is large here: the more exact method could not be "
+                "computed. Simplify the random effects, or state nagq=1 to accept them."
             ]
-        if self.method.kind is not Kind.LAPLACE and (self.error or 0.0) >= self.method.largest_error:
+        if self.is_unsettled:
             return [
-                f"The finest quadrature still changed the log-likelihood by {self.error:.2g}. The random "
-                "effects are so large that they predict nearly every response, and their variance may be infinite."
+                "Even the finest quadrature did not settle. The random effects are so large that they predict nearly "
+                "every response, and their variance may be infinite."
             ]
         is_stated_laplace = self.method.kind is Kind.LAPLACE and self.error is None
         if is_stated_laplace and model.design.has_related and model.row_kind == "binary":
@@ -61,3 +68,16 @@ class Integration(NamedTuple):
                 "levels. Leave out nagq to have that corrected."
             ]
         return []
+
+
+def method_names(ladder: Ladder, design: MixedDesign) -> NDArray[Any]:
+    """A name for each method. Likelihoods under one name can be compared."""
+
+    def name(method: Method) -> str:
+        if method.kind is Kind.HYBRID:
+            text = f"quadrature over {design.groupings[method.scheme.levels[0]].name}"
+        else:
+            text = method.kind.value if design.groupings else "none"
+        return f"{text} with {method.counts[0][0]} nodes" if method.scheme.levels and not method.is_refined else text
+
+    return np.array(list(map(name, ladder)), object)

@@ -104,6 +104,13 @@ class Method:
     def is_refined(self) -> bool:
         return len(self.counts[0]) > 1
 
+    @property
+    def is_exact(self) -> bool:
+        return self.kind is Kind.QUADRATURE and self.is_refined
+
+    def leaves_to_laplace(self, grouping: int) -> bool:
+        return self.kind in (Kind.LAPLACE, Kind.HYBRID) and grouping not in self.scheme.levels
+
     def nodes_at(self, rung: int) -> list[int]:
         return [own[rung // BASE**level % BASE] for level, own in enumerate(self.counts)]
 
