@@ -65,7 +65,7 @@ class Estimates(NamedTuple):
     """Arrays with the datasets last, and NaN where a dataset could not be fitted.
 
     `deviations` and `correlations` are those of the random effects in the user's units. `integration_error` is what a
-    finer rule than the `rung` of the `method` changed, plus the measured error of what that leaves to Laplace.
+    finer rule than the `rung` of the `method` changed, plus the estimated error of the method itself.
     The mean's effects come before the zero part's. `vcov` is the covariance of the `free` parameters of the `Layout`.
     `at_limit` marks those after the mean's that are on a boundary, or on their way to one.
     """

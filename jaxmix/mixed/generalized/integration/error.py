@@ -5,8 +5,9 @@ be the third and fourth derivatives of their log-likelihoods. The next term of L
 
     Σ l₄ c_ii² / 8 + ΣΣ l₃ l₃ (c_ii c_ij c_jj / 8 + c_ij³ / 12)
 
-Each grouping is taken in turn, with the others at their modes. The gradient of that term, times the standard errors,
-says how far the estimates would move. It is written out, so a small job runs in NumPy and compiles next to nothing.
+Expectation propagation lacks only the last sum, and that only over i ≠ j. Each grouping is taken in turn, with the
+others at their modes. The gradient of the term, times the standard errors, says how far the estimates would move. It is
+written out, so a small job runs in NumPy and compiles next to nothing.
 """
 
 from typing import Any, NamedTuple, Self
@@ -58,7 +59,7 @@ class Members(NamedTuple):
 
 
 class Error(NamedTuple):
-    """For each grouping, what Laplace's log-likelihood lacks, and by how many standard errors that `shifts` an
+    """For each grouping, what the log-likelihood lacks, and by how many standard errors that `shifts` an
     estimate at most."""
 
     terms: AnyArray
@@ -81,22 +82,23 @@ class Fitted(NamedTuple):
 
 
 @stage
-def measure(gauge: Gauge, fitted: Fitted, wanted: AnyArray) -> Error:
-    """The error in the `wanted` lanes, and zero in the others."""
+def measure(gauge: Gauge, fitted: Fitted, wanted: AnyArray, of_laplace: AnyArray) -> Error:
+    """The error `of_laplace`, or else of propagation, in the `wanted` lanes. It is zero in the others."""
     xp, lanes = namespace(fitted.best.free), gauge.search.criterion.lanes
 
     def step(_: Error, some: Fitted, stragglers: Any) -> tuple[Error, AnyArray]:
         if (count := len(some.best.deviance)) == lanes:
-            return _measure(*gauge, *some), xp.zeros(count, bool)
+            return _measure(gauge, some, of_laplace), xp.zeros(count, bool)
         tiles = (np.arange(first, first + lanes) % count for first in range(0, count, lanes))
-        parts = [_measure(*gauge, *take_lanes(some, tile)) for tile in tiles]
+        parts = [_measure(gauge, take_lanes(some, tile), of_laplace) for tile in tiles]
         return jax.tree.map(lambda *own: np.concatenate(own, -1)[..., :count], *parts), np.zeros(count, bool)
 
     zeros = xp.zeros((len(gauge.members), len(wanted)))
     return drain(step, Error(zeros, zeros), fitted, wanted, lanes)
 
 
-def _measure(search: Search, members: list[Members], prepared: Prepared, best: Optimum, local: Local) -> Error:
+def _measure(gauge: Gauge, fitted: Fitted, of_laplace: AnyArray) -> Error:
+    (search, members), (prepared, best, local) = gauge, fitted
     xp, information, structure = namespace(best.free), search.information, search.criterion.structure
     variances, axes = best.variances, best.spectrum.axes
     step = _STEP * xp.minimum(prepared.unit, np.inf if structure.family.link.name == "identity" else 1.0)
@@ -117,7 +119,7 @@ def _measure(search: Search, members: list[Members], prepared: Prepared, best: O
     terms, shifts, first = [], [], 0
     for own, z in zip(members, values, strict=True):
         span, first = slice(first, first + len(z)), first + len(z)
-        term, in_covariance, in_rows = _next_term(own, z, root[span, span], rows)
+        term, in_covariance, in_rows = next_term(own, z, root[span, span], rows, of_laplace)
         gradient = xp.concatenate([(tangents[:, span, span] * in_covariance).sum((1, 2)), (x * in_rows).sum(1)])
         # The rough errors serve on a boundary, and where the Hessian gave none.
         in_variances = diagonal(matmul(transpose(axes[span, span]), matmul(in_covariance, axes[span, span])))
@@ -146,7 +148,7 @@ def _derivatives(structure: Any, statistics: Packed, free: Array, predictor: Arr
     return jax.numpy.stack([scores[0], curvatures[0], *higher]).reshape(5, -1, len(step))
 
 
-def _next_term(members: Members, z: AnyArray, factor: AnyArray, rows: AnyArray) -> tuple[AnyArray, ...]:
+def next_term(members: Members, z: AnyArray, factor: AnyArray, rows: AnyArray, of_laplace: Any) -> tuple[AnyArray, ...]:
     """One grouping's term in each lane, with its derivatives in the covariance and in the fixed part of each row."""
     xp, (score, weight, third, fourth, fifth), width = namespace(rows), rows, len(z)
     outer, factor = z[:, None] * z, factor[:, :, None]
@@ -160,16 +162,16 @@ def _next_term(members: Members, z: AnyArray, factor: AnyArray, rows: AnyArray) 
 
     moves = times(covariance, z)
     variance = (moves * z).sum(0)
-    skew = members.sum(third * variance * z)
+    skew, quartic = members.sum(of_laplace * third * variance * z), of_laplace * fourth * variance
     along = (members.spread(skew) * moves).sum(0)
     # With T = Σ l₃ z ⊗ z ⊗ z, a row's `pulled` is T applied twice to its Pz.
     pulled = xp.stack([(times(members.sum(third * own * outer), moves) * moves).sum(0) for own in z])
+    pulled = pulled - (1 - of_laplace) * third * variance**2 * z
     cubes = (pulled * moves).sum(0)
-    term = (fourth * variance**2 / 8 + third * (variance * along / 8 + cubes / 12)).sum(0)
+    term = (variance * (quartic + third * along) / 8 + third * cubes / 12).sum(0)
 
-    in_p = members.sum(((fourth * variance + third * along) * z + third * pulled)[:, None] * z) / 4
-    in_p = in_p + skew[:, None] * skew / 8
-    in_rows = fifth * variance**2 / 8 + fourth * (variance * along / 4 + cubes / 6)
+    in_p = members.sum(((quartic + third * along) * z + third * pulled)[:, None] * z) / 4 + skew[:, None] * skew / 8
+    in_rows = of_laplace * fifth * variance**2 / 8 + fourth * (variance * along / 4 + cubes / 6)
     in_rows = in_rows + third * (times(in_p, moves) * moves).sum(0)
     # The modes move with the parameters, and take up part of any change in the fixed part.
     kept, collected = identity(width)[..., None] - matmul(gram, covariance), members.sum(in_rows * z)

@@ -27,7 +27,7 @@ class Integration(NamedTuple):
         """That of the first dataset."""
         place = int(estimates.method[0]), int(estimates.rung[0])
         method, fell_back = ladder[place[0]], bool(state.choice.fell_back[0])
-        is_measured = method.is_exact or (len(ladder) > 1 and method.kind is not Kind.PROPAGATION and not fell_back)
+        is_measured = method.is_exact or (len(ladder) > 1 and not fell_back)
         error = float(estimates.integration_error[0]) if is_measured else None
         return cls(method, place, error, bool(abs(state.change[0]) / 2 >= method.largest_error), fell_back)
 
