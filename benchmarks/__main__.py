@@ -22,6 +22,7 @@ MODULES = [
     "repeated",
     "kinship",
     "glmm_fits",
+    "integration",
     "marginalized",
     "gee",
     "screening",

@@ -96,7 +96,7 @@ def _crossed() -> list[Ratio]:
             f"t <- system.time(m <- glmer({formula}, d, binomial))[['elapsed']];"
             "cat(t, format(c(logLik(m)), digits=12))"
         )
-    _check(jm.glmer(formula, data).loglik, [peer().loglik, loglik])
+    _check(jm.glmer(formula, data, nagq=1).loglik, [peer().loglik, loglik])
     ours, work = best_time(lambda: jm.glmer(formula, data)), "glmer, crossed questionnaire"
     return [Ratio(work, ours, "glmm", best_time(peer), 2), Ratio(work, ours, "lme4", seconds, 2)]
 

@@ -19,12 +19,12 @@ from jaxmix.mixed.fitting.attempts import Goal
 from jaxmix.mixed.fitting.criterion import Criterion
 from jaxmix.mixed.fitting.information import Information
 from jaxmix.mixed.fitting.optimum import Optimum, Search, Start
+from jaxmix.mixed.generalized.accuracy.choice import Choice, choose
+from jaxmix.mixed.generalized.accuracy.error import Fitted, Gauge, Members
+from jaxmix.mixed.generalized.accuracy.refinement import refine
 from jaxmix.mixed.generalized.curvature import Local, examine
 from jaxmix.mixed.generalized.guess import first_guess
-from jaxmix.mixed.generalized.integration.choice import Choice, choose
-from jaxmix.mixed.generalized.integration.error import Fitted, Gauge, Members
 from jaxmix.mixed.generalized.integration.ladders import Ladder
-from jaxmix.mixed.generalized.integration.refinement import refine
 from jaxmix.mixed.generalized.layout import Layout
 from jaxmix.mixed.generalized.preparation import Arranged, Preparation, predictors_separate
 from jaxmix.mixed.generalized.response import Outcome

@@ -8,8 +8,8 @@ import pytest
 from scipy import optimize, special, stats
 
 import jaxmix as jm
-from jaxmix.mixed.generalized.integration.choice import by_shifts
-from jaxmix.mixed.generalized.integration.error import Members, next_term
+from jaxmix.mixed.generalized.accuracy.choice import by_shifts
+from jaxmix.mixed.generalized.accuracy.error import Members, next_term
 from jaxmix.studies.nested import on_one_footing
 
 GRID = np.linspace(-7, 7, 71)

@@ -1,1 +1,1 @@
-"""Integrating the random effects out more exactly than Laplace's approximation does, and deciding when to."""
+"""The methods that integrate the random effects out more exactly than Laplace, and which designs allow them."""

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 
 from jaxmix.mixed.fitting.optimum import Optimum
-from jaxmix.mixed.generalized.integration.error import Fitted, Gauge, measure
+from jaxmix.mixed.generalized.accuracy.error import Fitted, Gauge, measure
 from jaxmix.mixed.generalized.integration.ladders import PROPAGATION, Ladder
 from jaxmix.mixed.generalized.search import Restart
 from jaxmix.numerics.arrays import AnyArray, Bools, Floats, Ints, namespace
