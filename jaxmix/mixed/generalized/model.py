@@ -76,11 +76,9 @@ class GLMM(MixedModel):
         kind = None if "zero" not in parts else "random" if parts["zero"].random else "fixed"
         source, self.outcome = read_outcome(find_family(family, link, kind), parsed, data, weights, offset, categories)
         self.family, self.discrete = self.outcome.family, plain.discrete
-        self.atoms, self.categories, self.takes_labels = (
-            self.family.atoms,
-            self.outcome.categories,
-            bool(plain.categories),
-        )
+        self.atoms, self.takes_labels = self.family.atoms, bool(plain.categories)
+        if self.outcome.categories:
+            self.categories = self.outcome.categories
         self.zero, self.dispersion = (parts[name].text if name in parts else None for name in ("zero", "dispersion"))
         super().__init__(formula, MixedDesign(source.coded(contrasts).given(known)))
         self.offset_column, self.has_offset = offset if isinstance(offset, str) else None, offset is not None
