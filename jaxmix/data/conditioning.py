@@ -12,6 +12,8 @@ from jaxmix.numerics.blas import blas_for
 _ALIASED = 1e-7
 _ROUNDING = 1e-13
 _NULL = 1e-10
+_PANEL = 64
+_CANCELLED = 0.1
 
 
 class Basis(NamedTuple):
@@ -44,13 +46,24 @@ def _gram_schmidt(matrix: Floats) -> Basis:
     columns = np.ascontiguousarray(matrix.T)
     q, r = np.empty((min(rows, width), rows)), np.zeros((width, width))
     kept: list[int] = []
+
+    def project(rest: Floats, first: int, own: int | slice) -> Floats:
+        """Take the basis from `first` on out of some columns. A second pass removes what rounding left of it."""
+        for _ in range(2 if len(kept) > first else 0):
+            weights = rest @ q[first : len(kept)].T
+            rest = rest - weights @ q[first : len(kept)]
+            r[first : len(kept), own] += weights.T
+        return rest
+
     for index, column in enumerate(columns):
-        rank, rest = len(kept), column
-        # A second pass removes what rounding left of the earlier columns.
-        for _ in range(2 if rank else 0):
-            weights = q[:rank] @ rest
-            rest = rest - weights @ q[:rank]
-            r[:rank, index] += weights
+        rank = len(kept)
+        # A panel of columns meets the earlier ones in one matrix product, which is many times faster.
+        if index % _PANEL == 0:
+            before, own = rank, slice(index, index + _PANEL)
+            panel = project(columns[own], 0, own)
+        rest = project(start := panel[index % _PANEL], before, index)
+        if before and rest @ rest < _CANCELLED**2 * (start @ start):
+            rest = project(rest, 0, index)
         length, size = np.sqrt(rest @ rest), np.sqrt(column @ column)
         if length > _ALIASED * size or length > max(_ALIASED * np.sqrt(rows) * column.std(), _ROUNDING * size):
             q[rank], r[rank, index] = rest / length, length

@@ -20,6 +20,7 @@ _STEP = 1e-6
 _AT_THE_EDGE = 1e-6
 _TOLERANCE = 1e-8
 _INSIDE = 1e-5
+_PARALLEL = 1e-10
 _RESTARTS = 4
 _FLATTER = 0.01
 
@@ -46,6 +47,15 @@ class _Linearized(NamedTuple):
     room: float
     room_slope: Floats
     parameters: Estimands
+
+    def is_extreme(self, side: float) -> bool:
+        """Whether the point is on the region's edge, and the target gains only by leaving it."""
+        lengths = np.linalg.norm(self.slope) * np.linalg.norm(self.room_slope)
+        return abs(self.room) < _TOLERANCE and -side * self.slope @ self.room_slope > (1 - _PARALLEL) * lengths
+
+
+class _Reached(Exception):
+    """Ends SLSQP, whose line search can go on for hundreds of steps in the rounding error of a large deviance."""
 
 
 class _End(NamedTuple):
@@ -160,6 +170,9 @@ def _maximize(
         # The upper end of a variance can lie a thousand units away, and arcsinh brings it near.
         here = at(tuple(z))
         distance = (here.value - central) / unit / 4
+        if here.is_extreme(np.sign(unit)) and distance > max(farthest - _INSIDE, 0.0):
+            best = z.copy()
+            raise _Reached
         if here.room > -_INSIDE and distance > farthest:
             farthest, best = distance, z.copy()
         return -4 * np.arcsinh(distance), -here.slope / (unit * np.hypot(1, distance))
@@ -168,9 +181,12 @@ def _maximize(
     bounds = optimize.Bounds(-limits, limits)
     for attempt in range(_RESTARTS):
         first = best + 0.1 * attempt * np.cos(attempt + np.arange(len(limits)))
-        result = optimize.minimize(
-            objective, first, jac=True, method="SLSQP", bounds=bounds, constraints=inside, tol=_TOLERANCE
-        )
+        try:
+            result = optimize.minimize(
+                objective, first, jac=True, method="SLSQP", bounds=bounds, constraints=inside, tol=_TOLERANCE
+            )
+        except _Reached:
+            return best, True
         if result.success and at(tuple(result.x)).room > -_INSIDE and -result.fun > 4 * np.arcsinh(farthest) - 1e-4:
             return result.x, True
     return best, False
