@@ -46,10 +46,10 @@ def with_labels(column: pd.Series, labels: Mapping[Any, str], measure: str | Non
     if not bare:
         is_open = measure == "scale" and len(codes) > 2
         doubt = "is marked as a scale, yet all its values have labels" if is_open else None
-    elif stray:
-        doubt = f"holds {stray} among its numbers. If that stands for no answer, {_AS_MISSING}"
     elif len(bare) < len(labelled) and (measure == "nominal" or bare[0] < labelled[0] or bare[-1] > labelled[-1]):
         doubt = f"has labels for all its values but {listed(map(_spelled, bare))}. If that is a slip, {_AS_MISSING}"
+    elif stray:
+        doubt = f"holds {stray} among its numbers. If that stands for no answer, {_AS_MISSING}"
     else:
         return column
     undecided = Undecided(f"Column '{name}' {doubt}. {AS_CODES}") if doubt else None
@@ -67,6 +67,9 @@ def _apart(codes: list[Any], labels: Mapping[Any, str]) -> list[Any]:
         high.insert(0, rest.pop())
     while high and rest and high[0] - rest[-1] <= 1:
         rest.append(high.pop(0))
+    if bare := [code for code in rest if code not in labels]:
+        # The first label above the unlabelled values marks the scale's end, so one after it lies beyond the scale.
+        high = [code for code in rest if code > bare[-1]][1:] + high
     return low + high if rest else []
 
 

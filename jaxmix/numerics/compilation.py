@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from contextvars import ContextVar, copy_context
-from functools import partial, wraps
+from functools import wraps
 from pathlib import Path
 from typing import Any
 
@@ -97,11 +97,11 @@ def compiled(
             jitted._clear_cache()  # JAX would take its slow path for good with a shape whose tracing raised.
         device, context = chosen_device(), copy_context()
 
-        def aside(_: int) -> Any:
+        def aside() -> Any:
             with own_settings(), jax.default_device(device):
                 return jax.block_until_ready(run(*args, **kwargs))
 
-        return run_tasks(partial(context.run, aside), 1, 1)[0]
+        return run_tasks(lambda _: context.run(aside), 1, 1)[0]
 
     @in_float64
     @wraps(function)

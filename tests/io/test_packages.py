@@ -101,6 +101,12 @@ def test_an_undeclared_missing_code_is_never_a_number(values, code, saved):
         assert jm.read_table(path, codes=["x"]).x.tolist() == [*values, code]
 
 
+def test_a_code_just_beyond_the_labelled_end_of_a_scale_is_no_part_of_it(saved):
+    path = saved({"x": range(1, 9)}, "dta", variable_value_labels={"x": {1: "Left", 7: "Right", 8: "Unsure"}})
+    with pytest.raises(jm.DataError, match="holds '8 = Unsure' among"):
+        names_in(jm.read_table(path), "x")
+
+
 def test_a_labelled_scale_must_be_said_to_be_numbers_or_a_factor(saved):
     def read(measure):
         columns = {"x": [5, 4, 3, 2, 1]}
