@@ -101,7 +101,7 @@ def fit_datasets(compiled: Integrator, columns: Columns, codes: Ints, planned: i
         unsettled, is_saddle = ~finer & np.isfinite(decrement), escape.any(axis=1)
         again = unsettled & ((decrement > _SETTLED) | is_saddle) & (resumed[now] < _RESUMPTIONS)
         stuck = unsettled & ((decrement >= _CONVERGED) | is_saddle) & (resumed[now] == _RESUMPTIONS)
-        wider = max(rung.spacing / 3, integrator.ladder[highest].spacing)
+        wider = max(rung.spacing / (3 if integrator.structure.axes == 1 else 1.5), integrator.ladder[highest].spacing)
         wanted = np.where(
             held_back, rules.first_as_fine(integrator.ladder, wider), _level_for(integrator, current, found.error)
         )

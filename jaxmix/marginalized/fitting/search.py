@@ -8,7 +8,7 @@ from jaxmix.marginalized.fitting.records import LONGEST_STEP, PROBE, TOLERANCE, 
 from jaxmix.marginalized.tabulated.grids import Grid
 from jaxmix.marginalized.tabulated.likelihood import Evaluation, Likelihoods
 from jaxmix.numerics.arrays import Bools, Floats, Ints
-from jaxmix.numerics.optimize import Status, advance, begin_descent
+from jaxmix.numerics.optimize import Descent, Status, advance, begin_descent
 
 # The gain still expected when the rule is checked, so that no search is finished on a rule that is too coarse.
 _ROUGH = 2e-3
@@ -39,7 +39,7 @@ class Search:
     def run(self, start: Floats, curvature: Floats) -> Estimate:
         """Where a finer rule is needed, the information is BFGS's guess at it, and there are no scores."""
         likelihoods, (total, count) = self.likelihoods, start.shape
-        everyone, self.sd_range = np.ones(total, bool), np.zeros((total, 2))
+        everyone = np.ones(total, bool)
         found = self._at(start, everyone)
         self.logliks, self.sd_range = found.logliks, likelihoods.sd_range(found)
         if (unknown := curvature[:, 0, 0] == 0).any():
@@ -49,7 +49,8 @@ class Search:
         self.error, self.score_error = np.zeros(total), np.zeros_like(start)
         self._descend(everyone, _ROUGH)
         self._check(everyone)
-        checked, goes_on = self.descent.best.x, self._is_final()
+        checked = self.descent.best.x
+        goes_on = self._is_final() | (self.error <= self.controls.enough_if_held)
         self._descend(goes_on, 0.0)
         self._check(np.abs(self.descent.best.x - checked).max(axis=0) > _FAR_MOVE)
 
@@ -70,18 +71,20 @@ class Search:
     def _advance(self, found: Evaluation, running: Bools) -> None:
         before, limits = self.descent, (TOLERANCE, self.controls.max_evaluations, LONGEST_STEP)
         after = advance(before, np.where(running, -found.total, np.nan), -found.gradient.T, None, *limits)
-        if not running.all():
-            kept = {name: getattr(before.best, name) for name in ("status", "evaluations")}
-            best = after.best._replace(**{k: np.where(running, getattr(after.best, k), v) for k, v in kept.items()})
-            after = after._replace(best=best, length=np.where(running, after.length, before.length))
-        self.descent, moved = after, running & (after.best.value == -found.total)
+        moved, sd_range = running & (after.best.value == -found.total), self.likelihoods.sd_range(found)
+        overshot = running & ~moved & (sd_range[:, 1] > self.controls.ceiling)
+        length = np.where(overshot, _length_to_wall(before, found, after.length), after.length)
+        kept = {k: np.where(running, getattr(after.best, k), getattr(before.best, k)) for k in ("status", "evaluations")}
+        self.descent = Descent(after.best._replace(**kept), after.direction, np.where(running, length, before.length))
         self.logliks = np.where(moved[self.likelihoods.patterns.dataset], found.logliks, self.logliks)
-        self.sd_range = np.where(moved[:, None], self.likelihoods.sd_range(found), self.sd_range)
+        self.sd_range = np.where(moved[:, None], sd_range, self.sd_range)
 
     def _descend(self, wanted: Bools, decrement: float) -> None:
         while True:
             best, direction, length = self.descent
             running = wanted & (best.status == Status.RUNNING) & ~(best.decrement < decrement)
+            # A fit that reaches a ceiling which a finer rule would lift has no more to gain on this one.
+            running &= self.controls.enough_for(self.sd_range[:, 1]) >= 0
             if not running.any():
                 return
             self._advance(self._at((best.x + running * length * direction).T, running), running)
@@ -141,3 +144,15 @@ class Search:
                     information[part.datasets, :, follower] += change / steps[part.datasets, index, None]
         probed = ~follows[:, None] & follows
         return np.where(probed, information.mT, information), self._scores(changes, steps)
+
+
+def _length_to_wall(descent: Descent, found: Evaluation, otherwise: Floats) -> Floats:
+    """The best length along a step that ran into the penalty, where the objective is a line and then a steep parabola.
+
+    A plain parabola through both ends would stop far short, and creep up to the wall in dozens of steps.
+    """
+    best, direction, length = descent
+    slope, end_slope = (length * np.sum(each * direction, axis=0) for each in (best.gradient, -found.gradient.T))
+    beyond = 2 * (-found.total - best.value - slope) / (end_slope - slope)
+    share = 1 - beyond * end_slope / (end_slope - slope)
+    return np.where((share > 0) & (beyond > 0), length * np.minimum(share, 0.95), otherwise)
