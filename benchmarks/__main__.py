@@ -24,6 +24,7 @@ MODULES = [
     "glmm_fits",
     "integration",
     "marginalized",
+    "marginalized_release",
     "gee",
     "screening",
     "mediation",

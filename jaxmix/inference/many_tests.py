@@ -4,6 +4,8 @@ Only the covariances within each hypothesis are asked of a family, since those o
 slopes, can be larger than the data.
 """
 
+__lazy_modules__ = ["jaxmix.numerics.lanes"]
+
 from collections.abc import Sequence
 from typing import NamedTuple
 

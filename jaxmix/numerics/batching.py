@@ -1,5 +1,7 @@
 """Running one computation over many datasets: in chunks, so that memory stays flat, on every core or device."""
 
+__lazy_modules__ = ["jax"]
+
 import os
 import threading
 from collections.abc import Callable, Iterator

@@ -1,5 +1,7 @@
 """Decompositions of many small symmetric matrices, with the lanes last, in NumPy or in compiled code."""
 
+__lazy_modules__ = ["jax", "jaxmix.numerics.control", "jaxmix.numerics.lanes"]
+
 from collections.abc import Callable
 from typing import Any
 

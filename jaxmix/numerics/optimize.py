@@ -1,5 +1,7 @@
 """Quasi-Newton minimization. Failure is a status code, so a batch can hold both good and bad fits."""
 
+__lazy_modules__ = ["jax", "jax.numpy", "jax.typing", "jaxmix.numerics.lanes"]
+
 from collections.abc import Callable
 from enum import IntEnum
 from typing import Any, NamedTuple
@@ -31,22 +33,22 @@ class Status(IntEnum):
 class Minimum(NamedTuple):
     """The best point found. `decrement` is the further decrease that the quadratic model expects, g'Hg / 2."""
 
-    x: Array
-    value: Array
-    gradient: Array
+    x: AnyArray
+    value: AnyArray
+    gradient: AnyArray
     aux: Any
-    inverse_hessian: Array
-    decrement: Array
-    evaluations: Array
-    status: Array
+    inverse_hessian: AnyArray
+    decrement: AnyArray
+    evaluations: AnyArray
+    status: AnyArray
 
 
 class Descent(NamedTuple):
     """All that BFGS knows between two evaluations: its best point, and the step `length × direction` to try next."""
 
     best: Minimum
-    direction: Array
-    length: Array
+    direction: AnyArray
+    length: AnyArray
 
 
 def begin_descent(start: AnyArray, inverse_hessian: AnyArray, aux: Any) -> Descent:
@@ -75,7 +77,7 @@ def minimize(
     *,
     tolerance: ArrayLike = 1e-9,
     max_evaluations: ArrayLike = 200,
-    max_step: ArrayLike = jnp.inf,
+    max_step: ArrayLike = np.inf,
     has_aux: bool = False,
 ) -> Minimum:
     """Minimize by dense BFGS until the decrement is below `tolerance`, which is in the objective's units.
@@ -139,7 +141,12 @@ def advance(
     new_direction = -_dot(inverse, gradient[:, None])
     decrement = -0.5 * _dot(gradient, new_direction)
     moved = (best.x + step, value, gradient, aux, inverse, decrement)
-    kept = jax.tree.map(lambda new, old: xp.where(accept, new, old), moved, tuple(best[:6]))
+
+    def choose(new: AnyArray, old: AnyArray) -> AnyArray:
+        return xp.where(accept, new, old)
+
+    pairs = zip(moved, best[:6], strict=True)
+    kept = [choose(*pair) if hasattr(pair[0], "shape") else pair[0] and jax.tree.map(choose, *pair) for pair in pairs]
 
     parabola = -0.5 * slope / (value - best.value - slope)
     shorter = length * xp.where(finite, xp.clip(parabola, 0.1, 0.5), 0.1)

@@ -1,5 +1,7 @@
 """Many datasets of one design, as a model's compiled code reads them: a tile of lanes at a time."""
 
+__lazy_modules__ = ["jax"]
+
 from collections.abc import Mapping
 from typing import Any, NamedTuple, Protocol, Self
 

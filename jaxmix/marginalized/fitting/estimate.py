@@ -13,6 +13,8 @@ from jaxmix.marginalized.fitting.records import LONGEST_STEP, PROBE, TOLERANCE, 
 from jaxmix.marginalized.integration.rules import Rule
 from jaxmix.marginalized.integration.structure import Structure, Visits, Wiring
 from jaxmix.marginalized.likelihood import visit_logliks
+from jaxmix.numerics.batching import map_lanes
+from jaxmix.numerics.compilation import compiled
 from jaxmix.numerics.linalg import inverse_and_logdet
 from jaxmix.numerics.optimize import Minimum, minimize, minimize_lbfgs
 
@@ -207,3 +209,13 @@ def _differentiate(
 
     zeros = jnp.zeros(response.shape)
     return jax.lax.fori_loop(0, tier.blocks, add, (jnp.zeros(()), (zeros, jnp.zeros_like(predictors), zeros)))
+
+
+def _estimate_all(
+    structure: Structure, tiers: Sequence[Tier], wiring: Wiring, controls: Controls, datasets: Dataset
+) -> Estimate:
+    return map_lanes(partial(estimate, structure, tiers, wiring, controls), datasets, lanes=1)
+
+
+estimate_kernel = compiled(_estimate_all, static=["structure"], many_small=True)
+second_try_kernel = compiled(second_try, static=["structure"], many_small=True)

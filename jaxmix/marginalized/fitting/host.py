@@ -16,9 +16,9 @@ from jaxmix.numerics.arrays import Floats, Ints
 from jaxmix.numerics.batching import map_chunks, on_accelerator, threads_at_hand
 from jaxmix.numerics.blas import single_threaded_blas
 
-# Values in one evaluation of one dataset: past the first the rule is refined no further, and below the second a rule
-# in three or more dimensions is cheap enough to be held to a far smaller error.
-_MOST_VALUES, _CHEAP_VALUES = 1 << 26, 1 << 21
+# Values in one evaluation of one dataset. Past the first the rule is refined no further. Below the second, doubled for
+# each dimension, a rule is cheap enough to be held to a far smaller error.
+_MOST_VALUES, _CHEAP_VALUES = 1 << 26, 1 << 17
 _STRICTER = 30
 _VALUES_PER_CHUNK = 1 << 23
 # Each position in a series takes a few dozen calls of NumPy.
@@ -30,9 +30,9 @@ _DATASETS_FOR_ACCELERATOR = 256
 
 
 class HostIntegrator:
-    """The counterpart of `Integrator` for datasets with the columns in `matrix`, from `Parameters.matrix`."""
+    """The counterpart of `Integrator`, for so many `datasets` with the columns in `matrix`."""
 
-    def __init__(self, parameters: Parameters, matrix: Floats) -> None:
+    def __init__(self, parameters: Parameters, matrix: Floats, datasets: int = 1) -> None:
         self.parameters, self.structure, self.panel = parameters, parameters.structure, parameters.terms.panel
         structure, panel, (placement, fixed, slot) = self.structure, self.panel, parameters.wiring
         self.wiring = Wiring(placement[:, : parameters.count], fixed, slot)
@@ -48,13 +48,22 @@ class HostIntegrator:
         cost = np.array([entries * grids.values_per_entry(structure, rung) for rung in ladder])
         self.ladder = ladder[: max(2, np.count_nonzero(cost < _MOST_VALUES))] if structure.dimensions > 1 else ladder
         self.tolerance = rules.tolerance(structure, len(panel.labels))
-        next_is_cheap = np.append(cost[1:] < _CHEAP_VALUES, False)[: len(self.ladder)] & (structure.dimensions > 2)
-        self.tolerances = self.tolerance / np.where(next_is_cheap, _STRICTER, 1)
+        # In two dimensions the tolerance is far below what moves an estimate, which is enough for a batch.
+        is_stricter = structure.dimensions > (1 if datasets == 1 else 2) and not self._has_product_grid
+        next_is_cheap = np.append(cost[1:] < _CHEAP_VALUES << min(structure.dimensions, 5), False)[: len(self.ladder)]
+        # The first lattice, and the first draws, serve only to begin the search.
+        next_is_cheap[0] |= structure.dimensions > 2
+        self.tolerances, self.datasets = self.tolerance / np.where(next_is_cheap & is_stricter, _STRICTER, 1), datasets
 
-    def suits(self, datasets: int) -> bool:
-        """Whether this is the faster way to fit so many datasets."""
-        structure, panel = self.structure, self.panel
-        if on_accelerator() and datasets >= _DATASETS_FOR_ACCELERATOR:
+    @property
+    def _has_product_grid(self) -> bool:
+        """Whether each finer rule has several times the nodes."""
+        return self.structure.is_serial and self.structure.axes > 2
+
+    def suits(self) -> bool:
+        """Whether this is the faster way to fit them."""
+        structure, panel, datasets = self.structure, self.panel, self.datasets
+        if datasets >= _DATASETS_FOR_ACCELERATOR and on_accelerator():
             return False
         is_chain = structure.is_serial or "transition" in structure.slots
         if panel.lengths.max() > (_LONGEST_CHAIN if is_chain else _LONGEST_SHARED):
@@ -82,6 +91,8 @@ class HostIntegrator:
     def first_level(self, sd: Floats) -> Ints:
         """Where a finer rule costs several times more, the search begins on a coarse one."""
         structure, longest = self.structure, self.panel.lengths.max()
+        if self._has_product_grid:
+            return rules.first_as_fine(self.ladder, 2.4 / np.minimum(sd, 2.15))
         if structure.dimensions > 2 or structure.order == 2:
             return np.zeros(len(sd), int)
         product = 1.8 if structure.axes == 2 else min(0.7, 1.7 / np.sqrt(longest)) if structure.is_shared else 0.9
@@ -94,7 +105,7 @@ class HostIntegrator:
         if not grids.uses_lattice(structure):
             longest = int(lengths.max()) if structure.order > 2 else 1
             return grids.make_grid(structure, rung, longest, False), grids.make_grid(structure, rung, longest, True)
-        factors, visits = self.parameters.factor(np.nan_to_num(theta)), np.average(lengths, weights=lengths)
+        factors, visits = self.parameters.factor(theta), np.average(lengths, weights=lengths)
         own, companion = (
             Grid(*map(np.stack, zip(*(posterior_lattice(rung, each, visits, other) for each in factors), strict=True)))
             for other in (False, True)
@@ -126,6 +137,8 @@ class HostIntegrator:
                 pair, angle = self._rules(level, own, start[rows]), parameters.spans.get("rho", slice(0))
                 return Search(likelihoods, pair, controls, leader, multiples, angle).run(start[rows], curvature[rows])
 
+        if total == 1:  # This way a single fit never loads JAX.
+            return work(slice(1))
         held = 8 * len(self.panel) + getattr(self.ladder[level], "points", 0) * 2 * (self.structure.axes + 1)
         return map_chunks(work, total, max(1, min(-(-total // threads_at_hand()), _VALUES_PER_CHUNK // held)))
 

@@ -1,24 +1,22 @@
 """Running the compiled kernels on a model's datasets, with a rule of a given fineness."""
 
-from collections.abc import Sequence
-from functools import partial
-from typing import NamedTuple
+__lazy_modules__ = ["jaxmix.marginalized.fitting.estimate"]
+
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxmix.errors import SizeLimitError
 from jaxmix.marginalized.design.panel import Lanes
 from jaxmix.marginalized.design.parameters import Parameters
-from jaxmix.marginalized.fitting.estimate import Dataset, Tier, estimate, second_try
+from jaxmix.marginalized.fitting.estimate import Dataset, Tier, estimate_kernel, second_try_kernel
 from jaxmix.marginalized.fitting.records import Controls, Estimate
 from jaxmix.marginalized.integration import rules
 from jaxmix.marginalized.integration.rules import Rung
-from jaxmix.marginalized.integration.structure import Structure, Wiring
 from jaxmix.marginalized.tabulated.intercepts import conditional_intercepts
 from jaxmix.numerics.arrays import Floats, Ints, pad
-from jaxmix.numerics.batching import chunk_size, map_chunks, map_lanes, on_accelerator, take_chunk
+from jaxmix.numerics.batching import chunk_size, map_chunks, on_accelerator, take_chunk
 from jaxmix.numerics.blas import single_threaded_blas
-from jaxmix.numerics.compilation import compiled
 
 MOST_VALUES_PER_LANE = 1 << 24
 MOST_SAMPLED_VISITS = 2000
@@ -32,21 +30,11 @@ _CAUTION = 1.6
 _MOST_TRUSTED_GUESS = 2.15
 
 
-def _estimate_all(
-    structure: Structure, tiers: Sequence[Tier], wiring: Wiring, controls: Controls, datasets: Dataset
-) -> Estimate:
-    return map_lanes(partial(estimate, structure, tiers, wiring, controls), datasets, lanes=1)
-
-
-_estimate_kernel = compiled(_estimate_all, static=["structure"], many_small=True)
-_second_try_kernel = compiled(second_try, static=["structure"], many_small=True)
-
-
 class _Prepared(NamedTuple):
     """For each tier its blocks of steps and its arrays on the device; and each subject's place in the output."""
 
     cells: list[Ints]
-    tiers: list[Tier]
+    tiers: list[Any]
     places: Ints
 
 
@@ -145,7 +133,7 @@ class Integrator:
             else:
                 columns = [np.broadcast_to(each, (chunk, *each.shape[1:])) for each in shared]
             datasets = Dataset(columns, [response[:, each] for each in cells], *others)
-            found = _estimate_kernel(self.structure, tiers, self.parameters.wiring, controls, datasets)
+            found = estimate_kernel(self.structure, tiers, self.parameters.wiring, controls, datasets)
             found = Estimate._make(np.asarray(each) for each in found)
             vectors = {name: getattr(found, name)[:, :count] for name in ["theta", "score", "score_error"]}
             matrices = {"information": found.information[:, :count, :count]}
@@ -162,7 +150,7 @@ class Integrator:
         codes, size = pad(codes.astype(np.int16), len(codes) + 1, fill=-1), self.parameters.size
         columns, response = [matrix[each] for each in cells], [codes[each] for each in cells]
         dataset = Dataset(columns, response, pad(start, size), pad(curvature, size, size), None)
-        theta = _second_try_kernel(self.structure, tiers, self.parameters.wiring, controls, dataset)
+        theta = second_try_kernel(self.structure, tiers, self.parameters.wiring, controls, dataset)
         return np.asarray(theta)[: self.parameters.count]
 
     def predictors(self, matrix: Floats, theta: Floats) -> Floats:

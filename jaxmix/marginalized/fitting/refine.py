@@ -62,8 +62,8 @@ class Fitted(NamedTuple):
 
 
 def _faster(integrator: Integrator, matrix: Floats, datasets: int) -> Integrator | HostIntegrator:
-    host = HostIntegrator(integrator.parameters, matrix)
-    return host if host.suits(datasets) else integrator
+    host = HostIntegrator(integrator.parameters, matrix, datasets)
+    return host if host.suits() else integrator
 
 
 def fit_datasets(compiled: Integrator, columns: Columns, codes: Ints, planned: int = 0) -> Fitted:
@@ -86,7 +86,7 @@ def fit_datasets(compiled: Integrator, columns: Columns, codes: Ints, planned: i
         now = np.flatnonzero(pending & (level == current))
         rung, ceiling, can_rise = integrator.ladder[current], ceilings[current], current < highest
         enough = integrator.tolerances[current] if current < top else np.inf
-        loose = max(enough, _LOOSE_ERROR)
+        loose = max(enough, integrator.tolerance, _LOOSE_ERROR)
         enough = loose if integrator.structure.order == 2 and not can_rise else enough
         controls = Controls(100 + 10 * parameters.count, ceiling, enough, -1.0 if can_rise else loose)
         found = integrator.run(current, controls, _select(matrix, now), codes[now], theta[now], curvature[now])

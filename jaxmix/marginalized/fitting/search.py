@@ -55,7 +55,7 @@ class Search:
         self._check(np.abs(self.descent.best.x - checked).max(axis=0) > _FAR_MOVE)
 
         best, final = self.descent.best, self._is_final() & np.isfinite(self.error)
-        guessed = np.nan_to_num(np.moveaxis(best.inverse_hessian, -1, 0))
+        guessed = _finite(np.moveaxis(best.inverse_hessian, -1, 0))
         information, scores = np.zeros_like(guessed), np.zeros((*likelihoods.patterns.of_subject.shape, count))
         information[~final] = np.linalg.pinv(guessed[~final], hermitian=True)
         if final.any():
@@ -74,7 +74,9 @@ class Search:
         moved, sd_range = running & (after.best.value == -found.total), self.likelihoods.sd_range(found)
         overshot = running & ~moved & (sd_range[:, 1] > self.controls.ceiling)
         length = np.where(overshot, _length_to_wall(before, found, after.length), after.length)
-        kept = {k: np.where(running, getattr(after.best, k), getattr(before.best, k)) for k in ("status", "evaluations")}
+        kept = {
+            k: np.where(running, getattr(after.best, k), getattr(before.best, k)) for k in ("status", "evaluations")
+        }
         self.descent = Descent(after.best._replace(**kept), after.direction, np.where(running, length, before.length))
         self.logliks = np.where(moved[self.likelihoods.patterns.dataset], found.logliks, self.logliks)
         self.sd_range = np.where(moved[:, None], sd_range, self.sd_range)
@@ -114,13 +116,13 @@ class Search:
 
     def _first_curvature(self, theta: Floats, base: Evaluation, wanted: Bools) -> Floats:
         """The inverse of the sum of the subjects' outer products of their scores."""
-        steps, changes = np.full(theta.shape, PROBE), np.zeros((theta.shape[1], len(base.logliks)))
+        steps, changes = np.full(theta.shape, PROBE / 20), np.zeros((theta.shape[1], len(base.logliks)))
         for index, found in self._probes(theta, steps, wanted, slopes=False):
             changes[index] = found.logliks - base.logliks
-        scores = self.likelihoods.by_subject(np.nan_to_num(self._scores(changes, steps)))[wanted]
+        scores = self.likelihoods.by_subject(_finite(self._scores(changes, steps)))[wanted]
         # The scores in ρ's angle vanish at ρ = ±1, where the bend of the sine is all the curvature there is.
         ridge = np.ones_like(theta)
-        ridge[:, self.angle] += np.nan_to_num(np.abs(base.gradient * np.tan(theta))[:, self.angle])
+        ridge[:, self.angle] += _finite(np.abs(base.gradient * np.tan(theta))[:, self.angle])
         curvature = np.zeros((*theta.shape, theta.shape[1]))
         information = scores.mT @ scores + ridge[wanted, None] * np.eye(theta.shape[1])
         curvature[wanted] = np.linalg.inv(information * (1 + 1e-10 * np.eye(theta.shape[1])))
@@ -156,3 +158,7 @@ def _length_to_wall(descent: Descent, found: Evaluation, otherwise: Floats) -> F
     beyond = 2 * (-found.total - best.value - slope) / (end_slope - slope)
     share = 1 - beyond * end_slope / (end_slope - slope)
     return np.where((share > 0) & (beyond > 0), length * np.minimum(share, 0.95), otherwise)
+
+
+def _finite(values: Floats) -> Floats:
+    return np.where(np.isfinite(values), values, 0.0)

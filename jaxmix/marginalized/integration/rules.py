@@ -1,5 +1,7 @@
 """Integration rules: for each model a ladder of ever finer ones, each with a companion that estimates its error."""
 
+__lazy_modules__ = ["jax"]
+
 from collections.abc import Sequence
 from functools import lru_cache, reduce
 from typing import Any, NamedTuple
@@ -22,6 +24,8 @@ from jaxmix.numerics.random import generator
 
 # A filter on pairs costs the cube of σ, and a fit whose σ runs away would spend nearly all its time past 13.
 _LARGEST_SD, _LARGEST_SD_OF_PAIRS = 27.0, 13.0
+# The nodes that a vector of effects needs grow like σ to the power of its axes.
+_LARGEST_SD_BY_AXES = {3: 10.4, 4: 7.0, 5: 5.5}
 _MOST_GAUSS_HERMITE = 24
 _NODES = (32, 48, 64, 96, 128, 192, 256, 384)
 _NODES_FOR_LONG_SERIES = (512, 768, 1024, 1536, 2048, 3072, 4096)
@@ -87,7 +91,7 @@ def tolerance(structure: Structure, subjects: int) -> float:
 
 def largest_sd(structure: Structure, rung: Rung) -> float:
     """The standard deviation past which a rule would see the logistic curve as a staircase."""
-    most = _LARGEST_SD_OF_PAIRS if structure.order == 2 else _LARGEST_SD
+    most = _LARGEST_SD_OF_PAIRS if structure.order == 2 else _LARGEST_SD_BY_AXES.get(structure.axes, _LARGEST_SD)
     return min(most, (2.0 if structure.axes == 1 else 4.0) / rung.spacing)
 
 

@@ -16,6 +16,7 @@ Filtered = tuple[Floats, Callable[[], tuple[Floats, dict[str, Floats]]]]
 Observed = tuple[Floats, Floats, Callable[[Floats | None, Floats], Floats]]
 
 _NEAR_UNDERFLOW = 1e-250
+_PRODUCTS_PER_LOG, _MOST_FACTORS = 6, 32
 # A mode that shrinks by more than exp of this in one step is left out.
 _VANISHING = -30.0
 
@@ -23,34 +24,44 @@ _VANISHING = -30.0
 def shared_filter(layout: Layout, emission: Floats, rule: Grid) -> Filtered:
     """One random effect for all of a subject's visits."""
     counts, transposed = layout.cell_counts
-    logs, top = np.log(np.maximum(emission, 1e-300) * np.sign(emission + 1e-300)), np.zeros(len(layout.dataset))
-    weights = (
-        rule.weights if rule.weights.ndim == 1 else rule.weights[0 if len(layout.datasets) == 1 else layout.dataset]
-    )
-    # The dense product would spread one cell's NaN to the other datasets.
-    failed = np.isnan(logs[:, 0])
-    logs[failed] = 0.0
-    joint = counts @ logs
-    total = _integrated(joint, weights)
+    weights = rule.weights if rule.weights.ndim == 1 else rule.weights[layout.dataset if len(rule.weights) > 1 else 0]
+    # Cut-points that cross give a negative probability. A dense product would spread a NaN to the other datasets.
+    if (failed := ~(emission[:, 0] >= 0)).any():
+        emission = np.where(failed[:, None], 1.0, emission)
+    # A logarithm takes as long as several products, so it pays only where the patterns share their cells.
+    if _PRODUCTS_PER_LOG * layout.cells > len(layout.cell) and len(layout.by_position) <= _MOST_FACTORS:
+        joint = emission[layout.cell[layout.starts]]
+        for visits in layout.by_position[1:]:
+            joint[slice(None) if len(visits) == len(joint) else layout.visit_pattern[visits]] *= emission[
+                layout.cell[visits]
+            ]
+    else:
+        joint = counts @ _logarithm(emission)
+        np.exp(joint, out=joint)
+    total, top = _average(joint, weights), np.zeros(len(joint))
     if (total < _NEAR_UNDERFLOW).any():
-        joint = counts @ logs
+        joint = counts @ _logarithm(emission)
         top = joint.max(axis=1)
-        joint -= top[:, None]
-        total = _integrated(joint, weights)
+        total = _average(np.exp(joint - top[:, None], out=joint), weights)
     if failed.any():
-        top = np.where(counts @ failed > 0, np.nan, top)
+        top[counts @ failed > 0] = np.nan
 
     def pull_back() -> tuple[Floats, dict[str, Floats]]:
         np.multiply(joint, (layout.patterns.count / total)[:, None], out=joint)
-        return (transposed @ joint) * weights if weights.ndim == 1 else transposed @ (joint * weights), {}
+        if weights.ndim == 1 and layout.cells < len(joint):
+            return (transposed @ joint) * weights, {}
+        return transposed @ np.multiply(joint, weights, out=joint), {}
 
     return np.log(total) + top, pull_back
 
 
-def _integrated(logs: Floats, weights: Floats) -> Floats:
-    """The average of exp(logs), which it leaves in their place."""
-    np.exp(logs, out=logs)
-    return logs @ weights if weights.ndim == 1 else np.vecdot(logs, weights)
+def _logarithm(probabilities: Floats) -> Floats:
+    floored = np.fmax(probabilities, 1e-300)
+    return np.log(floored, out=floored)
+
+
+def _average(values: Floats, weights: Floats) -> Floats:
+    return values @ weights if weights.ndim == 1 else np.vecdot(values, weights)
 
 
 class Chain(Protocol):

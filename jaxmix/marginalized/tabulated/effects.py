@@ -16,7 +16,7 @@ _NEAR_ZERO = 1e-10
 
 
 def describe_effects(structure: Structure, predictors: dict[str, Any], gap: Floats, layout: Layout) -> dict[str, Any]:
-    """`sd` is the largest standard deviation. The rest is what the structure's emission and filter read."""
+    """`sd`, for a nominal response with a last axis for the logits, and what the structure's emission and filter read."""
     values = {name: predictors[name][..., 0] for name in ["transition"] if name in predictors}
     if structure.kind == "cholesky":
         return _autoregression(predictors["garp"], np.exp(predictors["log_innovation_variance"][..., 0]), layout)
@@ -25,9 +25,7 @@ def describe_effects(structure: Structure, predictors: dict[str, Any], gap: Floa
     if "factor" in predictors:
         factor = np.zeros((*values["sd"].shape, structure.axes, structure.axes), complex)
         factor[..., *np.tril_indices(structure.axes)] = predictors["factor"] * values["sd"][..., None]
-        variances = np.sum(factor**2, axis=-1) + 1e-300
-        largest = np.take_along_axis(variances, variances.real.argmax(axis=-1)[..., None], axis=-1)[..., 0]
-        values = {"factor": factor, "sd": np.sqrt(largest)}
+        values = {"factor": factor, "sd": np.sqrt(np.sum(factor**2, axis=-1) + 1e-300)}
     if "rho" in predictors:
         values |= _correlation(structure.rho(np.sin(predictors["rho"][..., 0])), gap)
     return values

@@ -21,7 +21,7 @@ Emitted = tuple[Floats, Callable[[Floats], Slopes]]
 
 _HUGE = 1e150
 # The step that ends Newton's method is still taken, and leaves an error of about its square.
-_LAST_STEP = 1e-6
+_LAST_STEP = 3e-6
 _MOST_STEPS = 60
 
 
@@ -41,7 +41,7 @@ def solve_logistic(logits: Floats, against: Floats, weights: Floats, start: Floa
     def step(delta: Floats) -> Floats:
         p = np.exp(-delta)[:, None] * against
         p += 1
-        np.reciprocal(p, out=p)
+        np.divide(1.0, p, out=p)
         mean = p @ weights
         p *= p
         return (np.log(mean / (1 - mean)) - logits) * (1 - mean) / (1 - p @ weights / mean)
@@ -81,7 +81,7 @@ class Cumulative:
         table = np.empty((2 * count + 2, len(nodes)))
         rare, common, table[-2], table[-1] = table[:count], table[count:-2], 0.0, 1.0
         np.minimum(np.multiply(against, np.exp(-delta)[:, None], out=against), _HUGE, out=against)
-        np.reciprocal(np.add(against, 1, out=rare), out=rare)
+        np.divide(1.0, np.add(against, 1, out=rare), out=rare)
         np.multiply(against, rare, out=common)
 
         def pull_back(by_end: Floats, by_sd: Any) -> Slopes:
@@ -156,8 +156,8 @@ class Transition:
             delta = _solve_transition(*arguments, flip * (start + self._excess[span]))
             self.delta[span], self._excess[span] = flip * delta, kept_excess(flip * delta - start)
             odds = np.minimum(against[:, span] * np.exp(-delta)[:, None], _HUGE)
-            np.reciprocal(odds, out=odds, where=(flip < 0)[:, None])
-            np.reciprocal(odds + 1, out=table[1, :, span])
+            np.divide(1.0, odds, out=odds, where=(flip < 0)[:, None])
+            np.divide(1.0, odds + 1, out=table[1, :, span])
             np.multiply(odds, table[1, :, span], out=table[0, :, span])
 
         def pull_back(mass: Floats) -> Slopes:
@@ -187,7 +187,7 @@ def _solve_transition(logits: Floats, against: Floats, before: Floats, weights: 
     def step(delta: Floats) -> Floats:
         p = against * np.exp(-delta)[:, None]
         p += 1
-        np.reciprocal(p, out=p)
+        np.divide(1.0, p, out=p)
         joint = before * p
         mean, square = (joint @ weights).sum(axis=0), (np.multiply(joint, p, out=p) @ weights).sum(axis=0)
         residual = np.log(mean / (1 - mean)) - logits

@@ -17,7 +17,7 @@ from jaxmix.numerics.normal_grids import hermite_functions, rotation_generator, 
 _NODES = (32, 40, 56, 72, 96, 128, 160, 192, 256, 384)
 _NODES_PER_AXIS_OF_TWO = (12, 16, 20, 24, 26, 32, 40, 56, 72, 96, 128)
 _NODES_AND_DEGREES = ((32, 12), (40, 16), (56, 20), (64, 26), (80, 32), (96, 40), (128, 48), (192, 56), (384, 72))
-_NODES_AND_DRAWS = ((96, 256), (192, 1024), (256, 4096), (384, 16384))
+_NODES_AND_DRAWS = ((96, 128), (128, 512), (192, 2048), (256, 8192), (384, 32768))
 _FEWEST_POINTS = {2: 128, 3: 256, 4: 512, 5: 1024}
 _DOUBLINGS = 9
 _BLOCK = 40
@@ -78,7 +78,7 @@ def values_per_entry(structure: Structure, rung: Any) -> int:
     if uses_lattice(structure):
         return int(rung.points)
     if structure.order > 1:
-        return int(rung.extra * (rung.extra if structure.order == 2 else structure.order + 1))
+        return int(rung.extra * (rung.extra if structure.order == 2 else (structure.order + 1) / 2))
     return int(rung.nodes**structure.axes)
 
 

@@ -49,7 +49,7 @@ def _solve(part: Part) -> tuple[Floats, Floats]:
     if structure.kind == "independence":
         return logits, np.zeros((layout.links, structure.axes))
     if structure.family == "nominal":
-        return _solve_on_lattices(part, logits, effects), np.linalg.norm(effects["factor"], axis=-1)
+        return _solve_on_lattices(part, logits, effects), effects["sd"]
     line = Structure(kind="intercept" if structure.has_effects else "transition")
     options, sd = rules.ladder(line)[4::4] or rules.ladder(line), effects["sd"]
     rule = grids.make_grid(line, options[int(rules.first_as_fine(options, _EXACT / max(sd.max(), 0.1)))], 1, False)
@@ -64,7 +64,7 @@ def _solve(part: Part) -> tuple[Floats, Floats]:
 
 def _solve_on_lattices(part: Part, logits: Floats, effects: dict[str, Floats]) -> Floats:
     structure, delta = part.structure, logits
-    factor = np.nan_to_num(effects["factor"][effects["sd"].argmax()]).clip(-1e3, 1e3)
+    factor = effects["factor"][effects["sd"].max(axis=1).argmax()]
     for size in grids.ladder(structure._replace(kind="intercept"))[::2]:
         part.emission(logits, effects, Grid(*posterior_lattice(size, factor, 1.0, False)))
         change, delta = np.abs(part.emission.delta - delta).max(), part.emission.delta

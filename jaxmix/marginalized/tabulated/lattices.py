@@ -1,8 +1,8 @@
 """Rules for a vector of normal effects: the points of a body-centred lattice inside a ball.
 
 A product grid spends most nodes in its corners, where no weight is, and as many along a direction of no variance as
-along the largest. This lattice is the best one known for smooth integrands in three to five dimensions, since its dual
-is the densest packing. Its axes are those of a typical subject's posterior, and its spacings follow that one's width.
+along the largest. This lattice suits smooth integrands in three to five dimensions, where its dual is the densest
+lattice packing. Its axes are those of a typical subject's posterior, and its spacings follow that one's width.
 """
 
 import math
@@ -13,7 +13,7 @@ import numpy as np
 from jaxmix.numerics.arrays import Floats
 
 # The ball cuts off exp(−radius² / 2), and the lattice misses exp(−4π² / spacing²), so their product is fixed.
-_RADIUS_BY_SPACING = 9.5
+_RADIUS_BY_SPACING, _LEAST_RADIUS = 9.8, 3.0
 _COMPANION_REACH = 0.97
 # What one response says about the effects, in units of the information at equal probabilities of two categories.
 _INFORMATION = 0.3
@@ -36,11 +36,14 @@ def posterior_lattice(size: Lattice, factor: Floats, visits: float, companion: b
 
     The `companion` lies between the rule's own nodes, in a smaller ball. A few weights may be zero.
     """
-    points, axes = size
+    (points, axes), factor = size, np.nan_to_num(factor).clip(-1e3, 1e3)
     centred = np.eye(axes) - 1 / (axes + 1)
     precisions, directions = np.linalg.eigh(np.eye(axes) + _INFORMATION * (visits + 2) * factor.T @ centred @ factor)
     ball, product = np.pi ** (axes / 2) / math.gamma(axes / 2 + 1), _RADIUS_BY_SPACING * _COMPANION_REACH**companion
-    radius = (points * product**axes / (2 * ball * np.sqrt(precisions).prod())) ** (0.5 / axes)
+    room = points * product**axes / (2 * ball)
+    # Too few points cannot follow a narrow posterior and still cover the prior, and the prior comes first.
+    precisions **= min(1.0, 2 * np.log(room / _LEAST_RADIUS ** (2 * axes)) / max(np.log(precisions).sum(), 1e-9))
+    radius = (room / np.sqrt(precisions).prod()) ** (0.5 / axes)
     spacings = product / radius / np.sqrt(precisions)
     # A shift by half a step along the finest axis changes the sign of the largest terms of the error.
     shift = 0.5 * companion * (np.arange(axes) == axes - 1)

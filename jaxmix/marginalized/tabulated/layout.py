@@ -88,7 +88,8 @@ class Layout:
         self.structure, self.patterns = structure, patterns
         self.dataset, example = distinct(patterns.dataset - patterns.dataset[0])
         self.datasets, self.starts = patterns.dataset[example], np.cumsum(patterns.lengths) - patterns.lengths
-        self.visit_dataset = np.repeat(self.dataset, patterns.lengths)
+        self.visit_pattern = np.repeat(np.arange(len(self.starts)), patterns.lengths)
+        self.visit_dataset = self.dataset[self.visit_pattern]
         if structure.kind == "cholesky":
             self.link, self.link_visit, self.generations = self._histories(patterns.link)
         else:
@@ -121,17 +122,16 @@ class Layout:
         return len(self.cell_row)
 
     @cached_property
-    def _by_position(self) -> list[Ints]:
-        position = np.arange(len(self.visit_dataset)) - np.repeat(self.starts, self.patterns.lengths)
-        return np.split(
-            np.argsort(position.astype(np.min_scalar_type(position.max())), kind="stable"),
-            np.cumsum(np.bincount(position))[:-1],
-        )
+    def by_position(self) -> list[Ints]:
+        """The first visits of the patterns, then the second ones, and so on."""
+        position = np.arange(len(self.visit_pattern)) - self.starts[self.visit_pattern]
+        order = np.argsort(position.astype(np.min_scalar_type(position.max())), kind="stable")
+        return np.split(order, np.cumsum(np.bincount(position))[:-1])
 
     def _histories(self, token: Ints) -> tuple[Ints, Ints, list[Generation]]:
         """Number the distinct runs of tokens from a subject's first visit to each later one, position by position."""
         number, examples, generations, before = np.empty(len(token), int), [], [], slice(0, 0)
-        for position, visits in enumerate(self._by_position):
+        for position, visits in enumerate(self.by_position):
             parent = number[visits - 1] - before.start if position else self.visit_dataset[visits]
             own, example = distinct(parent, token[visits])
             number[visits], span = before.stop + own, slice(before.stop, before.stop + len(example))

@@ -10,8 +10,9 @@ from jaxmix.marginalized.tabulated.grids import Grid
 from jaxmix.marginalized.tabulated.part import Part, Value
 from jaxmix.marginalized.tabulated.patterns import Steps, find_patterns
 from jaxmix.numerics.arrays import Bools, Floats
+from jaxmix.numerics.threads import stop_if_abandoned
 
-# Values in the largest array of a part. A dataset is cut up only past the second size, since its parts share nothing.
+# Values in the largest array of a part. A dataset whose subjects share rows is cut up only past the second size.
 _VALUES_PER_PART, _VALUES_OF_WHOLE_DATASET = 1 << 18, 1 << 21
 _MOST_PATTERNS = 1 << 15
 # Parts are laid out anew once no more than this share of their datasets is still wanted.
@@ -33,9 +34,10 @@ class Likelihoods:
     def __init__(self, structure: Structure, wiring: Wiring, steps: Steps, matrix: Floats, codes: Any, size: int):
         self.model, self.total = (structure, wiring, matrix, steps.gap), len(codes)
         self.patterns = patterns = find_patterns(structure, steps, codes)
-        has_own_rows = steps.rows.max() + 1 > len(steps.rows) * len(steps.starts)
+        has_own_rows = 2 * (steps.rows.max() + 1) > steps.rows.size
         entries = 3 * patterns.lengths if has_own_rows else 3 + patterns.lengths * structure.is_serial
         self._cost = np.maximum(entries * size // 3, _VALUES_PER_PART // _MOST_PATTERNS)
+        self._most = _VALUES_PER_PART // 2 if has_own_rows else _VALUES_OF_WHOLE_DATASET
         self._held = np.ones(self.total, bool)
         self._whole = self._parts = self._lay_out(self._held)
 
@@ -43,7 +45,7 @@ class Likelihoods:
         chosen = np.flatnonzero(wanted[self.patterns.dataset])
         dataset, cost = self.patterns.dataset[chosen], self._cost[chosen]
         own = np.bincount(dataset, cost).astype(int)
-        before, pieces = (np.cumsum(own) - own)[dataset], np.ceil(own / _VALUES_OF_WHOLE_DATASET)[dataset]
+        before, pieces = (np.cumsum(own) - own)[dataset], np.ceil(own / self._most)[dataset]
         piece = (np.cumsum(cost) - cost - before) * pieces // own[dataset]
         breaks = np.flatnonzero((np.diff(before // _VALUES_PER_PART) != 0) | (np.diff(piece) != 0)) + 1
         return [(each, Part(*self.model, self.patterns.select(each))) for each in np.split(chosen, breaks)]
@@ -60,6 +62,7 @@ class Likelihoods:
     def __call__(self, theta: Floats, rule: Grid, ceiling: float, wanted: Bools, slopes: bool = True) -> Evaluation:
         found = Evaluation(np.zeros(self.total), np.zeros_like(theta), np.zeros(len(self._cost)), [])
         for patterns, part in self._parts_for(wanted):
+            stop_if_abandoned()
             value = part(theta, rule, ceiling, slopes)
             found.total[part.datasets] += value.total
             found.logliks[patterns] = value.logliks

@@ -46,24 +46,24 @@ class Multinomial:
             np.multiply(weighted[:, k, None], odds[:, : k + 1], out=products[:, k * (k + 1) // 2 :][:, : k + 1])
         pair = np.zeros((count - 1, count - 1), int)
         pair[one, other] = pair[other, one] = np.arange(len(one))
+        baseline, squares = np.empty((2, len(odds), self.width, size))
 
         def averages(delta: Floats) -> tuple[Floats, ...]:
-            """exp(Δ), P(baseline | b), the marginal probabilities, and their derivatives in Δ."""
+            """exp(Δ), the marginal probabilities, and their derivatives in Δ. It leaves P(baseline | b) in place."""
             level = np.concatenate([np.exp(delta), np.ones((*delta.shape[:2], 1))], axis=-1)
-            baseline = level @ odds
-            np.reciprocal(baseline, out=baseline)
+            np.divide(1.0, np.matmul(level, odds, out=baseline), out=baseline)
             mean, own = level * (baseline @ weighted.mT), level[..., :-1]
-            together = own[..., None] * (np.square(baseline) @ products.mT)[..., pair] * own[..., None, :]
-            return level, baseline, mean, mean[..., :-1, None] * np.eye(count - 1) - together
+            together = own[..., None] * (np.square(baseline, out=squares) @ products.mT)[..., pair] * own[..., None, :]
+            return level, mean, mean[..., :-1, None] * np.eye(count - 1) - together
 
         def step(delta: Floats) -> Floats:
-            _, _, mean, curvature = averages(delta)
+            _, mean, curvature = averages(delta)
             full = _solve(curvature, _softmax_slope(mean, np.log(mean[..., :-1] / mean[..., -1:]) - marginal))
             return full / np.maximum(np.abs(full).max(axis=-1, keepdims=True) / _LONGEST_STEP, 1.0)
 
         delta = newton(step, marginal + self._excess)
         self.delta, self._excess = delta.reshape(-1, count - 1)[self.place], kept_excess(delta - marginal)
-        level, baseline, mean, curvature = averages(delta)
+        level, mean, curvature = averages(delta)
         emission = odds.reshape(-1, size).take(self.by_odds.index, axis=0)
         emission *= self.by_row.spread(baseline.reshape(-1, size))
         emission *= level.ravel()[self.level_of_cell, None]
@@ -77,8 +77,7 @@ class Multinomial:
             # Δ moves with b so as to hold the marginal probabilities, which the multipliers account for.
             tilted = multiplier * level[..., :-1]
             held = tilted @ odds[:, :-1]
-            held *= baseline
-            held *= baseline
+            held *= squares
             by_effect = (tilted.mT @ baseline - level[..., :-1].mT @ held) * weights + level[..., :-1].mT @ share
             by_effect = self.by_odds(mass).reshape(odds.shape)[:, :-1] - by_effect * odds[:, :-1]
             by_logit = _softmax_slope(mean, multiplier).reshape(-1, count - 1)[self.place]

@@ -70,23 +70,25 @@ class Part:
             rule = Grid(rule.nodes[self.datasets], rule.weights[self.datasets])
         logliks, pull_back = self._integrate(cumulative_logits(marginal), effects, rule)
         logliks -= beyond
-        excess = np.log(np.maximum(effects["sd"] / ceiling, 1.0))
+        # Each axis has its own penalty, since one on the largest would have a kink where two meet.
+        sd = effects["sd"].reshape(layout.links, -1)
+        excess = np.log(np.maximum(sd / ceiling, 1.0))
         total = np.bincount(layout.dataset, layout.patterns.count * logliks)
-        total -= self.links_by_dataset(layout.link_count * excess**2)
+        total -= self.links_by_dataset(layout.link_count * np.vecdot(excess, excess))
         if not with_gradient:
-            return Value(logliks, total, effects["sd"])
+            return Value(logliks, total, sd.max(axis=1))
 
         by_logit, by_effect = pull_back()
         slopes = _through_logits(structure, marginal, by_logit)
         gradient = self.gradient(slopes)
-        penalty = 2 * layout.link_count * excess / np.maximum(effects["sd"], ceiling)
-        by_effect["sd"] = by_effect.get("sd", 0.0) - penalty
+        penalty = 2 * layout.link_count[:, None] * excess / np.maximum(sd, ceiling)
+        by_effect["sd"] = by_effect.get("sd", 0.0) - penalty.reshape(effects["sd"].shape)
         by_link = np.zeros(self.directions.shape[:2])
         for name in by_effect.keys() & stepped.keys():
             by_link += (stepped[name].imag * by_effect[name]).reshape(*by_link.shape, -1).sum(axis=-1)
         if len(by_link):
             gradient[:, self.dependence] = self.links_by_dataset(by_link.T) / _COMPLEX_STEP
-        return Value(logliks, total, effects["sd"], gradient, slopes)
+        return Value(logliks, total, sd.max(axis=1), gradient, slopes)
 
     def real(self, stepped: dict[str, Any]) -> dict[str, Floats]:
         """The effects without their complex steps. A model without any has them at zero."""
