@@ -14,7 +14,7 @@ from jaxmix.numerics.arrays import Floats
 
 # The ball cuts off exp(−radius² / 2), and the lattice misses exp(−4π² / spacing²), so their product is fixed.
 _RADIUS_BY_SPACING, _LEAST_RADIUS = 9.8, 3.0
-_COMPANION_REACH = 0.97
+_COMPANION_REACH = 0.9
 # What one response says about the effects, in units of the information at equal probabilities of two categories.
 _INFORMATION = 0.3
 
