@@ -150,3 +150,32 @@ def test_excess_zeros_are_found():
     plain, inflated = (model.fit(y).check_residuals().loc["zeros"] for y in (counts, counts * (rng.random(240) > 0.2)))
     assert plain["statistic"] == (counts == 0).sum()
     assert inflated["p"] < 0.01 < plain["p"]
+
+
+STUDY = """
+replicates = 30
+tests = ["x"]
+lrt = [{ smaller = "plain", larger = "inflated" }]
+design = { layout = "nested", factors = { g = 30 }, repeats = 8 }
+covariates = { x = { distribution = "normal" } }
+model = { type = "glmm", formula = "y ~ x", family = "poisson", zero = "~ 1" }
+candidates = { inflated = {}, plain = { zero = "~ 0" } }
+params = { coef = { Intercept = 1.0, x = 0.5 }, zero_coef = { Intercept = -1.0 } }
+"""
+
+
+@pytest.mark.slow
+def test_a_study_file_states_a_zero_part(tmp_path):
+    (tmp_path / "study.toml").write_text(STUDY)
+    result = jm.study(tmp_path / "study.toml")
+    assert (result.power["power"] == 1).all() and len(result.power) == 3
+    slope = result.estimates.query("model == 'inflated' and term == 'x'").iloc[0]
+    assert abs(slope["bias"]) < 3 * slope["bias_mcse"]
+
+
+@pytest.mark.slow
+def test_the_command_line_takes_categories_and_parts(ratings, run_cli, tmp_path):
+    ratings.model.rows.frame.to_csv(path := tmp_path / "ratings.csv", index=False)
+    printed = run_cli("fit", path, "y ~ x", "--family", "ordinal", "--categories", ",".join(LABELS), "--json")
+    assert list(json.loads(printed.stdout)["cutpoints"]) == ["low|mid", "mid|high", "high|top"]
+    assert "has no zeros" in run_cli("fit", path, "I(g + 1) ~ x", "--family", "poisson", "--zero", "~ arm").stderr
