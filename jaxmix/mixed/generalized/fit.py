@@ -17,7 +17,7 @@ from jaxmix.mixed.base.variances import r_squared
 from jaxmix.mixed.generalized import report
 from jaxmix.mixed.generalized.estimates import GLMMEstimates
 from jaxmix.mixed.generalized.quantities import Quantity
-from jaxmix.mixed.generalized.values import Values
+from jaxmix.mixed.generalized.values import Values, named_others
 from jaxmix.numerics.arrays import Floats
 from jaxmix.numerics.precision import in_float64
 from jaxmix.numerics.random import Seed
@@ -33,8 +33,6 @@ if TYPE_CHECKING:
     from jaxmix.inference.reference_grid import ReferenceGrid
     from jaxmix.mixed.base.new_rows import Random
     from jaxmix.results.means import MarginalMeans
-
-_KINDS = ("sd", "cor")
 
 
 class GLMMFit(GLMMEstimates):
@@ -267,33 +265,16 @@ class GLMMFit(GLMMEstimates):
 
     def _reported(self, level: float, options: Mapping[str, Any]) -> Reported:
         """What has a block of its own is no component."""
-        reported, dispersion = super()._reported(level, options), self.family.dispersion
-        own = {name: value for name, value in reported.components.items() if name.partition("[")[0].endswith(_KINDS)}
-        if dispersion and not self.model.dispersion:
+        reported = super()._reported(level, options)
+        in_blocks = named_others(self.family, self.design, self.values)
+        own = {name: value for name, value in reported.components.items() if name not in in_blocks}
+        if (dispersion := self.family.dispersion) and not self.model.dispersion:
             own[dispersion.name] = float(np.exp(self.values.dispersion[0]))
         return reported._replace(components=own)
 
     def to_dict(self) -> dict[str, Any]:
-        own: dict[str, Any] = {
-            "family": self.family.name,
-            "link": self.family.link.name,
-            "approximation": self.approximation,
-        }
-        names = [
-            "zero_coef",
-            "zero_se",
-            "dispersion_coef",
-            "dispersion_se",
-            "cutpoints",
-            "cutpoints_se",
-            "shape",
-            "shape_se",
-        ]
-        own |= {name: part.to_dict() for name in names if (part := getattr(self, name)) is not None}
-        if self.zero_varcorr:
-            own["zero_varcorr"] = {name: cov.to_dict() for name, cov in self.zero_varcorr.items()}
-        theta = {"theta": self.theta} if "theta" in self.params else {}
-        return {**super().to_dict(), **own, "nagq": self.nagq, **theta}
+        own = {"family": self.family.name, "link": self.family.link.name, "approximation": self.approximation}
+        return {**super().to_dict(), **own, "nagq": self.nagq, **report.plain_parts(self)}
 
     def summary(self) -> Summary:
         facts = {

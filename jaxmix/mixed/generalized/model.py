@@ -26,8 +26,8 @@ from jaxmix.mixed.generalized.estimator import Estimator
 from jaxmix.mixed.generalized.fit import GLMMFit
 from jaxmix.mixed.generalized.integration.footing import on_one_footing
 from jaxmix.mixed.generalized.integration.ladders import Ladder, Shape, choose_ladder
+from jaxmix.mixed.generalized.reading import read_outcome
 from jaxmix.mixed.generalized.refusals import refuse
-from jaxmix.mixed.generalized.response import read_outcome
 from jaxmix.mixed.generalized.simulation import Sampler, to_predictors
 from jaxmix.mixed.generalized.values import Values, named_parameters, part_names, read_params
 from jaxmix.numerics.arrays import Floats
@@ -256,6 +256,14 @@ class GLMM(MixedModel):
         return ResponseForm(
             outcome.trials if self.family.bounded else None, outcome.prior, outcome.is_proportion, categories
         )
+
+    def check_same_measure(self, other: Model) -> None:
+        super().check_same_measure(other)
+        if not isinstance(other, GLMM) and not self.discrete and (self.outcome.prior != 1).any():
+            raise ModelError(
+                "These weights multiply each row's log-likelihood, where those of a linear model divide its variance, "
+                "so the likelihoods cannot be compared."
+            )
 
     def has_density_at(self, value: float) -> bool:
         return value not in self.atoms and not self.family.impossible(np.float64(value))

@@ -96,7 +96,9 @@ class Quantity(NamedTuple):
             others = to_predictors(family, others | {"zero": -np.inf} if family.zero else others)
             others |= {"shape": shape} if family.shape else {}
             function: Any = family.probabilities if self.part == "categories" else self.fit.model.outcome.mean
-            own = _inside(link, _expected(partial(_at_mean, function, others), linear["mean"], variances.get("mean")))
+            own = _inside(
+                link, _expected(lambda eta: function(mean=eta, **others), linear["mean"], variances.get("mean"))
+            )
         if self.part != "mean" or not family.zero:
             return own
         return _inside(link, link.mean(own) * LOGIT.mean(-averaged(LOGIT, linear["zero"], variances.get("zero"))))
@@ -110,29 +112,30 @@ class Quantity(NamedTuple):
         values, changes = self.fit.values, parameter_slopes(self.fit)
         linear, variances = linear_predictors(rows, values), _variances(rows, values)
         value = self.at(linear, variances, values.shape)
-        gradient, slopes = np.zeros((*value.shape, len(changes.coef))), {}
+        local = self.fit.local
+
+        def along_predictor(name: str, step: Floats) -> Floats:
+            return self.at({**linear, name: linear[name] + step}, variances, values.shape)
+
+        def along_shape(axis: Floats, step: float) -> Floats:
+            return self.at(linear, variances, values.shape + step * axis)
+
+        def along_covariance(axis: Floats, step: float) -> Floats:
+            moved = Values._make(part[0] for part in self.fit.values_at(local.x + step * local.scale * axis[None]))
+            return self.at(linear, _variances(rows, moved), values.shape)
+
+        gradient, slopes = np.zeros((*value.shape, len(local.x))), {}
         for name, own in rows.items():
-            step = _STEP * np.clip(abs(linear[name]) / 100, 1.0, 1e200) if name == "mean" else _STEP
-            slopes[name] = _slope(
-                lambda h, n=name: self.at({**linear, n: linear[n] + h}, variances, values.shape), step
-            )  # type: ignore[misc]
+            # Under the identity link, η may be of any size.
+            step = _STEP * np.maximum(abs(linear[name]) / 100, 1.0) if name == "mean" else _STEP
+            slopes[name] = _slope(partial(along_predictor, name), step)
             gradient += slopes[name][..., None] * (own.x @ getattr(changes, _COEFFICIENTS[name]).T)
         for axis, change in zip(np.eye(len(values.shape)), changes.shape.T, strict=True):
-            gradient += _slope(lambda h, a=axis: self.at(linear, variances, values.shape + h * a))[..., None] * change  # type: ignore[misc]
-        local = self.fit.local
-        for index in np.flatnonzero(changes.factor.any((1, 2)) | changes.zero_factor.any((1, 2))) if variances else ():
-
-            def moved(h: float, index: int = index) -> Floats:
-                x = local.x + h * local.scale * (np.arange(len(local.x)) == index)
-                other = Values(*(part[0] for part in self.fit.values_at(x[None])))
-                return self.at(linear, _variances(rows, other), values.shape)
-
-            gradient[..., index] += _slope(moved) / local.scale[index]
+            gradient += _slope(partial(along_shape, axis))[..., None] * change
+        moves_effects = changes.factor.any((1, 2)) | changes.zero_factor.any((1, 2))
+        for axis in np.eye(len(local.x))[moves_effects & bool(variances)]:
+            gradient += _slope(partial(along_covariance, axis))[..., None] * axis / local.scale
         return value, slopes, gradient
-
-
-def _at_mean(function: Callable[..., Floats], others: Mapping[str, Any], mean: Floats) -> Floats:
-    return function(mean=mean, **others)
 
 
 def linear_predictors(rows: Rows, values: Values) -> dict[str, Floats]:

@@ -65,6 +65,16 @@ def part_tables(fit: "GLMMEstimates") -> dict[str, pd.DataFrame]:
     return {"Random effects of the zero part": random_table(fit.model.parts["zero"], fit.zero_varcorr, None), **tables}
 
 
+def plain_parts(fit: "GLMMEstimates") -> dict[str, Any]:
+    """The estimates beside the mean's that the fit has, as plain values under their attributes' names."""
+    estimates = ("zero_coef", "dispersion_coef", "cutpoints", "shape")
+    names = [name for own in estimates for name in (own, f"{own.removesuffix('_coef')}_se")]
+    plain = {name: part.to_dict() for name in names if (part := getattr(fit, name)) is not None}
+    if fit.zero_varcorr:
+        plain["zero_varcorr"] = {name: cov.to_dict() for name, cov in fit.zero_varcorr.items()}
+    return plain | ({"theta": fit.theta} if "theta" in fit.params else {})
+
+
 def limit_notes(fit: "GLMMEstimates") -> list[str]:
     """Say which parts ran to a limit, and what simpler model the data support."""
     family, model, notes = fit.family, fit.model, []

@@ -35,6 +35,8 @@ def limits(larger: Any, smaller: "MixedModel", pairing: Pairing) -> list[str | N
     if pairing.sign < 0 and (ours.zero or ours.link.name not in ("logit", "probit")):
         what = "a model with extra zeros" if ours.zero else f"the {ours.link.name} link"
         raise ModelError(f"One model's successes are the other's failures, and {what} is not symmetric, {_NOT_NESTED}")
+    if set(ours.labels) == set(theirs.labels) and ours.labels not in (theirs.labels, theirs.labels[::-1]):
+        raise ModelError(f"The models put the categories in different orders, {_NOT_NESTED}")
     if theirs.zero and not ours.zero:
         raise ModelError(f"The larger model lacks the zero part of the smaller one, {_NOT_NESTED}")
     found, (big, small) = list[str | None](), (larger.design.parts, smaller.design.parts)

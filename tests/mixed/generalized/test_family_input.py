@@ -59,6 +59,10 @@ def test_categories_keep_their_labels_and_numbers():
     model = jm.GLMM(FORMULA, labelled, "ordinal")
     assert model.family.shape.names == ("low|mid", "mid|high")
     np.testing.assert_array_equal(model.response[:3], [2, 1, 3])
+    with pytest.raises(DataError, match="'best' in row 0, which is not one of its categories"):
+        model.fit(["best", *labelled["y"][1:]])
+    with pytest.raises(DataError, match="order"):
+        model.fit(labelled["y"][::-1])
     planned = jm.GLMM(FORMULA, ROWS, "ordinal", categories=[0, 5, 10])
     assert set(planned.simulate({"coef": {"x": 1}, "sd": {"g": 1}, "cutpoints": [-1, 1]}, 3).ravel()) == {0, 5, 10}
     with pytest.raises(DataError, match="list its `categories`"):
@@ -108,6 +112,7 @@ def test_the_null_distribution_follows_the_boundaries(smaller, larger, method):
     [
         ({"family": "nbinom1"}, {"family": "nb", "zero": "~ 1"}),
         ({"family": "gamma"}, {"family": "tweedie"}),
+        (RATINGS, {**RATINGS, "categories": [2, 1, 3], "formula": "y ~ x + arm + (1 | g)"}),
         ({"family": "normal"}, {"family": "lognormal", "dispersion": "~ x"}),
         (ZIP, {"family": "truncated_poisson", "zero": "~ x"}),
         (ZIP, {"family": "nb", "dispersion": "~ x"}),
@@ -123,8 +128,14 @@ def test_models_that_are_not_nested_are_refused(smaller, larger):
 
 def test_likelihoods_compare_only_where_they_measure_the_same_way():
     hurdle, tweedie, normal = model("gamma", zero="~ 1"), model("tweedie"), model("normal")
+    weighted = model("gamma", weights=1 + ROWS["g"])
     for one, other in [(hurdle, tweedie), (model("gamma"), normal), (model("gamma"), tweedie)]:
         assert one.check_same_measure(other) is other.check_same_measure(one) is None
-    for one, other in [(normal, tweedie), (model("ordered_beta"), hurdle), (model("poisson"), tweedie)]:
+    for one, other in [
+        (normal, tweedie),
+        (model("ordered_beta"), hurdle),
+        (model("poisson"), tweedie),
+        (weighted, normal),
+    ]:
         with pytest.raises(ModelError, match="cannot be compared"):
             one.check_same_measure(other)
