@@ -179,13 +179,20 @@ class GLMMEstimates(MixedFit):
         return {"mean": self.linear_predictor, **self.others}
 
     @cached_property
-    @in_float64
     def _derivatives(self) -> list[tuple[Floats, Floats, Floats]]:
         """The predictor, score and curvature of each row: in η, and in any sum of the zero part's random effects."""
-        outcome, predictor = self.model.outcome, self._at_modes
+        return list(zip(self._at_modes[:, 0], *self.row_derivatives("mean", 0.0), strict=True))
+
+    @in_float64
+    def row_derivatives(self, moved: str, step: Any) -> list[Floats]:
+        """The scores and curvatures of `_derivatives`, where one of the family's predictors has taken a step."""
+        outcome, others, predictor = self.model.outcome, self.model.others(self.values), self._at_modes.copy()
+        if moved == "mean":
+            predictor[0] += step
+        else:
+            others[moved] = others[moved] + step
         rows = outcome.to_y(self.response), outcome.trials, outcome.prior
-        found = curvatures_by_predictor(outcome.density, *rows, self.model.others(self.values), predictor)
-        return list(zip(predictor[:, 0], *(np.asarray(own)[:, 0] for own in found), strict=True))
+        return [np.asarray(own)[:, 0] for own in curvatures_by_predictor(outcome.density, *rows, others, predictor)]
 
     @cached_property
     def working(self) -> tuple[Floats, Floats]:

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
-from jaxmix.distributions import links
 from jaxmix.errors import ModelError, listed
 from jaxmix.formula.parser import Expression
 from jaxmix.formula.terms import parse_terms
+from jaxmix.inference.back_transform import Inverse
 from jaxmix.inference.fixed_effects import FixedEffects
 from jaxmix.inference.means import Cells, Linearized, Link, Means, for_each
 from jaxmix.inference.reference_grid import ReferenceGrid
@@ -50,7 +50,7 @@ def part_means(
     notes = [*notes, *_meaning(fit, part), *["The means are averaged over the random effects."] * average]
     if quantity.is_linear and not average and not fit.family.categories:
         linear = Linearized(cells.x @ fit.coef.to_numpy() + cells.offset, cells.x, cells.gap)
-        return Means(fit.uncertainty(**options), cells.index, cells.by, linear, _link(quantity.link)), notes
+        return Means(fit.uncertainty(**options), cells.index, cells.by, linear, _link(quantity)), notes
     if given := [name for name, value in options.items() if value is not None and str(value) != "asymptotic"]:
         raise ModelError(f"These means rest on more than the coefficients, so they take no {listed(given)}.")
     return _means_of(quantity, cells, grid, average), notes
@@ -98,19 +98,15 @@ def _means(quantity: Quantity, cells: Cells, grid: ReferenceGrid, average: bool)
         index, by = for_each(list(fit.family.labels), fit.model.outcome.name, index), by + 1
     linear = Linearized(value.ravel(), gradient.reshape(value.size, -1), np.tile(gap, (value.size // len(gap), 1)))
     uncertainty = Uncertainty(local.x, local.vcov, np.eye(len(local.x)))
-    return Means(uncertainty, index, by, linear, _link(quantity.link), is_linear=False)
+    return Means(uncertainty, index, by, linear, _link(quantity), is_linear=False)
 
 
-def _link(link: links.Link) -> Link:
-    return Link(partial(_inverse_of, link), link.ratio, link.is_share)
+def _link(quantity: Quantity) -> Link:
+    return Link(partial(_inverse_of, quantity), quantity.link.ratio, quantity.link.is_share)
 
 
-def _inverse_of(link: links.Link) -> partial[tuple[Floats, Floats]]:
-    return partial(_inverse, link)
-
-
-def _inverse(link: links.Link, linear: Floats) -> tuple[Floats, Floats]:
-    return link.mean(linear), link.slope(linear)
+def _inverse_of(quantity: Quantity) -> Inverse:
+    return lambda linear: (quantity.link.mean(linear), quantity.link.slope(linear))
 
 
 def _variance(moments: list[Floats], spans: list[slice], factor: Floats) -> Floats:

@@ -33,6 +33,7 @@ from jaxmix.progress import in_steps
 if TYPE_CHECKING:
     from jaxmix.mixed.generalized.estimates import GLMMEstimates
 
+_STEP = 1e-5
 _VALUES_AT_ONCE = 1 << 19
 _DRAWS_IN_ALL, _FEWEST_DRAWS, _MOST_DRAWS = 10_000_000, 1000, 40_000
 
@@ -104,16 +105,10 @@ class Request(NamedTuple):
         rows = self.coded.get(name)
         if rows is None or not any(seen.any() for seen in rows.seen):
             return 0.0, 0.0
-        equations, slopes = effects_of(self.fit, name)[0], parameter_slopes(self.fit)
-        weights = self.fit.working[1] if name == "mean" else self.fit.zero_weights
-        moved = self.designs[name].x @ (slopes.coef if name == "mean" else slopes.zero).T
-        if self.fit.family.categories:
-            # Moving the cutpoints around a row's category is the same as moving its η the other way.
-            slope, codes = _cutpoint_slopes(self.fit), self.fit.model.outcome.to_y(self.fit.response).astype(int)
-            moved = moved - (slope[np.maximum(codes - 2, 0)] + slope[np.minimum(codes, len(slope)) - 1]) / 2
+        equations, design = effects_of(self.fit, name)[0], self.designs[name]
+        fitted = equations.rows([own.codes for own in design.groupings], [own.values for own in design.groupings])
         loadings = equations.rows(rows.codes, rows.seen_values)
-        change = equations.solve(equations.matrix.T @ (np.sqrt(weights)[:, None] * moved))
-        return -(loadings @ change), equations.variances(loadings)
+        return loadings @ equations.solve(fitted.T @ _score_slopes(self.fit, name)), equations.variances(loadings)
 
     def errors(self, quantity: Quantity, average: bool, shift: Floats | float = 0.0) -> tuple[Floats, Floats]:
         """The value and standard error on the scale of the quantity's link. `shift` is added to its gradient."""
@@ -128,17 +123,29 @@ class Request(NamedTuple):
         return value, np.sqrt(self.fit.local.variance_of(flat).reshape(value.shape) + variance)
 
 
-def _cutpoint_slopes(fit: "GLMMEstimates") -> Floats:
-    """The gradient of each cutpoint in the parameters."""
-    shape: Any = fit.family.shape
-    free, change = fit.values.shape[:, None], 1e-6 * parameter_slopes(fit).shape.T
-    return (shape.values(free + change) - shape.values(free - change)) / 2e-6
+def _score_slopes(fit: "GLMMEstimates", name: str) -> Floats:
+    """The gradient of each fitted row's score in "mean" or "zero", through their coefficients and any cutpoints."""
+    changes, shape, place = parameter_slopes(fit), fit.family.shape, int(name == "zero")
+
+    def slope(moved: str, axis: Floats | float = 1.0) -> Floats:
+        if moved == name:
+            return -(fit.zero_weights if place else fit.working[1])
+        up, down = (fit.row_derivatives(moved, sign * _STEP * axis)[0][place] for sign in (1, -1))
+        return (up - down) / (2 * _STEP)
+
+    total = slope("mean")[:, None] * (fit.design.x @ changes.coef.T)
+    if fit.family.zero:
+        total += slope("zero")[:, None] * (fit.model.parts["zero"].x @ changes.zero.T)
+    if shape and shape.key == "cutpoints":
+        total += np.column_stack([slope("shape", axis[:, None]) for axis in np.eye(shape.size)]) @ changes.shape.T
+    return total
 
 
 def mean_cutpoint(fit: "GLMMEstimates") -> tuple[float, Floats]:
     """With its gradient. η less this is the latent mean, whatever the coding of the factors."""
     shape: Any = fit.family.shape
-    return shape.values(fit.values.shape).mean(), _cutpoint_slopes(fit).mean(0)
+    free, change = fit.values.shape[:, None], _STEP * parameter_slopes(fit).shape.T
+    return shape.values(free).mean(), (shape.values(free + change) - shape.values(free - change)).mean(0) / (2 * _STEP)
 
 
 def _used(fit: "GLMMEstimates", designs: Mapping[str, MixedDesign], random: Random) -> dict[str, list[int]]:

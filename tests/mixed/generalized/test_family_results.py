@@ -82,7 +82,7 @@ def test_the_population_mean_integrates_both_parts(amounts):
     ahead, behind = (amounts.predict(NEW.assign(x=x), random=False)[0] for x in (0.5001, 0.4999))
     slopes = amounts.emtrends("arm", var="x", at={"x": 0.5}, scale="response").means
     assert slopes.loc["b", "estimate"] == pytest.approx((ahead - behind) / 2e-4, rel=1e-6)
-    odds = amounts.emmeans("arm", part="zero").contrast(scale="ratio")
+    odds = pickle.loads(pickle.dumps(amounts.emmeans("arm", part="zero"))).contrast(scale="ratio")
     assert odds["estimate"].item() == pytest.approx(np.exp(amounts.zero_coef["arm[T.b]"]))
 
 
@@ -122,6 +122,25 @@ def test_categories_have_probabilities_with_intervals(ratings):
     latent = ratings.emmeans("arm").contrast()
     np.testing.assert_allclose(latent[["estimate", "se"]].iloc[0], ratings.table().loc["arm[T.b]", ["estimate", "se"]])
     assert "opposite of that in the marginalized model" in str(ratings.summary())
+
+
+def test_a_fitted_groups_error_is_that_of_the_joint_posterior(ratings):
+    """Of the coefficients, cutpoints and effects together, by the dense Hessian at the estimated variance."""
+    x, y, variance = ratings.design.x, ratings.response.astype(int), ratings.varcorr["g"].iloc[0, 0]
+    ends = np.array([-np.inf, *ratings.cutpoints, np.inf])
+    below, above = (special.expit(ends[k] - ratings.linear_predictor) for k in (y - 1, y))
+    effects, places = np.column_stack([x, np.eye(30)[GROUP]]), np.eye(5)[:, 1:4]
+    hessian, gap = np.diag([0, 0, *[1 / variance] * 30, 0, 0, 0]), np.exp(ends[y - 1] - ends[y])
+    for rows, weights in [
+        (np.hstack([-effects, places[y - 1]]), below * (1 - below)),
+        (np.hstack([-effects, places[y]]), above * (1 - above)),
+        (np.hstack([0 * effects, places[y] - places[y - 1]]), gap / (1 - gap) ** 2),
+    ]:
+        hessian += rows.T * weights @ rows
+    lowest = np.concatenate([-effects[0], [1, 0, 0]])
+    found = ratings.predict(part="categories", scale="link", interval="confidence")["se"].iloc[0]
+    # The fit's errors also allow for the estimated variance, which adds a little.
+    assert found == pytest.approx(np.sqrt(lowest @ np.linalg.solve(hessian, lowest)), rel=0.02)
 
 
 @pytest.mark.slow
