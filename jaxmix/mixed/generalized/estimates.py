@@ -20,6 +20,7 @@ from jaxmix.mixed.design.parameters import user_covariances
 from jaxmix.mixed.generalized.divergence import divergent
 from jaxmix.mixed.generalized.estimator import Estimates, State
 from jaxmix.mixed.generalized.integration.report import Integration
+from jaxmix.mixed.generalized.marginal_modes import marginal_modes
 from jaxmix.mixed.generalized.modes import curvatures_by_predictor
 from jaxmix.mixed.generalized.values import Values, has_theta, labels, named_parameters, reported, write_params
 from jaxmix.mixed.solvers.equations import Equations
@@ -207,8 +208,17 @@ class GLMMEstimates(MixedFit):
     @cached_property
     def modes(self) -> Floats:
         score, curvature = self.working
-        pull = curvature * (self.predictor - self.fixed_part) + score
-        return self.equations.solve(_loadings(self.equations, self.design).T @ pull)
+        loadings, levels = _loadings(self.equations, self.design).T, self.integration.method.scheme.levels
+        if not levels or len(self.design.groupings) < 2 or zero_groupings(self.design):
+            return self.equations.solve(loadings @ (curvature * (self.predictor - self.fixed_part) + score))
+        estimator, own = self.model.estimator, self.equations.positions[levels[0]]
+        criterion, statistics, aux = estimator.near_fit(self.response, self._tiled_predictor, self.integration.place)
+        found = marginal_modes(criterion, statistics, self.local.basis, self.local.x, aux)
+        random, score, mean_score = (estimator.tiling.restore(rows)[0] for rows in found)
+        # Each effect equals its pull by the scores. Solving for it once more keeps the digits that those lose.
+        effects = loadings @ mean_score
+        effects[own] = (loadings @ score)[own]
+        return self.equations.solve(loadings @ (curvature * random) + effects)
 
     @cached_property
     def zero_weights(self) -> Floats:

@@ -365,6 +365,13 @@ class Estimator:
         search, restart = self._under(method, search), restart._replace(wanted=wanted)
         return -refine(self.ladder[method], search, prepared, best, restart, change).deviance.item() / 2
 
+    def near_fit(self, response: Floats, predictor: Floats, rule: tuple[int, int]) -> tuple[Criterion, Packed, Aux]:
+        """The criterion of a fit's method and rung, with what it takes besides the parameters of its `Local`."""
+        statistics = statistics_of(self.preparation.arrange(Tile(response[:, None], {}, None)).data, np.ones(1))
+        # Away from the minimum the variances may be larger, which asks for a finer rule.
+        aux = Aux(predictor, np.full(1, self.ladder[rule[0]].finer(rule[1]), np.int32))
+        return self._under(rule[0], self._plan.search).criterion, statistics, aux
+
     def objective(
         self,
         response: Floats,
@@ -377,11 +384,8 @@ class Estimator:
 
         `predictor` is the fit's η̂ in tiles, and `rule` its method and rung. `change` may extend its `Structure`.
         """
-        statistics = statistics_of(self.preparation.arrange(Tile(response[:, None], {}, None)).data, np.ones(1))
-        # Away from the minimum the variances may be larger, which asks for a finer rule.
-        rung, search = self.ladder[rule[0]].finer(rule[1]), self._under(rule[0], self._plan.search)
-        aux = Aux(predictor, np.full(1, rung, np.int32))
-        own = replace(search.criterion, structure=change(search.criterion.structure))
+        own, statistics, aux = self.near_fit(response, predictor, rule)
+        own = replace(own, structure=change(own.structure))
 
         def evaluate(x: Floats) -> tuple[float, Floats]:
             values, gradients = own.probe(statistics, basis[..., None], x[None, :, None], aux)

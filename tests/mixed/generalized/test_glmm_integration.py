@@ -89,6 +89,15 @@ def test_nested_factors_maximize_the_exact_likelihood(visits, nested):
     assert nested.nagq > 1 > 1e3 * nested.integration_error
 
 
+def test_a_site_has_its_mode_with_the_people_integrated_out(visits, nested):
+    x, sites, people = estimates(nested, "person", "site"), *(nested.ranef[g]["Intercept"] for g in ("site", "person"))
+    eta = x[0] + x[1] * visits["x"].to_numpy() + sites.to_numpy()[visits["site"]]
+    down, up = special.logsumexp(given_person(visits, eta[:, None] + [-1e-4, 1e-4], x[2]), axis=-1).T
+    np.testing.assert_allclose((up - down).reshape(12, 6).sum(1) / 2e-4, sites / x[3] ** 2, atol=1e-3)
+    residuals = (visits["y"] - nested.fitted).to_numpy().reshape(72, 3).sum(1)
+    np.testing.assert_allclose(residuals, people / x[2] ** 2, atol=1e-3)
+
+
 @pytest.mark.parametrize(("person", "site"), [(2.0, 0.0), (0.0, 1.0), (3.0, 1.2)])
 def test_each_level_is_refined_by_its_own_error(visits, nested, person, site):
     params = {"coef": {"Intercept": -1.0, "x": 0.5}, "sd": {"person": person, "site": site}}

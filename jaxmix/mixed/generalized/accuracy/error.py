@@ -52,7 +52,10 @@ class Members(NamedTuple):
     def sum(self, values: AnyArray) -> AnyArray:
         """(..., places, lanes) to (..., groups, lanes)."""
         xp, flat = namespace(values), values.reshape(-1, *values.shape[-2:])
-        return xp.stack([self.matrix @ own for own in flat]).reshape(*values.shape[:-2], -1, values.shape[-1])
+        # For one dataset, a call of SciPy takes longer than the sum.
+        alone = xp is np and values.shape[-1] == 1
+        sums = [np.bincount(self.codes, own[:, 0]) if alone else self.matrix @ own for own in flat]
+        return xp.stack(sums).reshape(*values.shape[:-2], -1, values.shape[-1])
 
     def spread(self, values: AnyArray) -> AnyArray:
         return values.take(self.codes, axis=-2)

@@ -25,12 +25,14 @@ from jaxmix.numerics.precision import broadcasting
 _TINY = 1e-30
 # A rule that is too coarse can overrate the variance of a score, and must not make F convex.
 _MOST_TAKEN = 0.9
+_STEPS_TO_MODE = 20
 
 
 class Centred(NamedTuple):
-    """The `effects` at the maximum of F, the rows' `weights` there, and that maximum less log det R of the u."""
+    """The `effects` at the maximum of F, the rows' mean `score` and `weights` there, and that maximum."""
 
     effects: Effects
+    score: Array
     weights: Array
     value: Array
 
@@ -78,11 +80,28 @@ def recentre(
         changes = _solve(groups, loadings, weights, slopes)
         for i, u in enumerate(old.effects):
             value += jnp.sum(slopes[i] * changes[i] - u * penalized[i], axis=(0, 1)) / 2 if i != index else 0.0
-        return Centred(jax.tree.map(jnp.add, old.effects, changes), weights, value), None
+        return Centred(jax.tree.map(jnp.add, old.effects, changes), score, weights, value), None
 
-    weights = response.derivatives(fixed + groups.random_part(loadings, modes))[1]
-    start = Centred(modes, weights, jnp.zeros(weights.shape[-1]))
+    score, weights = response.derivatives(fixed + groups.random_part(loadings, modes))
+    start = Centred(modes, score, weights, jnp.zeros(weights.shape[-1]))
     return jax.lax.scan(step, start, length=steps)[0] if steps > 1 else step(start, None)[0]
+
+
+def given_the_rest(
+    rule: Rule, groups: Groups, response: Response, fixed: Array, loadings: Sequence[Array], effects: Effects
+) -> Effects:
+    """Move u to its mode given v, from nearby."""
+    index = rule.scheme.levels[0]
+
+    def step(_: Array, effects: Effects) -> Effects:
+        grouping = _Grouping(groups.codes[index], loadings[index], effects[index])
+        score, weights = response.derivatives(fixed + groups.random_part(loadings, effects))
+        root = grouping.root(jnp.maximum(weights, 0.0))[0]
+        pull = matmul(transpose(root), (grouping.sum_rows(grouping.loadings * score) - grouping.centres)[:, None])
+        change = matmul(root, pull)[:, 0] / (1 + jnp.sum(pull**2, axis=(0, 1))) ** 0.5
+        return [own + change if i == index else own for i, own in enumerate(effects)]
+
+    return jax.lax.fori_loop(0, _STEPS_TO_MODE, step, effects)
 
 
 def _integrate(

@@ -26,5 +26,5 @@ def log_integral(
         weights = response.derivatives(fixed + groups.random_part(loadings, modes))[1]
     else:
         # The joint mode of an outer effect can lie many of its standard deviations from the marginal one.
-        modes, weights, _ = hybrid.recentre(rule, groups, response, fixed, loadings, modes, steps=1)
+        modes, _, weights, _ = hybrid.recentre(rule, groups, response, fixed, loadings, modes, steps=1)
     return quadrature.log_integral(rule, groups, response, fixed, loadings, modes, weights)
