@@ -77,3 +77,26 @@ def test_profile_intervals(reference):
     lower = [-1.901187, -1.616758, -1.801002, -2.500749, np.exp(-1.061051)]
     upper = [-0.947791, -0.407780, -0.511554, -0.800758, np.exp(0.095258)]
     np.testing.assert_allclose(intervals[["lower", "upper"]].T, [lower, upper], atol=1e-3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "name",
+    [
+        *(f"{data}_nested" for data in ["guprenat", "rodriguez_goldman", "grouse_infested", "centres"]),
+        *(f"{data}_crossed" for data in ["mating", "sparse_ratings"]),
+    ],
+)
+def test_the_exact_likelihood_of_several_factors(reference, name):
+    cases = json.loads((reference / "families" / "cases.json").read_text())
+    case = next(case for case in cases if case["name"] == name)
+    fit = jm.glmer(case["formula"], pd.read_csv(reference / "families" / case["data"]), link=case["link"])
+    tolerance, se = case["tolerance"], pd.Series(case["se"])
+    assert fit.converged
+    assert fit.loglik == pytest.approx(case["loglik"], abs=tolerance["loglik"])
+    assert ((fit.coef.rename(r_name) - pd.Series(case["coef"])) / se).abs().max(skipna=False) < tolerance["coef"]
+    assert fit.se.rename(r_name).to_dict() == pytest.approx(case["se"], rel=0.05 if "crossed" in name else 0.01)
+    ours = {frozenset(group.split(":")): sd for group, sd in fit.params["sd"].items()}
+    for entry in case["varcorr"]:
+        sd, error = entry["cov"][0][0] ** 0.5, case["sd_se"][entry["group"]]
+        assert ours[frozenset(entry["group"].split(":"))] == pytest.approx(sd, abs=tolerance["sd"] * error)
