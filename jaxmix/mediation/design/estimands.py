@@ -240,7 +240,7 @@ class MultilevelEstimands(Comparison):
         """What to divide the effects by, given each variable's standard deviation at the two levels."""
         columns, change = self.design.columns, abs(np.diff(self.contrasts[""][:, 0])[0])
         (m, y), (x,) = columns.responses, columns.exposure
-        step, means = change / within[x] if full else 1.0, columns.covariates.get(self.design.roles.x)
+        step, means = change / within[x] if full else 1.0, columns.covariates.get(self.design.roles.x, [])
         a, b = within[m] * step, within[y] / within[m]
         units = {"a": a, "sd_a": a, "b": b, "sd_b": b, "sigma_m": within[m], "sigma_y": within[y]}
         for name in (name for name in self.names if name.endswith("_between") and means):

@@ -145,7 +145,7 @@ def by_unit(system: System, sample: Sample, units: Units) -> Sample:
     if units.deviations is None:
         return Sample(grams(units.columns), by_group=each_group(sample.by_group))
     means = units.columns.T[:, :, None] * units.columns.T[:, None]
-    if units.rows is None:
+    if units.rows is None or units.pattern is None:
         sizes = 1.0 * units.groups.sizes[:, None]
         return Sample(means, pooled=means[..., None], patterns=sizes, within=grams(units.deviations))
     count = sample.patterns.shape[-1]
