@@ -13,7 +13,7 @@ from jaxmix.distributions.record import Dispersion, Family, Shape, Split
 from jaxmix.distributions.shares import LARGEST_EXPONENT
 from jaxmix.numerics.arrays import AnyArray, Floats, namespace
 from jaxmix.numerics.elementary import expm1, log, log1p_ratio, reciprocal, stirling_remainder
-from jaxmix.numerics.gamma import log_rising
+from jaxmix.numerics.rising import log_rising
 from jaxmix.numerics.variates import Variates
 
 AMOUNT_LOG = replace(LOG, ratio="ratio")

@@ -17,8 +17,8 @@ from jaxmix.distributions.record import Dispersion, Family, Split
 from jaxmix.distributions.shares import LARGEST_EXPONENT, LEAST_SHARE
 from jaxmix.numerics.arrays import AnyArray, Bools, namespace
 from jaxmix.numerics.elementary import expm1, log, log1p, log1p_ratio, reciprocal, stirling_remainder
-from jaxmix.numerics.gamma import log_rising
 from jaxmix.numerics.precision import broadcasting
+from jaxmix.numerics.rising import log_rising
 from jaxmix.numerics.variates import Variates
 
 LARGEST_COUNT = 1e15

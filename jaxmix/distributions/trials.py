@@ -12,7 +12,7 @@ from jaxmix.distributions.record import Dispersion, Family, Split
 from jaxmix.distributions.shares import LEAST_SHARE, LOG_SHARES, LogShares, plain_shares
 from jaxmix.numerics.arrays import AnyArray, namespace
 from jaxmix.numerics.elementary import softplus
-from jaxmix.numerics.gamma import log_rising
+from jaxmix.numerics.rising import log_rising
 from jaxmix.numerics.variates import Variates
 
 

@@ -11,7 +11,7 @@ import jax
 from jax import Array
 
 from jaxmix.numerics.arrays import AnyArray
-from jaxmix.numerics.elementary import log, log1p_ratio, polynomial, reciprocal
+from jaxmix.numerics.elementary import log, polynomial, reciprocal
 
 _STEPS = 6
 
@@ -32,19 +32,3 @@ def log_gammas(*arguments: Array) -> Array:
     shifted = [z + _STEPS for z in arguments]
     stirling = sum((z - 0.5) * log(z) - z + _series(reciprocal(z)) + math.log(2 * math.pi) / 2 for z in shifted)
     return stirling - log(reduce(mul, map(_steps, arguments)))
-
-
-@jax.jit
-def log_rising(first: AnyArray, step: AnyArray, count: AnyArray) -> Array:
-    """log of first (first + step) ... with `count` factors, which need not be whole.
-
-    It is a difference of two log Γ at first / step, in a form that keeps its digits down to a step of zero.
-    """
-    shifted = first + _STEPS * step
-    inverse = reciprocal(shifted)
-    start, stride = first * inverse, step * inverse
-    growth = count * stride
-    ratio = log1p_ratio(growth)
-    stirling = count * (log(shifted) + ratio - 1) + (count - 0.5) * growth * ratio
-    remainders = _series(stride * reciprocal(1 + growth)) - _series(stride)
-    return stirling + remainders - log(_steps(start + growth, stride) * reciprocal(_steps(start, stride)))

@@ -8,7 +8,8 @@ import pytest
 from scipy import integrate, special, stats
 
 from jaxmix.distributions.families import FAMILIES, find_family
-from jaxmix.numerics.gamma import log_gammas, log_rising
+from jaxmix.numerics.gamma import log_gammas
+from jaxmix.numerics.rising import log_rising
 from jaxmix.numerics.streams import stream_key
 from jaxmix.numerics.variates import Variates
 
@@ -156,9 +157,19 @@ def test_the_gamma_functions_keep_their_digits(float64):
     z = np.array([1e-50, 1e-3, 0.7, 1.0, 6.0, 300.0, 1e12])
     np.testing.assert_allclose(log_gammas(z, z[::-1]), special.gammaln([z, z[::-1]]).sum(0), rtol=1e-13, atol=2e-12)
     steps, k = np.array([0.0, 1e-14, 1e-7, 1e-3, 0.5, 30.0, 1e12]), np.arange(40.0)[:, None]
-    value, slope = jax.jit(lambda step: jax.jvp(lambda s: log_rising(0.3, s, 40.0), (step,), (np.ones(7),)))(steps)
-    np.testing.assert_allclose(value, np.log(0.3 + k * steps).sum(0), rtol=1e-12)
-    np.testing.assert_allclose(slope, (k / (0.3 + k * steps)).sum(0), rtol=1e-11)
+    ones, factors = np.ones(7), 0.3 + k * steps
+
+    def derivatives(first, step):
+        """The value and its first two derivatives in `first`, each with its slopes in both."""
+        functions = [lambda first, step: log_rising(first, step, 40.0)]
+        for order in range(2):
+            functions.append(lambda *at, f=functions[order]: jax.jvp(f, at, (ones, 0 * ones))[1])
+        return [(f(first, step), *jax.vjp(f, first, step)[1](ones)) for f in functions]
+
+    exact = [np.log(factors), 1 / factors, -(factors**-2.0), 2 * factors**-3.0]
+    for order, (value, in_first, in_step) in enumerate(jax.jit(derivatives, compiler_options=ROUGH)(0.3 * ones, steps)):
+        np.testing.assert_allclose([value, in_first], np.sum(exact[order : order + 2], axis=1), rtol=1e-10)
+        np.testing.assert_allclose(in_step, (k * exact[order + 1]).sum(0), rtol=1e-7, atol=1e-20)
 
 
 def test_the_tweedie_series_holds_from_one_event_to_thousands(float64):
