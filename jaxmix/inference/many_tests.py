@@ -11,7 +11,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxmix.inference.uncertainty import combined_df
+from jaxmix.inference.small_sample import both_sides
+from jaxmix.inference.uncertainty import combined_df, hotelling_denominator
 from jaxmix.numerics.arrays import AnyArray, Floats, namespace
 from jaxmix.numerics.eigen import inverse_root, principal_axes
 from jaxmix.numerics.lanes import identity, matmul, transpose
@@ -38,7 +39,8 @@ class Covariances(NamedTuple):
     """The `values` of some `Pairs`. Without `slopes`, the tests are those of large samples.
 
     `slopes`, (errors, pairs, datasets), are their changes along independent errors of the variance parameters, each
-    of unit variance. Beyond those, they share a factor that has the degrees of freedom `df`.
+    of unit variance. Beyond those, they share a factor that has the degrees of freedom `df`. Without that, the F tests
+    are those of `SmallSample`.
     """
 
     values: Floats
@@ -109,11 +111,8 @@ def _orthogonal(q: Floats, ignored: int, gram: Floats) -> Floats:
 
 
 def _combined(weights: Floats, estimates: Floats, covariances: Covariances) -> tuple[Floats, Covariances]:
-    def both_sides(matrices: Floats) -> Floats:
-        return np.einsum("...ajl,bjl->...abl", np.einsum("ail,...ijl->...ajl", weights, matrices), weights)
-
     values, slopes, df = covariances
-    own = Covariances(both_sides(values), None if slopes is None else both_sides(slopes), df)
+    own = Covariances(both_sides(weights, values), None if slopes is None else both_sides(weights, slopes), df)
     return np.einsum("ail,il->al", weights, estimates), own
 
 
@@ -132,6 +131,9 @@ def _answer(estimates: Floats, r: Floats, covariances: Covariances) -> Floats:
     is_definite = (pivots > _SINGULAR * np.abs(np.diagonal(vcov).T)).all(0)
     f = np.where(is_definite, (whitened**2).sum(0) / count, np.nan)
     single = (r[0, 0] * estimates[0], abs(r[0, 0]) * np.sqrt(vcov[0, 0])) if count == 1 else (blank, blank)
+    if covariances.slopes is not None and covariances.df is None:
+        den_df, scale = hotelling_denominator(both_sides(transpose(root), covariances.slopes))
+        return np.array([*single, np.full_like(f, count), den_df, scale * f])
     return np.array([*single, np.full_like(f, count), _denominator(r, covariances), f])
 
 

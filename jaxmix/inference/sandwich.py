@@ -10,7 +10,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from jaxmix.inference.uncertainty import Uncertainty
+from jaxmix.inference.uncertainty import Uncertainty, quadratic
 from jaxmix.numerics.arrays import Floats
 from jaxmix.numerics.blas import single_threaded_blas
 
@@ -20,6 +20,7 @@ _VALUES_AT_ONCE = 1 << 22
 _LEAST_LEFT = 1e-8
 # A cluster that alone determines an effect, such as the only one in its arm, has no residual to show its variance.
 _LEAST_SEEN = 0.9
+_MOST_FOR_FORMS = 40
 # The binomial series of (1 − h)^(−1/2), whose error is 2e-10 at that leverage.
 _SERIES, _LITTLE_LEVERAGE = (1, 1 / 2, 3 / 8, 5 / 16, 35 / 128, 63 / 256), 0.03
 
@@ -72,7 +73,7 @@ class Clusters(NamedTuple):
 
 
 class Robust(Uncertainty):
-    """A sandwich. Tests use Satterthwaite's degrees of freedom and, for several contrasts, Tipton and Pustejovsky's T²."""
+    """A sandwich, with Satterthwaite's degrees of freedom and, for several contrasts, Tipton and Pustejovsky's T²."""
 
     def _df(self, rows: Floats) -> Floats:
         return np.array([wishart_df(*self._moments(row[None])) for row in rows])
@@ -102,7 +103,23 @@ class Sandwich(Robust):
         super().__init__(coef, self.clusters.vcov, to_coef)
 
     def _df(self, rows: Floats) -> Floats:
-        return self.clusters.df(rows)
+        _, root, leverage, correction = self.clusters
+        size = len(root)
+        if len(rows) <= size**2 or size > _MOST_FOR_FORMS:
+            return self.clusters.df(rows)
+        # For the many rows of a prediction, the sums over clusters are taken once: as forms in a row's products.
+        shared = leverage @ correction
+        overlap = shared.mT @ shared
+        own, overlap, flat = (each.reshape(len(each), -1) for each in (correction @ shared - overlap, overlap, shared))
+        between = (flat.T @ flat).reshape(4 * (size,)).swapaxes(1, 2).reshape(size**2, -1)
+        form, df = own.T @ own - overlap.T @ overlap + between.T @ between, []
+        for some in np.array_split(rows @ root, len(rows) * size**2 // _VALUES_AT_ONCE + 1):
+            products = (some[:, :, None] * some[:, None]).reshape(len(some), -1)
+            total = products @ own.sum(0)
+            df.append(
+                total**2 / np.where(total > _LEAST_LEFT * np.vecdot(some, some), quadratic(products, form), np.nan)
+            )
+        return np.concatenate(df)
 
     def _moments(self, rows: Floats) -> tuple[Floats, Floats]:
         weights = self.clusters.correction @ np.linalg.qr((rows @ self.clusters.root).T)[0]

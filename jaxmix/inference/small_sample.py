@@ -10,17 +10,24 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxmix.inference.uncertainty import MOST_DF, Uncertainty, hotelling_denominator
-from jaxmix.inference.working_model import Sensitivity
+from jaxmix.errors import check_choice
+from jaxmix.inference.uncertainty import Uncertainty, hotelling_denominator
+from jaxmix.inference.working_model import Sensitivity, Working
 from jaxmix.numerics.arrays import AnyArray, Floats, namespace
 from jaxmix.numerics.eigen import inverse_root, principal_axes
 from jaxmix.numerics.lanes import diagonal, identity, matmul, transpose
 
 # Counts can agree between clusters exactly, which must not give an error of zero.
-LEAST_SHARE = 0.25
+_LEAST_SHARE = 0.25
 
 _SINGULAR = 1e-14
 _UNINFORMED = 1e-6
+
+
+def is_small_sample(df: str | None) -> bool:
+    """Read the argument `df` of a test."""
+    check_choice("df", "satterthwaite" if df is None else df, ["satterthwaite", "asymptotic"])
+    return df != "asymptotic"
 
 
 class Adjustment(NamedTuple):
@@ -43,8 +50,10 @@ class Adjustment(NamedTuple):
         them. What those do not explain of the others keeps its variance."""
         rows = rows.reshape(*rows.shape[:2], -1)
         plain = both_sides(rows, whole)
-        root = inverse_root(plain, _SINGULAR)[0]
-        regression = matmul(matmul(whole, transpose(rows)), matmul(root, transpose(root)))
+        regression = matmul(matmul(whole, transpose(rows)), _inverse(plain))
+        # The adjusted ones explain themselves exactly, however unequal their errors are.
+        missed = identity(len(rows)) - matmul(rows, regression)
+        regression += matmul(transpose(rows), matmul(_inverse(matmul(rows, transpose(rows))), missed))
         change = self._replace(vcov=self.vcov - plain).of_functions(regression)
         return change._replace(vcov=whole + change.vcov)
 
@@ -57,22 +66,41 @@ def both_sides(rows: AnyArray, matrices: AnyArray) -> AnyArray:
     return xp.moveaxis(matmul(rows, matmul(xp.moveaxis(matrices, 0, 2), transpose(rows))), 2, 0)
 
 
-def adjust(vcov: AnyArray, working: Sensitivity) -> Adjustment:
+def adjust(vcov: AnyArray, working: Working) -> Adjustment:
     """Change the `vcov` of a model's own likelihood in the proportions that its working linear model gives."""
-    xp, whiten = namespace(vcov), transpose(inverse_root(working.vcov, _SINGULAR)[0])
+    xp, (root, slopes, errors) = namespace(vcov), _standardized(working.at_estimates)
+    step = _bias(slopes) + (errors * working.score[:, None]).sum(0)
+    factor = identity(len(vcov)) + (step[:, None, None] * slopes).sum(0)
+    root = matmul(_carried(root, vcov), _root(factor, _LEAST_SHARE))
+    adjusted = xp.where(xp.isfinite((vcov + factor).sum((0, 1))), matmul(root, transpose(root)), np.nan)
+    root, slopes, _ = _standardized(working.at_rejection)
+    return Adjustment(adjusted, both_sides(_carried(root, adjusted), slopes), _bias(slopes))
+
+
+def _standardized(working: Sensitivity) -> tuple[tuple[AnyArray, AnyArray], AnyArray, AnyArray]:
+    """A root of Φ with its inverse, Φ's slopes in those coordinates, and the independent errors that they follow."""
+    whiten = transpose(inverse_root(working.vcov, _SINGULAR)[0])
     relative = both_sides(whiten, working.slopes)
     # Of a variance that the coefficients absorb, only rounding errors are left in REML's information.
     known = diagonal(working.information) > _UNINFORMED * (relative**2).sum((1, 2))
     errors = inverse_root(working.information * (known[:, None] & known), _UNINFORMED)[0]
-    slopes = matmul(transpose(errors), relative.reshape(len(errors), len(vcov) ** 2, -1)).reshape(relative.shape)
-    bias = (slopes * identity(len(vcov))).sum((1, 2)) / 2
-    step = bias + (errors * working.score[:, None]).sum(0)
-    factor = identity(len(vcov)) + (step[:, None, None] * slopes).sum(0)
+    slopes = matmul(transpose(errors), relative.reshape(len(errors), len(whiten) ** 2, -1)).reshape(relative.shape)
+    return (matmul(working.vcov, transpose(whiten)), whiten), slopes, errors
 
-    root = matmul(matmul(working.vcov, transpose(whiten)), _root(both_sides(whiten, vcov), 0.0))
-    root = matmul(root, _root(factor, LEAST_SHARE))
-    root = xp.where(xp.isfinite((vcov + factor).sum((0, 1))), root, np.nan)
-    return Adjustment(matmul(root, transpose(root)), both_sides(root, slopes), bias)
+
+def _bias(slopes: AnyArray) -> AnyArray:
+    """What REML adds to the score: half the slope of log det Φ."""
+    return (slopes * identity(slopes.shape[1])).sum((1, 2)) / 2
+
+
+def _carried(root: tuple[AnyArray, AnyArray], vcov: AnyArray) -> AnyArray:
+    """The root of `vcov` that is nearest to that of Φ."""
+    return matmul(root[0], _root(both_sides(root[1], vcov), 0.0))
+
+
+def _inverse(matrix: Floats) -> Floats:
+    root = inverse_root(matrix, _SINGULAR)[0]
+    return matmul(root, transpose(root))
 
 
 def _root(matrix: AnyArray, least: float) -> AnyArray:
@@ -88,9 +116,12 @@ class SmallSample(Uncertainty):
         super().__init__(coef, adjustment.vcov[..., 0], to_coef)
         self.plain, self.adjustment = plain, adjustment
 
+    def ratio_reference(self, contrasts: Floats) -> "RatioReference":
+        return RatioReference.of(contrasts @ self.to_coef, self.plain[..., None], self.adjustment)
+
     def _df(self, rows: Floats) -> Floats:
         slopes = np.vecdot(rows @ self.adjustment.slopes[..., 0], rows) / np.vecdot(rows @ self.vcov, rows)
-        return np.minimum(2 / (slopes**2).sum(0), MOST_DF)
+        return hotelling_denominator(slopes[:, None, None])[0]
 
     def _denominator(self, rows: Floats) -> tuple[float, float]:
         own = self.adjustment.of_functions(np.linalg.qr(rows.T)[0].T)

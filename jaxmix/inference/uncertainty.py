@@ -1,7 +1,8 @@
 """The covariance of the coefficients together with the reference distribution of their tests."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from copy import copy
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pandas as pd
@@ -10,9 +11,8 @@ from scipy import special
 from jaxmix.inference.wald import wald_table
 from jaxmix.numerics.arrays import Floats
 
-MOST_DF = 1e6
-"""A contrast that owes nothing to the estimated variances has so many, so that all of a table's are finite."""
-
+# A contrast that owes nothing to the estimated variances has so many, so that all of a table's are finite.
+_MOST_DF = 1e6
 _SINGULAR = 1e-14
 
 
@@ -38,6 +38,12 @@ class Uncertainty:
     @property
     def is_asymptotic(self) -> bool:
         return type(self)._df is Uncertainty._df
+
+    def of_parameters(self, estimates: Floats, to_estimates: Floats | None = None) -> Self:
+        """The same tests for other `estimates`, which are γ itself or else `to_estimates` @ γ."""
+        other = copy(self)
+        other.coef, other.to_coef = estimates, np.eye(len(self.vcov)) if to_estimates is None else to_estimates
+        return other
 
     def se(self, contrasts: Floats) -> Floats:
         return np.sqrt(quadratic(contrasts @ self.to_coef, self.vcov))
@@ -94,7 +100,7 @@ def hotelling_denominator(slopes: Floats) -> tuple[Floats, Floats]:
     variance = (traces + 2 * squares) / (q * (q + 2))
     scale = 1 - (squares / q - variance)
     scale = np.where(scale > 1e-8, scale, np.nan)
-    return 2 * scale / np.maximum(variance, 2 / MOST_DF), scale
+    return 2 * scale / np.maximum(variance, 2 / _MOST_DF), scale
 
 
 def _is_positive_definite(vcov: Floats) -> bool:

@@ -30,6 +30,9 @@ from jaxmix.numerics.linear_maps import linear_map
 
 _LARGEST_WITHOUT_BLAS = 36
 _SINGULAR = 1e-14
+_UNSEEN = 1e-8
+_FEW_EFFECTS = 1e-3
+_Z_SQUARED = 3.84
 
 
 class Term(NamedTuple):
@@ -71,16 +74,12 @@ class Sums(NamedTuple):
 
 
 class Sensitivity(NamedTuple):
-    """Φ as `vcov`, its `slopes`, REML's `information`, the `traces` tr(P V_k), and the `rank` of P.
-
-    `score` is that of the plain likelihood. At its maximum that is zero, except across a boundary.
-    """
+    """Φ as `vcov`, its `slopes`, REML's `information`, the `traces` tr(P V_k), and the `rank` of P."""
 
     vcov: AnyArray
     slopes: AnyArray
     information: AnyArray
     traces: AnyArray
-    score: AnyArray
     rank: AnyArray
 
     def with_scale(self) -> "Sensitivity":
@@ -88,65 +87,102 @@ class Sensitivity(NamedTuple):
         xp, traces = namespace(self.vcov), self.traces
         last = xp.concatenate([traces, self.rank[None]])
         information = xp.concatenate([xp.concatenate([self.information, traces[:, None] / 2], 1), last[None] / 2])
-        slopes, score = xp.concatenate([self.slopes, self.vcov[None]]), xp.concatenate([self.score, 0 * last[-1:]])
-        return Sensitivity(self.vcov, slopes, information, last, score, self.rank)
-
-    def keeping_variances(self, added: AnyArray) -> "Sensitivity":
-        """Where the mean fixes each row's variance: every parameter takes from the scale the share `added` by it."""
-        xp, scaled = namespace(self.vcov), self.with_scale()
-        turn = xp.concatenate([identity(len(added)) + 0 * added, -added[:, None]], 1)
-        return self._replace(
-            slopes=self.slopes - added[:, None, None] * self.vcov,
-            information=matmul(turn, matmul(scaled.information, transpose(turn))),
-            traces=self.traces - added * self.rank,
-        )
+        return Sensitivity(self.vcov, xp.concatenate([self.slopes, self.vcov[None]]), information, last, self.rank)
 
 
-def sensitivity(sums: Sums, terms: Sequence[Term], x: AnyArray, weights: AnyArray, scores: AnyArray) -> Sensitivity:
+class Working(NamedTuple):
+    """The sensitivity `at_estimates`, and that `at_rejection`: where the variances typically lie if a test rejects.
+
+    It does so when they are underestimated, by about z² clusters' worth. `score` is that of the plain likelihood,
+    which at its maximum is zero except across a boundary.
+    """
+
+    at_estimates: Sensitivity
+    at_rejection: Sensitivity
+    score: AnyArray
+
+    def with_scale(self) -> "Working":
+        score = namespace(self.score).concatenate([self.score, 0 * self.score[:1]])
+        return Working(self.at_estimates.with_scale(), self.at_rejection.with_scale(), score)
+
+
+def working_model(sums: Sums, terms: Sequence[Term], x: AnyArray, weights: AnyArray, scores: AnyArray) -> Working:
     """From X, (rows, columns, lanes), and each row's weight W and score at the conditional modes, (rows, lanes)."""
-    xp, (lead, *others), columns = namespace(weights), terms, x.shape[1]
-    own, coupling, border = _cross_products(sums, terms, x, weights)
+    xp, products, rank = (
+        namespace(weights),
+        _cross_products(sums, terms, x, weights),
+        (weights > 0).sum(0) - 1.0 * x.shape[1],
+    )
+    totals = [_sum(level, term.values * scores[:, None]) for level, term in zip(sums.levels, terms, strict=True)]
+    totals = [_relate(total, root, 1) for total, root in zip(totals, sums.related, strict=True)]
+    counts = [total.shape[1] for total in totals[1:]]
+    found, parts = _sensitivity(products, terms, counts, rank)
+
+    precision, of_coefficients = _inverse(found.vcov)[:, :, None], (x * scores[:, None]).sum(0)[:, None]
+    informations = [
+        part.projected + _on_groups(part.pull, _on_groups(precision, transpose(part.pull))) for part in parts
+    ]
+    if counts:
+        totals[1:] = [xp.concatenate([each.reshape(-1, 1, each.shape[-1]) for each in totals[1:]])]
+    residuals = [total - (part.pull * of_coefficients).sum(1) for total, part in zip(totals, parts, strict=True)]
+    score = _score_across_boundaries([part.term for part in parts], residuals, informations)
+
+    by_term, first = [informations[0].sum(2)], 0
+    for term, count in zip(terms[1:], counts, strict=True):
+        own = slice(first, first := first + len(term.root) * count)
+        by_term.append(xp.trace(informations[1][own, own].reshape(*2 * (len(term.root), count), -1), axis1=1, axis2=3))
+    raised = [term._replace(root=_raised(term.root, own)) for term, own in zip(terms, by_term, strict=True)]
+    return Working(found, _sensitivity(products, raised, counts, rank)[0], score)
+
+
+def _raised(root: AnyArray, information: AnyArray) -> AnyArray:
+    """A root of Ψ + z² (Σ_g Z_g'V⁻¹Z_g)⁻¹."""
+    share = inverse_root(information, _UNSEEN)[0]
+    covariance = matmul(root, transpose(root)) + _Z_SQUARED * matmul(share, transpose(share))[:, :, None]
+    flat = covariance.reshape(*covariance.shape[:2], -1)
+    return matmul(flat, inverse_root(flat, _SINGULAR)[0]).reshape(covariance.shape)
+
+
+def _sensitivity(
+    products: tuple[Any, Any, Any], terms: Sequence[Term], counts: Sequence[int], rank: AnyArray
+) -> tuple[Sensitivity, list["_Part"]]:
+    xp, (own, coupling, border), (lead, *others) = namespace(rank), products, terms
     gain = _gain(lead.root, own, 0)
     taken = matmul(gain, coupling)
     border = border - _inner(coupling, taken)
     own, coupling = own - matmul(own, matmul(gain, own)), coupling - matmul(own, taken)
 
-    totals = [_sum(level, term.values * scores[:, None]) for level, term in zip(sums.levels, terms, strict=True)]
-    totals = [_relate(total, root, 1) for total, root in zip(totals, sums.related, strict=True)]
-    rest = _as_one_group(others, [total.shape[1] for total in totals[1:]]) if others else None
-    root = along_diagonal([*([rest.root[:, :, 0]] if rest else []), identity(columns) + 0 * weights[0]])
-    inverse = _gain(root, border, columns) if rest else _inverse(border)
-    vcov, size = inverse[-columns:, -columns:], len(inverse) - columns
+    rest = _as_one_group(others, counts) if others else None
+    size = len(rest.root) if rest else 0
+    columns = len(border) - size
+    if rest:
+        inverse = _gain(along_diagonal([rest.root[:, :, 0], identity(columns) + 0 * rank]), border, columns)
+    else:
+        inverse = _inverse(border)
 
-    flat = transpose(coupling).reshape(len(inverse), -1, weights.shape[1])
+    flat = transpose(coupling).reshape(len(inverse), -1, len(rank))
     solved = transpose(_times(inverse, flat).reshape(transpose(coupling).shape))
     leverage = matmul(coupling, transpose(solved))
-    moved = [matmul(tangent, solved) for tangent in lead.tangents]
     left = _stack([matmul(own - 2 * leverage, tangent) for tangent in lead.tangents], own)
     right = _stack([matmul(tangent, own) for tangent in lead.tangents], own)
-    # K F_k, where F_k = C'E_kC for the coupling C, and K is the border's inverse.
-    spread = _stack([_inner(each, coupling) for each in moved], inverse)
+    spread = _stack([_inner(matmul(tangent, solved), coupling) for tangent in lead.tangents], inverse)
     information = _traces(left, right) + _traces(spread, spread.swapaxes(1, 2))
-    parts = [_Part(lead, own - leverage, solved[:, -columns:], totals[0])]
+    parts = [_Part(lead, own - leverage, solved[:, size:])]
 
     if rest:
         left_over = (identity(len(inverse)) - _times(inverse, border))[:, :size]
-        projected = _times(border[:size], left_over)
+        projected, tangents = _times(border[:size], left_over), rest.tangents[:, :, :, 0]
         between = transpose(_times(transpose(left_over), flat).reshape(size, *own.shape[1:]))
         through = _stack([_inner(between, matmul(tangent, between)) for tangent in lead.tangents], projected)
-        tangents = rest.tangents[:, :, :, 0]
-        changed = _stack([_times(projected, tangent) for tangent in tangents], projected)
-        side = _traces(through, tangents)
+        changed, side = xp.stack([_times(projected, tangent) for tangent in tangents]), _traces(through, tangents)
         lower = xp.concatenate([transpose(side), _traces(changed, changed.swapaxes(1, 2))], 1)
         information = xp.concatenate([xp.concatenate([information, side], 1), lower])
-        total = xp.concatenate([each.reshape(-1, 1, each.shape[-1]) for each in totals[1:]])
-        parts.append(_Part(rest, projected[:, :, None], -transpose(left_over[-columns:])[:, :, None], total))
+        parts.append(_Part(rest, projected[:, :, None], -transpose(left_over[size:])[:, :, None]))
 
-    slopes = [_inner(part.pull, matmul(tangent, part.pull)) for part in parts for tangent in part.term.tangents]
+    slopes = [_inner(part.pull, _on_groups(tangent, part.pull)) for part in parts for tangent in part.term.tangents]
     traces = xp.concatenate([_along(part.term.tangents, part.projected) for part in parts])
-    score = _score_across_boundaries(parts, _inverse(vcov), (x * scores[:, None]).sum(0))
-    rank = (weights > 0).sum(0) - 1.0 * columns
-    return Sensitivity(vcov, _stack(slopes, vcov), (information + transpose(information)) / 4, traces, score, rank)
+    information = (information + transpose(information)) / 4
+    return Sensitivity(inverse[size:, size:], xp.stack(slopes), information, traces, rank), parts
 
 
 def information_by_group(sums: Sums, term: Term, x: Floats, weights: Floats) -> Floats:
@@ -156,30 +192,40 @@ def information_by_group(sums: Sums, term: Term, x: Floats, weights: Floats) -> 
     return whole - matmul(transpose(coupling), matmul(_gain(term.root, own, 0), coupling))
 
 
+def scores_at_modes(sums: Sums, term: Term, weights: Floats, residuals: Floats) -> Floats:
+    """V⁻¹ times the residuals from the fixed part, for a lone grouping."""
+    weighted = term.values * weights[:, None]
+    gain = _gain(term.root, _sum(sums.levels[0], weighted[:, :, None] * term.values[:, None]), 0)
+    modes = (gain * _sum(sums.levels[0], weighted * residuals[:, None])).sum(1)
+    return weights * residuals - sum(
+        own * (sums.levels[0].T @ mode) for own, mode in zip(transpose(weighted), modes, strict=True)
+    )
+
+
 class _Part(NamedTuple):
-    """For each group of a term: Z'PZ; the `pull` Z'V⁻¹XΦ of its effects on the coefficients; and Z' times the scores."""
+    """For each group of a term: Z'PZ, and the `pull` Z'V⁻¹XΦ of its effects on the coefficients."""
 
     term: Term
     projected: AnyArray
     pull: AnyArray
-    total: AnyArray
 
 
-def _score_across_boundaries(parts: Sequence[_Part], precision: AnyArray, of_coefficients: AnyArray) -> AnyArray:
+def _score_across_boundaries(
+    terms: Sequence[Term], residuals: Sequence[AnyArray], informations: Sequence[AnyArray]
+) -> AnyArray:
     """[u'E u − tr(Z'V⁻¹Z E)] / 2 for u = Z'V⁻¹(y − Xβ), along the part E of each tangent that has no variance.
 
     Conditional modes of sparse responses vary less than the linear model says. Along Ψ itself the true score is zero,
     which tells by how much.
     """
-    xp, found = namespace(precision), []
-    for term, projected, pull, total in parts:
-        u = total - (pull * of_coefficients[:, None]).sum(1)
-        expected = projected + matmul(pull, matmul(precision[:, :, None], transpose(pull)))
+    xp, found = namespace(residuals[0]), []
+    for term, u, information in zip(terms, residuals, informations, strict=True):
         outward = [_on_groups(term.edge, _on_groups(tangent, term.edge)) for tangent in term.tangents]
-        directions = [_on_groups(term.root, transpose(term.root)), *outward]
-        found.append([xp.concatenate([_along(e[None], m) for e in directions]) for m in (u[:, None] * u, expected)])
+        inside = term.root - _on_groups(term.edge, term.root)
+        directions = [_on_groups(inside, transpose(inside)), *outward]
+        found.append([xp.concatenate([_along(e[None], m) for e in directions]) for m in (u[:, None] * u, information)])
     observed, expected = (sum(each[side][0] for each in found) for side in (0, 1))
-    shortfall = xp.maximum(expected / xp.where(observed > 0, observed, np.inf), 1.0)
+    shortfall = xp.maximum((expected + _FEW_EFFECTS) / (observed + _FEW_EFFECTS), 1.0)
     return xp.concatenate([(shortfall * seen[1:] - wanted[1:]) / 2 for seen, wanted in found])
 
 
@@ -243,7 +289,7 @@ def _relate(array: AnyArray, root: AnyArray, axis: int) -> AnyArray:
 def _gain(root: AnyArray, products: AnyArray, fixed: int) -> AnyArray:
     """Λ(Λ' products Λ + I)⁻¹Λ', where the last `fixed` columns have no penalty."""
     times = matmul if products.ndim == 4 else _times
-    penalty = across(np.diag(1.0 * (np.arange(len(root)) < len(root) - fixed)), products)
+    penalty = across(np.diag(1.0 * (np.arange(root.shape[1]) < root.shape[1] - fixed)), products)
     return times(root, times(_inverse(times(transpose(root), times(products, root)) + penalty), transpose(root)))
 
 

@@ -1,23 +1,37 @@
 """Fitting many datasets on one panel."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
 from jaxmix.data.conditioning import null_projector
+from jaxmix.inference.small_sample import Adjustment
 from jaxmix.marginalized.design.parameters import Parameters
 from jaxmix.marginalized.design.separation import separates
 from jaxmix.marginalized.design.terms import Columns
 from jaxmix.marginalized.fitting.covariance import covariances
 from jaxmix.marginalized.fitting.refine import Boundary, fit_datasets
+from jaxmix.marginalized.results import small_sample
 from jaxmix.numerics.arrays import Bools, Floats, Ints
 from jaxmix.results.batch import BatchFit, Failure
 from jaxmix.results.regression_batch import RegressionBatch
 
 _VALUES_AT_ONCE = 1 << 23
+_STEPS_TESTED_AT_ONCE = 1 << 15
+
+
+class _Fits(NamedTuple):
+    """What the tests need of some datasets."""
+
+    which: Ints
+    codes: Ints
+    theta: Floats
+    vcov: Floats
+    covariates: dict[str, NDArray[Any]]
 
 
 class MREMBatch(RegressionBatch):
@@ -29,6 +43,7 @@ class MREMBatch(RegressionBatch):
     per_parameter = (*BatchFit.per_parameter, "parameter_se", "parameter_robust_se")
     grams: Floats
     """Each dataset's X'X, where they differ in their rows or predictors."""
+    fits: Sequence[_Fits] = ()
 
     def __init__(self, model: Any, estimates: Floats, vcov: Floats, totals: Floats, nobs: Ints, failure: Ints) -> None:
         self.model, parameters = model, model.parameters
@@ -50,6 +65,25 @@ class MREMBatch(RegressionBatch):
         )
         self.robust_se, self.parameter_se, self.parameter_robust_se = estimates[2, :, :count], se, robust_se
 
+    @cached_property
+    def _adjustment(self) -> Adjustment | None:
+        """It can cost as much as the fits, so it waits for a test to ask."""
+        parameters, count = self.model.parameters, len(self.names)
+        if not small_sample.has_dependence(parameters) or not self.fits:
+            return None
+
+        def adjust(fits: _Fits) -> Adjustment:
+            columns = self.model.columns_for(fits.covariates, slice(None))
+            found = small_sample.adjustment(parameters, columns, fits.codes, fits.theta, fits.vcov)
+            return found.of_functions(parameters.jacobian(fits.theta)[:, :count].transpose(1, 2, 0))
+
+        def gathered(parts: Sequence[Floats]) -> Floats:
+            whole = np.full((*parts[0].shape[:-1], len(self)), np.nan)
+            whole[..., np.concatenate([fits.which for fits in self.fits])] = np.concatenate(parts, axis=-1)
+            return whole
+
+        return Adjustment._make(map(gathered, zip(*map(adjust, self.fits), strict=True)))
+
     def _gram(self, some: slice) -> Floats:
         return self.model.parameters.marginal.gram(self.grams[some]).T
 
@@ -67,6 +101,7 @@ def fit_batch(
     grams = np.full((total * varies, *[len(set(parameters.marginal.column[:count]))] * 2), np.nan)
     observed = np.broadcast_to(True, values.shape) if observed is None else observed
     chunk = max(2, _VALUES_AT_ONCE // (parameters.size * max(len(panel), parameters.size)))
+    kept: list[_Fits] = []
     for first in range(0, total, chunk):
         rows = slice(first, first + chunk)
         known = parameters.categories.code(values[rows])
@@ -100,12 +135,17 @@ def fit_batch(
                 np.isnan(fitted.loglik)[:, None], np.nan, [parameters.natural(fitted.theta), *errors]
             )
         totals[:, now] = fitted.loglik, fitted.error, fitted.converged, fitted.boundary
+        done = np.flatnonzero(~np.isnan(fitted.loglik))
+        for some in np.array_split(done, len(done) * len(panel) // _STEPS_TESTED_AT_ONCE + 1):
+            varied = {name: each[now[some]] for name, each in covariates.items()}
+            own_codes = codes[now[some] - first].astype(np.int16)
+            kept += [_Fits(now[some], own_codes, fitted.theta[some], fitted.inverse[some], varied)] * bool(len(some))
         for own in np.flatnonzero(~fitted.converged):
             x = columns.by_slot["mean"][own % len(columns.by_slot["mean"])]
             is_separated = separates(parameters, x, codes[now[own] - first])
             failure[now[own]] = Failure.SEPARATED if is_separated else Failure.NOT_CONVERGED
     batch = MREMBatch(model, estimates, vcov, totals, observed.sum(axis=1), failure)
-    batch.shares_design, batch.grams = not varies, grams
+    batch.shares_design, batch.grams, batch.fits = not varies, grams, kept
     return batch
 
 

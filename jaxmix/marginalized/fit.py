@@ -12,13 +12,14 @@ from jaxmix.data.frames import Data
 from jaxmix.errors import ConvergenceWarning, ModelError, check_choice, warn
 from jaxmix.inference.back_transform import Inverse
 from jaxmix.inference.means import LOGIT, Cells, Link, Means, expit
-from jaxmix.inference.uncertainty import JointTest, Uncertainty
+from jaxmix.inference.small_sample import SmallSample, is_small_sample
+from jaxmix.inference.uncertainty import Uncertainty
 from jaxmix.inference.wald import wald_table
 from jaxmix.marginalized import simulation
 from jaxmix.marginalized.base import PanelModel
 from jaxmix.marginalized.fitting.covariance import covariances
 from jaxmix.marginalized.fitting.refine import Boundary, Fitted
-from jaxmix.marginalized.results import effect, modes, notes, prediction
+from jaxmix.marginalized.results import effect, modes, notes, prediction, small_sample
 from jaxmix.marginalized.results.means import NOTES, marginal_means
 from jaxmix.marginalized.results.proportional_odds import proportional_odds_test
 from jaxmix.numerics.arrays import Floats, Ints
@@ -36,11 +37,12 @@ class MREMFit(RegressionFit):
     """Population-averaged coefficients, with the cut-points and the dependence beside them.
 
     Standard errors come from the observed information. Those named `robust` come from the sandwich over subjects,
-    with no small-sample factor. `integration_error` estimates the error of `loglik`, and `integration_shift` the
-    most that it moves an estimate, in standard errors.
+    with no small-sample factor. The tests correct both for few subjects. `integration_error` estimates the error of
+    `loglik`, and `integration_shift` the most that it moves an estimate, in standard errors.
     """
 
     model: PanelModel
+    _default_df = "satterthwaite"
 
     def __init__(self, model: PanelModel, codes: Ints, fitted: Fitted) -> None:
         parameters, count = model.parameters, len(model.parameters.labels["coef"])
@@ -50,7 +52,7 @@ class MREMFit(RegressionFit):
                 "or choose a simpler dependence."
             )
         self._theta, self._estimates = fitted.theta, parameters.natural(fitted.theta)
-        self._covariances = covariances(parameters, fitted)
+        self._covariances, self._bread, self._scores = covariances(parameters, fitted), fitted.inverse, fitted.scores
         self.integration_error, self.integration_shift = float(fitted.error), float(fitted.shift)
         self._rule = str(fitted.rule)
         self.evaluations = int(fitted.evaluations)
@@ -157,8 +159,7 @@ class MREMFit(RegressionFit):
     @cached_property
     def _modes(self) -> list[dict[str, pd.DataFrame]]:
         model = self.model
-        codes = pd.Index(model.parameters.categories.numbers).get_indexer(self.response)
-        found = modes.conditional_modes(model.integrator, self._theta, model.panel.by_step(codes))
+        found = modes.conditional_modes(model.integrator, self._theta, self._codes)
         return [modes.labelled(model.integrator, values, model.rows.frame) for values in found]
 
     @property
@@ -186,9 +187,18 @@ class MREMFit(RegressionFit):
         names = self.model.parameters.names
         return pd.DataFrame(self._vcov_of(robust), index=names, columns=names, copy=True)
 
-    def table(self, *, level: float = 0.95, robust: bool = False, all_parameters: bool = False) -> pd.DataFrame:
-        """Each marginal coefficient, or every parameter, with its standard error, Wald test and interval."""
-        table = wald_table(self.model.parameters.names, self._estimates, self._errors(robust), level=level)
+    def table(
+        self, df: str | None = None, *, level: float = 0.95, robust: bool = False, all_parameters: bool = False
+    ) -> pd.DataFrame:
+        """Each marginal coefficient, or every parameter, with its standard error, test and interval.
+
+        `uncertainty` explains `df` and `robust`. The parameters of the dependence have large-sample tests.
+        """
+        errors, degrees, tests = self._errors(robust), None, self._marginal(df, robust)
+        if not tests.is_asymptotic:
+            each, degrees = np.eye(len(tests.coef)), np.full(len(errors), np.inf)
+            errors[: len(each)], degrees[: len(each)] = tests.se(each), tests.df(each)
+        table = wald_table(self.model.parameters.names, self._estimates, errors, degrees, level)
         if "rho" in self.model.parameters.labels:
             least = -1.0 if self.model.parameters.structure.negative else 0.0
             table.iloc[-1, -2:] = table.iloc[-1, -2:].clip(least, 1.0)
@@ -201,30 +211,42 @@ class MREMFit(RegressionFit):
             )
         return table if all_parameters else table.iloc[: len(self._coef)]
 
-    def _joint(self, weights: Floats, robust: bool) -> JointTest:
-        """Test rows of weights on the first parameters. Those without weight may lack a variance."""
-        used = np.flatnonzero(weights.any(0))
-        if not (self._errors(robust)[used] > 0).all():
-            return JointTest(len(weights), np.nan, np.nan, np.nan)
-        return self._uncertainty_of(used, robust).joint(weights[:, used])
+    def uncertainty(self, robust: bool = False, *, df: str | None = None) -> Uncertainty:
+        """What the tests rest on: the observed information or, if `robust`, the sandwich.
 
-    def _uncertainty_of(self, used: Ints, robust: bool) -> Uncertainty:
+        `df` is "satterthwaite", the default, which allows for few subjects, or "asymptotic".
+        """
+        return self._marginal(df, robust, len(self._coef))
+
+    def _marginal(self, df: str | None = None, robust: bool = False, count: int | None = None) -> Uncertainty:
+        """Of the coefficients and any cut-points, or of the first `count`."""
+        parameters = self.model.parameters
+        own = slice(parameters.marginal_count if count is None else count)
+        estimates, se = self._estimates[own], self._errors(robust)[own]
+        if is_small_sample(df) and (se > 0).all() and (robust or small_sample.has_dependence(parameters)):
+            found = self._sandwich if robust else self._adjusted
+            return found.of_parameters(estimates, parameters.jacobian(self._theta)[own])
         # On the scale of the standard errors, a test does not depend on the units of the covariates.
-        vcov, se = self._vcov_of(robust)[np.ix_(used, used)], self._errors(robust)[used]
-        return Uncertainty(self._estimates[used], vcov / np.outer(se, se), np.diag(se))
+        return Uncertainty(estimates, self._vcov_of(robust)[own, own] / np.outer(se, se), np.diag(se))
 
-    def uncertainty(self, robust: bool = False) -> Uncertainty:
-        """What the tests of contrasts and means rest on: the observed information, or the sandwich."""
-        return self._uncertainty_of(np.arange(len(self._coef)), robust)
+    @property
+    def _codes(self) -> Ints:
+        return self.model.panel.by_step(pd.Index(self.model.parameters.categories.numbers).get_indexer(self.response))
+
+    @cached_property
+    def _adjusted(self) -> Uncertainty:
+        model, theta, bread = self.model, self._theta, self._bread
+        found = small_sample.adjustment(
+            model.parameters, model.terms.columns, self._codes[None], theta[None], bread[None]
+        )
+        return SmallSample(theta, bread, np.eye(len(theta)), found)
+
+    @cached_property
+    def _sandwich(self) -> Uncertainty:
+        return small_sample.sandwich(self.model.parameters, self._codes, self._theta, self._bread, self._scores)
 
     def _means(self, cells: Cells, options: Mapping[str, Any]) -> Means:
-        def marginal(robust: bool = False) -> Uncertainty:
-            return self._uncertainty_of(
-                np.arange(len(self._coef) + len(parameters.labels.get("cutpoints", ()))), robust
-            )
-
-        parameters = self.model.parameters
-        return marginal_means(parameters, marginal(**options), cells, self.model.response_name)
+        return marginal_means(self.model.parameters, self._marginal(**options), cells, self.model.response_name)
 
     @property
     def _link(self) -> Link:
@@ -237,12 +259,18 @@ class MREMFit(RegressionFit):
         on_response = "The means and the differences are those of each category's probability."
         return expit, [NOTES[kind] if scale == "link" else on_response]
 
-    def anova(  # type: ignore[override]
-        self, type: int | str = 3, *, by: Names = (), at: Mapping[str, Any] | None = None, robust: bool = False
+    def anova(
+        self, type: int | str = 3, *, by: Names = (), at: Mapping[str, Any] | None = None, **options: Any
     ) -> pd.DataFrame:
-        """A type II or III Wald chi-square test of each term, or of the others at each level of `by`."""
-        tests = self._anova(type, by, at, lambda rows: self._joint(rows, robust))
-        table = NotedTable(_chi_square(*(tests[name] for name in JointTest._fields)))
+        """A type II or III Wald test of each term, or of the others at each level of `by`.
+
+        `statistic` / `df` is an F with `den_df`. With `df="asymptotic"` the statistic is a chi-square.
+        """
+        tests = super().anova(type, by=by, at=at, **options)
+        den_df = {} if self.uncertainty(**options).is_asymptotic else {"den_df": tests["den_df"]}
+        table = NotedTable(
+            {"statistic": tests["num_df"] * tests["f"], "df": tests["num_df"], **den_df, "p": tests["p"]}
+        )
         table.attrs = tests.attrs
         return table
 
@@ -253,6 +281,7 @@ class MREMFit(RegressionFit):
         interval: str | bool | None = None,
         level: float = 0.95,
         robust: bool = False,
+        df: str | None = None,
     ) -> pd.Series | pd.DataFrame:
         """Marginal probabilities: of the event if the response is binary, and otherwise a column for each category.
 
@@ -262,8 +291,8 @@ class MREMFit(RegressionFit):
         if isinstance(interval, str):
             check_choice("interval", interval, ["confidence"])
         model, data = self.model, self.model.rows.frame if newdata is None else newdata
-        covariance = self._vcov_of(robust) if interval else None
-        return prediction.predict(model.parameters, self._estimates, covariance, data, model.response_name, level)
+        uncertainty = self._marginal(df, robust) if interval else None
+        return prediction.predict(model.parameters, self._estimates, uncertainty, data, model.response_name, level)
 
     def plot(self, kind: str | None = None, by: str | None = None, *, ax: Any = None, **options: Any) -> "Figure":
         """As `Fit.plot`, by default the "effect" along time. A covariate's name in place of `kind` is its `x`."""
@@ -279,9 +308,9 @@ class MREMFit(RegressionFit):
     def _predictors(self) -> Mapping[str, Sequence[Any] | None]:
         return effect.predictors(self.model.parameters, self.model.rows.frame)
 
-    def _effect(self, grid: Grid, at: Grid, level: float, robust: bool = False) -> Effect:  # type: ignore[override]
-        parameters, frame, covariance = self.model.parameters, self.model.rows.frame, self._vcov_of(robust)
-        curves, notes = effect.average_probabilities(parameters, frame, self._estimates, covariance, grid, at, level)
+    def _effect(self, grid: Grid, at: Grid, level: float, **options: Any) -> Effect:
+        parameters, frame, tests = self.model.parameters, self.model.rows.frame, self._marginal(**options)
+        curves, notes = effect.average_probabilities(parameters, frame, self._estimates, tests, grid, at, level)
         return Effect(curves, self._label_on("response"), self._observed("response"), notes)
 
     def _label_on(self, scale: str) -> str:
@@ -294,8 +323,8 @@ class MREMFit(RegressionFit):
         parts = {"Cut-points": others.iloc[: len(cuts)].set_axis(cuts), "Dependence": others.iloc[len(cuts) :]}
         return [*super()._blocks(level, options), *(Block(title, own) for title, own in parts.items() if len(own))]
 
-    def summary(self, *, robust: bool = False) -> Summary:
-        """A report of the fit. With `robust`, the tests and intervals use the sandwich standard errors."""
+    def summary(self, df: str | None = None, *, robust: bool = False) -> Summary:
+        """A report of the fit. `uncertainty` explains `df` and `robust`."""
         model, count = self.model, len(self._coef)
         facts = {
             "Formula": model.formula.text,
@@ -308,12 +337,13 @@ class MREMFit(RegressionFit):
         }
         if model.parameters.structure.has_effects:
             facts["Integration"] = f"{self._rule}, error of the log-likelihood about {self.integration_error:.1g}"
-        table = self.table(robust=robust, all_parameters=True).drop(columns="se")
-        table.insert(1, "se", self._errors(False))
-        table.insert(2, "robust_se", self._errors(True))
+        table = self.table(df, robust=robust, all_parameters=True)
+        tested = table.pop("se")
+        table.insert(1, "se", self._errors(False) if robust else tested)
+        table.insert(2, "robust_se", tested if robust else self._errors(True))
         cuts = count + len(model.parameters.labels.get("cutpoints", []))
-        others = table.drop(columns=["statistic", "p"])
-        ratios = self.ratios(robust=robust).drop(columns="p").rename_axis(columns=None)
+        others = table.drop(columns=["df", "statistic", "p"], errors="ignore")
+        ratios = self.ratios(df=df, robust=robust).drop(columns="p").rename_axis(columns=None)
         tables = {
             f"Marginal coefficients (tests use {'robust_se' if robust else 'se'})": table.iloc[:count],
             "Odds ratios": ratios[np.array(model.parameters.marginal.terms) != "Intercept"],
@@ -331,8 +361,3 @@ class MREMFit(RegressionFit):
             **{name: getattr(self, name).to_dict() for name in ["robust_se", *ordinal]},
             **{name: getattr(self, name) for name in plain},
         }
-
-
-def _chi_square(num_df: Any, den_df: Any, f: Any, p: Any) -> dict[str, Any]:
-    """An F test with infinite `den_df`, in its usual form."""
-    return {"statistic": num_df * f, "df": num_df, "p": p}

@@ -12,8 +12,9 @@ from jaxmix.inference.adjustments import NAMES, adjusted, read_adjustment
 from jaxmix.inference.alternatives import Alternative
 from jaxmix.inference.contrasts import independent_rows, read_contrasts
 from jaxmix.inference.many_tests import Answer, Covariances, Hypotheses, Hypothesis, Pairs, symmetric_places
-from jaxmix.inference.uncertainty import f_tail
-from jaxmix.inference.wald import Wald
+from jaxmix.inference.small_sample import Adjustment, is_small_sample
+from jaxmix.inference.uncertainty import f_tail, hotelling_denominator
+from jaxmix.inference.wald import Wald, wald
 from jaxmix.numerics.arrays import Bools, Floats, Ints
 from jaxmix.results.batch import BatchFit
 from jaxmix.results.noted import NotedTable
@@ -30,7 +31,8 @@ Reduce = Callable[[slice, Covariances], Floats]
 class RegressionBatch(BatchFit):
     """Fits of a `RegressionModel`. The coefficients are `_to_coef` @ γ.
 
-    A family keeps the covariance of γ in `_vcov`, with the datasets last, or else overrides `_covariances`.
+    A family keeps the covariance of γ in `_vcov`, with the datasets last, or else overrides `_covariances`. One
+    that was fitted by ML has its `_adjustment` for few clusters too. `df="asymptotic"` gives large-sample tests.
     A dataset that was fitted again, perhaps without some columns, is answered by the batch of that refit.
     """
 
@@ -47,6 +49,56 @@ class RegressionBatch(BatchFit):
         step = max(1, _VALUES_AT_ONCE // (len(pairs.first) * len(self.names)))
         chunks = (slice(first, min(first + step, len(self))) for first in range(0, len(self), step))
         return np.concatenate([reduce(own, Covariances(pairs.of(self._vcov[..., own]))) for own in chunks], axis=-1)
+
+    @cached_property
+    def _adjustment(self) -> Adjustment | None:
+        return None
+
+    def _covariances_of_tests(self, pairs: Pairs, reduce: Reduce, df: str | None) -> Floats:
+        if not is_small_sample(df):
+            return self._covariances(pairs, lambda some, found: reduce(some, Covariances(found.values)))
+        if (adjustment := self._adjustment) is None:
+            return self._covariances(pairs, reduce)
+
+        def adjusted(some: slice, _: Covariances) -> Floats:
+            slopes = np.array([pairs.of(slope[..., some]) for slope in adjustment.slopes])
+            return reduce(some, Covariances(pairs.of(adjustment.vcov[..., some]), slopes))
+
+        return self._covariances(pairs, adjusted)
+
+    @cached_property
+    @np.errstate(all="ignore")
+    def _adjusted_errors(self) -> Floats:
+        """The standard error and the degrees of freedom of each coefficient's test, (2, terms, datasets)."""
+
+        def own() -> Floats:
+            if (adjustment := self._adjustment) is None:
+                return np.array([self.se.T, np.full(self.se.T.shape, np.inf)])
+            each = np.arange(len(self.names))
+            variances, *slopes = map(Pairs(self._to_coef, each, each).of, [adjustment.vcov, *adjustment.slopes])
+            return np.array([np.sqrt(variances), hotelling_denominator((slopes / variances)[:, None, None])[0]])
+
+        def again(_: Ints, refit: Self) -> Floats:
+            return self._by_name(refit, refit._adjusted_errors.T).T
+
+        return self._gathered((2, len(self.names)), own, again)
+
+    @property
+    def adjusted_se(self) -> Floats:
+        """The standard errors that the default tests use, where `se` has the plain ones."""
+        return self._adjusted_errors[0].T if self._is_adjusted else self.se
+
+    @property
+    def df(self) -> Floats | None:
+        return self._adjusted_errors[1].T if self._is_adjusted else self._df
+
+    @property
+    def _is_adjusted(self) -> bool:
+        return self._adjustment is not None or any(refit._is_adjusted for _, refit in self._refits)
+
+    def tests(self, level: float = 0.95, df: str | None = None) -> Wald:
+        se, degrees = (self.adjusted_se, self.df) if is_small_sample(df) else (self.se, None)
+        return wald(self.coef, se, degrees, level, self._on_device)
 
     def name_datasets(self, labels: pd.Index, fit_one: Callable[[int, Any], Any]) -> None:
         """`fit_one` gives the single fit of a dataset, from its position and its name."""
@@ -85,11 +137,11 @@ class RegressionBatch(BatchFit):
             values[..., which] = again(which, refit)
         return values if self.converged.all() else np.where(self.converged, values, np.nan)
 
-    def answer(self, questions: Sequence[Question], type: int | str = 3) -> list[Answer]:
+    def answer(self, questions: Sequence[Question], type: int | str = 3, df: str | None = None) -> list[Answer]:
         """Test all the questions in one pass over the datasets."""
-        return [Answer(*fields) for fields in self._answers(questions, type)]
+        return [Answer(*fields) for fields in self._answers(questions, type, df)]
 
-    def _answers(self, questions: Sequence[Question], kind: int | str) -> Floats:
+    def _answers(self, questions: Sequence[Question], kind: int | str, df: str | None) -> Floats:
         def own() -> Floats:
             asked = [self._hypothesis(one, kind) if isinstance(one, str) else Hypothesis(one) for one in questions]
             if not any(len(one.rows) for one in asked):
@@ -99,11 +151,11 @@ class RegressionBatch(BatchFit):
             def reduce(some: slice, found: Covariances) -> Floats:
                 return tests.answers(self.coef[some].T, found, self._gram(some) if needs_gram else None)
 
-            return self._covariances(tests.pairs, reduce)
+            return self._covariances_of_tests(tests.pairs, reduce, df)
 
         def again(which: Ints, refit: Self) -> Floats:
             asked = [one if isinstance(one, str) else self._translated(one, which, refit) for one in questions]
-            return refit._answers(asked, kind)
+            return refit._answers(asked, kind, df)
 
         return self._gathered((len(questions), len(Answer._fields)), own, again)
 
@@ -133,6 +185,7 @@ class RegressionBatch(BatchFit):
         margin: Any = None,
         adjust: str | None = "fdr",
         level: float = 0.95,
+        df: str | None = None,
     ) -> pd.DataFrame:
         """Estimate and test weighted sums of the coefficients, with a row for each dataset and contrast.
 
@@ -141,18 +194,18 @@ class RegressionBatch(BatchFit):
         labels, rows = read_contrasts(self.names, weights, self.model.fixed_effects.aliased)
         claim, method = Alternative.read(alternative, null, margin), read_adjustment(adjust)
         tables = []
-        for answer in self.answer(list(rows[:, None])):
+        for answer in self.answer(list(rows[:, None]), df=df):
             tests = self.t_tests(answer, level, claim)
             columns = {"estimate": answer.estimate, "se": answer.se, "df": answer.den_df}
             tables.append(columns | {name: getattr(tests, name) for name in ["lower", "upper", "statistic", "p"]})
         return self._long("contrast", labels, tables, method, claim.sentence())
 
-    def joint_test(self, weights: Any, *, adjust: str | None = "fdr") -> pd.DataFrame:
+    def joint_test(self, weights: Any, *, adjust: str | None = "fdr", df: str | None = None) -> pd.DataFrame:
         """Each dataset's F test that several contrasts, or coefficients by name, are all zero."""
         rows = independent_rows(read_contrasts(self.names, weights, self.model.fixed_effects.aliased)[1])[0]
-        return self._long(None, [""], map(_f_test, self.answer([rows])), read_adjustment(adjust), [])
+        return self._long(None, [""], map(_f_test, self.answer([rows], df=df)), read_adjustment(adjust), [])
 
-    def anova(self, type: int | str = 3, *, adjust: str | None = "fdr") -> pd.DataFrame:
+    def anova(self, type: int | str = 3, *, adjust: str | None = "fdr", df: str | None = None) -> pd.DataFrame:
         """The F test of each fixed term, with a row for each dataset and term.
 
         `p_adjusted` allows for the number of datasets, within each term.
@@ -160,7 +213,7 @@ class RegressionBatch(BatchFit):
         (rows, notes), method = self.model.hypotheses(type), read_adjustment(adjust)
         if not rows:
             raise ModelError("The fixed part has only an intercept, so there is no term to test.")
-        return self._long("term", list(rows), map(_f_test, self.answer(list(rows), type)), method, notes)
+        return self._long("term", list(rows), map(_f_test, self.answer(list(rows), type, df)), method, notes)
 
     def _long(self, name: str | None, labels: list[Any], tables: Any, method: str, notes: list[str]) -> pd.DataFrame:
         """Interleave the columns of each label, so that a dataset's rows stand together."""

@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 
 from jaxmix.inference.many_tests import Answer, Hypothesis
-from jaxmix.inference.wald import Wald, wald
+from jaxmix.inference.small_sample import is_small_sample
 from jaxmix.marginalized.gee.datasets import Responses, failures, is_aliased
 from jaxmix.marginalized.gee.equations import Datasets, Linearization, Solution
 from jaxmix.numerics.arrays import Floats, Ints
@@ -76,10 +76,13 @@ class GEEBatch(RegressionBatch):
     def df(self) -> Floats:
         return self._of_coefficients[1]
 
-    def tests(self, level: float = 0.95) -> Wald:
-        return wald(self.coef, self._of_coefficients[0], self.df, level)
+    @property
+    def adjusted_se(self) -> Floats:
+        return self._of_coefficients[0]
 
-    def _answers(self, questions: Sequence[Question], kind: int | str) -> Floats:
+    def _answers(self, questions: Sequence[Question], kind: int | str, df: str | None) -> Floats:
+        if not is_small_sample(df):
+            return super()._answers(questions, kind, df)
         asked = [self._hypothesis(one, kind) if isinstance(one, str) else Hypothesis(one) for one in questions]
         answers = np.full((len(asked), len(Answer._fields), len(self)), np.nan)
         single = [index for index, one in enumerate(asked) if len(one.rows) == 1 and not one.ignored]

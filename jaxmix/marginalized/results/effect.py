@@ -10,6 +10,7 @@ import pandas as pd
 from jaxmix.data.columns import factor, is_numeric
 from jaxmix.errors import check_choice, listed
 from jaxmix.inference.prediction import COLUMNS
+from jaxmix.inference.uncertainty import Uncertainty
 from jaxmix.marginalized.design.parameters import Parameters
 from jaxmix.marginalized.results.prediction import intervals, probabilities_and_gradient
 from jaxmix.numerics.arrays import Floats
@@ -31,7 +32,7 @@ def average_probabilities(
     parameters: Parameters,
     frame: pd.DataFrame,
     estimates: Floats,
-    covariance: Floats,
+    uncertainty: Uncertainty,
     grid: Grid,
     at: Grid,
     level: float,
@@ -51,7 +52,7 @@ def average_probabilities(
     def average(point: tuple[Any, ...]) -> Floats:
         rows = base.assign(**dict(zip(grid, point, strict=True)))
         p, gradient = probabilities_and_gradient(parameters, estimates, rows)
-        return intervals(weights @ p, np.tensordot(weights, gradient, 1), covariance, level)
+        return intervals(weights @ p, np.tensordot(weights, gradient, 1), uncertainty, level)
 
     values, categories = np.stack([average(point) for point in product(*grid.values())], 1), parameters.categories
     axes = list(grid.items()) or [("", [""])]

@@ -8,6 +8,7 @@ from jaxmix.data.frames import Data
 from jaxmix.errors import ModelError
 from jaxmix.inference.means import expit
 from jaxmix.inference.prediction import COLUMNS, rows_to_predict, through_link
+from jaxmix.inference.uncertainty import Uncertainty
 from jaxmix.marginalized.design.parameters import Parameters
 from jaxmix.numerics.arrays import Floats
 
@@ -62,31 +63,37 @@ def _from_logits(parameters: Parameters, logits: Floats) -> tuple[Floats, Floats
     return p, p[..., None] * (position - (p @ position)[:, None])
 
 
-def intervals(p: Floats, gradient: Floats, covariance: Floats, level: float) -> Floats:
+def intervals(p: Floats, gradient: Floats, uncertainty: Uncertainty, level: float) -> Floats:
     """Estimate, se, lower and upper on a last axis. The interval is symmetric on the logit scale."""
-    size = gradient.shape[-1]
-    se = np.sqrt(np.maximum(((gradient @ covariance[:size, :size]) * gradient).sum(axis=-1), 0.0))
-    inside = np.clip(p, 1e-300, 1 - 1e-16)
-    table = through_link(special.logit(inside), se / (inside * (1 - inside)), level, expit)
+    rows, inside = gradient.reshape(p.size, -1), np.clip(p, 1e-300, 1 - 1e-16)
+    se, df = uncertainty.se(rows).reshape(p.shape), uncertainty.df(rows)
+    # A probability of exactly 0 or 1 has no error, and so no degrees of freedom.
+    df = None if df is None else np.where(se > 0, df.reshape(p.shape), np.inf)
+    table = through_link(special.logit(inside), se / (inside * (1 - inside)), level, expit, df)
     table[..., 0], table[..., 1] = p, se
     return table
 
 
 def predict(
-    parameters: Parameters, estimates: Floats, covariance: Floats | None, newdata: Data, response: str, level: float
+    parameters: Parameters,
+    estimates: Floats,
+    uncertainty: Uncertainty | None,
+    newdata: Data,
+    response: str,
+    level: float,
 ) -> pd.Series | pd.DataFrame:
-    """Label the probabilities, with intervals if there is a `covariance`."""
+    """Label the probabilities, with intervals if there is an `uncertainty`."""
     index, rows = rows_to_predict(newdata, parameters.terms.formula.predictor_columns)
     labels = list(parameters.categories.labels)
-    values = np.full((len(index), len(labels), 1 if covariance is None else len(COLUMNS)), np.nan)
+    values = np.full((len(index), len(labels), 1 if uncertainty is None else len(COLUMNS)), np.nan)
     if rows is not None:
-        if covariance is None:
+        if uncertainty is None:
             values[rows.kept, :, 0] = probabilities(parameters, estimates, rows.frame)
         else:
             values[rows.kept] = intervals(
-                *probabilities_and_gradient(parameters, estimates, rows.frame), covariance, level
+                *probabilities_and_gradient(parameters, estimates, rows.frame), uncertainty, level
             )
-    if covariance is None:
+    if uncertainty is None:
         if parameters.structure.family == "binary":
             return pd.Series(values[:, 1, 0], index=index, name="probability")
         return pd.DataFrame(values[..., 0], index=index, columns=pd.Index(labels, name=response))

@@ -35,8 +35,7 @@ type Cluster = str | ArrayLike | None
 class MixedFit(RegressionFit):
     """`factor` is a square root of the conditioned covariances over `dispersion`², which is σ or one.
 
-    The model has a `design`, a `formula` and a count `npar`. A family refines the tests by overriding
-    `uncertainty`.
+    The model has a `design`, a `formula` and a count `npar`.
     """
 
     model: Any
@@ -161,12 +160,9 @@ class MixedFit(RegressionFit):
             mean += self.equations.rows(rows.codes, rows.seen_values) @ self.modes
         return mean
 
+    @abstractmethod
     def uncertainty(self, df: str | None = None, cluster: Cluster = None) -> Uncertainty:
         """What the tests rest on. Every method that tests takes these two arguments and passes them here."""
-        check_choice("df", "asymptotic" if df is None else df, ["asymptotic"])
-        if cluster is not None:
-            raise ModelError("Cluster-robust standard errors exist only for linear mixed models.")
-        return Uncertainty(self._coef, self._vcov, np.eye(len(self._coef)))
 
     def table(self, df: str | None = None, *, cluster: Cluster = None, level: float = 0.95) -> pd.DataFrame:
         """Each coefficient with its standard error, test and interval. `uncertainty` explains `df` and `cluster`."""

@@ -5,14 +5,16 @@ from typing import Any
 import numpy as np
 
 from jaxmix.errors import ModelError
+from jaxmix.inference.small_sample import Adjustment
 from jaxmix.mixed.base.batch import Chunks, MixedBatch
 from jaxmix.mixed.design.columns import RowValues
 from jaxmix.mixed.design.joint import zero_groupings
 from jaxmix.mixed.design.parameters import name_components, to_user_units
-from jaxmix.mixed.generalized.estimator import Estimator
+from jaxmix.mixed.generalized.estimator import Estimates, Estimator
 from jaxmix.mixed.generalized.integration.ladders import innermost_nodes
 from jaxmix.mixed.generalized.integration.report import method_names
 from jaxmix.mixed.generalized.report import latent_variance
+from jaxmix.mixed.generalized.small_sample import Adjuster
 from jaxmix.mixed.generalized.values import Values, flat_names, labels, named_others
 from jaxmix.numerics.arrays import Bools, Floats
 from jaxmix.numerics.eigen import principal_axes
@@ -40,7 +42,13 @@ class GLMMBatch(MixedBatch):
 
     def __init__(self, model: Any, estimator: Estimator, source: Source, on_device: bool) -> None:
         chunks = Chunks(source, estimator.lanes, estimator.tiling.memory, on_device, _TILES_PER_CHUNK)
-        found = chunks.map(lambda own: estimator.fit(source.take(own), chunks.device_size)[0])
+        adjuster = Adjuster.of(model, estimator, batch=True)
+
+        def fit(own: slice) -> tuple[Estimates, Adjustment | None]:
+            estimates, state = estimator.fit(source.take(own), chunks.device_size)
+            return estimates, adjuster and adjuster.of_coefficients(state, own.stop - own.start)
+
+        found, self._adjustment = chunks.map(fit)
         self.approximation = method_names(estimator.ladder, model.joint)[found.method]
         self.nagq = innermost_nodes(estimator.ladder, found.method, found.rung)
         design, family, conversion = model.design, model.family, estimator.conversion

@@ -9,8 +9,10 @@ import pandas as pd
 
 from jaxmix.errors import ModelError, check_choice
 from jaxmix.inference.estimands import Estimands, Targets
+from jaxmix.inference.small_sample import is_small_sample
+from jaxmix.inference.uncertainty import Uncertainty
 from jaxmix.inference.wald import wald_table
-from jaxmix.mixed.base.fit import MixedFit
+from jaxmix.mixed.base.fit import Cluster, MixedFit
 from jaxmix.mixed.base.report import singular_notes
 from jaxmix.mixed.covariance.residual import Independent
 from jaxmix.mixed.design.joint import zero_groupings
@@ -22,6 +24,7 @@ from jaxmix.mixed.generalized.estimator import Estimates, State
 from jaxmix.mixed.generalized.integration.report import Integration
 from jaxmix.mixed.generalized.marginal_modes import marginal_modes
 from jaxmix.mixed.generalized.modes import curvatures_by_predictor
+from jaxmix.mixed.generalized.uncertainty import asymptotic, robust, small_sample
 from jaxmix.mixed.generalized.values import Values, has_theta, labels, named_parameters, reported, write_params
 from jaxmix.mixed.solvers.equations import Equations
 from jaxmix.numerics.arrays import Floats
@@ -38,6 +41,8 @@ class GLMMEstimates(MixedFit):
     `boundaries` names those of "zero", "dispersion" and "shape" that ran to a limit. A part that the model lacks has
     None for its estimates and errors. An estimate at a limit has an error of NaN, or a vast one if it only nears it.
     """
+
+    _default_df = "satterthwaite"
 
     def __init__(self, model: Any, response: Floats, estimates: Estimates, state: State) -> None:
         estimator, self.family, self.local = model.estimator, model.family, take_lanes(state.local, 0)
@@ -68,6 +73,21 @@ class GLMMEstimates(MixedFit):
 
     @abstractmethod
     def _own_notes(self) -> list[str]: ...
+
+    def uncertainty(self, df: str | None = None, cluster: Cluster = None) -> Uncertainty:
+        """What the tests rest on. Every method that tests takes these two arguments and passes them here.
+
+        `df` is "satterthwaite", the default, which allows for few clusters, or "asymptotic". `cluster`, a grouping
+        factor or one label for each row, gives cluster-robust standard errors.
+        """
+        if cluster is not None:
+            return robust(self, self._tiled_predictor, cluster, df)
+        return self._small_sample if is_small_sample(df) else asymptotic(self)
+
+    @cached_property
+    @in_float64
+    def _small_sample(self) -> Uncertainty:
+        return small_sample(self, self._tiled_predictor)
 
     def values_at(self, x: Floats) -> Values:
         """At points of shape (points, n) in the coordinates of `local`."""

@@ -10,7 +10,6 @@ from numpy.typing import ArrayLike
 
 from jaxmix.data.frames import Data
 from jaxmix.errors import ModelError, check_choice
-from jaxmix.inference.uncertainty import Uncertainty
 from jaxmix.inference.wald import check_level
 from jaxmix.mixed.base.fit import Cluster, MixedFit
 from jaxmix.mixed.base.variances import r_squared
@@ -84,10 +83,6 @@ class GLMMFit(GLMMEstimates):
         """Pearson residuals, given the random effects. For discrete data, `simulated_residuals` say more."""
         pearson = self.model.outcome.pearson(self.response, **self.predictors)
         return pd.Series(pearson, self.model.rows.frame.index, name="residuals")
-
-    def uncertainty(self, df: str | None = None, cluster: Cluster = None) -> Uncertainty:
-        estimator, coef = self.model.estimator, super().uncertainty(df, cluster).coef
-        return Uncertainty(coef, self.local.vcov[estimator.coef_span, estimator.coef_span], estimator.to_coef)
 
     def inverse_link(self, linear: Floats) -> tuple[Floats, Floats]:
         return self.family.link.mean(linear), self.family.link.slope(linear)
@@ -276,7 +271,8 @@ class GLMMFit(GLMMEstimates):
         own = {"family": self.family.name, "link": self.family.link.name, "approximation": self.approximation}
         return {**super().to_dict(), **own, "nagq": self.nagq, **report.plain_parts(self)}
 
-    def summary(self) -> Summary:
+    def summary(self, df: str | None = None, *, cluster: Cluster = None) -> Summary:
+        """A report of the fit. `uncertainty` explains `df` and `cluster`."""
         facts = {
             "Formula": self.formula,
             **report.family_facts(self),
@@ -288,6 +284,6 @@ class GLMMFit(GLMMEstimates):
         }
         tables = {"Random effects": self._random_table()} if self.design.groupings else {}
         title = "Fixed effects, given the random effects" if self.design.groupings else "Coefficients"
-        tables |= {title: self.table(), **report.part_tables(self)}
+        tables |= {title + self._method(df, cluster): self.table(df, cluster=cluster), **report.part_tables(self)}
         kind = "mixed model" if self.model.joint.groupings else "model"
         return Summary.of(f"Generalized linear {kind} fitted by ML", facts, tables, self.notes)

@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
-from jaxmix.errors import ModelError, listed
 from jaxmix.formula.parser import Expression
 from jaxmix.formula.terms import parse_terms
 from jaxmix.inference.back_transform import Inverse
@@ -45,34 +44,32 @@ def part_means(
     part: str = "predictor",
     **options: Any,
 ) -> tuple[Means, list[str]]:
-    """The means of a grid, with notes. Only those that are linear in the coefficients take their `options`."""
+    """The means of a grid, with notes. `options` go to `uncertainty`."""
     quantity, (cells, notes) = Quantity(fit, part), Cells.of(fit.model.fixed_effects, grid, offset)
     notes = [*notes, *_meaning(fit, part), *["The means are averaged over the random effects."] * average]
     if quantity.is_linear and not average and not fit.family.categories:
         linear = Linearized(cells.x @ fit.coef.to_numpy() + cells.offset, cells.x, cells.gap)
         return Means(fit.uncertainty(**options), cells.index, cells.by, linear, _link(quantity)), notes
-    if given := [name for name, value in options.items() if value is not None and str(value) != "asymptotic"]:
-        raise ModelError(f"These means rest on more than the coefficients, so they take no {listed(given)}.")
-    return _means_of(quantity, cells, grid, average), notes
+    return _means_of(quantity, cells, grid, average, fit.uncertainty(**options).of_parameters(fit.local.x)), notes
 
 
-def _means_of(quantity: Quantity, cells: Cells, grid: ReferenceGrid, average: bool) -> Means:
+def _means_of(quantity: Quantity, cells: Cells, grid: ReferenceGrid, average: bool, tests: Uncertainty) -> Means:
     """A quantity in each cell. Every predictor is first averaged over the grid, on its own link scale.
 
     With categories, η becomes the latent mean, and their probabilities go with it.
     """
     fit = quantity.fit
     if quantity.part == "categories":
-        return _means_of(quantity._replace(part="predictor"), cells, grid, average)
-    means = _means(quantity, cells, grid, average)
+        return _means_of(quantity._replace(part="predictor"), cells, grid, average, tests)
+    means = _means(quantity, cells, grid, average, tests)
     if quantity.part != "predictor" or not fit.family.categories:
         return means
     (value, gradient, gap), (centre, slopes) = means.linear, mean_cutpoint(fit)
-    each = _means(quantity._replace(part="categories"), cells, grid, average)
+    each = _means(quantity._replace(part="categories"), cells, grid, average, tests)
     return means._replace(linear=Linearized(value - centre, gradient - slopes, gap), categories=each)
 
 
-def _means(quantity: Quantity, cells: Cells, grid: ReferenceGrid, average: bool) -> Means:
+def _means(quantity: Quantity, cells: Cells, grid: ReferenceGrid, average: bool, tests: Uncertainty) -> Means:
     fit, rows, gaps = quantity.fit, {}, [cells.gap[:, :0]]
     for name, design in quantity.designs.items():
         if design is None:
@@ -89,7 +86,7 @@ def _means(quantity: Quantity, cells: Cells, grid: ReferenceGrid, average: bool)
         moments = [_second_moments(grouping, grid) for grouping in design.groupings] if average else []
         rows[name] = Linear(x, offset, partial(_variance, moments, design.spans) if moments else None)
         gaps.append(gap)
-    (value, _, gradient), gap, local = quantity.linearize(rows), np.hstack(gaps), fit.local
+    (value, _, gradient), gap = quantity.linearize(rows), np.hstack(gaps)
     if not quantity.is_linear or average:
         # A difference of curved functions is estimable only if both are.
         value, gap = np.where((abs(gap) <= 1).all(1), value, np.nan), gap[:, :0]
@@ -97,8 +94,7 @@ def _means(quantity: Quantity, cells: Cells, grid: ReferenceGrid, average: bool)
     if quantity.part == "categories":
         index, by = for_each(list(fit.family.labels), fit.model.outcome.name, index), by + 1
     linear = Linearized(value.ravel(), gradient.reshape(value.size, -1), np.tile(gap, (value.size // len(gap), 1)))
-    uncertainty = Uncertainty(local.x, local.vcov, np.eye(len(local.x)))
-    return Means(uncertainty, index, by, linear, _link(quantity), is_linear=False)
+    return Means(tests, index, by, linear, _link(quantity), is_linear=False)
 
 
 def _link(quantity: Quantity) -> Link:

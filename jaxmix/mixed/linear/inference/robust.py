@@ -10,14 +10,12 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-import pandas as pd
 from scipy import sparse
 
-from jaxmix.data.columns import factor, parents_of
-from jaxmix.errors import DataError, ModelError, SizeLimitError, suggestion
+from jaxmix.errors import ModelError, SizeLimitError
 from jaxmix.formula.design import MOST_CELLS
 from jaxmix.inference.sandwich import FULL_LEVERAGE, Robust
-from jaxmix.mixed.base.new_rows import find_grouping
+from jaxmix.mixed.base.clusters import cluster_codes
 from jaxmix.mixed.linear.inference.estimates import LinearEstimates
 from jaxmix.mixed.solvers.planning import choose_order
 from jaxmix.numerics.arrays import Floats, Ints
@@ -34,7 +32,7 @@ class ClusterRobust(Robust):
 
     def __init__(self, fit: LinearEstimates, effects: sparse.csr_array, cluster: Any) -> None:
         self._root = np.linalg.cholesky(fit.unscaled_vcov)
-        codes = _cluster_codes(fit, cluster)
+        codes = cluster_codes(fit.design, fit.units, cluster)
         effects = _of_independent_effects(fit, effects, codes) if fit.design.has_related else effects
         # Threads only wait for each other on so many small decompositions, and on a busy machine they wait long.
         with single_threaded_blas():
@@ -70,31 +68,6 @@ def _inverse_root(x: Floats, variance: Floats) -> Floats:
     present = values > FULL_LEVERAGE
     left, sizes, _ = np.linalg.svd(variance[:, :, None] * axes * np.sqrt(np.where(present, values, 0.0))[:, None])
     return (left / np.where(present[:, ::-1], sizes, np.inf)[:, None]) @ left.mT
-
-
-def _cluster_codes(fit: LinearEstimates, cluster: Any) -> Ints:
-    design, frame = fit.design, fit.design.source.rows.frame
-    if not isinstance(cluster, str):
-        labels = design.source.rows.align(cluster, "cluster", dtype=object)
-        if labels.ndim != 1:
-            raise DataError(f"cluster must hold one label for each row, not an array of shape {labels.shape}.")
-        codes = factor(pd.Series(labels, index=frame.index, name="cluster")).codes
-    elif cluster in frame:
-        codes = factor(frame[cluster]).codes
-    elif ":" in cluster:
-        codes = fit.units[cluster if cluster in fit.units else design.groupings[find_grouping(design, cluster)].name]
-    else:
-        known = suggestion(cluster, fit.units or frame)
-        raise ModelError(f"The model uses no column '{cluster}'. {known} For another column, pass its values.")
-    if codes.max() == 0:
-        raise DataError("All rows are in one cluster, so there is no variation between clusters to measure.")
-    for name, own in fit.units.items():
-        if parents_of(own, codes) is None:
-            raise ModelError(
-                f"Levels of '{name}' reach across the clusters, so those are not independent. "
-                "Cluster by a factor in which every grouping factor is nested."
-            )
-    return codes
 
 
 def _of_independent_effects(fit: LinearEstimates, effects: sparse.csr_array, codes: Ints) -> sparse.csr_array:
