@@ -117,7 +117,7 @@ class Sandwich(Robust):
             products = (some[:, :, None] * some[:, None]).reshape(len(some), -1)
             total = products @ own.sum(0)
             df.append(
-                total**2 / np.where(total > _LEAST_LEFT * np.vecdot(some, some), quadratic(products, form), np.nan)
+                total**2 / np.where(total > _LEAST_SEEN * np.vecdot(some, some), quadratic(products, form), np.nan)
             )
         return np.concatenate(df)
 

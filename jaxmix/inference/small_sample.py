@@ -9,6 +9,7 @@ model the results are the exact t, F and T² tests. Arrays are NumPy's or JAX's,
 from typing import NamedTuple
 
 import numpy as np
+from scipy import special
 
 from jaxmix.errors import check_choice
 from jaxmix.inference.uncertainty import Uncertainty, hotelling_denominator
@@ -154,10 +155,11 @@ class RatioReference(NamedTuple):
         return cls(count + 0 * scale, den_df, scale, 1 / share, interior * den_df / scale)
 
     @np.errstate(all="ignore")
-    def f(self, statistic: AnyArray) -> Floats:
+    def p(self, statistic: AnyArray) -> Floats:
         """In a balanced linear model of m clusters, LR = m log(a + Wald / m) + m (1 − a) until it reaches Wald's
         statistic, where a < 1 is the share of ML's variance that the clusters show if it lies on the boundary."""
         m = self.clusters
         a = np.minimum(self.inflation * self.den_df / self.scale / m, 1.0)
         beyond = np.maximum(statistic / m - (1 - a), 0.0)
-        return (statistic + m * (np.expm1(beyond) - beyond)) * self.scale / (self.inflation * self.count)
+        wald = statistic + m * (np.expm1(beyond) - beyond)
+        return special.fdtrc(self.count, self.den_df, wald * self.scale / (self.inflation * self.count))

@@ -69,7 +69,7 @@ class MREMBatch(RegressionBatch):
     def _adjustment(self) -> Adjustment | None:
         """It can cost as much as the fits, so it waits for a test to ask."""
         parameters, count = self.model.parameters, len(self.names)
-        if not small_sample.has_dependence(parameters) or not self.fits:
+        if not self.model.adjusts_tests or not self.fits:
             return None
 
         def adjust(fits: _Fits) -> Adjustment:

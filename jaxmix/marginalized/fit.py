@@ -223,7 +223,7 @@ class MREMFit(RegressionFit):
         parameters = self.model.parameters
         own = slice(parameters.marginal_count if count is None else count)
         estimates, se = self._estimates[own], self._errors(robust)[own]
-        if is_small_sample(df) and (se > 0).all() and (robust or small_sample.has_dependence(parameters)):
+        if is_small_sample(df) and (se > 0).all() and (robust or self.model.adjusts_tests):
             found = self._sandwich if robust else self._adjusted
             return found.of_parameters(estimates, parameters.jacobian(self._theta)[own])
         # On the scale of the standard errors, a test does not depend on the units of the covariates.

@@ -107,6 +107,10 @@ class MREM(PanelModel):
         )
         return Parameters(structure, self.terms, self.categories, marginal)
 
+    @property
+    def adjusts_tests(self) -> bool:
+        return self.dependence.kind != "independence"
+
     @cached_property
     def integrator(self) -> Integrator:
         return Integrator(self.parameters)

@@ -20,6 +20,7 @@ from jaxmix.numerics.random import Seed
 from jaxmix.progress import counted
 from jaxmix.results.alignment import pair_data
 from jaxmix.results.batch import BatchFit
+from jaxmix.results.coefficient_ratio import CoefficientRatio
 from jaxmix.results.fit import Fit
 from jaxmix.results.resampling import simulate_in_chunks
 from jaxmix.results.response import Pairing
@@ -107,11 +108,13 @@ def lrt(
 ) -> LikelihoodRatioTest:
     """Test a model against a larger one that contains it.
 
-    `auto` takes the chi-square, except where the smaller model lies on a boundary of the larger, as when a variance
-    is zero. There it takes the null distribution that the family knows, or else the bootstrap. `bootstrap` simulates
-    `n` datasets from the smaller fit, and `chi2` is the plain chi-square.
+    `auto` takes the chi-square, but for coefficients that few clusters determine it takes an F distribution. Where the
+    smaller model lies on a boundary of the larger, as when a variance is zero, it takes the null distribution that the
+    family knows, or else the bootstrap. `bootstrap` simulates `n` datasets from the smaller fit, and `chi2` is the
+    plain chi-square.
     """
     check_choice("method", method, ["auto", "bootstrap", "chi2"])
+    restricted = larger if getattr(larger, "reml", False) else None
     (smaller, larger), notes = _on_equal_terms([smaller, larger])
     df = larger.npar - smaller.npar
     if df < 1:
@@ -126,7 +129,12 @@ def lrt(
         raise ModelError("The larger model fits worse, so it does not contain the smaller one. Use jaxmix.compare.")
     null = chi_square(df) if method == "chi2" else None
     if method == "auto":
-        null = larger.model.null_distribution(smaller.model, pairing, df, seed)
+        ratio = CoefficientRatio.between(larger.model, smaller.model, pairing, df)
+        null = (
+            ratio.of_fit(larger, restricted)
+            if ratio
+            else larger.model.null_distribution(smaller.model, pairing, df, seed)
+        )
     null = null or _bootstrap(smaller, larger, pairing, n, seed)
     p = float(null.p(statistic))
     return LikelihoodRatioTest(statistic, df, p, null.method, smaller.label, larger.label, tuple(notes))

@@ -12,7 +12,7 @@ from jaxmix.inference.adjustments import NAMES, adjusted, read_adjustment
 from jaxmix.inference.alternatives import Alternative
 from jaxmix.inference.contrasts import independent_rows, read_contrasts
 from jaxmix.inference.many_tests import Answer, Covariances, Hypotheses, Hypothesis, Pairs, symmetric_places
-from jaxmix.inference.small_sample import Adjustment, is_small_sample
+from jaxmix.inference.small_sample import Adjustment, RatioReference, is_small_sample
 from jaxmix.inference.uncertainty import f_tail, hotelling_denominator
 from jaxmix.inference.wald import Wald, wald
 from jaxmix.numerics.arrays import Bools, Floats, Ints
@@ -99,6 +99,21 @@ class RegressionBatch(BatchFit):
     def tests(self, level: float = 0.95, df: str | None = None) -> Wald:
         se, degrees = (self.adjusted_se, self.df) if is_small_sample(df) else (self.se, None)
         return wald(self.coef, se, degrees, level, self._on_device)
+
+    def ratio_reference(self, rows: Floats) -> RatioReference | None:
+        """For the likelihood ratio of some contrasts, unless the tests are those of large samples."""
+
+        def own() -> Floats:
+            if self._adjustment is None or not len(rows):
+                return np.full((len(RatioReference._fields), len(self)), np.nan)
+            return np.array(RatioReference.of(rows @ self._to_coef, self._vcov, self._adjustment))
+
+        def again(which: Ints, refit: Self) -> Floats:
+            return np.array(refit.ratio_reference(self._translated(rows, which, refit)) or np.nan)
+
+        return (
+            RatioReference(*self._gathered((len(RatioReference._fields),), own, again)) if self._is_adjusted else None
+        )
 
     def name_datasets(self, labels: pd.Index, fit_one: Callable[[int, Any], Any]) -> None:
         """`fit_one` gives the single fit of a dataset, from its position and its name."""

@@ -17,9 +17,11 @@ from jaxmix.inference.likelihood_ratio import likelihood_ratio
 from jaxmix.inference.uncertainty import JointTest, Uncertainty
 from jaxmix.inference.wald import check_level
 from jaxmix.numerics.arrays import Floats
+from jaxmix.results.coefficient_ratio import CoefficientRatio
 from jaxmix.results.fit import Fit
 from jaxmix.results.noted import NotedTable
 from jaxmix.results.reported import Block, Effect, Grid, Observed, Reported
+from jaxmix.results.response import Pairing
 
 if TYPE_CHECKING:
     from jaxmix.inference.back_transform import Inverse
@@ -133,8 +135,9 @@ class RegressionFit(Fit):
             return np.array_equal(self.model.response, self.response)
         return False
 
-    def drop1(self) -> pd.DataFrame:
-        """The likelihood-ratio test of each fixed term that no other contains, from ML fits to the same rows."""
+    def drop1(self, method: str = "auto") -> pd.DataFrame:
+        """The test by `jaxmix.lrt` of each fixed term that no other contains. `method` may be "chi2"."""
+        check_choice("method", method, ["auto", "chi2"])
         was_reml = bool(getattr(self, "reml", False))
         terms = [term for term in parse_terms(self.model.fixed_effects.design.expression.text) if term]
         factors = {":".join(map(str, term)): set(map(str, term)) for term in terms}
@@ -150,7 +153,12 @@ class RegressionFit(Fit):
         statistic = np.where(
             (df > 0) & converged & converged[0], likelihood_ratio(table["loglik"], table["loglik"][0]), np.nan
         )
-        table = table.assign(df=df, statistic=statistic, p=special.chdtrc(df, statistic))
+        p, whole, pairing = np.array(special.chdtrc(df, statistic)), fits["(none)"], Pairing(np.arange(self.nobs))
+        for index, fit in enumerate(fits.values()):
+            is_tested = method == "auto" and not np.isnan(p[index])
+            if is_tested and (ratio := CoefficientRatio.between(whole.model, fit.model, pairing, df[index])):
+                p[index] = ratio.of_fit(whole, self if was_reml else None).p(statistic[index])
+        table = table.assign(df=df, statistic=statistic, p=p)
         table.index = pd.Index(list(fits), name="dropped")
         failed = [name for name, fit in fits.items() if not fit.converged]
         table.attrs["notes"] = [

@@ -67,6 +67,16 @@ class RegressionModel(Model):
         return Origin(self._arguments["data"], arrays, self.rows.total)
 
     @property
+    def adjusts_tests(self) -> bool:
+        """Whether the tests correct the variances that maximum likelihood estimated."""
+        return False
+
+    @property
+    def by_reml(self) -> Self | None:
+        """This model, fitted by restricted maximum likelihood if it has one."""
+        return None
+
+    @property
     def formula_text(self) -> str:
         return self._arguments["formula"]
 

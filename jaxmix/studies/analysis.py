@@ -9,6 +9,7 @@ from jaxmix.errors import ModelError
 from jaxmix.numerics.arrays import Floats
 from jaxmix.results.batch import BatchFit
 from jaxmix.results.criteria import PENALTIES
+from jaxmix.results.regression_batch import RegressionBatch
 from jaxmix.studies import keys, questions
 from jaxmix.studies.nested import Nested
 
@@ -41,6 +42,7 @@ class Analysis(NamedTuple):
     tests: bool | tuple[questions.Test, ...]
     alpha: float
     lrt: tuple[Nested, ...]
+    df: str
 
     @property
     def listed(self) -> tuple[questions.Test, ...]:
@@ -65,7 +67,8 @@ def read_analysis(stated: Mapping[str, Any], candidates: Sequence[str]) -> Analy
         pairs.append(pair)
     tests = questions.read_tests(stated.get("tests", True))
     alpha = keys.probability(stated.get("alpha", 0.05), "alpha")
-    return Analysis(tuple(criteria), tests, alpha, tuple(dict.fromkeys(pairs)))
+    df = keys.choice(stated.get("df", "satterthwaite"), "df", ["satterthwaite", "asymptotic"])
+    return Analysis(tuple(criteria), tests, alpha, tuple(dict.fromkeys(pairs)), df)
 
 
 def analyse(
@@ -84,7 +87,7 @@ def analyse(
     found: dict[Column, Any] = {}
     for name, batch in batches.items():
         found |= {Column(name, quantity, term): v for quantity, term, v in _estimates(batch, analysis)}
-        for term, results, value in questions.answers(analysis.listed, batch, analysis.alpha, truth[name]):
+        for term, results, value in questions.answers(analysis.listed, batch, analysis.alpha, analysis.df, truth[name]):
             found |= {Column(name, quantity, term): values for quantity, values in results.items()}
             truth[name][term] = value
         for criterion in analysis.criteria:
@@ -104,7 +107,8 @@ def _estimates(batch: BatchFit, analysis: Analysis) -> Iterator[tuple[str, str, 
     for quantity in ["converged", "singular", "loglik", "nobs", "failure"]:
         yield quantity, "", getattr(batch, quantity)
     tested = [name for name in batch.names if analysis.tests is True or name in analysis.listed]
-    tests = batch.tests(1 - analysis.alpha) if tested else None
+    options = {"df": analysis.df} if isinstance(batch, RegressionBatch) else {}
+    tests = batch.tests(1 - analysis.alpha, **options) if tested else None
     for index, name in enumerate(batch.names):
         by_quantity = {"estimate": batch.coef, "se": batch.se}
         by_quantity |= {quantity: getattr(tests, quantity) for quantity in ["p", "lower", "upper"] if name in tested}

@@ -12,6 +12,7 @@ import numpy as np
 
 from jaxmix.numerics.arrays import Floats
 from jaxmix.numerics.random import STREAM
+from jaxmix.results.regression_model import RegressionModel
 from jaxmix.studies import format1
 from jaxmix.studies.analysis import Chunk
 from jaxmix.studies.description import describe, digest, is_plain
@@ -19,7 +20,7 @@ from jaxmix.studies.execution import setup_for
 from jaxmix.studies.scenario import Scenario
 from jaxmix.studies.sketches import agree, by_content, sketch
 from jaxmix.studies.specification import Specification
-from jaxmix.studies.storage import Folder
+from jaxmix.studies.storage import Folder, methods_changed
 
 _TOLERANCE, _DATA_TOLERANCE = 1e-5, 1e-9
 # A pilot's estimates move with the optimizer. Its response is recorded too, which does not.
@@ -47,7 +48,7 @@ class Identity:
         study = self._study
         drawn = min(study.replicates, _MOST_DRAWN, max(_FEWEST_DRAWN, _DRAWN_IN_ALL // len(study.scenarios)))
         record = {"drawn": drawn, "analysis": self._analysis(), "scenarios": self._scenarios(drawn)}
-        return {"identity": digest([study.seed, record]), "record": record}
+        return {"identity": digest([study.seed, record]), "record": record, "test_methods": self._test_methods()}
 
     def difference(self, folder: Folder) -> str | None:
         """Name what this study and the folder's differ in, if anything."""
@@ -65,9 +66,20 @@ class Identity:
                 return f"what its Python functions draw or fit{f' where {scenario}' if scenario.point else ''}"
         return None
 
+    def _test_methods(self) -> dict[str, str]:
+        """The `df` of each kind of test that the study makes, of those in `storage.EARLIER_TEST_METHODS`."""
+        analysis, kinds = self._study.analysis, set()
+        for setup in (setup_for(self._run, s) for s in self._study.scenarios if s.number in self._firsts):
+            regressions = [m for m in setup.candidates.values() if analysis.tests and isinstance(m, RegressionModel)]
+            kinds |= {"adjusted" if model.adjusts_tests else "other" for model in regressions}
+            kinds |= {"lrt" for test in setup.tests.values() if test.is_of_coefficients}
+        return dict.fromkeys(sorted(kinds), analysis.df)
+
     def _analysis(self) -> dict[str, Any]:
         response = self._study.pilot_response
-        return describe({**self._study.analysis._asdict(), "pilot": None if response is None else sketch(response)})
+        # `test_methods` says more of `df`.
+        stated = {key: value for key, value in self._study.analysis._asdict().items() if key != "df"}
+        return describe({**stated, "pilot": None if response is None else sketch(response)})
 
     def _scenarios(self, drawn: int) -> list[dict[str, Any]]:
         if drawn not in self._records:
@@ -145,6 +157,9 @@ class Identity:
         if _coefficients(chunk) != _coefficients(again):
             return False
         shared = [column for column in again.columns if column in chunk.columns]
+        if methods_changed(folder.manifest, self._test_methods()):
+            tested = scenario.analysis.test_names
+            shared = [c for c in shared if c.quantity not in ("p", "lower", "upper") and c.term not in tested]
         before, now = (c.values[[c.columns.index(column) for column in shared]] for c in (chunk, again))
         if repeats:
             return _count_unequal(before, now) <= count // _ONE_MAY_DIFFER_IN

@@ -12,8 +12,10 @@ from jaxmix.inference.likelihood_ratio import NullDistribution, chi_square, chi_
 from jaxmix.numerics.arrays import Floats
 from jaxmix.results.alignment import check_same_sizes
 from jaxmix.results.batch import BatchFit
+from jaxmix.results.coefficient_ratio import CoefficientRatio
 from jaxmix.results.comparison import batch_likelihood_ratio
 from jaxmix.results.model import Model
+from jaxmix.results.regression_model import RegressionModel
 from jaxmix.results.response import Pairing
 from jaxmix.studies import keys
 
@@ -57,7 +59,7 @@ def on_one_footing(own: Sequence[BatchFit], refit: Callable[[], list[BatchFit]])
 class NestedTest:
     """One pair's test on one design. Each null distribution is made once, whichever chunk asks first."""
 
-    def __init__(self, pair: Nested, smaller: Model, larger: Model) -> None:
+    def __init__(self, pair: Nested, smaller: Model, larger: Model, df: str) -> None:
         self._pair, self._pairing = pair, Pairing(np.arange(larger.nobs))
         self._refusal = f"lrt: '{pair.larger}' must contain '{pair.smaller}'"
         with keys.at_key(self._refusal):
@@ -65,11 +67,34 @@ class NestedTest:
             self.larger.check_contains(self.smaller, self._pairing)
         if getattr(larger, "npar", np.inf) <= getattr(smaller, "npar", 0):
             raise ModelError(f"{self._refusal} and have more parameters.")
+        self._ratios: dict[int, CoefficientRatio | None] = {}
+        self._is_small_sample, self._candidate = pair.boundary is None and df != "asymptotic", larger
         self._by_df: dict[int, NullDistribution | None] = {}
         self._by_scenario: dict[int, NullDistribution] = {}
         self._lock = threading.Lock()
 
-    def p(self, smaller: BatchFit, larger: BatchFit, scenario: int, bootstrap: Callable[[], NullDistribution]) -> Any:
+    @property
+    def is_of_coefficients(self) -> bool:
+        """Whether `df` may change the test: it has no stated `boundary`, and the larger model has more coefficients."""
+        models = [model for model in (self.smaller, self.larger) if isinstance(model, RegressionModel)]
+        sizes = [len(model.fixed_effects.names) for model in models]
+        return self._pair.boundary is None and len(sizes) == 2 and sizes[0] < sizes[1]
+
+    def _coefficient_ratio(self, df: int) -> CoefficientRatio | None:
+        """The test, if the models differ in so many coefficients and in nothing else."""
+        if self._is_small_sample and df not in self._ratios:
+            # The candidate itself is fitted anyway, and may be the linear model by REML.
+            self._ratios[df] = CoefficientRatio.between(self._candidate, self.smaller, self._pairing, df)
+        return self._ratios.get(df)
+
+    def p(
+        self,
+        smaller: BatchFit,
+        larger: BatchFit,
+        fit: Callable[[Model], BatchFit],
+        scenario: int,
+        bootstrap: Callable[[], NullDistribution],
+    ) -> Any:
         """The p-value of each replicate. One whose larger model fits worse has none: that is no non-rejection."""
         statistic = batch_likelihood_ratio(smaller, larger)
         if np.ndim(larger.npar) == np.ndim(smaller.npar) == 0 and larger.npar <= smaller.npar:
@@ -77,6 +102,11 @@ class NestedTest:
         p: Floats = np.full(len(statistic), np.nan)
         dfs = np.where(np.isnan(statistic), 0, np.subtract(larger.npar, smaller.npar))
         for df in np.unique(dfs[dfs > 0]).tolist():
+            with self._lock:
+                ratio = self._coefficient_ratio(df)
+            if ratio:
+                p[dfs == df] = ratio.of_batch(larger, ratio.restricted and fit(ratio.restricted), statistic)[dfs == df]
+                continue
             with self._lock:
                 if df not in self._by_df:
                     self._by_df[df] = self._null_distribution(df)

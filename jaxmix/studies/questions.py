@@ -108,12 +108,12 @@ def check_tests(tests: Sequence[Test], candidates: Collection[tuple[Any, Sequenc
 
 
 def answers(
-    tests: Sequence[Test], batch: BatchFit, alpha: float, truth: Mapping[str, float]
+    tests: Sequence[Test], batch: BatchFit, alpha: float, df: str, truth: Mapping[str, float]
 ) -> Iterator[tuple[str, dict[str, Floats], float]]:
     """Each term and contrast that the batch can test, with its results by quantity and its true value."""
     if not isinstance(batch, RegressionBatch) or not (asked := _questions(tests, batch.model, batch.names)):
         return
-    for (test, question), answer in zip(asked, batch.answer([question for _, question in asked]), strict=True):
+    for (test, question), answer in zip(asked, batch.answer([question for _, question in asked], df=df), strict=True):
         if (name := name_of(test)) in batch.parameters:
             raise ModelError(f"tests.{name} has the name of a parameter. Give the test another.")
         rows = batch.model.hypotheses().rows[question] if isinstance(question, str) else question

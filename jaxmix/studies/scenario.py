@@ -98,7 +98,7 @@ class Setup:
             models, notes = comparable(compared.values())
         self.comparable = dict(zip(compared, models, strict=True))
         self.tests = {
-            pair: NestedTest(pair, self.candidates[pair.smaller], self.candidates[pair.larger])
+            pair: NestedTest(pair, self.candidates[pair.smaller], self.candidates[pair.larger], scenario.analysis.df)
             for pair in scenario.analysis.lrt
         }
         notes = [*notes, *chain.from_iterable(model.estimand_notes for model in self.candidates.values())]
@@ -241,7 +241,8 @@ class Setup:
         for pair in scenario.analysis.lrt:
             test = self.tests[pair]
             both = compared({pair.smaller: test.smaller, pair.larger: test.larger})
-            p_values[pair] = test.p(*both, scenario.number, partial(self._bootstrap, scenario, test))
+            bootstrap = partial(self._bootstrap, scenario, test)
+            p_values[pair] = test.p(*both, partial(fit_once, pair.larger), scenario.number, bootstrap)
         from_model = self.model_values(scenario)
         terms = {term: None for batch in batches.values() for term in [*batch.names, *batch.parameters]}
 

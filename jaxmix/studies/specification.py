@@ -25,7 +25,7 @@ MOST_DATASETS = 10_000_000_000
 _SETUP = ("design", "covariates", "missing", "model", "candidates")
 _PER_SCENARIO = (*_SETUP, "params", "generator", "truth")
 COMPUTED = ("seed", "grid", "derived", "pilot", *_PER_SCENARIO, "criteria", "tests", "alpha", "lrt")
-KEYS = ("title", "replicates", *COMPUTED, "report")
+KEYS = ("title", "replicates", *COMPUTED, "df", "report")
 
 
 @dataclass(frozen=True)

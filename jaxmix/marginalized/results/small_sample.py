@@ -29,10 +29,6 @@ _LEAST_CORRELATION = 0.05
 _TINY = 1e-12
 
 
-def has_dependence(parameters: Parameters) -> bool:
-    return parameters.count > parameters.marginal_count
-
-
 def adjustment(parameters: Parameters, columns: Columns, codes: Ints, theta: Floats, vcov: Floats) -> Adjustment:
     """Of θ, (datasets, count), and its plain covariance. `codes` has the shape (datasets, steps)."""
     with single_threaded_blas(), np.errstate(all="ignore"):

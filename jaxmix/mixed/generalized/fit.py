@@ -100,6 +100,7 @@ class GLMMFit(GLMMEstimates):
         offset: str | ArrayLike | None = None,
         trials: str | ArrayLike | None = None,
         seed: Seed = 0,
+        df: str | None = None,
     ) -> Any:
         """Predict each row of `newdata`, or of the fitted data. A row with a missing value gives NaN.
 
@@ -109,6 +110,7 @@ class GLMMFit(GLMMEstimates):
         The other effects, and those of new groups, are zero, or with `average` are integrated out. By default `random`
         is all without `average`, and none with it. `interval` is "confidence", or "prediction" for a new response with
         so many `trials`, which is simulated from `seed`. `offset` is needed where the model's was given as an array.
+        `df` is that of `uncertainty`, for a confidence interval.
         """
         from jaxmix.mixed.generalized import prediction
 
@@ -122,7 +124,7 @@ class GLMMFit(GLMMEstimates):
         quantity = Quantity.read(self, "mean" if is_new else part, scale)
         designs = {"mean": self.design, **self.model.parts} if is_new else quantity.designs
         request = prediction.Request.of(self, designs, newdata, random, offset, average or is_new)
-        found = prediction.predict(request, quantity, average, scale, level if interval == "confidence" else None)
+        found = prediction.predict(request, quantity, average, scale, level if interval == "confidence" else None, df)
         if not is_new:
             return found
         trials = prediction.read_trials(self, newdata, request.rows, trials)

@@ -91,6 +91,10 @@ class GLMM(MixedModel):
         )
         self.notes = (*notes, *(f"In zero: {note}" for note in theirs))
 
+    @property
+    def adjusts_tests(self) -> bool:
+        return bool(self.design.groupings)
+
     def __repr__(self) -> str:
         parts = "".join(f", {name}={getattr(self, name)!r}" for name in self.parts)
         family = f"family={self.family.name!r}, link={self.family.link.name!r}"

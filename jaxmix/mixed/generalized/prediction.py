@@ -13,6 +13,7 @@ from jaxmix.data.frames import Data, as_frame
 from jaxmix.errors import DataError, ModelError
 from jaxmix.formula.design import evaluate
 from jaxmix.inference.prediction import COLUMNS, through_link
+from jaxmix.inference.uncertainty import quadratic
 from jaxmix.mixed.base.new_rows import NewRows, Random, chosen_groupings, find_grouping, read_rows
 from jaxmix.mixed.design.matrices import MixedDesign
 from jaxmix.mixed.generalized.quantities import (
@@ -110,8 +111,10 @@ class Request(NamedTuple):
         loadings = equations.rows(rows.codes, rows.seen_values)
         return loadings @ equations.solve(fitted.T @ _score_slopes(self.fit, name)), equations.variances(loadings)
 
-    def errors(self, quantity: Quantity, average: bool, shift: Floats | float = 0.0) -> tuple[Floats, Floats]:
-        """The value and standard error on the scale of the quantity's link. `shift` is added to its gradient."""
+    def errors(
+        self, quantity: Quantity, average: bool, shift: Floats | float = 0.0, df: str | None = "asymptotic"
+    ) -> tuple[Floats, Floats, Floats | None]:
+        """The value, standard error and degrees of freedom on the link scale. `shift` is added to the gradient."""
         value, slopes, gradient = quantity.linearize({name: self.linear(name, average) for name in quantity.designs})
         variance = np.zeros(value.shape)
         for name, slope in slopes.items():
@@ -120,7 +123,14 @@ class Request(NamedTuple):
             own = own + (0.0 if average else self.unseen_variance(name, self.used.get(name, [])))
             gradient, variance = gradient + slope[..., None] * change, variance + slope**2 * own
         flat = (gradient + shift).reshape(-1, gradient.shape[-1])
-        return value, np.sqrt(self.fit.local.variance_of(flat).reshape(value.shape) + variance)
+        local, tests = self.fit.local, self.fit.uncertainty(df).of_parameters(self.fit.local.x)
+        total = local.variance_of(flat) + variance.ravel()
+        if (degrees := tests.df(flat)) is not None:
+            total += quadratic(flat, tests.vcov - local.vcov)
+            # The variance of the effects is taken as known, so only the parameters' share of the total is in doubt.
+            share = np.minimum(tests.se(flat) ** 2 / total, 1.0)
+            degrees = np.where(share > 0, degrees / np.maximum(share, 1e-3) ** 2, np.inf).reshape(value.shape).T
+        return value, np.sqrt(total).reshape(value.shape), degrees
 
 
 def _score_slopes(fit: "GLMMEstimates", name: str) -> Floats:
@@ -167,7 +177,9 @@ def _only(rows: NewRows, mask: Any) -> NewRows:
     return NewRows(rows.index, rows.kept[mask], rows.x[mask], rows.offset[mask], *by_grouping)
 
 
-def predict(request: Request, quantity: Quantity, average: bool, scale: str, level: float | None) -> Any:
+def predict(
+    request: Request, quantity: Quantity, average: bool, scale: str, level: float | None, df: str | None
+) -> Any:
     """See `GLMMFit.predict`. Intervals are formed on the link scale, so they stay within the range of the mean."""
     rows, link, labels = request.rows, quantity.link, request.fit.family.labels
     if level is None:
@@ -180,9 +192,9 @@ def predict(request: Request, quantity: Quantity, average: bool, scale: str, lev
     def inverse(eta: Floats) -> tuple[Floats, Floats]:
         return (eta, np.ones_like(eta)) if scale == "link" else (link.mean(eta), link.slope(eta))
 
-    value, se = request.errors(quantity, average)
+    value, se, degrees = request.errors(quantity, average, df=df)
     columns, index = np.full((len(rows.index), *value.shape[:-1], len(COLUMNS)), np.nan), rows.index
-    columns[rows.kept] = through_link(value.T, se.T, level, inverse)
+    columns[rows.kept] = through_link(value.T, se.T, level, inverse, degrees)
     if quantity.part == "categories":
         index = pd.MultiIndex.from_product([index, labels], names=[index.name, request.fit.model.outcome.name])
     return pd.DataFrame(columns.reshape(-1, len(COLUMNS)), index=index, columns=COLUMNS)

@@ -293,10 +293,17 @@ class LMM(MixedModel):
     @cached_property
     def by_ml(self) -> Self:
         """This model, fitted by maximum likelihood."""
-        if not self.reml:
+        return self._by(reml=False)
+
+    @cached_property
+    def by_reml(self) -> Self:
+        return self._by(reml=True)
+
+    def _by(self, reml: bool) -> Self:
+        if self.reml == reml:
             return self
-        twin = self.twin(reml=False)
-        twin.__dict__["reml"] = False
+        twin = self.twin(reml=reml)
+        twin.__dict__["reml"] = reml
         return twin
 
     @property
