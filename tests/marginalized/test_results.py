@@ -20,23 +20,25 @@ def test_ratios_and_joint_tests(binary_fit, nominal_fit):
     np.testing.assert_allclose(binary_fit.anova(robust=True)["p"], table["p"][1:])
     weights = np.array([0, 1, -1])
     expected = (weights @ binary_fit.coef) ** 2 / (weights @ binary_fit.vcov @ weights)
-    assert binary_fit.joint_test({"g": 1, "x": -1})["f"] == pytest.approx(expected)
+    assert binary_fit.joint_test({"g": 1, "x": -1}, df="asymptotic")["f"] == pytest.approx(expected)
     names = ["bus:x", "car:x"]
     coef, vcov = nominal_fit.coef[names], nominal_fit.vcov.loc[names, names]
-    assert nominal_fit.anova().loc["x"].tolist()[:2] == pytest.approx([coef @ np.linalg.solve(vcov, coef), 2])
+    assert nominal_fit.anova(df="asymptotic").loc["x"].tolist()[:2] == pytest.approx(
+        [coef @ np.linalg.solve(vcov, coef), 2]
+    )
     with pytest.raises(jm.ModelError, match="no coefficient 'z'"):
         binary_fit.joint_test("z")
 
 
 def test_binary_intervals_are_those_of_the_logit(binary_fit):
     new = pd.DataFrame({"g": [1, 0], "x": [2.0, np.nan]}, index=["a", "b"])
-    row, table = np.array([1, 1, 2.0]), binary_fit.predict(new, interval=True)
+    row, table = np.array([1, 1, 2.0]), binary_fit.predict(new, interval=True, df="asymptotic")
     reach = 1.959964 * np.sqrt(row @ binary_fit.vcov @ row) * np.array([0, -1, 1])
     np.testing.assert_allclose(
         table.loc["a", ["estimate", "lower", "upper"]], special.expit(row @ binary_fit.coef + reach)
     )
     assert table.loc["b"].isna().all()
-    pd.testing.assert_frame_equal(binary_fit.predict(new, interval="confidence"), table)
+    pd.testing.assert_frame_equal(binary_fit.predict(new, interval="confidence", df="asymptotic"), table)
     with pytest.raises(jm.ModelError, match="Unknown interval 'prediction'"):
         binary_fit.predict(new, interval="prediction")
 
@@ -55,7 +57,7 @@ def test_probability_errors_follow_the_delta_method(name, request):
         prediction.probabilities(fit.model.parameters, estimates + step, new)[0] for step in 1e-7 * np.eye(fit.npar)
     ]
     slopes = (moved - prediction.probabilities(fit.model.parameters, estimates, new)[0]).T / 1e-7
-    se = fit.predict(new, interval=True, robust=True)["se"]
+    se = fit.predict(new, interval=True, robust=True, df="asymptotic")["se"]
     expected = np.sqrt(np.diagonal(slopes @ fit.covariance(robust=True).to_numpy() @ slopes.T))
     np.testing.assert_allclose(se, expected[-len(se) :], rtol=1e-5)
 
@@ -110,7 +112,7 @@ def test_anova_tests_the_sum_coded_columns_under_any_coding(name, request):
     summed, numeric, other = (jm.mrem(f"y ~ {fixed}", data, "id", "t", base.model.family) for fixed in codings)
     terms = np.array(summed.model.parameters.marginal.terms)
     tests = [summed.joint_test(list(summed.coef.index[terms == term])) for term in summed.anova().index]
-    expected = [[test["f"] * test["num_df"], test["num_df"], test["p"]] for test in tests]
+    expected = [[test["f"] * test["num_df"], test["num_df"], test["den_df"], test["p"]] for test in tests]
     np.testing.assert_allclose(other.anova(), expected, rtol=2e-3)
     np.testing.assert_allclose(numeric.anova(2), summed.anova(2), rtol=2e-3)
     assert "tested where that is zero" in repr(numeric.anova())

@@ -76,7 +76,8 @@ def test_the_population_mean_integrates_both_parts(amounts):
 
     found = amounts.predict(NEW, average=True, interval="confidence")
     np.testing.assert_allclose(found["estimate"], mean(amounts.local.x), rtol=1e-8)
-    np.testing.assert_allclose(found["se"], delta_method(amounts, mean), rtol=1e-5)
+    plain = amounts.predict(NEW, average=True, interval="confidence", df="asymptotic")
+    np.testing.assert_allclose(plain["se"], delta_method(amounts, mean), rtol=1e-5)
     means = amounts.emmeans("arm", at={"x": 0.5}, scale="response", average=True).means
     np.testing.assert_allclose(means.loc["b", found.columns], found.iloc[0], rtol=1e-7)
     ahead, behind = (amounts.predict(NEW.assign(x=x), random=False)[0] for x in (0.5001, 0.4999))
@@ -115,7 +116,8 @@ def test_categories_have_probabilities_with_intervals(ratings):
     found = ratings.predict(NEW, average=True, interval="confidence").loc[0]
     assert found.index.tolist() == LABELS == ratings.predict(NEW).columns.tolist()
     np.testing.assert_allclose(found["estimate"], shares(ratings.local.x), rtol=1e-8)
-    np.testing.assert_allclose(found["se"], delta_method(ratings, shares), rtol=1e-5)
+    plain = ratings.predict(NEW, average=True, interval="confidence", df="asymptotic").loc[0]
+    np.testing.assert_allclose(plain["se"], delta_method(ratings, shares), rtol=1e-5)
     means = ratings.emmeans("arm", at={"x": 0.5}, scale="response", average=True).means
     np.testing.assert_allclose(means.xs("b", level="arm")[found.columns], found, rtol=1e-7)
     np.testing.assert_allclose(ratings.predict() @ np.arange(1, 5), ratings.fitted)

@@ -28,13 +28,13 @@ def test_the_three_predictions(logistic):
 
 
 def test_the_errors_of_predictions(logistic, binary):
-    at_zero = logistic.predict(NEW, random=False, scale="link", interval="confidence")
+    at_zero = logistic.predict(NEW, random=False, scale="link", interval="confidence", df="asymptotic")
     assert at_zero["se"][0] == pytest.approx(logistic.se["Intercept"], rel=1e-6)
     # The error for a group is that of the joint equations, but for the variance being estimated.
     a = np.column_stack([np.ones(180), binary["x"], binary["arm"] == "b", np.eye(30)[binary["g"]]])
     penalty = np.diag([0] * 3 + [logistic.params["sd"]["g"] ** -2] * 30)
     joint = np.linalg.inv((a.T * (logistic.fitted * (1 - logistic.fitted)).to_numpy()) @ a + penalty)
-    ours = logistic.predict(scale="link", interval="confidence")["se"]
+    ours = logistic.predict(scale="link", interval="confidence", df="asymptotic")["se"]
     np.testing.assert_allclose(ours, np.sqrt(np.einsum("ij,jk,ik->i", a, joint, a)), rtol=0.06)
 
     batch, z = logistic.model.fit_many(logistic.simulate(400, seed=8)), special.ndtri((np.arange(200) + 0.5) / 200)
@@ -53,7 +53,7 @@ def test_new_rows_bring_their_offset(count_fits):
 
 
 def test_ratios_and_means(logistic, count_fits):
-    ratios, means = logistic.ratios(), logistic.emmeans("arm", scale="response")
+    ratios, means = logistic.ratios(df="asymptotic"), logistic.emmeans("arm", scale="response")
     odds = means["estimate"] / (1 - means["estimate"])
     assert ratios.loc["arm[T.b]", "estimate"] == pytest.approx(odds["b"] / odds["a"])
     np.testing.assert_allclose(np.log(ratios["lower"]), logistic.coef - 1.959964 * logistic.se, atol=1e-6)
