@@ -170,7 +170,7 @@ def test_a_marginalized_fit_gives_risk_differences(trial, family):
         fit.emmeans("arm", scale="response", robust=True),
     )
     predicted = predicted if family == "binary" else predicted.swaplevel().sort_index()
-    np.testing.assert_allclose(means, predicted, rtol=1e-8)
+    np.testing.assert_allclose(means[predicted.columns], predicted, rtol=1e-8)
     difference, vcov = means.contrast("dunnett", scale="difference", adjust="none").iloc[-1], means.vcov.to_numpy()
     assert difference["estimate"] == pytest.approx(predicted["estimate"].iloc[-1] - predicted["estimate"].iloc[-3])
     assert difference["se"] ** 2 == pytest.approx(vcov[-1, -1] + vcov[-3, -3] - 2 * vcov[-1, -3])
