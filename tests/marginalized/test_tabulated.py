@@ -90,6 +90,29 @@ def test_a_panel_needs_one_evaluation_for_each_pattern():
     assert [len(level.cell) for level in layout.tree[0]] == [4, 8, 16, 32]
 
 
+@pytest.mark.parametrize("name", ["nominal intercept", "transition intercept", "cholesky 2"])
+def test_the_information_and_the_scores_are_those_of_the_likelihood(name):
+    """`g` is constant within subjects, so it takes both from the probe of an intercept."""
+    model, codes, theta = small_model(name)
+    matrix, (_, count) = model.parameters.matrix(model.terms.columns), theta.shape
+    host = HostIntegrator(model.parameters, matrix)
+    found = host.run(0, Controls(1, np.inf, np.inf, np.inf), matrix, codes, theta, np.tile(np.eye(count), (2, 1, 1)))
+    likelihoods, rule = host._likelihoods(0, host.steps(matrix), matrix, codes), host._rules(0, matrix, theta)[0]
+    for index, step in enumerate(1e-4 * np.eye(count)):
+        with np.errstate(all="ignore"):
+            up, down = (likelihoods(theta + sign * step, rule, np.inf, np.ones(2, bool)) for sign in (1, -1))
+        scores = likelihoods.by_subject(up.logliks - down.logliks) / 2e-4
+        np.testing.assert_allclose(found.subject_scores[..., index], scores, atol=1e-4)
+        np.testing.assert_allclose(found.information[:, index], (down.gradient - up.gradient) / 2e-4, atol=2e-3)
+
+
+def test_responses_that_never_change_hold_every_variance_at_the_ceiling():
+    subject = np.arange(160) // 4
+    fit = jm.mrem("y ~ g", {"id": subject, "g": subject % 2, "y": subject // 2 % 4}, "id", family="nominal")
+    assert fit.converged and fit.singular and "keeps rising" in fit.notes[-1]
+    np.testing.assert_allclose(fit.predict(), 0.25, atol=0.05)
+
+
 def dense_logliks(model, params, cov):
     """Plain Gauss-Hermite quadrature over all the effects of each subject, from the model's Δ."""
     z, weights = product_rule((12 if model.family == "ordinal" else 18) if len(cov) > 3 else 24, len(cov))
@@ -144,7 +167,8 @@ def test_both_likelihoods_give_one_fit(family, dependence, design, binary, ordin
     model = jm.MREM("y ~ g + x", binary if family == "binary" else ordinal, "id", "t", family, dependence)
     tabulated = model.fit()
     monkeypatch.setattr(HostIntegrator, "suits", lambda _: False)
-    compiled = model.fit()
+    compiled, batch = model.fit(), model.fit_many([model.response] * 2)
+    np.testing.assert_allclose(batch.coef, [tabulated.coef] * 2, atol=1e-5)
     assert compiled.loglik == pytest.approx(tabulated.loglik, abs=1e-5)
     np.testing.assert_allclose(compiled.coef, tabulated.coef, atol=1e-5)
     np.testing.assert_allclose([compiled.se, compiled.robust_se], [tabulated.se, tabulated.robust_se], rtol=1e-3)

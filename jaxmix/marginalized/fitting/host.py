@@ -20,11 +20,12 @@ from jaxmix.numerics.blas import single_threaded_blas
 # each dimension, a rule is cheap enough to be held to a far smaller error.
 _MOST_VALUES, _CHEAP_VALUES = 1 << 26, 1 << 17
 _STRICTER = 30
-_VALUES_PER_CHUNK = 1 << 23
+# With less work than the second, threads mostly wait for the interpreter's lock.
+_VALUES_PER_CHUNK, _VALUES_PER_THREAD = 1 << 23, 1 << 21
 # Each position in a series takes a few dozen calls of NumPy.
 _LONGEST_CHAIN, _LONGEST_SHARED = 64, 2000
 # With so many distinct rows in all, compiling pays for itself where the visits have little in common.
-_ROWS_TO_COMPILE = 20_000
+_ROWS_TO_COMPILE = 200_000
 _MUCH_SHARING = 4
 _DATASETS_FOR_ACCELERATOR = 256
 
@@ -45,7 +46,7 @@ class HostIntegrator:
         else:
             entries = len(panel.labels) + structure.categories * self.rows
         ladder = grids.ladder(structure)
-        cost = np.array([entries * grids.values_per_entry(structure, rung) for rung in ladder])
+        self.cost = cost = np.array([entries * grids.values_per_entry(structure, rung) for rung in ladder])
         self.ladder = ladder[: max(2, np.count_nonzero(cost < _MOST_VALUES))] if structure.dimensions > 1 else ladder
         self.tolerance = rules.tolerance(structure, len(panel.labels))
         # In two dimensions the tolerance is far below what moves an estimate, which is enough for a batch.
@@ -140,7 +141,8 @@ class HostIntegrator:
         if total == 1:  # This way a single fit never loads JAX.
             return work(slice(1))
         held = 8 * len(self.panel) + getattr(self.ladder[level], "points", 0) * 2 * (self.structure.axes + 1)
-        return map_chunks(work, total, max(1, min(-(-total // threads_at_hand()), _VALUES_PER_CHUNK // held)))
+        share = max(-(-total // threads_at_hand()), int(_VALUES_PER_THREAD // self.cost[level]))
+        return map_chunks(work, total, max(1, min(share, _VALUES_PER_CHUNK // held)))
 
     def second_try(
         self, level: int, controls: Controls, matrix: Floats, codes: Ints, start: Floats, curvature: Floats

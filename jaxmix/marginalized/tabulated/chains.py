@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any, Protocol
 
 import numpy as np
+from scipy.linalg.blas import dger
 
 from jaxmix.marginalized.tabulated.grids import Grid, Waves
 from jaxmix.marginalized.tabulated.layout import Layout, Level
@@ -126,7 +127,7 @@ class MarkovChain:
         return np.tile(self.root, (len(level.link), 1))
 
     def predict(self, state: Floats, scale: Floats, level: Level) -> tuple[Floats, Callable[[Floats], Floats]]:
-        decay = self.decay[level.link]
+        decay = self.decay.take(level.link, axis=0)
         decay *= scale[:, None]
         moved = self._transform(state, self.modes)
         moved *= decay
@@ -139,14 +140,14 @@ class MarkovChain:
         return self._transform(moved, self.modes.T), pull_back
 
     def observe(self, predicted: Floats, level: Level) -> Observed:
-        emission = self.emission[level.cell]
+        emission = self.emission.take(level.cell, axis=0)
         state = np.multiply(predicted, emission, out=predicted)
 
         def pull_back(by_state: Floats | None, by_mass: Floats) -> Floats:
             if by_state is None:
-                self._by_node, by_state = np.empty((level.nodes.stop, len(self.root))), np.outer(by_mass, self.root)
-            elif len(ending := np.flatnonzero(by_mass)):
-                by_state[ending] += np.outer(by_mass[ending], self.root)
+                self._by_node, by_state = np.empty((level.nodes.stop, len(self.root))), np.zeros_like(state)
+            # BLAS adds the outer product in place, in one pass.
+            by_state = dger(1.0, self.root, by_mass, a=by_state.T, overwrite_a=True).T
             np.multiply(by_state, state, out=self._by_node[level.nodes])
             return np.multiply(by_state, emission, out=by_state)
 
@@ -184,8 +185,8 @@ class PairChain:
 
     def predict(self, state: Floats, scale: Floats, level: Level) -> tuple[Floats, Callable[[Floats], Floats]]:
         waves, count = self.waves, len(state)
-        packed, shrink = state.reshape(count, -1).take(waves.in_square, axis=1), self.shrink[level.link]
-        phase = self.phase[level.link]
+        packed, shrink = state.reshape(count, -1).take(waves.in_square, axis=1), self.shrink.take(level.link, axis=0)
+        phase = self.phase.take(level.link, axis=0)
         phase *= scale[:, None]
         turned: Any = self._turn(packed * shrink).view(complex)
         turned *= phase
@@ -200,7 +201,7 @@ class PairChain:
             by_turned *= phase
             by_shrunk = self._turn(np.conjugate(by_turned, out=by_turned).view(float), True)
             self._by_fork[level.forks, 1] = np.vecdot(
-                np.multiply(packed, by_shrunk, out=packed), self.shrink_slope[level.link]
+                np.multiply(packed, by_shrunk, out=packed), self.shrink_slope.take(level.link, axis=0)
             )
             return np.multiply(by_shrunk, shrink, out=shrink).take(waves.in_packed, axis=1).reshape(state.shape)
 
@@ -210,7 +211,7 @@ class PairChain:
     def observe(self, predicted: Floats, level: Level) -> Observed:
         if level.is_last:
             return self._observe_last(predicted[:, 0], level)
-        response = self.response[level.cell]
+        response = self.response.take(level.cell, axis=0)
         state = predicted @ response
 
         def pull_back(by_state: Floats | None, by_mass: Floats) -> Floats:

@@ -72,7 +72,7 @@ class Cumulative:
         logits, nodes, links = logits.ravel()[self.cuts], rule.nodes[0], len(sd)
         # Δ is odd in the logit, and the lower tail keeps its digits.
         sign, lower = np.where(logits > 0, -1.0, 1.0), -np.abs(logits)
-        against = np.exp(np.multiply.outer(np.append(-sd, sd), nodes))[self.link + links * (logits > 0)]
+        against = np.exp(np.multiply.outer(np.append(-sd, sd), nodes)).take(self.link + links * (logits > 0), axis=0)
         guess = first_guess(lower, sd[self.link] ** 2)
         delta = solve_logistic(lower, against, rule.weights, guess + sign * self._excess)
         self._excess = sign * kept_excess(delta - guess)
@@ -101,20 +101,20 @@ class Cumulative:
         powers, link = np.vander(rule.nodes[0], 2, increasing=True), self.layout.row_link[self.layout.cell_row]
         if self.is_binary:
             is_zero = ~self.is_open[0]
-            emission = table[np.where(is_zero, above[0], below[1])]
+            emission = table.take(np.where(is_zero, above[0], below[1]), axis=0)
         else:
             # expit(u) − expit(l) = expit(u) (1 − expit(l)) (1 − exp(l − u)), which has no cancellation.
-            emission = table[below[1]]
-            emission *= table[above[0]]
+            emission = table.take(below[1], axis=0)
+            emission *= table.take(above[0], axis=0)
             emission *= -np.expm1(ends[0] - ends[1])[:, None]
 
         def pull_back(mass: Floats) -> Slopes:
             if self.is_binary:
-                moments = (mass * table[np.where(is_zero, below[0], above[1])]) @ powers
+                moments = (mass * table.take(np.where(is_zero, below[0], above[1]), axis=0)) @ powers
                 by_end = np.stack([-moments[:, 0], moments[:, 0]])
                 by_sd = np.where(is_zero, -moments[:, 1], moments[:, 1])
             else:
-                falling, rising = ((mass * table[each]) @ powers for each in (below[0], above[1]))
+                falling, rising = ((mass * table.take(each, axis=0)) @ powers for each in (below[0], above[1]))
                 widening = mass @ powers[:, 0] / np.expm1(ends[1] - ends[0])
                 by_end = np.stack([-falling[:, 0] - widening, rising[:, 0] + widening])
                 by_sd = rising[:, 1] - falling[:, 1]

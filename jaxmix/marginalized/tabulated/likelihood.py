@@ -15,6 +15,7 @@ from jaxmix.numerics.threads import stop_if_abandoned
 # Values in the largest array of a part. A dataset whose subjects share rows is cut up only past the second size.
 _VALUES_PER_PART, _VALUES_OF_WHOLE_DATASET = 1 << 18, 1 << 21
 _MOST_PATTERNS = 1 << 15
+_LARGE_BLOCK = 30 << 20
 # Parts are laid out anew once no more than this share of their datasets is still wanted.
 _WORTH_A_LAYOUT = 0.5
 
@@ -32,6 +33,8 @@ class Likelihoods:
     """`matrix` has one dataset or all. `size` is that of a state, from `grids.values_per_entry`."""
 
     def __init__(self, structure: Structure, wiring: Wiring, steps: Steps, matrix: Floats, codes: Any, size: int):
+        # Freeing one large block has glibc keep freed memory, and not fault in each temporary array anew.
+        np.empty(_LARGE_BLOCK, np.uint8)
         self.model, self.total = (structure, wiring, matrix, steps.gap), len(codes)
         self.patterns = patterns = find_patterns(structure, steps, codes)
         has_own_rows = 2 * (steps.rows.max() + 1) > steps.rows.size
