@@ -240,9 +240,9 @@ class Setup:
         p_values = {}
         for pair in scenario.analysis.lrt:
             test = self.tests[pair]
-            both = compared({pair.smaller: test.smaller, pair.larger: test.larger})
+            smaller, larger = compared({pair.smaller: test.smaller, pair.larger: test.larger})
             bootstrap = partial(self._bootstrap, scenario, test)
-            p_values[pair] = test.p(*both, partial(fit_once, pair.larger), scenario.number, bootstrap)
+            p_values[pair] = test.p(smaller, larger, partial(fit_once, pair.larger), scenario.number, bootstrap)
         from_model = self.model_values(scenario)
         terms = {term: None for batch in batches.values() for term in [*batch.names, *batch.parameters]}
 

@@ -177,7 +177,7 @@ def test_slips_get_their_cause(data, term, message):
 
 
 def test_counts_agree_with_glmmtmb(data):
-    fit = jm.glmer("count ~ x + ar1(0 + visit | g)", data, "poisson")
+    fit = jm.glmer("count ~ x + ar1(0 + visit | g)", data, "poisson", nagq=1)
     assert fit.converged and not fit.singular
     assert fit.loglik == pytest.approx(-245.647709, abs=1e-4)
     np.testing.assert_allclose(fit.se, [0.137737, 0.064953], rtol=1e-3)

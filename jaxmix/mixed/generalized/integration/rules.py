@@ -76,7 +76,8 @@ class Rule(NamedTuple):
 
     def product(self, level: int, effects: int) -> Product:
         rung = self.rung // BASE**level % BASE
-        return Product(*(table[..., rung] for table in self.nodes[level]), effects * (None,))
+        points, log_weights, counts = (table[..., rung] for table in self.nodes[level])
+        return Product(points, log_weights, counts, effects * (None,))
 
 
 @dataclass(frozen=True)
