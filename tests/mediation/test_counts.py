@@ -86,3 +86,22 @@ def test_effects_on_a_count_have_the_error_of_the_mediators_variance(method):
     variance = fit.params["sigma"]["m"] ** 2
     expected = np.sqrt(variance / 150 + variance**2 / (2 * 298))
     assert fit.se["direct_control"] / fit.coef["direct_control"] == pytest.approx(expected, rel=0.03)
+
+
+@pytest.mark.parametrize("method", ["sobel", "monte_carlo"])
+def test_effects_through_a_negative_binomial_have_the_error_of_its_theta(method):
+    x = np.arange(300) % 2
+    model = jm.Mediation({"x": x}, "x", "m", "y", family="poisson", mediator_family="negbin", method=method)
+    coef = {"m": {"Intercept": 2.0, "x": 0.3}, "y": {"Intercept": 12.0, "x": 0.5, "m": -1.0}}
+    fit = model.fit(model.simulate({"coef": coef, "theta": 1.0})[0])
+    m, theta, b = fit.response[::2, 0], fit.params["theta"]["m"], fit.params["coef"]["y"]["m"]
+    means, step = np.where(x, fit.response[1::2, 0].mean(), m.mean()), 1e-3 * np.array([-1, 0, 1])
+    logliks = [stats.nbinom.logpmf(fit.response[:, 0], own, own / (own + means)).sum() for own in theta + step]
+    # Such large counts fix their own equation, and leave the error of log E exp(bM) = −θ log(1 + u), u = μ(1 − eᵇ) / θ.
+    u = -m.mean() * np.expm1(b) / theta
+    of_mean = (theta * u / (1 + u)) ** 2 * (1 / m.mean() + 1 / theta) / 150
+    of_theta = (np.log1p(u) - u / (1 + u)) ** 2 * 1e-6 / -np.diff(logliks, 2)[0]
+    relative = fit.se["direct_control"] / fit.coef["direct_control"]
+    assert relative == pytest.approx(np.sqrt(of_mean + of_theta), rel=1e-3 if method == "sobel" else 0.05)
+    without_overdispersion = model.fit(np.c_[2 + np.arange(300) // 2 % 2 + x, fit.response[:, 1] % 7])
+    assert without_overdispersion.singular and np.isfinite(without_overdispersion.se).all()

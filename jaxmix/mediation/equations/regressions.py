@@ -22,6 +22,7 @@ _MOST_NEWTON_STEPS = 100
 _RUNAWAY_STEP = 1e-2
 _LONGEST_LOG_STEP = 1.5
 _LEAST_START_DISPERSION = 0.05
+_NEARLY_POISSON = 1e-2
 
 
 class Regression(NamedTuple):
@@ -116,6 +117,19 @@ def newton(
         jnp.where(runaway, Status.SEPARATED.value, status),
         lambda: (weights * in_eta(y, eta, alpha)[0][None], -expected),
     )
+
+
+def dispersion_error(equation: Equation, sample: Sample, coef: Array, alpha: Array) -> Array:
+    """The standard error of a negative binomial's α = 1 / θ, from the observed information.
+
+    On the boundary α = 0 that need not be positive, so near it the expected one of a Poisson serves: Σ μ² / 2.
+    """
+    family, weights = equation.distribution, sample.weights
+    eta, y = coef @ sample.columns[np.array(equation.predictors)], sample.columns[equation.responses[0]]
+    mean = weights * family.link.mean(eta)
+    bend = _two_derivatives(lambda alpha: jnp.sum(weights * log_density(family, y, eta, alpha)), alpha)[1]
+    inside = (alpha * jnp.max(mean) > _NEARLY_POISSON) & (bend < 0)
+    return jnp.where(inside, -bend, jnp.sum(mean**2) / 2) ** -0.5
 
 
 def _two_derivatives(function: Callable[[Array], Array], at: Array) -> tuple[Array, Array]:

@@ -110,10 +110,15 @@ class System:
         return any(equation.discrete for equation in self.equations)
 
     @property
-    def spread_raises_mean(self) -> bool:
-        """Whether Gaussian mediators act on a count, whose mean then grows with their variance, and has its error."""
-        outcome = self.equations[-1]
-        return outcome.discrete and not outcome.distribution.bounded and not self.equations[0].discrete
+    def spread_moves_mean(self) -> bool:
+        """Whether the effects have the error of the mediators' σ.
+
+        They do where Gaussian mediators act on a count, or a negative binomial one on a binary or count outcome.
+        """
+        first, outcome = self.equations[0], self.equations[-1]
+        if len(self.equations) == 1 or not outcome.discrete:
+            return False
+        return bool(first.distribution.dispersion) if first.discrete else not outcome.distribution.bounded
 
     @property
     def pooled(self) -> bool:

@@ -16,6 +16,7 @@ from jaxmix.mediation.equations.effects import Scenarios, effects, sums_over_cou
 from jaxmix.mediation.equations.estimate import estimate
 from jaxmix.mediation.equations.likelihood import loglik
 from jaxmix.mediation.equations.records import Estimate, Parameters, Sample, Status
+from jaxmix.mediation.equations.regressions import dispersion_error
 from jaxmix.mediation.equations.system import System
 from jaxmix.mediation.methods.draws import draw_parameters
 from jaxmix.numerics import streams
@@ -23,6 +24,7 @@ from jaxmix.numerics.batching import map_lanes
 from jaxmix.numerics.compilation import compiled
 
 ITERATING_LANES = 16
+_LEAST_DISPERSION = 1e-10
 _MOST_FORWARD = 32
 _VALUES_AT_ONCE = 1 << 23
 
@@ -45,18 +47,28 @@ def delta(system: System, fitted: Estimate, sample: Sample, scenarios: Scenarios
     backwards = len(fitted.vcov) > max(_MOST_FORWARD, len(scenarios.readout)) and not sums_over_counts(system)
     jacobian, values = (jax.jacrev if backwards else jax.jacfwd)(named, has_aux=True)(fitted.parameters.coef)
     vcov = jacobian @ fitted.vcov @ jacobian.T
-    if system.spread_raises_mean:
+    if system.spread_moves_mean:
 
         def with_spread(steps: Array) -> Array:
-            return effects(system, _rescaled(system, fitted.parameters, sample, steps), sample, scenarios)
+            moved = _rescaled(system, fitted.parameters, fitted.parameters, sample, steps)
+            return effects(system, moved, sample, scenarios)
 
         root = jax.jacfwd(with_spread)(jnp.zeros(len(system.equations) - 1))
         vcov += root @ root.T
     return values, vcov
 
 
-def _rescaled(system: System, parameters: Parameters, sample: Sample, steps: Array) -> Parameters:
-    """Move the residual spread of each of the mediators' equations by some standard errors of its logarithm."""
+def _rescaled(system: System, fitted: Parameters, parameters: Parameters, sample: Sample, steps: Array) -> Parameters:
+    """Move the spread of each of the mediators' equations by some standard errors.
+
+    A Gaussian σ moves in its logarithm. A negative binomial's α = σ² moves as it stands, since it may well be zero.
+    """
+    if (first := system.equations[0]).discrete:
+        # The Poisson limit itself would divide by zero.
+        alpha = jnp.maximum(parameters.sigma[..., :1] ** 2, 10 * _LEAST_DISPERSION)
+        error = dispersion_error(first, sample, fitted.coef[: system.sizes[0]], fitted.sigma[0] ** 2)
+        sigma = jnp.sqrt(jnp.maximum(alpha + error * steps, _LEAST_DISPERSION))
+        return parameters._replace(sigma=jnp.asarray(parameters.sigma).at[..., :1].set(sigma))
     equation_of = np.repeat(np.arange(len(system.equations)), [len(eq.responses) for eq in system.equations])[:-1]
     change = steps[..., equation_of] / jnp.sqrt(2 * (sample.gram[0, 0] - system.sizes[:-1]))
     return parameters._replace(sigma=jnp.asarray(parameters.sigma).at[..., :-1].multiply(jnp.exp(change)))
@@ -83,9 +95,9 @@ def draw(
     block = partial(draw_parameters, system, fitted, sample.gram[0, 0], key, count=size, chi=chi)
     blocks = map_lanes(block, jnp.arange(0, count, size), 1)
     draws = jax.tree.map(lambda values: values.reshape(count, *values.shape[2:]), blocks)
-    if system.spread_raises_mean and chi is None:
+    if system.spread_moves_mean and chi is None:
         steps = streams.normal(streams.substream(key, 0), jnp.zeros((), int), len(system.equations) - 1, count)
-        draws = _rescaled(system, draws, sample, steps.T)
+        draws = _rescaled(system, fitted.parameters, draws, sample, steps.T)
     values = effects_of_draws(system, draws, sample, scenarios)
     return draws, values, effects(system, fitted.parameters, sample, scenarios) if chi is None else values.mean(axis=0)
 
