@@ -110,7 +110,9 @@ def fit_batch(estimands: Comparison, method: Method, source: Source) -> Mediatio
     for values in jax.tree.leaves([found.coef, found.se, found.loglik, found.curve, found.statistics]):
         values[(failure != Failure.NONE) & (failure != Failure.POOR_DRAWS)] = np.nan
     nobs = np.rint(found.rows).astype(int)
-    nobs = nobs if design.pairs is None else 2 * nobs - np.sum(design.pairs < 0)
+    if design.pairs is not None:
+        present = source.observed if isinstance(source, Datasets) else None
+        nobs = 0 * nobs + _paired_rows(design, present).sum(axis=(-2, -1))
     df = None if design.roles.m else residual_df(system, found.rows, clusters) + 0 * found.se
     facts = {"loglik": found.loglik, "npar": system.npar, "nobs": nobs, "failure": failure, "singular": found.singular}
     batch = MediationBatch(
@@ -204,6 +206,13 @@ def _one_by_one(estimands: Comparison, method: Method, omnibus: Omnibus | None, 
     return map_chunks(work, datasets.count, _DATASETS_A_TASK)
 
 
+def _paired_rows(design: Design, present: Bools | None) -> Bools:
+    """Which of the `pairs` of rows are fitted, (..., 2, persons). Only FIML without covariates takes one alone."""
+    assert design.pairs is not None
+    has = (design.pairs >= 0) & (True if present is None else present[..., design.pairs])
+    return has if design.system.halves and not design.roles.covariates else has & has.all(axis=-2, keepdims=True)
+
+
 def _variables(design: Design, dataset: Datasets) -> tuple[Floats, Groups | None, Failure]:
     """One dataset's variables and groups, without the rows that it lacks, and any flaw that they show."""
     used, groups = dataset.observed, design.groups
@@ -212,11 +221,12 @@ def _variables(design: Design, dataset: Datasets) -> tuple[Floats, Groups | None
         **dataset.covariates,
         **dict(zip(design.roles.responses, dataset.responses.T, strict=True)),
     }
-    values = values if used is None else {name: np.where(used, own, 0) for name, own in values.items()}
+    absent = 0 if design.pairs is None else np.nan
+    values = values if used is None else {name: np.where(used, own, absent) for name, own in values.items()}
     weights = None if used is None else 1.0 * used
     variables = design.matrix(values, weights)
     if used is not None:
-        variables = variables[:, used if design.pairs is None else used[design.pairs].all(axis=0)]
+        variables = variables[:, used if design.pairs is None else _paired_rows(design, used).any(axis=0)]
         groups = Groups(compact(groups.codes[used], groups.count)[0]) if groups is not None and used.any() else None
     flaw = Failure(
         pipeline.flaw_of(design.system, variables, ~np.isnan(variables) if design.system.incomplete else None)

@@ -37,8 +37,6 @@ class Batched(Analysis):
         responses = self._aligned(Y, "Y", leading=1)
         given, used = self._variation(len(responses), covariates, observed)
         varied, optional = self._encoded(given), self.roles.may_be_missing
-        if self.design.system.halves and used is not None and not self.roles.covariates:
-            responses, used = np.where(used[..., None], responses, np.nan), None
         required = [values for name, values in varied.items() if name not in optional]
         used = without_missing(used, *required, *([] if optional else [responses]))
         self._check_exposures(varied, used)
