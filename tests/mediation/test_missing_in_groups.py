@@ -86,3 +86,9 @@ def test_two_conditions_with_gaps_are_the_regressions_of_a_normal_fitted_by_em()
     assert 1 <= fit.se["total"] / np.sqrt(parts[2] @ np.linalg.solve(information, parts[2])) < 1.4
     batch = fit.model.fit_many(np.concatenate([fit.response[None], fit.simulate(1)]))
     assert batch.converged.all() and batch.nobs[0] == fit.nobs and batch.se[0] == pytest.approx(fit.se.to_numpy())
+    rows = fit.model.rows.frame
+    alone = (rows.groupby("g").m.transform("count") == 1) & rows.m.notna()
+    np.testing.assert_allclose(fit.simulate(2)[1, alone, 0], rows.m[alone])
+    present = rng.random(len(rows)) > 0.15
+    batch, single = fit.model.fit_many(fit.response[None], observed=present[None]), jm.mediate(rows[present], **OPTIONS)
+    assert batch.nobs[0] == single.nobs and batch.se[0] == pytest.approx(single.se.to_numpy(), rel=1e-4)

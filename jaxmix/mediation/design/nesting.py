@@ -74,6 +74,11 @@ def check_same_measure(one: Design, other: Design) -> None:
     if _group_level(one) != _group_level(other):
         raise ModelError("One model counts a response once for each group, and the other once for each row.")
     if _modelled_predictors(one) != _modelled_predictors(other):
+        if one.pairs is not None:
+            raise ModelError(
+                "Under missing='fiml' the likelihood of two conditions includes each response's average, given the "
+                "covariates. So both models need missing='fiml', and each covariate in some equation."
+            )
         raise ModelError(
             "Under missing='fiml' the likelihood includes the incomplete predictors, given the complete ones. So "
             "models with incomplete predictors compare only if each has all the predictors, in some equation."

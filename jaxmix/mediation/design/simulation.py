@@ -114,7 +114,7 @@ def respond(
 def simulate(design: Design, population: Population, values: Mapping[str, NDArray[Any]], noise: Noise) -> Floats:
     """Draw datasets of shape (datasets, rows, responses), given the predictors' `values`.
 
-    The two-condition design keeps each person's averages, where `values` has the responses too.
+    The two-condition design keeps each person's average, or only value, where `values` has the responses too.
     """
     drawn = _DRAWS[design.layout](design, population, values, noise)
     if population.missing is not None:
@@ -184,15 +184,18 @@ def _pairs(design: Design, population: Population, values: Mapping[str, Any], no
     shape = (len(system.responses), pairs.shape[1])
     normal = noise.part(_AVERAGES).normal(*shape)
     averages = list(np.moveaxis(np.atleast_2d(parameters.sigma), -1, 0)[..., None] * normal)
-    for own, name in enumerate(design.roles.responses):
-        if name in values:
-            kept = paired_part("average", values[name], pairs)
-            known = ~np.isnan(paired_part("difference", values[name], pairs))
-            averages[own] = np.where(known, kept, kept[known].mean() + kept[known].std() * normal[own])
-    for column, name, average in zip(design.columns.mediator_means, design.roles.m, averages, strict=False):
-        # Averages that are drawn are centred in their population, and not in each dataset.
-        variables[column] = average - average.mean(-1, keepdims=True) if name in values else average
-    differences = respond(system, parameters, variables, noise.normal(*shape), noise)
+
+    def settle_average(variables: list[Floats], column: int) -> None:
+        own = system.responses.index(column)
+        if is_kept := (name := design.roles.responses[own]) in values:
+            kept, slope = (paired_part(part, values[name], pairs) for part in ("average", "slope"))
+            drawn = np.nanmean(kept) + np.nanstd(kept) * normal[own]
+            averages[own] = np.where(np.isnan(kept), drawn, kept + slope * variables[column])
+        for mean in design.columns.mediator_means[own : own + 1]:
+            # Averages that are drawn are centred in their population, and not in each dataset.
+            variables[mean] = averages[own] - is_kept * averages[own].mean(-1, keepdims=True)
+
+    differences = respond(system, parameters, variables, noise.normal(*shape), noise, settle=settle_average)
     order = np.argsort(pairs.ravel())[np.sum(pairs < 0) :]
     halves = zip(averages, (differences[column] / 2 for column in system.responses), strict=True)
     return [np.concatenate([average - half, average + half], axis=-1)[:, order] for average, half in halves]

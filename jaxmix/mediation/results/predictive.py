@@ -30,6 +30,7 @@ if TYPE_CHECKING:
 
 MOST_REPLICATED_VALUES = 100_000_000
 
+_ROUNDING = 1e-12
 _VALUES_AT_ONCE = 1 << 20
 _STATISTICS = {
     "mean": lambda values: values.mean(axis=-1),
@@ -64,7 +65,9 @@ class PredictiveCheck(Summarized):
                 with np.errstate(all="ignore"):
                     own, drawn = _STATISTICS[statistic](observed), _STATISTICS[statistic](replicates)
                     ends = np.nanquantile(drawn, [0.025, 0.975], method="nearest")
-                rows[name, statistic] = [own, *ends, np.mean(drawn > own) + np.mean(drawn == own) / 2]
+                    # Replicates of two conditions keep the mean, but for rounding.
+                    tied = np.abs(drawn - own) <= _ROUNDING * (abs(own) + observed.std())
+                rows[name, statistic] = [own, *ends, np.mean(np.where(tied, 0.5, drawn > own))]
         index = pd.MultiIndex.from_tuples(rows, names=["response", "statistic"])
         return pd.DataFrame(list(rows.values()), index, ["observed", "lower", "upper", "above"])
 
