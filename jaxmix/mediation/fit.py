@@ -87,17 +87,18 @@ class MediationFit(Tables):
         return plot_effect(predictors, effect.fitted_frame(self), partial(effect.effect, self, y), x, **options)
 
     def _blocks(self, level: float, options: Mapping[str, Any]) -> list[Block]:
-        equations, roles = self.equations(level=level, **options), self.model.roles
+        roles, blocks = self.model.roles, [Block("Effects", self.table(level=level, **options))]
         links = {
             name: DISCRETE[own].link
             for name, own in zip(roles.responses, roles.families, strict=True)
             if own in DISCRETE
         }
-        blocks = [Block("Effects", self.table(level=level, **options))]
-        for name in equations.index.unique("response"):
-            blocks.append(
-                Block(f"Equation of {name}", equations.loc[name], links[name].ratio if name in links else None)
-            )
+        # With random slopes only the effects, which hold the paths, can be standardized.
+        if not (self._problem.system.random and options.get("standardized")):
+            equations = self.equations(level=level, **options)
+            for name in equations.index.unique("response"):
+                ratio = links[name].ratio if name in links else None
+                blocks.append(Block(f"Equation of {name}", equations.loc[name], ratio))
         if self._inference.run is None:
             return blocks
         return [block._replace(table=block.table[["estimate", "se", "lower", "upper"]]) for block in blocks]
