@@ -138,6 +138,16 @@ def test_laplace_stands_where_its_error_is_small(visits):
 
 
 @pytest.mark.slow
+def test_a_batch_equals_its_single_fits(nested):
+    responses = nested.model.simulate(nested.params, n=3, seed=1)
+    batch = nested.model.fit_many(responses)
+    assert set(batch.approximation) == {"quadrature"}
+    for index, fit in enumerate(map(nested.model.fit, responses)):
+        assert (batch.nagq[index], batch.loglik[index]) == (fit.nagq, pytest.approx(fit.loglik, abs=1e-6))
+        np.testing.assert_allclose([batch.coef[index], batch.se[index]], [fit.coef, fit.se], rtol=1e-4)
+
+
+@pytest.mark.slow
 def test_crossed_factors_maximize_the_hybrid_likelihood(visits):
     fit = jm.glmer(CROSSED, visits)
     x = estimates(fit, "person", "item")
