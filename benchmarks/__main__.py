@@ -23,6 +23,7 @@ MODULES = [
     "kinship",
     "glmm_fits",
     "integration",
+    "families",
     "marginalized",
     "marginalized_release",
     "gee",

@@ -6,23 +6,30 @@ That is zero inflation where the family has zeros of its own, and a hurdle where
 from dataclasses import replace
 from functools import cache
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
 from jaxmix.distributions.links import LOGIT
 from jaxmix.distributions.record import Family, Split
 from jaxmix.numerics.arrays import AnyArray, namespace
-from jaxmix.numerics.elementary import softplus
+from jaxmix.numerics.elementary import logistic_pair, softplus
 from jaxmix.numerics.variates import Variates
 
 # The family's own draws use the parts before this one.
 _EXTRA_ZEROS = 8
 
 
+@jax.custom_jvp
 def _log_sum(a: Array, b: Array) -> Array:
     """log(exp a + exp b)"""
-    larger = a > b
-    return jnp.where(larger, a, b) + softplus(jnp.where(larger, b - a, a - b))
+    return jnp.maximum(a, b) + softplus(-jnp.abs(a - b))
+
+
+@_log_sum.defjvp
+def _log_sum_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
+    first, second = logistic_pair(primals[0] - primals[1])
+    return _log_sum(*primals), first * tangents[0] + second * tangents[1]
 
 
 @cache
@@ -40,19 +47,25 @@ def with_zeros(base: Family, kind: str) -> Family:
     def log_density(
         y: Array, trials: Array, mean: Array, zero: AnyArray = None, at_zero: AnyArray = None, **others: Array
     ) -> Array:
+        """`at_zero` is the rest of log f(0). Where `split` sees `zero`, it takes that out of it instead."""
         density = base.log_density(own(y), trials, mean=mean, **others)
-        of_zero = _log_sum(density + at_zero, zero) if base.has_zeros else zero if is_random else 0.0
+        of_zero = (
+            _log_sum(density + at_zero if is_random else density, zero)
+            if base.has_zeros
+            else zero
+            if is_random
+            else 0.0
+        )
         return jnp.where(y == 0, of_zero, density) - (softplus(zero) if is_random else 0.0)
 
     def split(y: Array, trials: Array, zero: AnyArray = None, **predictors: Array) -> Split:
         others, term = base.split(own(y), trials, **predictors)
-        if base.has_zeros:
-            others = others | {"at_zero": term + base.constant(jnp.zeros(jnp.shape(trials)), trials)}
+        if not base.has_zeros:
+            return others, jnp.where(y == 0, 0.0, term) if is_random else jnp.where(y == 0, zero, term) - softplus(zero)
+        at_zero = term + base.constant(jnp.zeros(jnp.shape(trials)), trials)
         if is_random:
-            return others, jnp.where(y == 0, 0.0, term)
-        if base.has_zeros:
-            return others | {"zero": zero}, jnp.where(y == 0, 0.0, term) - softplus(zero)
-        return others, jnp.where(y == 0, zero, term) - softplus(zero)
+            return others | {"at_zero": at_zero}, jnp.where(y == 0, 0.0, term)
+        return others | {"zero": zero - at_zero}, jnp.where(y == 0, at_zero, term) - softplus(zero)
 
     def variance(trials: AnyArray, zero: AnyArray, **predictors: AnyArray) -> AnyArray:
         spread = base.variance(trials, **predictors) + LOGIT.mean(zero) * base.mean(**predictors) ** 2

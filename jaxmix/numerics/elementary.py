@@ -44,9 +44,10 @@ def _log_of(x: Array, less_one: Array) -> Array:
     mantissa = jax.lax.bitcast_convert_type(bits - (power << 52), x.dtype)
     rest = jnp.where(power == 0, less_one, mantissa - 1)
     z = rest / (2 + rest)
-    # log m = 2 artanh z. The last term passes on a NaN, which the bits have lost.
+    # log m = 2 artanh z. The divisor passes on a NaN, which the bits have lost. It also has XLA store the result,
+    # where it would compute a chain of cheap steps again in every loop that reads it.
     series = z * polynomial([2 / k for k in range(1, 20, 2)], z * z)
-    return power.astype(x.dtype) * math.log(2) + series + 0 * less_one
+    return (power.astype(x.dtype) * math.log(2) + series) / (1 + 0 * less_one)
 
 
 @jax.custom_jvp

@@ -13,10 +13,9 @@ from jax import Array
 
 from jaxmix.numerics.arrays import AnyArray
 from jaxmix.numerics.elementary import log, log1p_ratio, polynomial, reciprocal
-from jaxmix.numerics.gamma import _STEPS, _series, _steps
+from jaxmix.numerics.gamma import _STEPS, _STIRLING, _series, _steps
 from jaxmix.numerics.precision import broadcasting
 
-_STIRLING = [1 / 12, -1 / 360, 1 / 1260, -1 / 1680, 1 / 1188, -691 / 360360]
 _EQUAL_FACTORS = 1e-7
 _PAIRS = [(4, 6), (0, 6), (0, 4)]
 

@@ -4,6 +4,7 @@ It takes steps of scoring, with the outer products of the rows' scores as the in
 Hausman). The parameters are those of `Layout.logarithmic`.
 """
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -14,8 +15,9 @@ from jax import Array
 from jaxmix.distributions.links import IDENTITY
 from jaxmix.mixed.generalized.layout import Layout
 from jaxmix.mixed.generalized.likelihood import Observations, Structure, own_columns, own_response
-from jaxmix.mixed.generalized.modes import stacked, sum_lanes
+from jaxmix.mixed.generalized.modes import sum_lanes
 from jaxmix.numerics.arrays import Bools
+from jaxmix.numerics.control import unfused
 from jaxmix.numerics.lanes import diagonal, identity, matmul, sum_products, sweep, transpose
 
 _FIRST_DISPERSION = 0.3
@@ -95,17 +97,10 @@ def improve(
         values, vcov = layout.power * jnp.log(alpha)[None], 1 / (information * alpha**2)[None, None]
         return old._replace(values=values, vcov=vcov), None, 2 * alpha < before
 
-    def by_row(values: Array, shift: Array) -> Array:
-        response, term = own_response(structure, data, layout.predictors(values, columns.parts))
-        moved = stacked(shift + jnp.zeros_like(data.y)) if response.is_stacked else shift
-        return response.of_rows(response.loglik(predictor - (jnp.sqrt(inflation) - 1) * residuals + moved)) + term
-
     width, size, lanes = len(columns.x), layout.size, data.y.shape[-1]
-    change = jax.linearize(by_row, old.values, jnp.zeros(lanes))[1]
-    *theirs, own = (change(axis[:-1], axis[-1]) for axis in identity(size + 1) + jnp.zeros(lanes))
-    scores = jnp.concatenate([columns.x[:, : len(data.y)] * own, jnp.stack(theirs)])
-    by_weight = (scores * jax.lax.rsqrt(jnp.where(weight > 0, weight, 1.0))).reshape(width + size, -1, lanes)
-    gradient, products = jnp.sum(scores, axis=(1, 2)), sum_products(by_weight, by_weight)
+    scores = _scores(structure, data, old.values, predictor - (jnp.sqrt(inflation) - 1) * residuals)
+    products = sum_products(*2 * [scores.reshape(len(scores), -1, lanes)])
+    gradient, products = products[-1, :-1], products[:-1, :-1]
 
     # The ridge serves the columns that pad X, and those along which separated rows have lost their scores.
     ridge = _RIDGE * jnp.max(diagonal(products)[:width], axis=0) + 1e-300
@@ -127,6 +122,36 @@ def improve(
     step = jnp.where(at_limit, 0.0, jnp.clip(step, -longest, longest))
     far, step = jnp.any(jnp.abs(step) > _CLOSE_ENOUGH + jnp.sqrt(variances), axis=0), step * scale
     return Others(old.values + step, vcov, lean), matmul(lean, step[:, None])[:, 0], far
+
+
+def _scores(structure: Structure, data: Observations, values: Array, predictor: Array) -> Array:
+    """Each row's derivatives in the mean's coefficients and in the others, and then a one, times its root weight."""
+    family, layout, columns = structure.family, structure.layout.logarithmic, own_columns(structure, data)
+    predictors = layout.predictors(values, columns.parts)
+    _, y, trials, weight, _ = own_response(structure, data, predictors)[0]
+    predictors["mean"], root = predictor[: len(y)], jnp.sqrt(weight)
+    if layout.members:
+        predictors["zero"] += predictor[len(y) : 2 * len(y)]
+
+    def slope(name: str, direction: Array) -> Array:
+        total = jax.jvp(
+            lambda own: family.total(y, trials, **predictors | {name: own}), [predictors[name]], [direction]
+        )
+        return root * total[1]
+
+    directions = {
+        name: layout.power * own if name == "dispersion" else jnp.ones_like(own) for name, own in predictors.items()
+    }
+    slopes = {name: slope(name, own)[None] for name, own in directions.items() if name != "shape"}
+    if family.shape:
+        axes = identity(family.shape.size)[int(layout.has_location) :] * directions["shape"]
+        slopes["shape"] = jax.vmap(partial(slope, "shape"))(axes)
+    slopes, x = (
+        unfused(slopes),
+        {name: part.x for name, part in columns.parts.items()} | {"mean": columns.x[:, : len(y)]},
+    )
+    by_part = [slopes[name] * x.get(name, 1.0) for name in ["mean", *layout.spans]]
+    return unfused(jnp.concatenate([*by_part, (root + jnp.zeros_like(y))[None]]))
 
 
 def _roots_in_shape(layout: Layout) -> Bools:

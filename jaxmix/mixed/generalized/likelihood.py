@@ -20,7 +20,8 @@ from jaxmix.mixed.elimination.effects import identities
 from jaxmix.mixed.generalized.integration.integral import fix_axes, log_integral
 from jaxmix.mixed.generalized.integration.rules import Rule
 from jaxmix.mixed.generalized.layout import Layout
-from jaxmix.mixed.generalized.modes import Groups, Response, conditional_modes, load, sum_lanes
+from jaxmix.mixed.generalized.modes import Groups, conditional_modes, load, sum_lanes
+from jaxmix.mixed.generalized.rows import Response
 from jaxmix.numerics.precision import pure
 
 
@@ -118,11 +119,12 @@ def deviance_at(
     modes = conditional_modes(groups, response, fixed, loadings, data.start) if loadings else []
     predictor = fixed + groups.random_part(loadings, modes)
 
-    rows = response.of_rows(response.loglik(predictor)) if rule is None else jnp.zeros_like(data.y)
-    total = -2 * (sum_lanes(rows + term if others else rows) + data.constant)
     if rule is not None:
-        return total - 2 * log_integral(rule, groups, response, fixed, loadings, modes), predictor
-    products = groups.products(loadings, response.derivatives(predictor)[1])
+        constant = data.constant + (sum_lanes(term + jnp.zeros_like(data.y)) if others else 0.0)
+        return -2 * (constant + log_integral(rule, groups, response, fixed, loadings, modes)), predictor
+    rows, curvature = response.expansion(predictor, (0, 2))
+    total = -2 * (sum_lanes(response.of_rows(rows) + term if others else rows) + data.constant)
+    products = groups.products(loadings, curvature)
     total = total + groups.eliminate(identities(loadings), products)[1]
     total = total + sum(jnp.sum(u * own, axis=(0, 1)) for u, own in zip(modes, groups.penalized(modes), strict=True))
     return total, predictor

@@ -12,7 +12,7 @@ from jaxmix.data.frames import Data
 from jaxmix.data.params import Params
 from jaxmix.distributions.counts import LARGEST_COUNT
 from jaxmix.distributions.families import find_family
-from jaxmix.errors import ConvergenceWarning, DataError, ModelError, warn
+from jaxmix.errors import ConvergenceWarning, ModelError, warn
 from jaxmix.formula.parts import parse_generalized, parts_of
 from jaxmix.inference.likelihood_ratio import NullDistribution
 from jaxmix.mixed.base.model import MixedModel
@@ -27,7 +27,7 @@ from jaxmix.mixed.generalized.fit import GLMMFit
 from jaxmix.mixed.generalized.integration.footing import on_one_footing
 from jaxmix.mixed.generalized.integration.ladders import Ladder, Shape, choose_ladder
 from jaxmix.mixed.generalized.reading import read_outcome
-from jaxmix.mixed.generalized.refusals import refuse
+from jaxmix.mixed.generalized.refusals import refuse, refuse_not_finite
 from jaxmix.mixed.generalized.simulation import Sampler, to_predictors
 from jaxmix.mixed.generalized.values import Values, named_parameters, part_names, read_params
 from jaxmix.numerics.arrays import Floats
@@ -158,10 +158,7 @@ class GLMM(MixedModel):
             datasets = Datasets(response[None])
             estimates, state = self.estimator.fit(datasets, None, lambda failure: self._refuse(response, failure[0]))
         if not np.isfinite(estimates.loglik[0]):
-            raise DataError(
-                f"The likelihood of '{self.outcome.name}' could not be computed. Check that the offset is on the "
-                f"{self.family.link.name} scale, as in log(exposure), and that no predictor has wild outliers."
-            )
+            refuse_not_finite(self.outcome, self.ladder, has_begun=bool(np.isfinite(state.best.deviance[0])))
         fit = GLMMFit(self, response, estimates, state)
         if not fit.converged:
             warn(

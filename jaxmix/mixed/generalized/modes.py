@@ -6,18 +6,16 @@ grouping's columns of A, (effects, depth, tiles, lanes), and `Effects` each grou
 """
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxmix.distributions.record import Family
 from jaxmix.mixed.elimination.effects import Order, Products, eliminate_effects, identities, inverse_form
 from jaxmix.mixed.elimination.products import Cells, sum_rows, tiled_products, to_rows
-from jaxmix.numerics.arrays import AnyArray, namespace
-from jaxmix.numerics.compilation import compiled
+from jaxmix.mixed.generalized.rows import Response
 from jaxmix.numerics.lanes import across, extended, matmul, sweep, transpose
 from jaxmix.numerics.precision import broadcasting
 
@@ -86,86 +84,6 @@ class Groups(NamedTuple):
     def solve(self, products: Products, right: Effects) -> Effects:
         """H⁻¹r. Forward elimination gives r'H⁻¹r, whose gradient is the back-substitution."""
         return jax.grad(lambda r: 0.5 * jnp.sum(inverse_form(self.order, self.parents, products, r)))(right)
-
-
-class Response(NamedTuple):
-    """A family with the rows' responses, trials and prior weights, and what `Family.split` makes of its predictors.
-
-    With random effects in the zero part, a row's curvature is a 2 × 2 matrix, in η and in those effects' sum ζ. As
-
-        w₁₁ η² + 2 w₁₂ ηζ + w₂₂ ζ² = (w₁₁ − w₁₂) η² + (w₂₂ − w₁₂) ζ² + w₁₂ (η + ζ)²
-
-    it acts as three rows with one weight each. So a `predictor` then stacks η, ζ and η + ζ, three times as deep as y,
-    and all the algebra of a diagonal W applies.
-    """
-
-    family: Family
-    y: Any
-    trials: Any
-    weight: Any
-    others: dict[str, Any]
-
-    @classmethod
-    def at(cls, family: Family, y: Any, trials: Any, weight: Any, predictors: dict[str, Any]) -> tuple[Self, Any]:
-        """From the predictors besides η. Also return each row's term that is free of η."""
-        moving = {"zero": predictors["zero"]} if family.zero == "random" else {}
-        others, term = family.split(y, trials, **{name: own for name, own in predictors.items() if name not in moving})
-        return cls(family, y, trials, weight, others | moving), weight * term
-
-    @property
-    def is_stacked(self) -> bool:
-        return self.family.zero == "random"
-
-    @property
-    def present(self) -> Array:
-        """Which places of a predictor belong to a row."""
-        return jnp.tile(self.weight > 0, (3, 1, 1)) if self.is_stacked else self.weight > 0
-
-    def of_rows(self, values: Array) -> Array:
-        """The part of a predictor or of its score that is about η."""
-        return jnp.split(values, 3, axis=-3)[0] if self.is_stacked else values
-
-    def loglik(self, predictor: Array) -> Array:
-        """The part of each row's log-likelihood that depends on η."""
-        if not self.is_stacked:
-            return self.weight * self.family.log_density(self.y, self.trials, mean=predictor, **self.others)
-        mean, effects, _ = jnp.split(predictor, 3, axis=-3)
-        others = self.others | {"zero": self.others["zero"] + effects}
-        rows = self.weight * self.family.log_density(self.y, self.trials, mean=mean, **others)
-        return jnp.concatenate([rows, *2 * [jnp.zeros_like(rows)]], axis=-3)
-
-    def score(self, predictor: Array) -> Array:
-        """∂ loglik / ∂η"""
-        return jax.grad(lambda eta: jnp.sum(self.loglik(eta)))(predictor)
-
-    @jax.jit
-    def derivatives(self, predictor: Array) -> tuple[Array, Array]:
-        """The score and the observed curvature W = −∂² loglik / ∂η²."""
-        if not self.is_stacked:
-            return jax.jvp(self.score, (predictor,), (-jnp.ones_like(predictor),))
-        score, change = jax.linearize(self.score, predictor)
-        third = np.repeat(np.arange(3), predictor.shape[-3] // 3)[:, None, None] + jnp.zeros_like(predictor)
-        (first, both, _), (_, second, _) = (jnp.split(change(-1.0 * (third == own)), 3, axis=-3) for own in (0, 1))
-        return score, jnp.concatenate([first - both, second - both, both], axis=-3)
-
-
-@compiled
-def curvatures_by_predictor(
-    family: Family, y: Array, trials: Array, weight: Array, predictors: dict[str, Array], moving: Array
-) -> tuple[Array, Array]:
-    """The rows' scores and curvatures in each of `moving`, (predictors, 1, rows), which are η and perhaps ζ."""
-    response = Response.at(family, y, trials, weight, predictors)[0]
-    if not response.is_stacked:
-        return response.derivatives(moving)
-    score, curvature = response.derivatives(jnp.concatenate([moving, moving[:1] + moving[1:]]))
-    return score[:2], curvature[:2] + curvature[2]
-
-
-def stacked(values: AnyArray, in_zero: bool = False) -> AnyArray:
-    """A term of η, or of ζ, as one of the predictor that stacks η, ζ and η + ζ."""
-    xp = namespace(values)
-    zeros = xp.zeros_like(values)
-    return xp.concatenate([zeros, values, values] if in_zero else [values, zeros, values], axis=-3)
 
 
 def sum_lanes(rows: Array) -> Array:
@@ -286,8 +204,8 @@ def _safeguarded_newton(
     blocks, lanes = _Blocks(groups, len(loadings) == 1 and not groups.order.crossed), start.shape[-1]
 
     def iterate(old: _Ascent) -> _Ascent:
-        score, observed = response.derivatives(old.predictor)
-        height = blocks.sum_rows(response.loglik(old.predictor)) - blocks.squares(old.trial) / 2
+        rows, score, observed = response.expansion(old.predictor, (0, 1, 2))
+        height = blocks.sum_rows(rows) - blocks.squares(old.trial) / 2
         risen = old.fresh | (height >= old.height - _LOST_IN_ROUNDING * (1 + jnp.abs(old.height)))
         curvature = jnp.where(blocks.to_rows(old.cautious), jnp.maximum(observed, 0.0), observed)
         products = groups.products(loadings, curvature)

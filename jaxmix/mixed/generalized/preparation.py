@@ -16,8 +16,8 @@ from jaxmix.mixed.generalized.divergence import is_one_sided, needs_mixed_groups
 from jaxmix.mixed.generalized.integration.rules import Rule
 from jaxmix.mixed.generalized.layout import Layout
 from jaxmix.mixed.generalized.likelihood import Columns, Observations, Structure, own_columns
-from jaxmix.mixed.generalized.modes import stacked
 from jaxmix.mixed.generalized.response import Outcome
+from jaxmix.mixed.generalized.rows import stacked
 from jaxmix.mixed.generalized.tiling import Tiling
 from jaxmix.mixed.generalized.values import Conversion
 from jaxmix.numerics.arrays import AnyArray, namespace, pad

@@ -7,6 +7,8 @@ from jaxmix.data.separation import refuse_separation
 from jaxmix.errors import DataError, listed
 from jaxmix.mixed.design.matrices import MixedDesign
 from jaxmix.mixed.generalized.divergence import signed, unmixed_groupings
+from jaxmix.mixed.generalized.integration.ladders import Ladder
+from jaxmix.mixed.generalized.integration.rules import Kind
 from jaxmix.mixed.generalized.response import Outcome
 from jaxmix.numerics.arrays import Floats
 from jaxmix.results.batch import REASONS, Failure
@@ -36,6 +38,20 @@ def refuse(design: MixedDesign, outcome: Outcome, response: Floats, failure: int
             "its variance has no finite estimate. Keep one row per level and drop the term."
         )
     raise DataError(f"'{outcome.name}' cannot be fitted, because {REASONS[Failure(failure)]}.")
+
+
+def refuse_not_finite(outcome: Outcome, ladder: Ladder, has_begun: bool) -> None:
+    """Explain a likelihood that could not be computed: at the start or, if the search `has_begun`, at its end."""
+    if has_begun and not outcome.family.concave and ladder[-1].kind is Kind.LAPLACE:
+        raise DataError(
+            f"Laplace's approximation has no maximum for '{outcome.name}': it grows without limit where a group's "
+            "conditional mode becomes flat, as zero inflation and heavy tails allow. Quadrature has no such fault: "
+            "leave out nagq=1, or simplify the random terms until it applies."
+        )
+    raise DataError(
+        f"The likelihood of '{outcome.name}' could not be computed. Check that the offset is on the "
+        f"{outcome.family.link.name} scale, as in log(exposure), and that no predictor has wild outliers."
+    )
 
 
 def _refuse_unseen(design: MixedDesign, response: str, y: Floats) -> None:

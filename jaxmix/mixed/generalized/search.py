@@ -16,8 +16,8 @@ from jaxmix.mixed.fitting.optimum import Optimum, Search, Start
 from jaxmix.mixed.generalized.guess import Guess
 from jaxmix.mixed.generalized.layout import Layout
 from jaxmix.mixed.generalized.likelihood import Columns, Observations, Structure, deviance_at, own_columns, own_response
-from jaxmix.mixed.generalized.modes import Response
 from jaxmix.mixed.generalized.preparation import Arranged
+from jaxmix.mixed.generalized.rows import Response
 from jaxmix.numerics.arrays import AnyArray, namespace
 from jaxmix.numerics.control import select
 from jaxmix.numerics.lanes import diagonal, matmul, transpose

@@ -18,7 +18,8 @@ from jaxmix.mixed.elimination.effects import identities
 from jaxmix.mixed.elimination.products import sum_rows, to_rows
 from jaxmix.mixed.generalized.integration.quadrature import posterior_root
 from jaxmix.mixed.generalized.integration.rules import Product, Rule
-from jaxmix.mixed.generalized.modes import Effects, Groups, Response
+from jaxmix.mixed.generalized.modes import Effects, Groups
+from jaxmix.mixed.generalized.rows import Response
 from jaxmix.numerics.lanes import matmul, transpose
 from jaxmix.numerics.precision import broadcasting
 

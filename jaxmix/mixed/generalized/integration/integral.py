@@ -6,7 +6,8 @@ from jax import Array
 
 from jaxmix.mixed.generalized.integration import hybrid, propagation, quadrature
 from jaxmix.mixed.generalized.integration.rules import Kind, Rule
-from jaxmix.mixed.generalized.modes import Effects, Groups, Response
+from jaxmix.mixed.generalized.modes import Effects, Groups
+from jaxmix.mixed.generalized.rows import Response
 
 
 def fix_axes(rule: Rule | None, factors: Sequence[Array]) -> list[Array]:

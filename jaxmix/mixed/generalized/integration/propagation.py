@@ -19,7 +19,8 @@ from jax import Array
 
 from jaxmix.mixed.elimination.effects import identities
 from jaxmix.mixed.generalized.integration.rules import Product, Rule
-from jaxmix.mixed.generalized.modes import Effects, Groups, Response, sum_lanes
+from jaxmix.mixed.generalized.modes import Effects, Groups, sum_lanes
+from jaxmix.mixed.generalized.rows import Response
 
 _MOST_SWEEPS = 200
 _SETTLED = 1e-11

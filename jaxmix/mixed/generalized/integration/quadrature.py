@@ -19,9 +19,10 @@ from jax import Array
 from jaxmix.mixed.elimination.effects import sum_groups
 from jaxmix.mixed.elimination.products import sum_rows, to_rows
 from jaxmix.mixed.generalized.integration.rules import Product, Rule
-from jaxmix.mixed.generalized.modes import Effects, Groups, Response
+from jaxmix.mixed.generalized.modes import Effects, Groups
+from jaxmix.mixed.generalized.rows import Response
 from jaxmix.numerics.eigen import inverse_root
-from jaxmix.numerics.lanes import across, diagonal, matmul, transpose
+from jaxmix.numerics.lanes import across, diagonal, matmul, sweep, transpose
 from jaxmix.numerics.precision import broadcasting
 
 _TINY = 1e-300
@@ -100,7 +101,7 @@ def log_integral(
     widths = [len(loadings[index]) for index in levels]
     rules = tuple(rule.product(level, width) for level, width in enumerate(widths))
     chain = _Chain(rules, groups, response)
-    root, logdet = _chain_root(groups, widths, groups.products(loadings, weights).chain)
+    root, logdet = _chain_root(chain, widths, groups.products(loadings, weights).chain)
     outer = [centres[index][:, group] for index, (group, _) in zip(levels[1:], groups.ancestors, strict=True)]
     stacked = jnp.concatenate([loadings[index] for index in levels])
     slopes = matmul(transpose(to_rows(root, groups.codes[levels[0]])), stacked[:, None])[:, 0]
@@ -111,16 +112,28 @@ def log_integral(
     return logdet + jnp.sum(peak, axis=0) + jnp.sum(sums, axis=0)
 
 
-def _chain_root(groups: Groups, widths: Sequence[int], gram: Array, level: int = 0) -> tuple[Array, Array]:
+def _within_prior(gram: Array) -> Array:
+    """Raise each eigenvalue λ of gram + I by (1 + λ)⁻⁸, which matters only well below one.
+
+    Rows of negative curvature can leave a mode all but flat, while the posterior's tails stay within the prior's.
+    """
+    shrunk = sweep(gram + 2 * across(np.eye(len(gram)), gram), len(gram)).inverse
+    for _ in range(3):
+        shrunk = matmul(shrunk, shrunk)
+    return gram + shrunk
+
+
+def _chain_root(chain: _Chain, widths: Sequence[int], gram: Array, level: int = 0) -> tuple[Array, Array]:
     """R for each group of a level, from the products of its effects and those around it, and each lane's log det."""
-    width = widths[level]
-    root, logdet = posterior_root(gram[:width, :width])
+    groups, width = chain.groups, widths[level]
+    own = gram[:width, :width]
+    root, logdet = posterior_root(own if chain.response.family.concave else _within_prior(own))
     if level + 1 == len(widths):
         return root, jnp.sum(logdet, axis=0)
     coupling, parents = matmul(transpose(root), gram[:width, width:]), groups.parents[level]
     left = gram[width:, width:] - matmul(transpose(coupling), coupling)
     count = groups.order.counts[groups.order.nested[level + 1]]
-    around, outer_logdet = _chain_root(groups, widths, sum_groups(left, parents, count), level + 1)
+    around, outer_logdet = _chain_root(chain, widths, sum_groups(left, parents, count), level + 1)
     around = around[:, :, parents]
     upper = jnp.concatenate([root, -matmul(root, matmul(coupling, around))], axis=1)
     lower = jnp.concatenate([jnp.zeros_like(transpose(coupling)), around], axis=1)
