@@ -1,4 +1,4 @@
-"""Bias and coverage of each response family, on data from its own `simulate`.
+"""Bias and coverage of Wald's intervals in each response family, on data from its own `simulate`.
 
 python -m benchmarks.family_coverage [--datasets N] [SCENARIO ...]
 """
@@ -49,10 +49,10 @@ def run(name: str, datasets: int) -> dict[str, Any]:
     model, params = jm.GLMM("y ~ x + arm + (1 | g)", design, **arguments), {**stated, "sd": {"g": 0.6}}
     batch = model.fit_many(model.simulate(params, datasets, seed=1))
 
-    truth, tests = model.true_values(params), batch.tests()
+    truth = model.true_values(params)
     estimates, errors = dict(zip(batch.names, batch.coef.T, strict=True)) | batch.parameters, batch.parameter_se
     coef = np.array([truth[term] for term in batch.names])
-    covered = ((tests.lower < coef) & (coef < tests.upper))[batch.converged].mean(1)
+    covered = (abs(batch.coef - coef) < 1.96 * batch.se)[batch.converged].mean(1)
     if "theta" in truth:
         truth["dispersion[Intercept]"], estimates["dispersion[Intercept]"] = np.log(truth["theta"]), np.log(batch.theta)
     # An estimate at a limit has no error, and counts as a miss.

@@ -14,15 +14,15 @@ from jax import Array
 from jaxmix.numerics.arrays import AnyArray
 from jaxmix.numerics.elementary import log, polynomial, reciprocal
 
-_STEPS = 6
-_STIRLING = [1 / 12, -1 / 360, 1 / 1260, -1 / 1680, 1 / 1188, -691 / 360360]
+STEPS = 6
+STIRLING = [1 / 12, -1 / 360, 1 / 1260, -1 / 1680, 1 / 1188, -691 / 360360]
 
 
-def _series(inverse: Array) -> Array:
-    return inverse * polynomial(_STIRLING, inverse * inverse)
+def stirling_series(inverse: Array) -> Array:
+    return inverse * polynomial(STIRLING, inverse * inverse)
 
 
-def _steps(z: Array, step: AnyArray = 1.0) -> Array:
+def product_of_steps(z: Array, step: AnyArray = 1.0) -> Array:
     """z (z + step) ... (z + 5 step)"""
     ends, square = z * (z + 5 * step), step * step
     return ends * (ends + 4 * square) * (ends + 6 * square)
@@ -32,9 +32,9 @@ def _steps(z: Array, step: AnyArray = 1.0) -> Array:
 @jax.jit
 def log_gammas(*arguments: Array) -> Array:
     """Σ log Γ(z) over a few arguments between 10⁻⁶⁰ and 10²⁰, which share one logarithm."""
-    shifted = [z + _STEPS for z in arguments]
-    stirling = sum((z - 0.5) * log(z) - z + _series(reciprocal(z)) + math.log(2 * math.pi) / 2 for z in shifted)
-    return stirling - log(reduce(mul, map(_steps, arguments)))
+    shifted = [z + STEPS for z in arguments]
+    stirling = sum((z - 0.5) * log(z) - z + stirling_series(reciprocal(z)) + math.log(2 * math.pi) / 2 for z in shifted)
+    return stirling - log(reduce(mul, map(product_of_steps, arguments)))
 
 
 @log_gammas.defjvp
@@ -59,13 +59,13 @@ def _polygamma_jvp(order: int, primals: tuple[Array], tangents: tuple[Array]) ->
 @partial(jax.jit, static_argnums=0)
 def _polygamma(order: int, z: Array) -> Array:
     """The steps go in pairs: 1/(z + k) + 1/(z + 5 − k) is (2z + 5) over their product."""
-    ends, middle, shifted = z * (z + 5), 2 * z + 5, z + _STEPS
-    shared = reciprocal(_steps(z) * shifted)
-    inverse, others = _steps(z) * shared, shifted * shared
+    ends, middle, shifted = z * (z + 5), 2 * z + 5, z + STEPS
+    shared = reciprocal(product_of_steps(z) * shifted)
+    inverse, others = product_of_steps(z) * shared, shifted * shared
     pairs = [(ends + a) * (ends + b) * others for a, b in [(4, 6), (0, 6), (0, 4)]]
     first, second, third = (reduce(add, (own**power for own in pairs)) for power in (1, 2, 3))
-    falling = [math.prod(-(2 * k + 1 + j) for j in range(order + 1)) for k in range(len(_STIRLING))]
-    series = inverse ** (order + 2) * polynomial(np.multiply(_STIRLING, falling).tolist(), inverse * inverse)
+    falling = [math.prod(-(2 * k + 1 + j) for j in range(order + 1)) for k in range(len(STIRLING))]
+    series = inverse ** (order + 2) * polynomial(np.multiply(STIRLING, falling).tolist(), inverse * inverse)
     if order == 0:
         return log(shifted) - inverse / 2 + series - middle * first
     if order == 1:

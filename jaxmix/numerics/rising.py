@@ -13,7 +13,7 @@ from jax import Array
 
 from jaxmix.numerics.arrays import AnyArray
 from jaxmix.numerics.elementary import log, log1p_ratio, polynomial, reciprocal
-from jaxmix.numerics.gamma import _STEPS, _STIRLING, _series, _steps
+from jaxmix.numerics.gamma import STEPS, STIRLING, product_of_steps, stirling_series
 from jaxmix.numerics.precision import broadcasting
 
 _EQUAL_FACTORS = 1e-7
@@ -24,14 +24,18 @@ _PAIRS = [(4, 6), (0, 6), (0, 4)]
 @jax.jit
 def log_rising(first: AnyArray, step: AnyArray, count: AnyArray) -> Array:
     """log of first (first + step) ... with `count` factors, which need not be whole and is data."""
-    shifted = first + _STEPS * step
+    shifted = first + STEPS * step
     inverse = reciprocal(shifted)
     start, stride = first * inverse, step * inverse
     growth = count * stride
     ratio = log1p_ratio(growth)
     stirling = count * (log(shifted) + ratio - 1) + (count - 0.5) * growth * ratio
-    remainders = _series(stride * reciprocal(1 + growth)) - _series(stride)
-    return stirling + remainders - log(_steps(start + growth, stride) * reciprocal(_steps(start, stride)))
+    remainders = stirling_series(stride * reciprocal(1 + growth)) - stirling_series(stride)
+    return (
+        stirling
+        + remainders
+        - log(product_of_steps(start + growth, stride) * reciprocal(product_of_steps(start, stride)))
+    )
 
 
 @log_rising.defjvp
@@ -63,12 +67,12 @@ def _power_sum_jvp(power: int, primals: tuple[Array, ...], tangents: tuple[Array
 @partial(jax.jit, static_argnums=0)
 def _sum_of_powers(power: int, first: Array, step: Array, count: Array) -> Array:
     """Σ 1/zᵖ over the factors z, for p of 1, 2 or 3, by the Euler-Maclaurin formula."""
-    inverse = reciprocal(first + _STEPS * step)
+    inverse = reciprocal(first + STEPS * step)
     start, stride = first * inverse, step * inverse
     growth = count * stride
     last = reciprocal(1 + growth)
     integral = count * (log1p_ratio(growth) if power == 1 else last if power == 2 else last * (1 + last) / 2)
-    terms = [own * (2 * k + 1) * math.comb(2 * k + power, power - 1) for k, own in enumerate(_STIRLING)]
+    terms = [own * (2 * k + 1) * math.comb(2 * k + power, power - 1) for k, own in enumerate(STIRLING)]
 
     def end(z: Array) -> Array:
         return 0.5 + z * polynomial(terms, z * z)
@@ -76,7 +80,7 @@ def _sum_of_powers(power: int, first: Array, step: Array, count: Array) -> Array
     def six_steps(z: Array) -> Array:
         """They go in pairs: 1/(z + k) + 1/(z + 5 − k) is (2z + 5) over their product."""
         ends, middle, square = z * (z + 5 * stride), 2 * z + 5 * stride, stride * stride
-        pairs = [(ends + a * square) * (ends + b * square) * reciprocal(_steps(z, stride)) for a, b in _PAIRS]
+        pairs = [(ends + a * square) * (ends + b * square) * reciprocal(product_of_steps(z, stride)) for a, b in _PAIRS]
         one, two, three = (sum(own**order for own in pairs) for order in (1, 2, 3))
         return (middle * one, middle**2 * two - 2 * one, middle * (middle**2 * three - 3 * two))[power - 1]
 
