@@ -37,6 +37,10 @@ _NOT_READ = {
     rb"\0{12}\xc2\xea\x81\x63": "It is a SAS catalog of value labels. Give the .sas7bdat file beside it.",
     rb".{8}ENCRYPTEDSAV": "It is a password-protected SPSS file. Save it without the password.",
     rb".{40}ASCII SPSS PORT FILE": "It is an SPSS portable file. Save it as .sav.",
+    rb"(?:RD[XA]\d\n)?X\n\0\0\0[\x02\x03]": "It is a data file of R. Save the frame there with write.csv.",
+    rb"ARROW1\0|FEA1": "It is a Feather file. Save it as Parquet or CSV.",
+    rb"BZh\d1AY&SY|\xfd7zXZ\0|\x28\xb5\x2f\xfd|7z\xbc\xaf|Rar!\x1a": "It is compressed, and not by gzip. Unpack it.",
+    rb"%PDF-": "It is a PDF document. Ask for the data as a spreadsheet or CSV.",
     rb"(?i)(?:\xef\xbb\xbf)?\s*<(?:\?xml|!doctype|html|table)[\s>]": "It is a web page or XML, whatever its name. "
     "Open it in a spreadsheet program and save it as .xlsx or CSV.",
 }

@@ -39,10 +39,10 @@ def read_package(
 ) -> pd.DataFrame:
     """Declared missing values are gaps. A SAS file has its value labels in a catalog beside its `path`."""
     readstat = import_extra("pyreadstat", "readstat")
-    if form == "xport":
-        _check_transport(content)
     read = partial(_read, getattr(readstat, f"read_{form}"), content, f"as {_TITLES[form]} file", encoding)
     _, about = read(metadataonly=True)
+    if form == "xport":
+        _check_transport(content, sum(about.variable_storage_width.values()))
     check_size(about.number_rows or 0, about.number_columns)
     frame, about = read(dates_as_pandas_datetime=True)
     if frame.empty:
@@ -76,12 +76,13 @@ def _read(reader: Callable[..., Any], content: bytes, what: str, encoding: str |
         ) from error
 
 
-def _check_transport(content: bytes) -> None:
-    """The format states no count of rows, so ReadStat would take a further dataset for more rows of the first."""
+def _check_transport(content: bytes, row_bytes: int) -> None:
+    """The format states no count of rows, so ReadStat would miss lost ones, and take a further dataset for more."""
     if (members := content.count(b"HEADER RECORD*******MEMB")) > 1:
         raise DataError(f"It is a SAS transport file of {members} datasets. Export each to a file of its own.")
-    if len(content) % _RECORD:
-        raise DataError(f"It is a SAS transport file that was cut short: those have whole records of {_RECORD} bytes.")
+    left_over = (len(content) - content.find(b"HEADER RECORD*******OBS") - _RECORD) % max(row_bytes, 1)
+    if len(content) % _RECORD or content[len(content) - left_over :].strip(b" \0"):
+        raise DataError("It is a SAS transport file that was cut short: it ends within a row or a record.")
 
 
 def _holds_times(column: pd.Series) -> bool:

@@ -4,6 +4,7 @@ import io
 import re
 import zipfile
 from collections.abc import Iterator
+from contextlib import suppress
 from datetime import timedelta
 from typing import Any
 from xml.etree import ElementTree
@@ -24,6 +25,7 @@ _DURATION = re.compile(r"(-?)PT(\d+)H(\d+)M([\d.]+)S")
 
 def read_sheet(content: bytes, name: str | None) -> Grid:
     """Return the cells of the named sheet, or of the only one that holds a table."""
+    _refuse_archive(content)
     calamine = import_extra("python_calamine", "excel")
     try:
         book = calamine.CalamineWorkbook.from_filelike(io.BytesIO(content))
@@ -41,12 +43,20 @@ def read_sheet(content: bytes, name: str | None) -> Grid:
     except calamine.PasswordError as error:
         raise DataError("It is a password-protected workbook. Save it without the password.") from error
     except Exception as error:  # A damaged workbook fails in whichever reader meets the damage.
-        raise DataError(f"It is not a workbook that can be opened ({error}). Save it as .xlsx or CSV.") from error
+        raise DataError(f"It is not a workbook that can be opened ({error}). It may be damaged.") from error
     cells[np.equal(cells, None)] = ""
     lines = pd.RangeIndex(1, len(cells) + 1, name="sheet row")
     return Grid(
         [Cells(np.arange(len(cells)), column) for column in cells.T], lines, np.full(len(cells), cells.shape[1])
     )
+
+
+def _refuse_archive(content: bytes) -> None:
+    """A download of zipped files begins as a workbook does."""
+    with suppress(zipfile.BadZipFile):
+        names = zipfile.ZipFile(io.BytesIO(content)).namelist() if content.startswith(b"PK") else []
+        if names and {"[Content_Types].xml", "content.xml"}.isdisjoint(names):
+            raise DataError(f"It is a zip archive of {listed(names)}. Unpack it, and give the data file.")
 
 
 def _choose_sheet(calamine: Any, book: Any, name: str | None, with_merged: bool) -> Any:

@@ -1,6 +1,7 @@
 """The files of SPSS, Stata and SAS."""
 
 import gzip
+import zipfile
 from pathlib import Path
 
 import numpy as np
@@ -170,6 +171,22 @@ def test_a_file_that_was_cut_short_is_refused(writer, saved):
     path.write_bytes(path.read_bytes()[:-1001])
     with pytest.raises(jm.DataError, match=r"damaged|cut short"):
         jm.read_table(path)
+
+
+def test_a_transport_file_that_ends_within_a_row_is_refused(saved):
+    path = saved({"x": np.arange(50.0), "y": np.arange(50.0), "g": "abc"}, "xport")
+    assert len(jm.read_table(path)) == 50
+    path.write_bytes(path.read_bytes()[:-160])
+    with pytest.raises(jm.DataError, match="cut short"):
+        jm.read_table(path)
+
+
+def test_a_zipped_download_is_named(saved):
+    path = saved({"y": [1.0]})
+    with zipfile.ZipFile(archive := path.with_suffix(".zip"), "w") as target:
+        target.write(path, "survey.sav")
+    with pytest.raises(jm.DataError, match=r"zip archive of 'survey\.sav'"):
+        jm.read_table(archive)
 
 
 def test_what_cannot_be_read_is_named(saved):
