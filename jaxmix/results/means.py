@@ -1,5 +1,6 @@
 """Marginal means as a table that prints with its differences, and makes their contrasts."""
 
+import re
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
@@ -36,7 +37,8 @@ class Contrasts(Summarized, pd.DataFrame):
         rows = table.index.to_frame().itertuples(index=False)
         labels = [", ".join([*map("{} = {}".format, within, row), row[-1]]) for row in rows]
         interval = f"{100 * self.attrs['level']:g}% interval"
-        return plot_forest(table.set_axis(labels), self.attrs["ratio"], interval, self.attrs["notes"], ax)
+        notes = [re.sub(r"^(p_adjusted|The p-values).* and the", "The", note) for note in self.attrs["notes"]]
+        return plot_forest(table.set_axis(labels), self.attrs["ratio"], interval, notes, ax)
 
 
 def _labelled(contrasts: pd.DataFrame) -> pd.DataFrame:
@@ -143,6 +145,8 @@ class MarginalMeans(Summarized, pd.DataFrame):
         found = contrast_table(self._means, method, ref, scale, adjust, claim, level)
         table = Contrasts(found)
         table.attrs = found.attrs | {"level": level, "ratio": self._means.on_scale(scale)[1]}
+        if scale == "link" and any("differences" in note for note in self._notes):
+            table.attrs["notes"].insert(0, "The estimates are differences on the scale of the linear predictor.")
         return table
 
     def letters(self, alpha: float = 0.05, adjust: str = "tukey") -> pd.DataFrame:

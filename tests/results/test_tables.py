@@ -136,10 +136,26 @@ def test_labels_stay_text_in_latex(awkward):
 def test_latex_compiles_on_one_page_or_on_several(copies, tmp_path):
     pytest.importorskip("maketables")
     frame = pd.DataFrame({"estimate": -1.5, "se": 0.5, "p": 1e-9}, pd.Index(LABELS[:-1] * copies, name=LABELS[3]))
-    jm.table(frame, title=LABELS[0], notes=LABELS[:-1]).to_latex(tmp_path / "t.tex", standalone=True)
+    jm.table(frame, title=LABELS[0], notes=[*LABELS[:-1], "PM₂.₅ Ⅱ ① 3⅓ ㎡ ℓ ％ ≧ ✓ a‑b"]).to_latex(
+        tmp_path / "t.tex", standalone=True
+    )
     command = ["pdflatex", "-interaction=nonstopmode", "-halt-on-error", "-draftmode", "t.tex"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, errors="replace", check=False)
     assert done.returncode == 0 and "Overfull" not in done.stdout, done.stdout
+
+
+def test_latex_spells_out_signs_and_keeps_a_wide_table_whole():
+    pytest.importorskip("maketables")
+    frame = pd.DataFrame(1.25, ["CO₂ in ㎡", "1½", "3⅓", *map(str, range(40))], [f"column {i}" for i in range(20)])
+    latex = jm.table(frame).to_latex()
+    assert r"CO\textsubscript{2} in m{\texttwosuperior}" in latex and r"3\textsuperscript{1}/\textsubscript{3}" in latex
+    assert r"\resizebox" in latex and "longtable" not in latex
+
+
+def test_contrasts_name_their_scale_and_criteria_their_columns(linear, logistic):
+    assert "linear predictor" in jm.table(logistic.emmeans("arm", scale="response").contrast()).notes[0]
+    assert "linear predictor" not in str(linear.emmeans("arm").contrast())
+    assert {"ΔAIC", "BIC weight"} <= set(jm.table(jm.compare(linear, linear.update("~ . - age"))).cells)
 
 
 def test_maketables_reads_a_fit(linear):

@@ -10,6 +10,7 @@ from jaxmix.errors import ModelError, check_choice
 from jaxmix.results.summary import format_value
 from jaxmix.results.tables.numbers import Style, degrees
 
+_CRITERIA = ("AIC", "AICc", "BIC", "GIC", "cAIC", "QIC")
 _HEADINGS = {
     "estimate": "Estimate",
     "se": "SE",
@@ -35,7 +36,12 @@ _HEADINGS = {
     "kind": "Kind",
     "loglik": "Log-likelihood",
     "r2": "R²",
+    "term": "Term",
+    "model": "Model",
+    "parameters": "Parameters",
 }
+_HEADINGS |= {f"delta_{name}": f"Δ{name}" for name in _CRITERIA}
+_HEADINGS |= {f"weight_{name}": f"{name} weight" for name in _CRITERIA}
 _P_VALUES = ("p", "p_adjusted", "p_tukey", "p_holm")
 _BESIDE_THE_ERROR = ("estimate", "se", "lower", "upper", "lower_tukey", "upper_tukey")
 _RATES = ("power", "coverage", "share", "mcse", "weight_", "r2")

@@ -1,5 +1,6 @@
 """What maketables' LaTeX lacks: labels that stay text, and room for a table that is wide or long."""
 
+import math
 import re
 import unicodedata
 from collections.abc import Sequence
@@ -10,7 +11,11 @@ import pandas as pd
 from jaxmix.errors import ModelError, import_extra
 
 _CHARACTERS_IN_A_LINE, _ROWS_ON_A_PAGE = 66, 45
+_CHARACTERS_IN_A_WIDE_LINE = 80  # With the narrow margins of `document`, for as many rows.
+_SIZES = {_CHARACTERS_IN_A_LINE: r"\small", 100: r"\footnotesize", 125: r"\scriptsize", math.inf: r"\tiny"}
 _PLAIN = {"|": r"\textbar{}", '"': r"\texttt{\char34}", "<": r"\textless{}", ">": r"\textgreater{}"}
+_ALIKE = {"≦": "≤", "≧": "≥", "✓": "√", "✔": "√", "✗": "×", "✘": "×", "★": "⋆", "●": "•"}
+_FORMS = {"<super>": r"\textsuperscript{%s}", "<sub>": r"\textsubscript{%s}", "<circle>": "(%s)"}
 _NEGATIVE = re.compile(r"(?:^|(?<=\[)|(?<=, ))-\d[\d.]*(?=$|[\],*e])")
 
 
@@ -33,6 +38,14 @@ def _command(character: str) -> str:
     """Letters stay as they are, for the document's own fonts. Greek ones are set as symbols, which need no font."""
     if character in _PLAIN:
         return _PLAIN[character]
+    character = _ALIKE.get(character, character)
+    form, *codes = unicodedata.decomposition(character).split() or [""]
+    # LaTeX lacks most of the signs that Unicode spells out in plainer ones, such as ₂, Ⅱ, ㎡ and ％.
+    if form.startswith("<") and character > "ÿ" and unicodedata.category(character) != "Lo":
+        parts = [_command(chr(int(code, 16))) for code in codes]
+        if form == "<fraction>" and len(parts) == 3:
+            return f"{_FORMS['<super>'] % parts[0]}/{_FORMS['<sub>'] % parts[2]}"
+        return _FORMS.get(form, "%s") % "".join(parts)
     if character.isalpha() and not unicodedata.name(character, "").startswith(("GREEK", "MICRO")):
         return character
     encode = import_extra("pylatexenc.latexencode", "tables").unicode_to_latex
@@ -51,11 +64,13 @@ def finished(
     caption = [rf"\caption{{{escaped(title or '')}}}" + (rf"\label{{{label}}}" if label else "")] * bool(title or label)
     below = [r"{\footnotesize\raggedright", *(rf"\noindent {escaped(note)}\par" for note in notes), "}"] * bool(notes)
     is_wide = width > _CHARACTERS_IN_A_LINE
-    if len(lines) + sum(len(note) // 90 + 1 for note in notes) > _ROWS_ON_A_PAGE:
-        start = [lines[0].replace("tabular", "longtable", 1), *(line + r" \\" for line in caption)]
-        heads = [*lines[1 : head + 1], r"\endfirsthead", *lines[1 : head + 1], r"\endhead"]
-        size = r"\footnotesize" if is_wide else r"\small"
-        body = [rf"{{{size}\setlength\tabcolsep{{3pt}}", *start, *heads, *lines[head + 1 :], r"\end{longtable}}"]
+    rows = sum(1.0 if line.endswith(r"\\") else 0.4 for line in lines) * min(1, _CHARACTERS_IN_A_WIDE_LINE / width)
+    if rows + sum(len(note) // 90 + 1 for note in notes) > _ROWS_ON_A_PAGE:
+        size = next(size for most, size in _SIZES.items() if width <= most)
+        start = [rf"{{{size}\setlength\tabcolsep{{3pt}}", lines[0].replace("tabular", "longtable", 1)]
+        # As rows of the body, the first page's headings stand over their columns after a single run.
+        heads = [r"\endfirsthead", *lines[1 : head + 1], r"\endhead", *(line + r" \\" for line in caption)]
+        body = [*start, *heads, *lines[1:], r"\end{longtable}}"]
         return "\n".join([r"% Needs \usepackage{booktabs, longtable}", *body, *below, ""])
     body = [*lines, r"\end{tabular}"]
     if is_wide:
