@@ -136,10 +136,16 @@ class _Points:
             else:
                 count = self._shown.sum()
                 size, alpha = next(style for most, style in _DOTS.items() if count <= most)
-                x = x if is_line else x + np.random.default_rng(0).uniform(-0.05, 0.05, len(x))
+                x = x if is_line else x + _beside_the_bar(len(x))
                 axes.scatter(x, y, size, color=colour, alpha=alpha, linewidths=0, rasterized=count > 2000, zorder=1)
 
         return draw
+
+
+def _beside_the_bar(count: int) -> Floats:
+    """Jitter that leaves the middle to the estimate and its interval, which the dots would hide."""
+    jitter = np.random.default_rng(0).uniform(-0.035, 0.035, count)
+    return jitter + np.copysign(0.025, jitter)
 
 
 def _places(column: pd.Series, values: list[Any], is_numeric: bool) -> Ints:

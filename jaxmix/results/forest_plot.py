@@ -24,14 +24,15 @@ def plot_coefficients(
     tables = [block.as_ratios() if ratios else block.table for block in blocks]
     is_slope = [not is_intercept(name) for own in tables for name in own.index]
     further = (own.rename(index=lambda name, b=b: f"{b.title}: {name}") for b, own in zip(blocks, tables, strict=True))
-    table = pd.concat([tables[0], *list(further)[1:]])
+    table = pd.concat(tables := [tables[0], *list(further)[1:]])
     if terms is not None:
         for name in (terms := [terms] if isinstance(terms, str) else list(terms)):
             check_choice("term", name, table.index)
         table = table.loc[terms]
     elif not intercept and any(is_slope):
         table = table[is_slope]
-    kinds = " or ".join(dict.fromkeys(str(block.ratio) for block in blocks))
+    drawn = [block for block, own in zip(blocks, tables, strict=True) if own.index.isin(table.index).any()]
+    kinds = " or ".join(dict.fromkeys(str(block.ratio) for block in drawn))
     return plot_forest(table, kinds if ratios else None, f"{100 * level:g}% interval", ax=ax)
 
 

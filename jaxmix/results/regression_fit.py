@@ -255,7 +255,7 @@ class RegressionFit(Fit):
 
     @property
     def _response_name(self) -> str:
-        return str(parse(self.model.formula_text).parts[0])
+        return str(parse(self.model.formula_text).parts[0]).replace("`", "")
 
     def _label_on(self, scale: str) -> str:
         """What the means on a scale are means of."""

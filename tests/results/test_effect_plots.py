@@ -10,6 +10,8 @@ from matplotlib.figure import Figure
 from scipy import stats
 
 import jaxmix as jm
+from jaxmix.results.forest_plot import plot_coefficients
+from jaxmix.results.reported import Block
 
 
 def dots(axes):
@@ -113,6 +115,12 @@ def test_the_coefficient_plot_leaves_out_the_intercept_and_gives_ratios(linear, 
     np.testing.assert_allclose(axes.lines[1].get_xdata(), np.exp(logistic.coef.iloc[1:]))
 
 
+def test_the_axis_names_only_the_ratios_that_are_drawn():
+    table = pd.DataFrame({"estimate": 0.0, "se": 1.0, "lower": -2.0, "upper": 2.0}, ["Intercept", "x"])
+    blocks = [Block("Coefficients", table, "rate ratio"), Block("Zeros", table[:1], "odds ratio")]
+    assert plot_coefficients(blocks, 0.95, True, False, None, None).axes[0].get_xlabel().startswith("Rate ratio with")
+
+
 def test_a_caterpillar_names_72_groups_or_else_its_ends(linear):
     ordered = list(linear.ranef["site"]["Intercept"].sort_values(ascending=False).index)
     assert ticks(linear.plot("caterpillar").axes[0]) == ordered
@@ -129,6 +137,7 @@ def test_means_and_contrasts_plot_their_own_numbers(linear, logistic):
     ratio = logistic.emmeans("arm").contrast(scale="ratio", alternative="less")
     axes = ratio.plot().axes[0]
     assert ticks(axes) == ["placebo / drug"] and axes.get_xlim()[1] > ratio["upper"].iloc[0] > axes.get_xlim()[0] > 0
+    assert "p_adjusted" not in axes.figure.get_supxlabel()
 
 
 def test_plots_keep_to_the_users_axes_and_their_labels_stay_text(visits, mediation, screening):
