@@ -10,9 +10,10 @@ from jaxmix.mixed.base.batch import Chunks, MixedBatch
 from jaxmix.mixed.design.columns import RowValues
 from jaxmix.mixed.design.joint import zero_groupings
 from jaxmix.mixed.design.parameters import name_components, to_user_units
-from jaxmix.mixed.generalized.estimator import Estimates, Estimator
+from jaxmix.mixed.generalized.estimator import Estimator
 from jaxmix.mixed.generalized.integration.ladders import innermost_nodes
 from jaxmix.mixed.generalized.integration.report import method_names
+from jaxmix.mixed.generalized.readout import Estimates
 from jaxmix.mixed.generalized.report import latent_variance
 from jaxmix.mixed.generalized.small_sample import Adjuster
 from jaxmix.mixed.generalized.values import Values, flat_names, labels, named_others

@@ -20,9 +20,9 @@ from jaxmix.mixed.design.matrices import MixedDesign
 from jaxmix.mixed.design.nesting import Nesting
 from jaxmix.mixed.design.parameters import user_covariances
 from jaxmix.mixed.generalized.divergence import divergent
-from jaxmix.mixed.generalized.estimator import Estimates, State
 from jaxmix.mixed.generalized.integration.report import Integration
 from jaxmix.mixed.generalized.marginal_modes import marginal_modes
+from jaxmix.mixed.generalized.readout import Estimates, State
 from jaxmix.mixed.generalized.rows import curvatures_by_predictor
 from jaxmix.mixed.generalized.uncertainty import asymptotic, robust, small_sample
 from jaxmix.mixed.generalized.values import Values, has_theta, labels, named_parameters, reported, write_params

@@ -14,7 +14,6 @@ import numpy as np
 from jaxmix.mixed.design.columns import Columns
 from jaxmix.mixed.design.matrices import MixedDesign
 from jaxmix.mixed.design.nesting import Nesting
-from jaxmix.mixed.design.parameters import deviations_and_correlations
 from jaxmix.mixed.fitting.attempts import Goal
 from jaxmix.mixed.fitting.criterion import Criterion
 from jaxmix.mixed.fitting.information import Information
@@ -27,6 +26,7 @@ from jaxmix.mixed.generalized.guess import first_guess
 from jaxmix.mixed.generalized.integration.ladders import Ladder
 from jaxmix.mixed.generalized.layout import Layout
 from jaxmix.mixed.generalized.preparation import Arranged, Preparation, predictors_separate
+from jaxmix.mixed.generalized.readout import Estimates, Readout, State, read
 from jaxmix.mixed.generalized.response import Outcome
 from jaxmix.mixed.generalized.search import (
     TOLERANCE,
@@ -42,12 +42,11 @@ from jaxmix.mixed.generalized.search import (
 )
 from jaxmix.mixed.generalized.tiling import Tiling
 from jaxmix.mixed.generalized.values import Conversion, Values
-from jaxmix.numerics.arrays import AnyArray, Bools, Floats, Ints, namespace
+from jaxmix.numerics.arrays import AnyArray, Bools, Floats, Ints
 from jaxmix.numerics.batching import on_accelerator, widened
 from jaxmix.numerics.compilation import compiled
-from jaxmix.numerics.lanes import diagonal, matmul
-from jaxmix.numerics.packing import Packed, pack
-from jaxmix.numerics.stages import Placed, place_unless_small, stage, to_host
+from jaxmix.numerics.packing import Packed
+from jaxmix.numerics.stages import Placed, place_unless_small, to_host
 from jaxmix.numerics.tiles import map_tiles
 from jaxmix.results.batch import Failure
 from jaxmix.results.datasets import Source, Tile, Tiled
@@ -57,37 +56,6 @@ _MANY_GROUPS = 30
 _FEW_ROWS = 4
 _VALUES_PER_CALL = 1 << 14
 _MOST_LANES = 32
-# The standard error, on a logarithmic scale, of a coefficient that has no finite estimate.
-_RUN_AWAY = 50.0
-
-
-class Estimates(NamedTuple):
-    """Arrays with the datasets last, and NaN where a dataset could not be fitted.
-
-    `deviations` and `correlations` are those of the random effects in the user's units. `integration_error` is what a
-    finer rule than the `rung` of the `method` changed, plus the estimated error of the method itself.
-    The mean's effects come before the zero part's. `vcov` is the covariance of the `free` parameters of the `Layout`.
-    `at_limit` marks those after the mean's that are on a boundary, or on their way to one.
-    """
-
-    coef: AnyArray
-    se: AnyArray
-    vcov: AnyArray
-    deviations: AnyArray
-    correlations: AnyArray
-    free: AnyArray
-    at_limit: AnyArray
-    loglik: AnyArray
-    nobs: AnyArray
-    singular: AnyArray
-    method: AnyArray
-    rung: AnyArray
-    integration_error: AnyArray
-    failure: AnyArray
-
-    @property
-    def converged(self) -> Bools:
-        return self.failure == Failure.NONE.value
 
 
 class _Plan(NamedTuple):
@@ -97,20 +65,8 @@ class _Plan(NamedTuple):
     without_row_effects: Search
     row_effects: AnyArray
     active: AnyArray
-    to_coef: AnyArray
-    to_user: AnyArray
     members: list[Members]
-    largest_errors: AnyArray
-
-
-class State(NamedTuple):
-    """What is known of each dataset. `change` is what the next finer rule adds to its deviance."""
-
-    prepared: Prepared
-    best: Optimum
-    local: Local
-    change: AnyArray
-    choice: Choice
+    readout: Readout
 
 
 def _start(search: Search, arranged: Arranged) -> tuple[State, Restart]:
@@ -129,48 +85,6 @@ def _start_tiles(search: Search, preparation: Preparation, source: Tiled, count:
 
 
 _compiled_start = compiled(_start_tiles, static=["size"], many_small=True, one_thread=True)
-
-
-def _at_limit(layout: Layout, variances: AnyArray) -> AnyArray:
-    """A parameter on a boundary has no variance. A regression has no such point, and runs on until it is flat."""
-    dispersion = layout.family.dispersion
-    may_run = layout.marking("zero", *["dispersion"] * bool(dispersion and dispersion.limit)) * (layout.signs == 0)
-    return (variances == 0) | (may_run * variances > _RUN_AWAY**2)
-
-
-@stage
-def _read(plan: _Plan, state: State) -> Packed:
-    xp, search, local, layout = (
-        namespace(state.change),
-        plan.search,
-        state.local,
-        plan.search.criterion.structure.layout,
-    )
-    first, error = len(search.information.covariance.directions), abs(state.change) / 2
-    span = slice(first + layout.has_location, first + layout.has_location + len(plan.to_coef))
-    to_coef, at_limit = (
-        plan.to_coef[:, :, None],
-        local.converged & _at_limit(layout, layout.split(diagonal(local.vcov))[1]),
-    )
-    is_exact = (error < plan.largest_errors[state.choice.method]) & ~state.choice.fell_back
-    failure = xp.where(local.converged & is_exact, 0, Failure.NOT_CONVERGED.value)
-    failure = xp.where(xp.isfinite(local.deviance), failure, Failure.NOT_FINITE.value)
-    estimates = Estimates(
-        (to_coef * local.x[span]).sum(1),
-        xp.sqrt((matmul(to_coef, local.vcov[span, span]) * to_coef).sum(1)),
-        local.vcov[first:, first:],
-        *deviations_and_correlations(matmul(plan.to_user, search.information.factor(local.basis, local.x))),
-        local.x[first:],
-        at_limit,
-        -(local.deviance + state.change) / 2,
-        state.prepared.nobs,
-        local.singular | at_limit.any(0),
-        state.choice.method,
-        state.best.aux.rung,
-        error + state.choice.error,
-        xp.where(state.prepared.failure == Failure.NONE.value, failure, state.prepared.failure),
-    )
-    return pack(estimates)
 
 
 class Estimator:
@@ -215,10 +129,9 @@ class Estimator:
         without = search._replace(attempts=search.attempts._replace(held=search.attempts.held | row_effects[:, None]))
         active = [*range(self.coef_span.stop), *(first + self.tiling.width + np.arange(layout.size))]
         members = Members.of_each(joint, self.tiling.source) if len(ladder) > 1 else []
-        integration = members, np.array([method.largest_error for method in ladder])
-        self._plan = _Plan(
-            search, without, row_effects, np.array(active), self.to_coef, self.conversion.to_user, *integration
-        )
+        largest_errors = np.array([method.largest_error for method in ladder])
+        readout = Readout(information, layout, self.to_coef, self.conversion.to_user, largest_errors)
+        self._plan = _Plan(search, without, row_effects, np.array(active), members, readout)
 
     @cached_property
     def _placed(self) -> Placed[tuple[_Plan, Preparation]]:
@@ -244,10 +157,10 @@ class Estimator:
         refuse(failure)
         state = state._replace(prepared=state.prepared._replace(failure=failure))
         state = self._settle(plan, state, restart._replace(wanted=failure == Failure.NONE.value))
-        estimates = to_host(_read(plan, state), count).unpack()
+        estimates = to_host(read(plan.readout, state), count).unpack()
         if (estimates.failure == Failure.NOT_CONVERGED.value).any():
             state = self._second_try(to_host(self._settle(plan, state, state.local.escape), count))
-            estimates = _read(self._plan, state).unpack()
+            estimates = read(self._plan.readout, state).unpack()
         if self.conversion.layout.has_location:
             estimates = self._without_separated(estimates, state.prepared)
             refuse(estimates.failure * (estimates.failure == Failure.SEPARATED.value))
@@ -255,17 +168,12 @@ class Estimator:
 
     def _without_separated(self, estimates: Estimates, prepared: Prepared) -> Estimates:
         """Cutpoints can drift apart with the coefficients, which the guess does not see. The fit then ends flat."""
-        errors, count = np.sqrt(diagonal(estimates.vcov)), len(estimates.failure)
-        doubtful = (errors.max(0) > _RUN_AWAY) | np.isin(estimates.failure, [Failure.NOT_CONVERGED, Failure.NOT_FINITE])
-        doubtful &= np.asarray(prepared.failure)[:count] == Failure.NONE.value
+        count = len(estimates.failure)
+        doubtful = estimates.is_flat & (np.asarray(prepared.failure)[:count] == Failure.NONE.value)
         if not doubtful.any():
             return estimates
-        separated = self._flag_separated(prepared._replace(doubtful=doubtful), count)[:count] == Failure.SEPARATED.value
-        blanks = {np.dtype(float): np.nan, np.dtype(bool): False}
-        estimates = Estimates._make(
-            np.where(separated, blanks[own.dtype], own) if own.dtype in blanks else own for own in estimates
-        )
-        return estimates._replace(failure=np.where(separated, np.int32(Failure.SEPARATED), estimates.failure))
+        failure = self._flag_separated(prepared._replace(doubtful=doubtful), count)[:count]
+        return estimates.failed(failure == Failure.SEPARATED.value, Failure.SEPARATED)
 
     def _flag_separated(self, prepared: Prepared, count: int) -> Ints:
         """The failures, with those that only a linear program can find. Padding counts as failed."""

@@ -9,8 +9,9 @@ from jaxmix.inference.small_sample import Adjustment
 from jaxmix.mixed.covariance.blocks import BlockDiagonal
 from jaxmix.mixed.design.joint import JointDesign
 from jaxmix.mixed.generalized.curvature import Local
-from jaxmix.mixed.generalized.estimator import Estimator, State
+from jaxmix.mixed.generalized.estimator import Estimator
 from jaxmix.mixed.generalized.likelihood import Structure, own_columns
+from jaxmix.mixed.generalized.readout import State
 from jaxmix.mixed.generalized.search import response_at
 from jaxmix.mixed.generalized.working_model import WorkingModel
 from jaxmix.numerics.arrays import AnyArray, namespace, pad
