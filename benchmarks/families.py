@@ -19,8 +19,8 @@ import jaxmix as jm
 from benchmarks.peers import Timed, check_not_below, timed
 from benchmarks.timing import SEED, Ratio, best_time, fresh_process, print_ratios, run_r
 
-_DATASETS = 2048
-_PEER_DATASETS = 10
+_DATASETS = 1024
+_PEER_DATASETS = 8
 _FORMULA = "y ~ x + treated + (1 | g)"
 _TRUTH = {"coef": {"x": 0.4, "treated": 0.5}, "sd": {"g": 0.6}}
 

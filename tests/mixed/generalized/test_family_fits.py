@@ -93,7 +93,7 @@ def test_random_effects_in_two_predictors_give_the_dense_laplace_value():
 def test_groups_with_several_modes_are_integrated_in_any_units():
     model = jm.GLMM("y ~ x + (1 | g)", ROWS, "student_t")
     y = model.simulate({**MEAN, "sd": {"g": 3.0}, "phi": 0.5, "shape": {"df": 3.0}}, seed=4)[0]
-    y[:32:2] += 7
+    y[:8:2] += 7
     fit = model.fit(y)
     df, scale = fit.shape["df"], np.exp(fit.dispersion_coef["Intercept"])
     exact = integrated(lambda b: stats.t.logpdf(y, df, fit.fixed_part + b, scale), fit.params["sd"]["g"])

@@ -20,6 +20,8 @@ _INNERMOST = {
     3: (4, 6, 9, 14, 22, 35),
     4: (4, 6, 9, 14),
 }
+# Under heavy tails, two coarser rules could agree although neither reaches a group's second mode.
+_REACHING_FAR = _INNERMOST[1][3:]
 # An outer effect is seen through whole groups, so its posterior is the more nearly normal one.
 _OUTER = (3, 5, 7, 11, 17, 27, 43, 69, 111, 177, 287)
 _MOST_IN_CHAIN = {2: 287, 3: 69, 4: 25}
@@ -66,6 +68,8 @@ def _with_nodes(nesting: Nesting, shape: Shape) -> Method | None:
     widths = [groupings[index].width for index in order.nested]
     if not order.crossed and sum(widths) <= _MOST_EFFECTS:
         scheme, counts = Scheme(Kind.QUADRATURE, order.nested), [_INNERMOST[widths[0]], *[_OUTER] * len(widths[1:])]
+        if shape.heavy_tails and widths == [1]:
+            counts = [_REACHING_FAR]
         if len(widths) == 1:
             return Method(scheme, tuple(counts), 1.0 if widths[0] <= 2 else _LOOSE, shape.heavy_tails)
         affordable = tuple(tuple(count for count in own if count <= _MOST_IN_CHAIN[sum(widths)]) for own in counts)

@@ -146,6 +146,10 @@ def _gauss_hermite(count: int) -> tuple[Floats, Floats]:
 
 
 def _wide_nodes(count: int) -> tuple[Floats, Floats]:
-    """The trapezoid rule in t, for z = 2 sinh t. Under heavy tails, a posterior outreaches its curvature by far."""
-    t = np.linspace(-1.0, 1.0, count) * np.arcsinh(count / 4)
-    return 2 * np.sinh(t), np.log(np.cosh(t))
+    """The trapezoid rule in t, for z = a sinh t. Under heavy tails, a posterior outreaches its curvature by far.
+
+    A fine rule reaches as many standard deviations from the mode as it has nodes, to find any other mode.
+    """
+    scale, reach = max(2.0, count / 12), count * np.clip(count / 25, 0.5, 1.0)
+    t = np.linspace(-1.0, 1.0, count) * np.arcsinh(reach / scale)
+    return scale * np.sinh(t), np.log(np.cosh(t))
