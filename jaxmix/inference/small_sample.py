@@ -6,6 +6,8 @@ at zero are too large on average. Satterthwaite's degrees of freedom come from R
 model the results are the exact t, F and T² tests. Arrays are NumPy's or JAX's, with the lanes last.
 """
 
+__lazy_modules__ = ["jaxmix.numerics.lanes"]
+
 from typing import NamedTuple
 
 import numpy as np

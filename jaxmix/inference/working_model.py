@@ -9,6 +9,8 @@ The first grouping is eliminated group by group. The effects of any others join 
 NumPy's or JAX's, with the lanes last.
 """
 
+__lazy_modules__ = ["jaxmix.numerics.lanes", "jaxmix.numerics.linear_maps"]
+
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
 

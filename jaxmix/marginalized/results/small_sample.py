@@ -4,6 +4,8 @@ The Pearson residuals are taken for noise plus effects of the subject, which hav
 Only the proportions of the result are used, so a long series may share one effect among neighbouring visits.
 """
 
+__lazy_modules__ = ["jaxmix.numerics.lanes"]
+
 from typing import NamedTuple
 
 import numpy as np

@@ -15,6 +15,8 @@ from jaxmix.numerics.normal_grids import hermite_functions, rotation_generator, 
 
 # Nothing is compiled for a rule, so the rungs can stand close.
 _NODES = (32, 40, 56, 72, 96, 128, 160, 192, 256, 384)
+# A chain has a larger cost for each search, whatever its rule.
+_NODES_OF_CHAINS = (36, 56, 96, 192, 256, 384)
 _NODES_PER_AXIS_OF_TWO = (12, 16, 20, 24, 26, 32, 40, 56, 72, 96, 128)
 _NODES_AND_DEGREES = ((32, 12), (40, 16), (56, 20), (64, 26), (80, 32), (96, 40), (128, 48), (192, 56), (384, 72))
 _NODES_AND_DRAWS = ((96, 128), (128, 512), (192, 2048), (256, 8192), (384, 32768))
@@ -69,7 +71,7 @@ def ladder(structure: Structure) -> tuple[Any, ...]:
     compiled = rules.ladder(structure)
     if not structure.has_effects or structure.axes > 2:
         return compiled
-    nodes = _NODES if structure.axes == 1 else _NODES_PER_AXIS_OF_TWO
+    nodes = _NODES if structure.is_shared else _NODES_OF_CHAINS if structure.axes == 1 else _NODES_PER_AXIS_OF_TWO
     return (*map(Rung, nodes), *(rung for rung in compiled if rung.nodes > nodes[-1]))
 
 
