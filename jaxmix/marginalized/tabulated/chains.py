@@ -83,7 +83,8 @@ class Chain(Protocol):
 
 def tree_filter(layout: Layout, chain: Chain) -> Filtered:
     levels, last = layout.tree
-    logliks, tape, state, mass = [], [], np.zeros(0), np.zeros(0)
+    logliks: list[Floats] = []
+    tape, state, mass = [], np.zeros(0), np.zeros(0)
     for level in levels:
         if level.position:
             predicted, unmove = chain.predict(level.parent.spread(state), level.parent.spread(1 / mass), level)

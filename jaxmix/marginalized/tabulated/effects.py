@@ -16,7 +16,7 @@ _NEAR_ZERO = 1e-10
 
 
 def describe_effects(structure: Structure, predictors: dict[str, Any], gap: Floats, layout: Layout) -> dict[str, Any]:
-    """`sd`, for a nominal response with a last axis for the logits, and what the structure's emission and filter read."""
+    """What the structure's emission and filter read. A nominal response has an `sd` for each logit."""
     values = {name: predictors[name][..., 0] for name in ["transition"] if name in predictors}
     if structure.kind == "cholesky":
         return _autoregression(predictors["garp"], np.exp(predictors["log_innovation_variance"][..., 0]), layout)

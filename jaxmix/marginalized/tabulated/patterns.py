@@ -79,7 +79,8 @@ class Patterns(NamedTuple):
 
     def select(self, chosen: Ints) -> "Patterns":
         visits = ranges((np.cumsum(self.lengths) - self.lengths)[chosen], self.lengths[chosen])
-        return Patterns(*(each[chosen] for each in self[:3]), *(each[visits] for each in self[3:7]), self.of_subject)
+        by_visit = self.step[visits], self.code[visits], self.row[visits], self.link[visits]
+        return Patterns(self.dataset[chosen], self.count[chosen], self.lengths[chosen], *by_visit, self.of_subject)
 
 
 def find_patterns(structure: Structure, steps: Steps, codes: Ints) -> Patterns:
