@@ -231,7 +231,9 @@ class RegressionFit(Fit):
 
     def _reported(self, level: float, options: Mapping[str, Any]) -> Reported:
         reported = super()._reported(level, options)
-        return reported._replace(notes=[reported.blocks[0].name_tests({"df": self._default_df, **options})])
+        is_robust = options.get("cluster") is not None or bool(options.get("robust"))
+        tests = reported.blocks[0].name_tests(options.get("df") or self._default_df, is_robust, self.se)
+        return reported._replace(notes=[tests])
 
     @property
     def _predictors(self) -> Mapping[str, Sequence[Any] | None]:

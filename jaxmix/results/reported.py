@@ -25,13 +25,17 @@ class Block(NamedTuple):
     def has_df(self) -> bool:
         return bool(np.isfinite(self.table.get("df", np.inf)).any())
 
-    def name_tests(self, options: Mapping[str, Any]) -> str:
-        """A sentence on the tests that these options of `Fit.table` gave."""
+    def name_tests(self, df: str, is_robust: bool, plain_se: pd.Series) -> str:
+        """A sentence on the tests that these options of `Fit.table` gave, for a fit whose own errors are `plain_se`."""
         tests = "Two-sided t tests" if self.has_df else "Wald z tests"
-        if options.get("cluster") is not None or options.get("robust"):
-            return f"{tests} with cluster-robust standard errors."
-        method = {"satterthwaite": "Satterthwaite's", "kenward_roger": "Kenward and Roger's"}.get(options["df"])
-        return f"{tests} by {method} method." if method and self.has_df else f"{tests}."
+        method = {"satterthwaite": "Satterthwaite's", "kenward_roger": "Kenward and Roger's"}.get(df)
+        if not (method and self.has_df):
+            return f"{tests}{' with cluster-robust standard errors' * is_robust}."
+        if is_robust:
+            return f"{tests} with bias-reduced cluster-robust standard errors and Satterthwaite's degrees of freedom."
+        if df == "satterthwaite" and not np.allclose(self.table["se"], plain_se, rtol=1e-6, atol=0, equal_nan=True):
+            return f"{tests} with standard errors corrected for few clusters and {method} degrees of freedom."
+        return f"{tests} by {method} method."
 
     def as_ratios(self) -> pd.DataFrame:
         """The standard errors are by the delta method, and the tests stay those of the logarithms."""

@@ -62,6 +62,14 @@ def test_options_reach_the_tests_and_the_note(linear):
     assert "Kenward and Roger" in table.notes[0]
 
 
+def test_the_note_says_where_errors_are_not_the_fits_own(linear, visits):
+    marginal = jm.mrem("event ~ time + arm", visits, "site")
+    assert "corrected for few clusters" in jm.table(marginal).notes[0]
+    assert jm.table(marginal, df="asymptotic").notes[0].endswith("Wald z tests.")
+    assert "bias-reduced cluster-robust" in jm.table(marginal, robust=True).notes[0]
+    assert jm.table(linear).notes[0].endswith("t tests by Satterthwaite's method.")
+
+
 def test_only_logarithms_of_ratios_are_exponentiated(linear, logistic, ordinal):
     table = jm.table([linear, logistic, ordinal], names=list("abc"), ratios=True, digits=5)
     time = ("Coefficients", "time")
