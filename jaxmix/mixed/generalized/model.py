@@ -253,7 +253,7 @@ class GLMM(MixedModel):
     @property
     def response_form(self) -> ResponseForm:
         outcome = self.outcome
-        categories = (own := outcome.categories) and dict(zip(own.labels, own.numbers, strict=True))
+        categories = dict(zip(own.labels, own.numbers, strict=True)) if (own := outcome.categories) else None
         return ResponseForm(
             outcome.trials if self.family.bounded else None, outcome.prior, outcome.is_proportion, categories
         )

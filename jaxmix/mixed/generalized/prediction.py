@@ -38,7 +38,7 @@ _STEP = 1e-5
 _VALUES_AT_ONCE = 1 << 19
 _DRAWS_IN_ALL, _FEWEST_DRAWS, _MOST_DRAWS = 10_000_000, 1000, 40_000
 
-Column = str | ArrayLike | None
+type Column = str | ArrayLike | None
 
 
 def effects_of(fit: "GLMMEstimates", name: str) -> tuple[Equations, Floats]:
@@ -244,8 +244,9 @@ def read_trials(fit: "GLMMEstimates", newdata: Data | None, rows: NewRows, trial
     frame = source.rows.frame if newdata is None else as_frame(newdata)
     if trials is None and outcome.is_cbind and all(name in frame for name in source.formula.response_columns):
         own = frame[list(source.formula.response_columns)]
-        complete, trials = own.notna().all(axis=1).to_numpy(), np.full(len(own), np.nan)
-        trials[complete] = sum(evaluate(part, own[complete]) for part in source.formula.response)
+        complete, sums = own.notna().all(axis=1).to_numpy(), np.full(len(own), np.nan)
+        sums[complete] = sum(evaluate(part, own[complete]) for part in source.formula.response)
+        trials = sums
     elif trials is None and outcome.is_proportion and source.roles.get("weights") in frame:
         trials = source.roles["weights"]
     if trials is None:
