@@ -18,6 +18,7 @@ from jaxmix.inference.uncertainty import Uncertainty, hotelling_denominator
 from jaxmix.inference.working_model import Sensitivity, Working
 from jaxmix.numerics.arrays import AnyArray, Floats, namespace
 from jaxmix.numerics.eigen import inverse_root, principal_axes
+from jaxmix.numerics.grouped import invert
 from jaxmix.numerics.lanes import diagonal, identity, matmul, transpose
 
 # Counts can agree between clusters exactly, which must not give an error of zero.
@@ -53,10 +54,10 @@ class Adjustment(NamedTuple):
         them. What those do not explain of the others keeps its variance."""
         rows = rows.reshape(*rows.shape[:2], -1)
         plain = both_sides(rows, whole)
-        regression = matmul(matmul(whole, transpose(rows)), _inverse(plain))
+        regression = matmul(matmul(whole, transpose(rows)), invert(plain))
         # The adjusted ones explain themselves exactly, however unequal their errors are.
         missed = identity(len(rows)) - matmul(rows, regression)
-        regression += matmul(transpose(rows), matmul(_inverse(matmul(rows, transpose(rows))), missed))
+        regression += matmul(transpose(rows), matmul(invert(matmul(rows, transpose(rows))), missed))
         change = self._replace(vcov=self.vcov - plain).of_functions(regression)
         return change._replace(vcov=whole + change.vcov)
 
@@ -99,11 +100,6 @@ def _bias(slopes: AnyArray) -> AnyArray:
 def _carried(root: tuple[AnyArray, AnyArray], vcov: AnyArray) -> AnyArray:
     """The root of `vcov` that is nearest to that of Φ."""
     return matmul(root[0], _root(both_sides(root[1], vcov), 0.0))
-
-
-def _inverse(matrix: Floats) -> Floats:
-    root = inverse_root(matrix, _SINGULAR)[0]
-    return matmul(root, transpose(root))
 
 
 def _root(matrix: AnyArray, least: float) -> AnyArray:

@@ -18,19 +18,25 @@ import numpy as np
 
 from jaxmix.numerics.arrays import AnyArray, Floats, Ints, namespace
 from jaxmix.numerics.eigen import inverse_root
+from jaxmix.numerics.grouped import (
+    contract,
+    entrywise_products,
+    invert,
+    stack_like,
+    sum_over_groups,
+    times,
+    times_by_group,
+    traces_along,
+)
 from jaxmix.numerics.lanes import (
-    LARGEST_UNROLLED,
     across,
     along_diagonal,
     identity,
     matmul,
-    sum_products,
-    sweep,
     transpose,
 )
 from jaxmix.numerics.linear_maps import linear_map
 
-_LARGEST_WITHOUT_BLAS = 36
 _SINGULAR = 1e-14
 _UNSEEN = 1e-8
 _FEW_EFFECTS = 1e-3
@@ -120,9 +126,9 @@ def working_model(sums: Sums, terms: Sequence[Term], x: AnyArray, weights: AnyAr
     counts = [total.shape[1] for total in totals[1:]]
     found, parts = _sensitivity(products, terms, counts, rank)
 
-    precision, of_coefficients = _inverse(found.vcov)[:, :, None], (x * scores[:, None]).sum(0)[:, None]
+    precision, of_coefficients = invert(found.vcov)[:, :, None], (x * scores[:, None]).sum(0)[:, None]
     informations = [
-        part.projected + _on_groups(part.pull, _on_groups(precision, transpose(part.pull))) for part in parts
+        part.projected + times_by_group(part.pull, times_by_group(precision, transpose(part.pull))) for part in parts
     ]
     if counts:
         totals[1:] = [xp.concatenate([each.reshape(-1, 1, each.shape[-1]) for each in totals[1:]])]
@@ -151,7 +157,7 @@ def _sensitivity(
     xp, (own, coupling, border), (lead, *others) = namespace(rank), products, terms
     gain = _gain(lead.root, own, 0)
     taken = matmul(gain, coupling)
-    border = border - _inner(coupling, taken)
+    border = border - sum_over_groups(coupling, taken)
     own, coupling = own - matmul(own, matmul(gain, own)), coupling - matmul(own, taken)
 
     rest = _as_one_group(others, counts) if others else None
@@ -160,29 +166,38 @@ def _sensitivity(
     if rest:
         inverse = _gain(along_diagonal([rest.root[:, :, 0], identity(columns) + 0 * rank]), border, columns)
     else:
-        inverse = _inverse(border)
+        inverse = invert(border)
 
     flat = transpose(coupling).reshape(len(inverse), -1, len(rank))
-    solved = transpose(_times(inverse, flat).reshape(transpose(coupling).shape))
+    solved = transpose(times(inverse, flat).reshape(transpose(coupling).shape))
     leverage = matmul(coupling, transpose(solved))
-    left = _stack([matmul(own - 2 * leverage, tangent) for tangent in lead.tangents], own)
-    right = _stack([matmul(tangent, own) for tangent in lead.tangents], own)
-    spread = _stack([_inner(matmul(tangent, solved), coupling) for tangent in lead.tangents], inverse)
-    information = _traces(left, right) + _traces(spread, spread.swapaxes(1, 2))
+    left = stack_like([matmul(own - 2 * leverage, tangent) for tangent in lead.tangents], own)
+    right = stack_like([matmul(tangent, own) for tangent in lead.tangents], own)
+    spread = stack_like([sum_over_groups(matmul(tangent, solved), coupling) for tangent in lead.tangents], inverse)
+    information = entrywise_products(left, right) + entrywise_products(spread, spread.swapaxes(1, 2))
     parts = [_Part(lead, own - leverage, solved[:, size:])]
 
     if rest:
-        left_over = (identity(len(inverse)) - _times(inverse, border))[:, :size]
-        projected, tangents = _times(border[:size], left_over), rest.tangents[:, :, :, 0]
-        between = transpose(_times(transpose(left_over), flat).reshape(size, *own.shape[1:]))
-        through = _stack([_inner(between, matmul(tangent, between)) for tangent in lead.tangents], projected)
-        changed, side = xp.stack([_times(projected, tangent) for tangent in tangents]), _traces(through, tangents)
-        lower = xp.concatenate([transpose(side), _traces(changed, changed.swapaxes(1, 2))], 1)
+        left_over = (identity(len(inverse)) - times(inverse, border))[:, :size]
+        projected, tangents = times(border[:size], left_over), rest.tangents[:, :, :, 0]
+        between = transpose(times(transpose(left_over), flat).reshape(size, *own.shape[1:]))
+        through = stack_like(
+            [sum_over_groups(between, matmul(tangent, between)) for tangent in lead.tangents], projected
+        )
+        changed, side = (
+            xp.stack([times(projected, tangent) for tangent in tangents]),
+            entrywise_products(through, tangents),
+        )
+        lower = xp.concatenate([transpose(side), entrywise_products(changed, changed.swapaxes(1, 2))], 1)
         information = xp.concatenate([xp.concatenate([information, side], 1), lower])
         parts.append(_Part(rest, projected[:, :, None], -transpose(left_over[size:])[:, :, None]))
 
-    slopes = [_inner(part.pull, _on_groups(tangent, part.pull)) for part in parts for tangent in part.term.tangents]
-    traces = xp.concatenate([_along(part.term.tangents, part.projected) for part in parts])
+    slopes = [
+        sum_over_groups(part.pull, times_by_group(tangent, part.pull))
+        for part in parts
+        for tangent in part.term.tangents
+    ]
+    traces = xp.concatenate([traces_along(part.term.tangents, part.projected) for part in parts])
     information = (information + transpose(information)) / 4
     return Sensitivity(inverse[size:, size:], xp.stack(slopes), information, traces, rank), parts
 
@@ -222,10 +237,12 @@ def _score_across_boundaries(
     """
     xp, found = namespace(residuals[0]), []
     for term, u, information in zip(terms, residuals, informations, strict=True):
-        outward = [_on_groups(term.edge, _on_groups(tangent, term.edge)) for tangent in term.tangents]
-        inside = term.root - _on_groups(term.edge, term.root)
-        directions = [_on_groups(inside, transpose(inside)), *outward]
-        found.append([xp.concatenate([_along(e[None], m) for e in directions]) for m in (u[:, None] * u, information)])
+        outward = [times_by_group(term.edge, times_by_group(tangent, term.edge)) for tangent in term.tangents]
+        inside = term.root - times_by_group(term.edge, term.root)
+        directions = [times_by_group(inside, transpose(inside)), *outward]
+        found.append(
+            [xp.concatenate([traces_along(e[None], m) for e in directions]) for m in (u[:, None] * u, information)]
+        )
     observed, expected = (sum(each[side][0] for each in found) for side in (0, 1))
     shortfall = xp.maximum((expected + _FEW_EFFECTS) / (observed + _FEW_EFFECTS), 1.0)
     return xp.concatenate([(shortfall * seen[1:] - wanted[1:]) / 2 for seen, wanted in found])
@@ -251,7 +268,7 @@ def _cross_products(sums: Sums, terms: Sequence[Term], x: AnyArray, weights: Any
     inner = range(1, last + 1)
     upper = {(i, j): block(i, j) for i in range(1, last) for j in range(i, last + 1)}
     upper = {key: own.reshape(-1, *own.shape[2:]) for key, own in upper.items()}
-    upper[last, last] = _contract(transpose(x) * weights, transpose(x))
+    upper[last, last] = contract(transpose(x) * weights, transpose(x))
     rows = [xp.concatenate([upper[i, j] if i <= j else transpose(upper[j, i]) for j in inner], 1) for i in inner]
     coupling = xp.concatenate([block(0, j) for j in inner], 2).swapaxes(1, 2)
     return by_cell(0, 0, sums.levels[0]), coupling, xp.concatenate(rows)
@@ -290,64 +307,6 @@ def _relate(array: AnyArray, root: AnyArray, axis: int) -> AnyArray:
 
 def _gain(root: AnyArray, products: AnyArray, fixed: int) -> AnyArray:
     """Λ(Λ' products Λ + I)⁻¹Λ', where the last `fixed` columns have no penalty."""
-    times = matmul if products.ndim == 4 else _times
+    product = matmul if products.ndim == 4 else times
     penalty = across(np.diag(1.0 * (np.arange(root.shape[1]) < root.shape[1] - fixed)), products)
-    return times(root, times(_inverse(times(transpose(root), times(products, root)) + penalty), transpose(root)))
-
-
-def _inverse(matrix: AnyArray) -> AnyArray:
-    """Of positive definite matrices. That of any other is of no use, but raises no error."""
-    if namespace(matrix) is not np:
-        return sweep(matrix, len(matrix)).inverse
-    flat = matrix.reshape(*matrix.shape[:2], -1)
-    if len(matrix) <= 2 * LARGEST_UNROLLED and flat.shape[2] > len(matrix) ** 2:
-        root = inverse_root(flat, _SINGULAR)[0]
-        return matmul(root, transpose(root)).reshape(matrix.shape)
-    stack = flat.transpose(2, 0, 1)
-    try:
-        inverse = np.linalg.inv(stack)
-    except np.linalg.LinAlgError:
-        inverse = np.linalg.pinv(np.where(np.isfinite(stack), stack, 0.0), hermitian=True)
-    return inverse.transpose(1, 2, 0).reshape(matrix.shape)
-
-
-def _contract(left: AnyArray, right: AnyArray) -> AnyArray:
-    """left right' for (i, n, lanes) and (j, n, lanes), by BLAS where that pays."""
-    if namespace(left, right) is np and len(left) * len(right) > _LARGEST_WITHOUT_BLAS:
-        left, right = (np.ascontiguousarray(own.transpose(2, 0, 1)) for own in (left, right))
-        return (left @ right.mT).transpose(1, 2, 0)
-    return sum_products(left, right)
-
-
-def _times(left: AnyArray, right: AnyArray) -> AnyArray:
-    is_large = namespace(left, right) is np and len(left) * len(right) > _LARGEST_WITHOUT_BLAS
-    return _contract(left, transpose(right)) if is_large else matmul(left, right)
-
-
-def _on_groups(left: AnyArray, right: AnyArray) -> AnyArray:
-    """`matmul` for arrays by group, of which a single one may be large."""
-    return (
-        _times(left[:, :, 0], right[:, :, 0])[:, :, None]
-        if left.shape[2] == right.shape[2] == 1
-        else matmul(left, right)
-    )
-
-
-def _inner(left: AnyArray, right: AnyArray) -> AnyArray:
-    """Σ left_g' right_g for arrays of shape (k, columns, groups, lanes)."""
-    return _contract(*(transpose(own).reshape(own.shape[1], -1, own.shape[3]) for own in (left, right)))
-
-
-def _traces(left: AnyArray, right: AnyArray) -> AnyArray:
-    """The sum of the products of the entries of each of `left` with each of `right`, (left, right, lanes)."""
-    return _contract(*(own.reshape(len(own), int(np.prod(own.shape[1:-1])), own.shape[-1]) for own in (left, right)))
-
-
-def _along(tangents: AnyArray, matrix: AnyArray) -> AnyArray:
-    """Σ_g tr(tangent_g matrix_g), (tangents, lanes)."""
-    matrix = matrix.sum(2, keepdims=True) if tangents.shape[3] == 1 else matrix
-    return (tangents * matrix).sum((1, 2, 3))
-
-
-def _stack(arrays: Sequence[AnyArray], like: AnyArray) -> AnyArray:
-    return namespace(like).stack(arrays) if arrays else like[None][:0]
+    return product(root, product(invert(product(transpose(root), product(products, root)) + penalty), transpose(root)))

@@ -19,7 +19,7 @@ from jaxmix.marginalized import simulation
 from jaxmix.marginalized.base import PanelModel
 from jaxmix.marginalized.fitting.covariance import covariances
 from jaxmix.marginalized.fitting.refine import Boundary, Fitted
-from jaxmix.marginalized.results import effect, modes, notes, prediction, small_sample
+from jaxmix.marginalized.results import effect, modes, notes, prediction, report, small_sample
 from jaxmix.marginalized.results.means import NOTES, marginal_means
 from jaxmix.marginalized.results.proportional_odds import proportional_odds_test
 from jaxmix.numerics.arrays import Floats, Ints
@@ -325,33 +325,7 @@ class MREMFit(RegressionFit):
 
     def summary(self, df: str | None = None, *, robust: bool = False) -> Summary:
         """A report of the fit. `uncertainty` explains `df` and `robust`."""
-        model, count = self.model, len(self._coef)
-        facts = {
-            "Formula": model.formula.text,
-            **model.parameters.categories.convention,
-            "Dependence": notes.long_name(model.parameters, model.dependence),
-            "Rows": model.layout,
-            "Log-likelihood": self.loglik,
-            "AIC": self.aic,
-            "BIC": f"{self.bic:.7g} ({self.npar} parameters, n = {self.sample_size:,} rows)",
-        }
-        if model.parameters.structure.has_effects:
-            facts["Integration"] = f"{self._rule}, error of the log-likelihood about {self.integration_error:.1g}"
-        table = self.table(df, robust=robust, all_parameters=True)
-        tested = table.pop("se")
-        table.insert(1, "se", self._errors(False) if robust else tested)
-        table.insert(2, "robust_se", tested if robust else self._errors(True))
-        cuts = count + len(model.parameters.labels.get("cutpoints", []))
-        others = table.drop(columns=["df", "statistic", "p"], errors="ignore")
-        ratios = self.ratios(df=df, robust=robust).drop(columns="p").rename_axis(columns=None)
-        tables = {
-            f"Marginal coefficients (tests use {'robust_se' if robust else 'se'})": table.iloc[:count],
-            "Odds ratios": ratios[np.array(model.parameters.marginal.terms) != "Intercept"],
-            "Cut-points": others.iloc[count:cuts].set_axis(model.parameters.labels.get("cutpoints", [])),
-            "Dependence": others.iloc[cuts:],
-        }
-        shown = {name: each for name, each in tables.items() if len(each)}
-        return Summary.of(f"Marginalized model, {model.family} response", facts, shown, self.notes)
+        return report.summary(self, df, robust, self._errors(not robust), self._rule)
 
     def to_dict(self) -> dict[str, Any]:
         ordinal = ["cutpoints", "cutpoints_se", "cutpoints_robust_se"] if self.cutpoints is not None else []

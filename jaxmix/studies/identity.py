@@ -13,14 +13,14 @@ import numpy as np
 from jaxmix.numerics.arrays import Floats
 from jaxmix.numerics.random import STREAM
 from jaxmix.results.regression_model import RegressionModel
-from jaxmix.studies import format1
+from jaxmix.studies import format1, methods
 from jaxmix.studies.analysis import Chunk
 from jaxmix.studies.description import describe, digest, is_plain
 from jaxmix.studies.execution import setup_for
 from jaxmix.studies.scenario import Scenario
 from jaxmix.studies.sketches import agree, by_content, sketch
 from jaxmix.studies.specification import Specification
-from jaxmix.studies.storage import Folder, methods_changed
+from jaxmix.studies.storage import Folder
 
 _TOLERANCE, _DATA_TOLERANCE = 1e-5, 1e-9
 # A pilot's estimates move with the optimizer. Its response is recorded too, which does not.
@@ -67,7 +67,7 @@ class Identity:
         return None
 
     def _test_methods(self) -> dict[str, str]:
-        """The `df` of each kind of test that the study makes, of those in `storage.EARLIER_TEST_METHODS`."""
+        """The `df` of each kind of test that the study makes, as `methods` names them."""
         analysis, kinds = self._study.analysis, set()
         for setup in (setup_for(self._run, s) for s in self._study.scenarios if s.number in self._firsts):
             regressions = [m for m in setup.candidates.values() if analysis.tests and isinstance(m, RegressionModel)]
@@ -157,7 +157,7 @@ class Identity:
         if _coefficients(chunk) != _coefficients(again):
             return False
         shared = [column for column in again.columns if column in chunk.columns]
-        if methods_changed(folder.manifest, self._test_methods()):
+        if methods.have_changed(folder.manifest, self._test_methods()):
             tested = scenario.analysis.test_names
             shared = [c for c in shared if c.quantity not in ("p", "lower", "upper") and c.term not in tested]
         before, now = (c.values[[c.columns.index(column) for column in shared]] for c in (chunk, again))

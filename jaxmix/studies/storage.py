@@ -8,7 +8,7 @@ import shutil
 import time
 import zipfile
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
@@ -20,6 +20,7 @@ import numpy as np
 from jaxmix import __version__
 from jaxmix.errors import DataError, JaxmixError
 from jaxmix.numerics.random import STREAM
+from jaxmix.studies import methods
 from jaxmix.studies.analysis import Chunk, Column
 
 FORMAT = "jaxmix-study"
@@ -27,15 +28,9 @@ FORMAT_VERSION = 2
 MANIFEST = "manifest.json"
 MOST_BYTES_IN_MEMORY = 1 << 25
 ORIGIN = {"stream": STREAM, "jaxmix": __version__, "jax": jax.__version__, "numpy": np.__version__}
-EARLIER_TEST_METHODS = {"adjusted": "asymptotic", "lrt": "asymptotic", "other": "satterthwaite"}
-"""Of a folder that states none: for generalized and marginalized models, the `lrt` of coefficients, and the rest."""
 
 _ORIGIN_OF_FORMAT_1 = {"stream": "numpy-sfc64", "jaxmix": "0.2.0"}
 _CHUNK_NAME = re.compile(r"s(\d+)-r(\d+)-(\d+)\.npz")
-_EARLIER_TESTS = (
-    "These results have the tests of an earlier jaxmix, which reject too often where clusters are few. For those that "
-    "hold their level, run the study in a new folder."
-)
 _UNFINISHED = ".unfinished-"
 _LEFT_BY_FILE_BROWSERS = {".DS_Store", "Thumbs.db", "desktop.ini"}
 
@@ -110,9 +105,10 @@ class Folder:
             return f"holds a different study (it differs in {difference})"
         wanted, most = self.manifest["replicates"], held.get("most_replicates", held["replicates"])
         finished = held.get("finished_replicates", 0)
-        has_other_tests = methods_changed(held, self.manifest.get("test_methods", {}))
-        if has_other_tests and (other := self._other_tests(stored)):
-            return other
+        if has_other_tests := methods.have_changed(held, self.manifest.get("test_methods", {})):
+            is_finished = all(chunk is not None for _, chunk in walk(stored, range(len(held["scenarios"])), wanted))
+            if refusal := methods.refusal(held, self.manifest["test_methods"], is_finished):
+                return refusal
         if wanted != held["replicates"]:
             spans = walk(stored, range(len(held["scenarios"])), held["replicates"])
             finished = held["replicates"] if all(chunk is not None for _, chunk in spans) else finished
@@ -123,24 +119,10 @@ class Folder:
         kept = ["identity", "notes_on_format", *(["record", *ORIGIN] if held.get("stream") == STREAM else [])]
         self.manifest |= {key: held[key] for key in kept if key in held}
         if has_other_tests:
-            self.manifest["test_methods"] = {kind: EARLIER_TEST_METHODS[kind] for kind in self.manifest["test_methods"]}
-            self.manifest["notes"] = [*self.manifest["notes"], _EARLIER_TESTS]
-            self.manifest["has_earlier_tests"] = True
+            self.manifest |= methods.as_earlier(self.manifest)
         self.manifest |= {"finished_replicates": finished, "most_replicates": max(most, wanted)}
         self._held = held
         return None
-
-    def _other_tests(self, stored: "Folder") -> str | None:
-        """A finished folder of an earlier jaxmix may be shown with its own tests, but must not gain any of others."""
-        held = stored.manifest
-        if "test_methods" in held and not held.get("has_earlier_tests"):
-            return "holds a different study (it differs in df)"
-        spans = walk(stored, range(len(held["scenarios"])), self.manifest["replicates"])
-        if all(chunk is not None for _, chunk in spans):
-            return None
-        can_go_on = all(EARLIER_TEST_METHODS[kind] == "asymptotic" for kind in self.manifest["test_methods"])
-        advice = ' (to go on with those, give df = "asymptotic")' * can_go_on
-        return f"holds this study with the tests of an earlier jaxmix, which made no allowance for few clusters{advice}"
 
     def check(self, extend: bool) -> None:
         if conflict := self.conflict(extend):
@@ -276,12 +258,6 @@ class Folder:
                 f"Cannot write to '{self.path}': {error.strerror or error}. Whatever was finished is kept. "
                 "Once that is mended, run the same command again to go on."
             ) from error
-
-
-def methods_changed(held: Mapping[str, Any], methods: Mapping[str, str]) -> bool:
-    """Whether a manifest's results come from other tests than those of these `methods`."""
-    before = held.get("test_methods", EARLIER_TEST_METHODS)
-    return any(before.get(kind, method) != method for kind, method in methods.items())
 
 
 def walk(store: Folder | Memory, scenarios: Iterable[int], replicates: int) -> Iterator[tuple[Span, Chunk | None]]:
