@@ -17,7 +17,7 @@ from jaxmix.errors import check_choice
 from jaxmix.inference.uncertainty import Uncertainty, hotelling_denominator
 from jaxmix.inference.working_model import Sensitivity, Working
 from jaxmix.numerics.arrays import AnyArray, Floats, namespace
-from jaxmix.numerics.eigen import inverse_root, principal_axes
+from jaxmix.numerics.eigen import inverse_root, symmetric_root
 from jaxmix.numerics.grouped import invert
 from jaxmix.numerics.lanes import diagonal, identity, matmul, transpose
 
@@ -75,7 +75,7 @@ def adjust(vcov: AnyArray, working: Working) -> Adjustment:
     xp, (root, slopes, errors) = namespace(vcov), _standardized(working.at_estimates)
     step = _bias(slopes) + (errors * working.score[:, None]).sum(0)
     factor = identity(len(vcov)) + (step[:, None, None] * slopes).sum(0)
-    root = matmul(_carried(root, vcov), _root(factor, _LEAST_SHARE))
+    root = matmul(_carried(root, vcov), symmetric_root(factor, _LEAST_SHARE))
     adjusted = xp.where(xp.isfinite((vcov + factor).sum((0, 1))), matmul(root, transpose(root)), np.nan)
     root, slopes, _ = _standardized(working.at_rejection)
     return Adjustment(adjusted, both_sides(_carried(root, adjusted), slopes), _bias(slopes))
@@ -98,14 +98,8 @@ def _bias(slopes: AnyArray) -> AnyArray:
 
 
 def _carried(root: tuple[AnyArray, AnyArray], vcov: AnyArray) -> AnyArray:
-    """The root of `vcov` that is nearest to that of Φ."""
-    return matmul(root[0], _root(both_sides(root[1], vcov), 0.0))
-
-
-def _root(matrix: AnyArray, least: float) -> AnyArray:
-    """The symmetric root, which alone makes the tests the same in any coding of the predictors."""
-    xp, (values, axes) = namespace(matrix), principal_axes(matrix)
-    return matmul(axes * xp.sqrt(xp.maximum(values, least)), transpose(axes))
+    """The root of `vcov` that is nearest to that of Φ, and so the same in any coding of the predictors."""
+    return matmul(root[0], symmetric_root(both_sides(root[1], vcov), 0.0))
 
 
 class SmallSample(Uncertainty):

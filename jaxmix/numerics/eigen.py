@@ -10,10 +10,11 @@ import numpy as np
 
 from jaxmix.numerics.arrays import AnyArray, namespace
 from jaxmix.numerics.batching import on_accelerator
-from jaxmix.numerics.control import repeat
-from jaxmix.numerics.lanes import diagonal, identity
+from jaxmix.numerics.control import repeat, unfused
+from jaxmix.numerics.lanes import diagonal, identity, matmul, transpose, unrolled_matmul
 
 _FEW = 16
+_LARGEST_JACOBI, _SWEEPS = 4, 5
 _TINY = 1e-300
 
 
@@ -34,6 +35,31 @@ def principal_axes_of_root(root: AnyArray) -> tuple[AnyArray, AnyArray]:
     (a, b), (c, d) = root
     (large, _), vectors = _rotated(a * a + b * b, a * c + b * d, c * c + d * d)
     return xp.array([large, (a * d - b * c) ** 2 / xp.maximum(large, _TINY)]), vectors
+
+
+def symmetric_root(matrix: AnyArray, least: float) -> AnyArray:
+    """Of symmetric matrices (k, k, lanes), once their eigenvalues are raised to `least`."""
+    xp = namespace(matrix)
+    values, axes = _by_jacobi(matrix) if xp is not np and 2 < len(matrix) <= _LARGEST_JACOBI else principal_axes(matrix)
+    return matmul(axes * xp.sqrt(xp.maximum(values, least)), transpose(axes))
+
+
+def _by_jacobi(matrix: AnyArray) -> tuple[AnyArray, AnyArray]:
+    """Eigenvalues and eigenvectors in no order, by rotations that run along the lanes."""
+    xp, size = namespace(matrix), len(matrix)
+    planes = xp.asarray(np.eye(size)[np.transpose(np.triu_indices(size, 1))][..., None])
+
+    def rotate(index: AnyArray, state: tuple[AnyArray, AnyArray]) -> tuple[AnyArray, AnyArray]:
+        (rest, axes), (one, other) = state, planes[index % len(planes)]
+        across, along = one[:, None] * other, one[:, None] * one - other[:, None] * other
+        off, gap = (rest * across).sum((0, 1)), -(rest * along).sum((0, 1)) / 2
+        tangent = off / xp.copysign(abs(gap) + xp.sqrt(gap * gap + off * off + _TINY), gap)
+        cos = 1 / xp.sqrt(1 + tangent * tangent)
+        turn = unfused(identity(size) + (cos - 1) * abs(along) + cos * tangent * (across - transpose(across)))
+        return unrolled_matmul(transpose(turn), unrolled_matmul(rest, turn)), unrolled_matmul(axes, turn)
+
+    rest, axes = repeat(_SWEEPS * len(planes), rotate, (matrix, identity(size) + xp.zeros(matrix.shape)))
+    return diagonal(rest), axes
 
 
 def _by_rotation(matrix: AnyArray) -> bool:
