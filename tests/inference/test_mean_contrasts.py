@@ -93,7 +93,7 @@ def test_linear_contrasts_are_those_of_emmeans(linear, name, factor, by, method,
     ],
 )
 def test_generalized_contrasts_are_those_of_emmeans(logistic, name, method, options):
-    check(logistic.emmeans("arm").contrast(method, **options), name)
+    check(logistic.emmeans("arm", df="asymptotic").contrast(method, **options), name)
 
 
 @pytest.mark.parametrize("df", ["satterthwaite", "kenward_roger"])
@@ -150,7 +150,7 @@ def test_means_over_the_random_effects_are_those_of_predict(logistic):
     predicted = logistic.predict(
         {"arm": ["placebo", "low", "high"], "sex": ["m"] * 3, "time": [1.0] * 3}, average=True, interval="confidence"
     )
-    np.testing.assert_allclose(means, predicted, rtol=1e-4)
+    np.testing.assert_allclose(means[predicted.columns], predicted, rtol=1e-4)
     eta, sd = logistic.emmeans("arm", at=at)["estimate"], logistic.params["sd"]["id"]
     risks = [
         integrate.quad(lambda z, own=own: special.expit(own + sd * z) * stats.norm.pdf(z), -9, 9)[0] for own in eta
