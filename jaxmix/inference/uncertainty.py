@@ -12,7 +12,8 @@ from jaxmix.inference.wald import wald_table
 from jaxmix.numerics.arrays import Floats
 
 # A contrast that owes nothing to the estimated variances has so many, so that all of a table's are finite.
-_MOST_DF = 1e6
+MOST_DF = 1e6
+
 _SINGULAR = 1e-14
 
 
@@ -100,7 +101,7 @@ def hotelling_denominator(slopes: Floats) -> tuple[Floats, Floats]:
     variance = (traces + 2 * squares) / (q * (q + 2))
     scale = 1 - (squares / q - variance)
     scale = np.where(scale > 1e-8, scale, np.nan)
-    return 2 * scale / np.maximum(variance, 2 / _MOST_DF), scale
+    return np.minimum(2 * scale / np.maximum(variance, 1 / MOST_DF), MOST_DF), scale
 
 
 def _is_positive_definite(vcov: Floats) -> bool:

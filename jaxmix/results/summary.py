@@ -10,6 +10,7 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 
+from jaxmix.inference.uncertainty import MOST_DF
 from jaxmix.numerics.precision import InFloat64
 
 _WIDTH = 100
@@ -124,6 +125,7 @@ def _format_column(name: object, values: Any) -> list[str]:
         return [format_value(value) for value in values]
     if name == "p" or str(name).startswith("p_"):
         return ["" if np.isnan(p) else "<0.0001" if p < 1e-4 else f"{p:.4f}" for p in values]
+    values = np.where(values == MOST_DF, np.inf, values) if str(name).endswith("df") else values
     is_ordinary = (np.abs(values) >= 1e-4) & (np.abs(values) < 1e10)
     sizes = np.abs(values[is_ordinary])
     if not len(sizes):

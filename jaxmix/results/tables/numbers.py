@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxmix.inference.uncertainty import MOST_DF
+
 _STARS = {0.001: "***", 0.01: "**", 0.05: "*"}
 _MOST_DECIMALS, _LARGEST = 7, 1e9
 
@@ -60,4 +62,4 @@ class Style(NamedTuple):
 
 def degrees(value: Any) -> str:
     """Degrees of freedom. Those of a large-sample test are left blank."""
-    return f"{value:.{int(abs(value - round(value)) > 1e-6)}f}" if np.isfinite(value) else ""
+    return f"{value:.{int(abs(value - round(value)) > 1e-6)}f}" if np.isfinite(value) and value != MOST_DF else ""
