@@ -105,6 +105,6 @@ def _scores_by_row(
 
     def shares(direction: Array) -> Array:
         terms = jax.tree.leaves(jax.tree.map(jnp.multiply, gradient, change(direction[:, None])))
-        return sum(term.reshape(-1, *rows).sum(0) for term in terms)
+        return jnp.concatenate([term.reshape(-1, *rows) for term in terms]).sum(0)
 
     return jax.lax.map(shares, jnp.eye(len(x)))
