@@ -8,7 +8,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from scipy import linalg, optimize
+from scipy import linalg
 
 from jaxmix.mixed.fitting.criterion import Criterion, Run
 from jaxmix.mixed.solvers.sparse import Dataset, Evaluation
@@ -84,6 +84,8 @@ class AverageInformation(Criterion):
 
     def second_try(self, statistics: Packed, basis: Floats, x: Floats, aux: Any) -> Floats:
         """Where SciPy's L-BFGS ends."""
+        from scipy import optimize
+
         dataset = self.structure.dataset(take_lanes(statistics.unpack(), 0))
 
         def evaluate(theta: Floats) -> tuple[float, Floats]:
