@@ -46,6 +46,10 @@ class Alternative(NamedTuple):
     def tails(self) -> int:
         return 2 if self.kind == "two-sided" else 1
 
+    def coverage(self, level: float) -> float:
+        """The level of the interval that goes with a test at `level`."""
+        return 2 * level - 1 if self.kind == "equivalence" else level
+
     def statistic(self, estimate: Floats, se: Floats) -> Floats:
         """The t statistic. That of equivalence is the distance inside the nearer bound."""
         with np.errstate(divide="ignore", invalid="ignore"):

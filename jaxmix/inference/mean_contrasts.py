@@ -46,6 +46,7 @@ def contrast_table(
     first = np.repeat([cells[0] for cells, _ in families], [len(own.labels) for _, own in families])
     table = pd.DataFrame(_by_columns(means, first, columns) | columns)
     within = f", within each {' and '.join(map(str, means.cells.names[: means.by]))}" * bool(means.by)
+    table.attrs |= {"level": alternative.coverage(level), "ratio": ratio}
     table.attrs["notes"] = [
         *[f"The estimates are {ratio}s, tested on the log scale."] * bool(ratio),
         *["The estimates are differences on the response scale."] * (scale in ("difference", "response")),

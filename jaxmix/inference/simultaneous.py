@@ -62,7 +62,7 @@ def family_tests(
 
 def sentence(method: str, claim: Alternative, level: float, within: str = "") -> str:
     """Say what the adjustment and the intervals cover."""
-    percent = f"{100 * (2 * level - 1 if claim.kind == 'equivalence' else level):.4g}%"
+    percent = f"{100 * claim.coverage(level):.4g}%"
     if method == "none":
         return f"The p-values and the {percent} intervals are not adjusted."
     if method in ("holm", "hochberg", "fdr", "by"):

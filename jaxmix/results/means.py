@@ -12,7 +12,7 @@ from jaxmix.inference.alternatives import Alternative
 from jaxmix.inference.letters import compact_letters
 from jaxmix.inference.mean_contrasts import contrast_table, family_table, pair_count, pair_table
 from jaxmix.inference.means import Means
-from jaxmix.results.noted import NotedTable
+from jaxmix.results.noted import NotedTable, at_level
 from jaxmix.results.summary import Summarized, Summary
 
 if TYPE_CHECKING:
@@ -119,7 +119,7 @@ class MarginalMeans(Summarized, pd.DataFrame):
     @property
     def pairs(self) -> pd.DataFrame:
         """Each difference `a` − `b` with its own `p` and interval, and with those that allow for the other pairs."""
-        return pair_table(self._means, self._level)
+        return at_level(pair_table(self._means, self._level), self._level)
 
     def contrast(
         self,
@@ -144,7 +144,7 @@ class MarginalMeans(Summarized, pd.DataFrame):
         claim, level = (alternative, null, margin), self._level if level is None else level
         found = contrast_table(self._means, method, ref, scale, adjust, claim, level)
         table = Contrasts(found)
-        table.attrs = found.attrs | {"level": level, "ratio": self._means.on_scale(scale)[1]}
+        table.attrs = found.attrs
         if scale == "link" and any("differences" in note for note in self._notes):
             table.attrs["notes"].insert(0, "The estimates are differences on the scale of the linear predictor.")
         return table
@@ -169,7 +169,7 @@ class MarginalMeans(Summarized, pd.DataFrame):
         table.attrs["notes"] = [
             f"Means that share no letter differ at {alpha:g}{adjusted}. A shared letter does not show equality."
         ]
-        return table
+        return at_level(table, self._level)
 
     @property
     def _compared(self) -> Means:

@@ -24,3 +24,9 @@ class NotedTable(pd.DataFrame):
     def _repr_html_(self) -> str:
         notes = (f"<p>{html.escape(note)}</p>" for note in self.attrs.get("notes", ()))
         return without_math([super()._repr_html_() or self.to_html(), *notes])
+
+
+def at_level(table: pd.DataFrame, level: float) -> pd.DataFrame:
+    """Record the level of a table's intervals, which `jaxmix.table` puts in their heading."""
+    table.attrs["level"] = level
+    return table

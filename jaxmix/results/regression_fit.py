@@ -19,7 +19,7 @@ from jaxmix.inference.wald import check_level
 from jaxmix.numerics.arrays import Floats
 from jaxmix.results.coefficient_ratio import CoefficientRatio
 from jaxmix.results.fit import Fit
-from jaxmix.results.noted import NotedTable
+from jaxmix.results.noted import NotedTable, at_level
 from jaxmix.results.reported import Block, Effect, Grid, Observed, Reported
 from jaxmix.results.response import Pairing
 
@@ -57,7 +57,7 @@ class RegressionFit(Fit):
         table = self.table(level=level, **options)
         with np.errstate(over="ignore"):
             ratios = np.exp(table[["estimate", "lower", "upper"]]).assign(p=table["p"])
-        return ratios.rename_axis(columns=name)
+        return at_level(ratios.rename_axis(columns=name), level)
 
     def contrast(
         self,
@@ -81,7 +81,8 @@ class RegressionFit(Fit):
 
         contrasts = read_contrasts(self._names, weights, self.model.fixed_effects.aliased)
         claim = Alternative.read(alternative, None, margin)
-        return each_contrast(self.uncertainty(**options), *contrasts, value, claim, adjust, level)
+        table = each_contrast(self.uncertainty(**options), *contrasts, value, claim, adjust, level)
+        return at_level(table, claim.coverage(level))
 
     def joint_test(self, weights: Any, value: Any = 0.0, **options: Any) -> pd.Series:
         """The F test that several contrasts, or coefficients by name, all equal `value`."""

@@ -166,6 +166,19 @@ def test_contrasts_name_their_scale_and_criteria_their_columns(linear, logistic)
     assert {"ΔAIC", "BIC weight"} <= set(jm.table(jm.compare(linear, linear.update("~ . - age"))).cells)
 
 
+def test_an_interval_is_headed_by_its_own_level(linear, logistic):
+    means = linear.emmeans("arm")
+    assert "90% interval" in means.contrast(margin=1.0).plot().axes[0].get_xlabel()
+    frames = [means.contrast(margin=1.0), linear.contrast("age", margin=1.0), linear.confint("wald", level=0.9)]
+    assert all("90% CI" in jm.table(frame).cells for frame in [*frames, logistic.ratios(level=0.9)])
+
+
+def test_variables_keep_their_names_or_take_their_labels(linear):
+    assert jm.table(linear.emmeans("arm").means.rename_axis("f")).cells.index.name == "f"
+    rows = jm.table(linear, labels={"arm": "Arm", "placebo": "Control"}).cells.loc["Coefficients"].index
+    assert {"Arm (Control)", "time:Arm (Control)"} <= set(rows)
+
+
 def test_maketables_reads_a_fit(linear):
     cells = pytest.importorskip("maketables").ETable([linear]).df
     assert f"{linear.coef['age']:.3f}" in cells.loc[("coef", "age")].iloc[0]

@@ -20,7 +20,7 @@ from jaxmix.mixed.design.parameters import named_components, user_covariances, w
 from jaxmix.mixed.solvers.equations import Equations
 from jaxmix.numerics.arrays import Floats
 from jaxmix.numerics.random import Seed
-from jaxmix.results.noted import NotedTable
+from jaxmix.results.noted import NotedTable, at_level
 from jaxmix.results.regression_fit import RegressionFit
 from jaxmix.results.reported import Reported
 
@@ -201,12 +201,13 @@ class MixedFit(RegressionFit):
         check_choice("method", method, ["wald", "profile", "bootstrap"])
         check_level(level)
         if method == "wald":
-            return NotedTable.of(self._wald_intervals(parameters, level))
-        targets = self.estimands.choose(parameters)
-        if method == "profile":
-            return NotedTable.of(self._profile_intervals(targets, level))
-        refits = map(self._refit, simulate_in_chunks(self, n, seed))
-        return NotedTable.of(bootstrap_intervals(self.estimands, targets, refits, level))
+            table = self._wald_intervals(parameters, level)
+        elif method == "profile":
+            table = self._profile_intervals(self.estimands.choose(parameters), level)
+        else:
+            targets, refits = self.estimands.choose(parameters), map(self._refit, simulate_in_chunks(self, n, seed))
+            table = bootstrap_intervals(self.estimands, targets, refits, level)
+        return at_level(NotedTable.of(table), level)
 
     def to_marginaleffects(self, *, random: Random = False, df: str | None = None, cluster: Cluster = None) -> Any:
         """Wrap the fit for the marginaleffects package. `random` names the fitted effects that its predictions add."""

@@ -36,12 +36,16 @@ _HEADINGS = {
     "kind": "Kind",
     "loglik": "Log-likelihood",
     "r2": "R²",
+    "aic": "AIC",
+    "dropped": "Dropped",
+    "letters": "Letters",
     "term": "Term",
     "model": "Model",
     "parameters": "Parameters",
 }
 _HEADINGS |= {f"delta_{name}": f"Δ{name}" for name in _CRITERIA}
 _HEADINGS |= {f"weight_{name}": f"{name} weight" for name in _CRITERIA}
+_OWN_LABELS = ("contrast", "term", "model", "dropped", "kind")  # Other labels of rows are users' variables.
 _P_VALUES = ("p", "p_adjusted", "p_tukey", "p_holm")
 _BESIDE_THE_ERROR = ("estimate", "se", "lower", "upper", "lower_tukey", "upper_tukey")
 _RATES = ("power", "coverage", "share", "mcse", "weight_", "r2")
@@ -112,7 +116,7 @@ def _indexed(table: pd.DataFrame) -> pd.DataFrame:
 
 def _stub(index: pd.Index) -> pd.Index:
     """One label for each row, under a section that names the values of the outer levels."""
-    names = [_HEADINGS.get(str(name), name or "") for name in index.names]
+    names = [_HEADINGS[name] if name in _OWN_LABELS else name or "" for name in index.names]
     rows = [
         [format_value(value, 10).removesuffix(" 00:00:00") for value in row]
         for row in zip(*map(index.get_level_values, range(index.nlevels)), strict=True)

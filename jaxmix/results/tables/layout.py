@@ -16,6 +16,7 @@ from jaxmix.results.tables.frames import written
 from jaxmix.results.tables.numbers import Style
 
 _NAME = re.compile(r"[^:|,=/\s](?:[^:|,=/]*[^:|,=/\s])?")
+_LEVEL = re.compile(r"(.+?)\[(?:T\.)?(.+)\]")
 
 
 @in_float64
@@ -77,15 +78,21 @@ def _named(results: Any, names: Sequence[str] | None) -> dict[str, Fit]:
 
 
 def _relabelled(index: pd.Index, labels: Mapping[str, str]) -> pd.Index:
-    """A key is a whole label, or a part of one between colons and the like, as `time` is of `arm[T.b]:time`."""
+    """A key is a whole label, or a part of one: `arm[T.b]:time` has `arm[T.b]`, `arm`, `b` and `time`."""
     if not isinstance(labels, Mapping):
         raise ModelError(f"labels must be a dict from a row's name to its label, not {type(labels).__name__}.")
     levels = [index.get_level_values(level) for level in range(index.nlevels)]
     labels = {str(name): str(label) for name, label in labels.items()}
     texts = [*(text for level in levels for text in level), *filter(None, index.names)]
-    known = dict.fromkeys([*texts, *(part for text in texts for part in _NAME.findall(text))])
+    parts = [part for text in texts for part in _NAME.findall(text)]
+    coded = {part: found.groups() for part in parts if (found := _LEVEL.fullmatch(part))}
+    known = dict.fromkeys([*texts, *parts, *(name for pair in coded.values() for name in pair)])
     for name in labels:
         check_choice("row in labels", name, known)
+
+    for part, pair in coded.items():
+        if not labels.keys().isdisjoint(pair):
+            labels.setdefault(part, "{} ({})".format(*(labels.get(name, name) for name in pair)))
 
     def label(text: str) -> str:
         return labels[text] if text in labels else _NAME.sub(lambda part: labels.get(part[0], part[0]), text)
