@@ -31,7 +31,7 @@ def trial(groups: int, size: int) -> pd.DataFrame:
 
 
 def in_r(package: str, call: str, data: pd.DataFrame, responses: np.ndarray, warm: bool = True) -> Timed:
-    """The mean time of `call` on each response, as the column y of the frame d."""
+    """The mean processor time of `call` on each response, as the column y of the frame d."""
     with tempfile.TemporaryDirectory() as folder:
         data.to_csv(Path(folder, "data.csv"), index=False)
         np.savetxt(Path(folder, "Y.txt"), responses)
@@ -39,7 +39,7 @@ def in_r(package: str, call: str, data: pd.DataFrame, responses: np.ndarray, war
             f"suppressMessages(library({package})); d <- read.csv('{folder}/data.csv');"
             f"Y <- as.matrix(read.table('{folder}/Y.txt'));"
             f"fit <- function(y) {{ d$y <- y; m <- suppressWarnings({call}); c(logLik(m)) }};"
-            f"{'invisible(fit(Y[1, ]));' * warm} t <- system.time(value <- apply(Y, 1, fit))[['elapsed']];"
+            f"{'invisible(fit(Y[1, ]));' * warm} t <- system.time(value <- apply(Y, 1, fit))[['user.self']];"
             "cat(format(c(t, ifelse(is.na(value), -1e300, value)), digits = 15))"
         )
     return Timed(seconds / len(responses), np.array(loglik))

@@ -15,7 +15,7 @@ from jax import Array
 
 from jaxmix.mixed.elimination.effects import Order, Products, eliminate_effects, identities, inverse_form
 from jaxmix.mixed.elimination.products import Cells, sum_rows, tiled_products, to_rows
-from jaxmix.mixed.generalized.rows import Response
+from jaxmix.mixed.generalized.rows import DEEPEST_FUSED, Response
 from jaxmix.numerics.lanes import across, extended, matmul, sweep, transpose
 from jaxmix.numerics.precision import broadcasting
 
@@ -30,7 +30,6 @@ _MOST_STEPS = 80
 _MOST_SAFEGUARDED_STEPS = 150
 _SHORTER = 0.3
 _LOST_IN_ROUNDING = 1e-10
-_DEEPEST_FUSED = 8
 
 
 class Groups(NamedTuple):
@@ -87,8 +86,8 @@ class Groups(NamedTuple):
 
 
 def sum_lanes(rows: Array) -> Array:
-    """Each lane's sum over the rows. XLA vectorizes a short sum down the tiles with its terms, but no longer one."""
-    parts = jnp.sum(rows, axis=0) if len(rows) <= _DEEPEST_FUSED else rows.reshape(-1, rows.shape[-1])
+    """Each lane's sum over the rows."""
+    parts = jnp.sum(rows, axis=0) if len(rows) <= DEEPEST_FUSED else rows.reshape(-1, rows.shape[-1])
     return jnp.ones(len(parts), rows.dtype) @ parts
 
 

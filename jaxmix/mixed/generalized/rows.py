@@ -13,6 +13,9 @@ from jaxmix.numerics.arrays import AnyArray, namespace
 from jaxmix.numerics.compilation import compiled
 from jaxmix.numerics.rowwise import rowwise, stored
 
+DEEPEST_FUSED = 8
+"""XLA vectorizes a sum down the tiles together with its terms, if it is no longer than this."""
+
 # Each one takes a loop of its own, and beyond this many the plain gradient compiles faster.
 _MOST_IN_SHAPE = 8
 
@@ -39,8 +42,8 @@ class Response(NamedTuple):
         """From the predictors besides η. Also return each row's term that is free of η."""
         moving = {"zero": predictors["zero"]} if family.zero == "random" else {}
         fixed = {name: own for name, own in predictors.items() if name not in moving}
-        if not fixed:
-            others, term = family.split(y, trials)
+        if not fixed or _is_light(family, y):
+            others, term = family.split(y, trials, **fixed)
             return cls(family, y, trials, weight, others | moving), weight * term
         # XLA would move what depends on y alone out of the search, once for each derivative, and then no longer see
         # that the derivatives share all their other work.
@@ -83,11 +86,17 @@ class Response(NamedTuple):
         data, expand = (self.y, self.trials, self.weight, self.family), _expansion(orders)
         if not self.is_stacked:
             predictors = self.others | {"mean": predictor}
-            return [own for (own,) in (rowwise(expand, data, predictors) if self.others else expand(data, predictors))]
+            is_plain = not self.others or _is_light(self.family, self.y)
+            return [own for (own,) in (expand(data, predictors) if is_plain else rowwise(expand, data, predictors))]
         mean, effects, _ = jnp.split(predictor, 3, axis=-3)
         found = rowwise(expand, data, self.others | {"mean": mean, "zero": self.others["zero"] + effects})
         thirds = [[own[0] - own[2], own[1] - own[2], own[2]] if len(own) == 3 else own for own in found]
         return [jnp.concatenate([*own, *(3 - len(own)) * [jnp.zeros_like(mean)]], axis=-3) for own in thirds]
+
+
+def _is_light(family: Family, y: Array) -> bool:
+    """Whether plain autodiff is faster than `rowwise`: concave densities are short, and shallow sums vectorized."""
+    return family.concave and len(y) <= DEEPEST_FUSED
 
 
 def _split(data: tuple[Array, Array, Family], predictors: dict[str, Any]) -> Split:
