@@ -43,19 +43,19 @@ def _rowwise(function: Callable[[Any, Any], Any], data: Any, arguments: Any) -> 
 def _rowwise_jvp(function: Callable[[Any, Any], Any], primals: tuple[Any, Any], tangents: tuple[Any, Any]) -> Any:
     (leaves, tree), rows = jax.tree.flatten(primals[1]), jax.tree.leaves(primals[0])[0]
     results, layout = jax.tree.flatten(_rowwise(function, *primals))
-    shape, changes = jnp.broadcast_shapes(*(own.shape for own in results)), [None] * len(results)
+    shape, changes = jnp.broadcast_shapes(*(own.shape for own in results)), dict[int, Array]()
+
+    def with_leaf(k: int, own: Array) -> Any:
+        return function(primals[0], jax.tree.unflatten(tree, [*leaves[:k], own, *leaves[k + 1 :]]))
+
     moved = {k: own for k, own in enumerate(jax.tree.leaves(tangents[1])) if not isinstance(own, SymbolicZero)}
     in_rows = stored({k: jnp.broadcast_to(own, shape) for k, own in moved.items()}, rows)
     for k, tangent in moved.items():
-        slopes = _slopes(
-            lambda own, k=k: function(primals[0], tree.unflatten([*leaves[:k], own, *leaves[k + 1 :]])), leaves[k]
-        )
-        for i, slope in slopes.items():
+        for i, slope in _slopes(partial(with_leaf, k), leaves[k]).items():
             change = slope * (in_rows[k] if slope.shape == shape else tangent)
-            changes[i] = change if changes[i] is None else changes[i] + change
-    pairs = zip(results, changes, strict=True)
-    filled = [SymbolicZero(jax.typeof(own).to_tangent_aval()) if change is None else change for own, change in pairs]
-    return layout.unflatten(results), layout.unflatten(filled)
+            changes[i] = changes[i] + change if i in changes else change
+    filled = [changes.get(i, SymbolicZero(jax.typeof(own).to_tangent_aval())) for i, own in enumerate(results)]
+    return jax.tree.unflatten(layout, results), jax.tree.unflatten(layout, filled)
 
 
 def _slopes(function: Callable[[Array], Any], at: Array) -> dict[int, Array]:

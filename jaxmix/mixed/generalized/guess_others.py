@@ -62,9 +62,8 @@ def first_others(structure: Structure, data: Observations) -> First:
         products = sum_products(rows, both)
         return matmul(sweep(products[:, :-1], len(x)).inverse, products[:, -1:])[:, 0]
 
-    values, location, unit = [jnp.zeros((0, lanes))], 0.0, 1.0
-    if family.link is IDENTITY:
-        unit = jnp.sqrt(mean((data.y - mean(data.y)) ** 2))
+    values, location = [jnp.zeros((0, lanes))], 0.0
+    unit = jnp.sqrt(mean((data.y - mean(data.y)) ** 2)) if family.link is IDENTITY else 1.0
     if family.shape:
         shape = family.shape.start(data.y, weight)
         values, location = [shape[int(layout.has_location) :]], shape[0] * layout.has_location

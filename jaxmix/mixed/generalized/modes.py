@@ -169,7 +169,7 @@ class _Blocks(NamedTuple):
     def squares(self, effects: Effects) -> Array:
         """u'u"""
         products = [jnp.sum(u * own, axis=0) for u, own in zip(effects, self.groups.penalized(effects), strict=True)]
-        return products[0] if self.are_groups else sum(jnp.sum(own, axis=0, keepdims=True) for own in products)
+        return products[0] if self.are_groups else jnp.sum(jnp.concatenate(products), axis=0, keepdims=True)
 
     def is_definite(self, products: Products, loadings: list[Array]) -> Array:
         if not self.are_groups:

@@ -200,10 +200,10 @@ def _is_degenerate(family: Family, y: AnyArray, present: AnyArray) -> AnyArray:
 
     Any other constant count has a maximum, which offsets and trials can even make an informative one.
     """
-    xp, ends = namespace(y), {family.lowest, family.highest, 0.0 if family.zero else None} - {None}
+    xp, ends = namespace(y), (family.lowest, family.highest, 0.0 if family.zero else None)
     if not family.discrete:
         return xp.where(present, y, np.inf).min(0) == xp.where(present, y, -np.inf).max(0)
-    return reduce(or_, (~(present & (y != end)).any(0) for end in sorted(ends)))
+    return reduce(or_, (~(present & (y != end)).any(0) for end in ends if end is not None))
 
 
 def predictors_separate(structure: Structure, data: Observations) -> bool:

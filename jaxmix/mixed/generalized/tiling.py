@@ -31,6 +31,8 @@ class Tiling:
     as `Response` explains.
     """
 
+    values: int
+
     def __init__(self, nesting: Nesting, roomy: bool) -> None:
         design, is_joint = nesting.design, isinstance(nesting.design, JointDesign)
         columns, sparse = len(design.names) + design.has_cutpoints, None if is_joint else plan_sparse(nesting)
