@@ -11,6 +11,20 @@ import pytest
 gc.set_threshold(200_000)
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    """Most tests compile for far longer than they compute, so only those marked `optimized` get tuned machine code."""
+    rough = not (item.get_closest_marker("optimized") or item.config.getoption("optimized"))
+    if jax.config.read("jax_disable_most_optimizations") and not rough:
+        jax.clear_caches()
+    jax.config.update("jax_disable_most_optimizations", rough)
+    os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = str(rough)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--optimized", action="store_true", help="compile every test's kernels as a user's are")
+
+
 @pytest.fixture(scope="session", autouse=True)
 def shared_kernels(tmp_path_factory):
     """Compiling is most of the suite's time, so its workers and their child processes share one run's kernels."""
