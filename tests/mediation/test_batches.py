@@ -136,6 +136,7 @@ def test_a_dataset_that_lacks_a_level_of_a_covariate_gets_its_single_fit():
     np.testing.assert_allclose(drawn.tests().upper[:, 1:], batch.tests().upper[:, 1:], atol=0.1)
 
 
+@pytest.mark.optimized
 def test_a_missing_label_drops_its_row_and_too_few_groups_fail():
     rng = np.random.default_rng(0)
     data = pd.DataFrame({"x": rng.normal(size=60), "c": list("abc") * 20, "g": np.arange(60) // 10})

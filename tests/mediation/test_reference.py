@@ -75,6 +75,7 @@ def test_sensitivity(load):
     assert found.rho_at_zero["indirect"] == pytest.approx(expected["rho_at_zero"], rel=1e-5)
 
 
+@pytest.mark.optimized
 def test_multilevel(load):
     case, fit = load("blch9_multilevel")
     result = fit()

@@ -47,6 +47,7 @@ def test_overdispersion_is_tested_on_its_boundary():
     np.testing.assert_allclose(p_values(result), [test.p for test in tests], atol=1e-4)
 
 
+@pytest.mark.optimized
 def test_two_variances_get_one_bootstrap_for_the_scenario_with_its_lost_rows_and_covariates():
     formulas = "y ~ x + (1 | a)", "y ~ x + (1 | a) + (1 | b) + (1 | a:b)"
     stated = {"design": jm.layouts.crossed({"a": 5, "b": 4}, repeats=3), "replicates": 600}

@@ -18,6 +18,7 @@ def layout_study(run_cli, tmp_path_factory):
     return finished, here / "layout-selection-results"
 
 
+@pytest.mark.optimized
 def test_the_layout_study_prints_and_writes_what_the_paper_has(layout_study):
     finished, out = layout_study
     assert "876,000, of which 0 failed" in finished.stdout
