@@ -44,7 +44,8 @@ def test_the_layout_study_agrees_with_the_closed_form(layout_study, reference):
 
 def test_every_family_has_a_shipped_study():
     types = {sources.read_source(name)[0]["model"].get("type", "lmm") for name in sources.shipped_names()}
-    assert types == set(recipes.MODELS)
+    # GEE states no distribution, so it cannot be a study's true model.
+    assert types == set(recipes.MODELS) - {"gee"}
 
 
 @pytest.mark.parametrize("name", [name for name in sources.shipped_names() if name != "layout-selection"])

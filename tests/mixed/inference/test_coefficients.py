@@ -10,8 +10,8 @@ import pytest
 from scipy import linalg, stats
 
 import jaxmix as jm
+from jaxmix.inference import sandwich
 from jaxmix.mixed.likelihood import deviance
-from jaxmix.mixed.linear.inference import robust
 
 
 def test_hessian_by_differences_is_that_of_autodiff(fit, float64):
@@ -65,7 +65,7 @@ def test_cluster_robust_follows_the_dense_formula(fit, trial, dense):
 
 def test_robust_f_tests_are_the_same_in_slices(fit, monkeypatch):
     whole = fit.anova(cluster="g")
-    monkeypatch.setattr(robust, "_VALUES_AT_ONCE", 60)
+    monkeypatch.setattr(sandwich, "_VALUES_AT_ONCE", 60)
     np.testing.assert_allclose(fit.anova(cluster="g"), whole)
 
 
