@@ -62,10 +62,11 @@ def effect(fit: Tables, y: str, grid: Grid, at: Grid, level: float) -> Effect:
     curves, family = curves[["estimate", "lower", "upper"]], DISCRETE.get(system.families[response])
     is_share, others = bool(family and family.bounded), [name for name in known if name not in codes]
     through = [name for name in others if name in design.roles.m and design.roles.x in grid]
+    is_split = any(own.part == "within" for own in design.variables)
     notes = [
         *[f"With {listed(others)} at the mean."] * bool(others),
         *[f"This leaves out the effect through {listed(through)}."] * bool(through),
-        *["The slopes are those within groups."] * any(own.part == "within" for own in design.variables),
+        *["The slopes are those within groups."] * (is_split and not system.latent),
         *["The slopes are those between the groups' latent means."] * system.latent,
         *(f"At {name} = {', '.join(map(str, given))}." for name, given in at.items()),
     ]
@@ -76,7 +77,10 @@ def effect(fit: Tables, y: str, grid: Grid, at: Grid, level: float) -> Effect:
 
 
 def _set(design: Design, values: Mapping[str, Floats], settings: Mapping[str, float]) -> Floats:
-    """Give some columns one value in every row. One that is split moves within the groups, whose means stay."""
+    """Give some columns one value in every row.
+
+    One that is split moves within the groups, whose means stay. Equations of latent means have only the means to move.
+    """
     moved = design.matrix(values)
     for index, variable in enumerate(design.variables[1:], 1):
         if variable.column in settings:
@@ -84,6 +88,6 @@ def _set(design: Design, values: Mapping[str, Floats], settings: Mapping[str, fl
             between, within = (variable._replace(part=part) for part in ("between", "within"))
             if variable == within:
                 moved[index] = value - np.nanmean(coded(values[variable.column], variable.level))
-            elif variable != between or within not in design.variables:
+            elif variable != between or within not in design.variables or design.system.latent:
                 moved[index] = value
     return moved

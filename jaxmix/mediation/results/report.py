@@ -160,7 +160,9 @@ def reported(fit: Tables, common: Reported, standardized: bool | str) -> Reporte
     """Add to what a table shows of any fit the groups, the residual sds, and what the effects are."""
     design, roles = fit.model.design, fit.model.roles
     groups = {} if design.groups is None else {f"Groups: {roles.grouping}": design.groups.count}
-    sds = {} if standardized else {f"sigma[{name}]": sd for name, sd in fit.params.get("sigma", {}).items()}
+    levels = {", between groups" * design.system.latent: fit.params, ", within groups": fit.params.get("within", {})}
+    sds = {f"sigma[{name}{level}]": sd for level, own in levels.items() for name, sd in own.get("sigma", {}).items()}
+    sds = {} if standardized else sds
     notes = [f"The effects are on {roles.y}{_scale(roles.family)}."] * (roles.family in DISCRETE)
     notes += ["Posterior means and standard deviations, with credible intervals."] * (fit._inference.run is not None)
     if standardized:
