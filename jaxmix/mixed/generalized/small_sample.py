@@ -22,7 +22,7 @@ from jaxmix.numerics.packing import Packed
 from jaxmix.numerics.stages import Placed, to_host
 from jaxmix.numerics.tiles import map_tiles, take_lanes, tile_of
 
-_VALUES_AT_ONCE = 1 << 16
+_VALUES_AT_ONCE = 1 << 18
 
 
 class _Shared(NamedTuple):
