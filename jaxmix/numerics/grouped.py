@@ -3,6 +3,8 @@
 Arrays are NumPy's or JAX's, with the matrix axes first, then any groups, and the lanes last.
 """
 
+__lazy_modules__ = ["jaxmix.numerics.lanes"]
+
 from collections.abc import Sequence
 
 import numpy as np
