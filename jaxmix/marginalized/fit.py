@@ -308,7 +308,12 @@ class MREMFit(RegressionFit):
     def _predictors(self) -> Mapping[str, Sequence[Any] | None]:
         return effect.predictors(self.model.parameters, self.model.rows.frame)
 
-    def _effect(self, grid: Grid, at: Grid, level: float, **options: Any) -> Effect:  # type: ignore[override]
+    def _effect(
+        self, grid: Grid, at: Grid, level: float, scale: str = "response", weights: str = "proportional", **options: Any
+    ) -> Effect:
+        """The probabilities, averaged over the data's rows."""
+        check_choice("scale", scale, ["response"])
+        check_choice("weights", weights, ["proportional"])
         parameters, frame, tests = self.model.parameters, self.model.rows.frame, self._marginal(**options)
         curves, notes = effect.average_probabilities(parameters, frame, self._estimates, tests, grid, at, level)
         return Effect(curves, self._label_on("response"), self._observed("response"), notes)

@@ -129,3 +129,9 @@ def test_the_interval_of_a_variance_stays_above_zero(nominal_fit):
     reach = special.ndtri(0.99995) * row["se"] / row["estimate"]
     assert reach > 1
     np.testing.assert_allclose(np.log(row[["lower", "upper"]] / row["estimate"]), [-reach, reach])
+
+
+@pytest.mark.parametrize("option", [{"scale": "link"}, {"weights": "equal"}])
+def test_an_effect_plot_refuses_another_scale_or_weights(option, binary_fit):
+    with pytest.raises(jm.ModelError, match=next(iter(option))):
+        binary_fit.plot("g", **option)

@@ -143,7 +143,7 @@ class GEEFit(RegressionFit):
     def compare_without_likelihood(self, fits: Sequence[Any], names: Sequence[str] | None) -> Comparison:
         return compare_by_qic(fits, names)
 
-    def drop1(self) -> NoReturn:
+    def drop1(self, method: str = "auto") -> NoReturn:
         raise ModelError(NO_LIKELIHOOD)
 
     def predict(
