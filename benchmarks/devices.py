@@ -104,7 +104,7 @@ def main() -> None:
         for platform, folder in [(options.platform, other), ("cpu", cpu)]:
             command = [sys.executable, "-m", "benchmarks.devices", *names, f"--scale={options.scale}", "--into", folder]
             if subprocess.run(command, env={**os.environ, "JAX_PLATFORMS": platform}, check=False).returncode:
-                sys.exit(f"The run on '{platform}' failed. A GPU needs JAX with CUDA: pip install 'jax[cuda12]'.")
+                sys.exit(f"The run on '{platform}' failed. A GPU needs JAX with CUDA: pip install 'jax[cuda13]'.")
         table = pd.DataFrame({n: compare(np.load(f"{cpu}/{n}.npz"), np.load(f"{other}/{n}.npz")) for n in names}).T
     print(table.to_string())
     sys.exit(int((table["agree"] != "yes").any()))
