@@ -2,6 +2,7 @@ import gc
 import os
 import subprocess
 import sys
+from collections import Counter
 from pathlib import Path
 
 import jax
@@ -19,6 +20,16 @@ def pytest_runtest_setup(item):
         jax.clear_caches()
     jax.config.update("jax_disable_most_optimizations", rough)
     os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = str(rough)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    seen = Counter()
+    for item in items:
+        if thinned := item.get_closest_marker("thinned"):
+            if seen[item.function] % thinned.args[0]:
+                item.add_marker("exhaustive")
+            seen[item.function] += 1
 
 
 def pytest_addoption(parser):

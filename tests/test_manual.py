@@ -24,6 +24,10 @@ def examples(page):
     return re.findall(pattern, page.read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE)
 
 
+def as_case(page):
+    return pytest.param(page, id=page.name, marks=[] if page.stem in ("README", "tutorial") else pytest.mark.slow)
+
+
 def assert_same_output(printed, shown):
     """Processors round differently, which sends a Markov chain another way. So the last digit may differ by one."""
     assert NUMBER.sub("#", printed).split() == NUMBER.sub("#", shown).split()
@@ -31,7 +35,7 @@ def assert_same_output(printed, shown):
         assert abs(Decimal(found) - Decimal(expected)) <= Decimal(1).scaleb(Decimal(expected).as_tuple().exponent)
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [as_case(page) for page in PAGES if examples(page)])
 def test_the_code_of_a_page_prints_what_the_page_shows(page, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     names, printed = {"__name__": "__main__"}, []
@@ -44,6 +48,7 @@ def test_the_code_of_a_page_prints_what_the_page_shows(page, tmp_path, monkeypat
     assert any(printed)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("example", sorted((ROOT / "examples").glob("*.py")), ids=lambda example: example.name)
 def test_an_example_runs(example, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)

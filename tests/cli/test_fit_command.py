@@ -18,6 +18,7 @@ def sleep(tmp_path_factory):
     return path
 
 
+@pytest.mark.slow
 def test_json_and_summary_give_the_library_fit(run_cli, sleep, tmp_path):
     fit = jm.lmer(FORMULA, jm.dataset("sleepstudy"), reml=False)
     printed = json.loads(run_cli("fit", sleep, FORMULA, "--ml", "--json").stdout)
@@ -29,6 +30,7 @@ def test_json_and_summary_give_the_library_fit(run_cli, sleep, tmp_path):
     assert (result.stdout.strip(), result.stderr) == (fit.summary(), "")
 
 
+@pytest.mark.slow
 def test_options_choose_the_generalized_and_marginalized_models(run_cli, sleep):
     data = jm.read_table(sleep)
     conditional = run_cli("fit", sleep, "slow ~ Days + (1 | Subject)", "--family", "binomial", "--nagq", 1, "--json")
@@ -69,6 +71,7 @@ def test_a_mistake_ends_in_one_message(run_cli, sleep, arguments, message):
     )
 
 
+@pytest.mark.slow
 def test_each_and_scan_take_the_columns_of_a_wide_file(tmp_path, capsys, monkeypatch):
     monkeypatch.setattr("jaxmix.cli.commands.fit.start_engine", lambda: None)
     data, rng = jm.layouts.crossed({"subject": 16, "visit": ["v1", "v2", "v3", "v4"]}), np.random.default_rng(0)

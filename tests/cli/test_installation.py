@@ -38,6 +38,7 @@ def test_importing_asking_for_help_and_planning_load_no_jax():
     assert "layout-selection" in printed and "run,A,B" in printed
 
 
+@pytest.mark.slow
 def test_importing_and_using_jaxmix_changes_no_global_setting():
     printed = python("""
         import gc, json, logging, os, random, sys, warnings

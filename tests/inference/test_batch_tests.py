@@ -37,6 +37,7 @@ def check_shares(shares, fit):
     np.testing.assert_allclose(shares, [r2["marginal"], r2["icc_unadjusted"], 1 - r2["conditional"]], atol=1e-4)
 
 
+@pytest.mark.slow
 def test_a_linear_batch_has_the_tests_of_its_single_fits(design):
     model = jm.LMM(FORMULA, design)
     Y = model.simulate(PARAMS, 8, seed=1)

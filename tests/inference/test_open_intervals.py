@@ -81,6 +81,7 @@ def test_a_profile_that_levels_off_below_the_cutoff_has_no_end():
     assert table.loc["b"].tolist() == pytest.approx([0, stats.norm.ppf(0.025), np.inf])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["poisson", "binomial"])
 def test_the_bootstrap_counts_refits_whose_slope_is_infinite(family):
     rng, g = np.random.default_rng(2), np.repeat(np.arange(15), 8)
@@ -120,6 +121,7 @@ def test_an_interval_of_no_width_is_blank(singular):
     assert table.iloc[0].isna().tolist() == [False, True, True]
 
 
+@pytest.mark.slow
 def test_a_slope_on_an_arm_leaves_only_each_arms_variance_to_estimate(plots):
     data = plots.assign(treated=plots.g % 2, control=1 - plots.g % 2)
     by_arm = "treated + (0 + control | g) + (0 + treated | g)"

@@ -124,6 +124,7 @@ def test_a_binary_batch_is_unbiased_and_flags_separation(data):
     assert (np.abs(error.mean(axis=0)) < 0.25 * error.std(axis=0)).all()
 
 
+@pytest.mark.slow
 def test_a_dataset_that_lacks_a_level_of_a_covariate_gets_its_single_fit():
     rng, roles = np.random.default_rng(0), {"x": "x", "m": "m", "y": "y", "covariates": ["c"], "method": "sobel"}
     data, Y = pd.DataFrame({"x": rng.normal(size=60), "c": list("abc") * 20}), rng.normal(size=(2, 60, 2))
@@ -136,6 +137,7 @@ def test_a_dataset_that_lacks_a_level_of_a_covariate_gets_its_single_fit():
     np.testing.assert_allclose(drawn.tests().upper[:, 1:], batch.tests().upper[:, 1:], atol=0.1)
 
 
+@pytest.mark.slow
 @pytest.mark.optimized
 def test_a_missing_label_drops_its_row_and_too_few_groups_fail():
     rng = np.random.default_rng(0)

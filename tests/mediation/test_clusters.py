@@ -66,6 +66,7 @@ def test_latent_means_are_unbiased_in_small_groups_where_observed_ones_are_not()
     assert means.fit_many(datasets.reshape(100, 300, 3, 2).mean(axis=2)).coef[:, 0].mean() < 0.25
 
 
+@pytest.mark.slow
 def test_every_method_fits_an_exposure_between_groups():
     data, options = schools(), {"x": "x", "m": "m", "y": "y", "group": "g"}
     fit, resampled = (

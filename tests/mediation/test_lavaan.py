@@ -10,6 +10,7 @@ import jaxmix as jm
 from tests.mediation.stored.lavaan import ANSWERS, CASES, DATA
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CASES)
 def test_classical_results_are_lavaans(name):
     (data, _, _, options), theirs = CASES[name], json.loads(ANSWERS.read_text())[name]

@@ -23,6 +23,7 @@ def test_without_gaps_it_is_least_squares(data):
     np.testing.assert_allclose([*fit.coef, fit.loglik], [*plain.coef, plain.loglik], rtol=1e-6)
 
 
+@pytest.mark.slow
 def test_every_method_agrees_and_resamples_are_refits(holed):
     fit = jm.mediate(holed, **OPTIONS, method="sobel")
     assert fit.nobs == 160 and "incomplete rows are used" in fit.summary()

@@ -59,6 +59,7 @@ def normal_by_em(values):
     return mean, cov
 
 
+@pytest.mark.slow
 def test_two_conditions_with_gaps_are_the_regressions_of_a_normal_fitted_by_em():
     rng = np.random.default_rng(0)
     m = 50 + 3 * (rng.normal(size=(80, 1)) + rng.normal(size=(80, 2)) + [0, 0.8])

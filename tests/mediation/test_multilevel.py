@@ -57,6 +57,7 @@ def test_likelihood_is_that_of_the_dense_stacked_model(separate):
     assert model.loglik(params) == pytest.approx(exact, rel=1e-10)
 
 
+@pytest.mark.slow
 @pytest.mark.optimized
 def test_within_and_between_effects_of_opposite_sign_are_recovered():
     model = jm.Mediation(layout(100), "x", "m", "y", group="g")
@@ -79,6 +80,8 @@ def test_within_and_between_effects_of_opposite_sign_are_recovered():
     assert batch.nobs[0] == fit.nobs - 10 and (np.abs(batch.coef[0] - fit.coef) < 0.6 * fit.se).all()
 
 
+@pytest.mark.exhaustive
+@pytest.mark.slow
 @pytest.mark.optimized
 def test_centring_in_groups_beforehand_leaves_the_posterior_as_it_was():
     """In groups of four, centring takes a quarter of the degrees of freedom, and unheeded 13% of each σ."""
@@ -92,6 +95,8 @@ def test_centring_in_groups_beforehand_leaves_the_posterior_as_it_was():
     assert "removed beforehand" in fit.summary() and "removed" not in raw.summary()
 
 
+@pytest.mark.exhaustive
+@pytest.mark.slow
 @pytest.mark.optimized
 def test_lbfgs_goes_on_where_bfgs_stalls(float64):
     """Groups lie thousands of residual standard deviations apart, where one search in forty stops short."""

@@ -43,6 +43,8 @@ def test_estimates_and_standard_errors(load, name):
         assert list(result.model.estimands.w_values.values()) == pytest.approx(case["w_values"])
 
 
+@pytest.mark.thinned(3)
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SINGLE_LEVEL)
 def test_classical_intervals(load, name):
     case, fit = load(name)
@@ -55,6 +57,8 @@ def test_classical_intervals(load, name):
             np.testing.assert_allclose(ends, expected[key], rtol=0, atol=share * np.ptp(expected[key]), err_msg=key)
 
 
+@pytest.mark.thinned(3)
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SINGLE_LEVEL)
 def test_posterior(load, name):
     case, fit = load(name)
@@ -75,6 +79,7 @@ def test_sensitivity(load):
     assert found.rho_at_zero["indirect"] == pytest.approx(expected["rho_at_zero"], rel=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.optimized
 def test_multilevel(load):
     case, fit = load("blch9_multilevel")

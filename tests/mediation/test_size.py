@@ -17,6 +17,7 @@ def test_chi_draws_have_the_right_quantiles(df):
     np.testing.assert_allclose(np.polyval(chi_polynomial(df), z / 6.7), stats.chi.ppf(special.ndtr(z), df), rtol=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.optimized
 def test_a_wide_model_samples_in_the_memory_of_its_draws_and_agrees_with_the_delta_method(monkeypatch):
     mediators, covariates = ["m0", "m1", "m2"], [f"c{i}" for i in range(25)]

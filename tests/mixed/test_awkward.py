@@ -60,6 +60,7 @@ def test_an_uncorrelated_slope_in_calendar_time_finds_the_higher_peak(origin, un
     assert fit.loglik == pytest.approx(-min(peaks), abs=1e-6) and fit.singular == (spread < 1)
 
 
+@pytest.mark.slow
 def test_a_slope_in_age_is_found_although_ages_differ_far_more_between_people():
     age = 50 + 15 * UNEVEN["u"].to_numpy() + UNEVEN["t"].to_numpy() / 12
     model, rng = jm.LMM("y ~ age + (age | a)", UNEVEN.assign(age=age)), np.random.default_rng(0)

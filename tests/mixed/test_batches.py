@@ -33,6 +33,7 @@ def assert_same(batch, index, fit):
     assert batch.sigma[index] == pytest.approx(fit.sigma, rel=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", MODELS)
 def test_a_batch_equals_its_single_fits_and_bad_datasets_spoil_nothing(name):
     model, params = MODELS[name]
@@ -131,6 +132,7 @@ def test_chunks_shrink_for_threads_but_not_inside_a_worker(monkeypatch):
         assert count(128) == 1
 
 
+@pytest.mark.slow
 def test_covariates_and_weights_far_from_the_models_scale_equal_their_single_fits():
     model, rng = jm.LMM("y ~ x + (x | a)", DESIGN.assign(w=1.0), weights="w"), np.random.default_rng(3)
     x, observed = rng.normal(size=(8, 72)), rng.random((8, 72)) < 0.9
@@ -145,6 +147,7 @@ def test_covariates_and_weights_far_from_the_models_scale_equal_their_single_fit
         assert batch.caic[index] == pytest.approx(fit.criterion("cAIC"), abs=1e-2)
 
 
+@pytest.mark.slow
 def test_lbfgs_finishes_fits_on_which_bfgs_stalls(monkeypatch):
     # Perfectly correlated effects with 10⁹ times the residual variance leave BFGS's line search only rounding error.
     design, rng = jm.layouts.longitudinal(12, 5), np.random.default_rng(0)

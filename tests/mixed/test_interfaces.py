@@ -167,6 +167,7 @@ def test_a_new_factorization_serves_the_criterion_and_later_inference(data, monk
     assert fit.table("kenward_roger")["df"]["x"] == pytest.approx(fit.table()["df"]["x"], rel=0.02)
 
 
+@pytest.mark.slow
 def test_generalized_models_take_a_new_structure_and_a_new_factorization(data, monkeypatch):
     counts = data.assign(y=np.random.default_rng(0).poisson(np.exp(data.y / 2)))
     nested = jm.glmer("y ~ x + (1 | g/f) + (1 | h)", counts, "poisson", nagq=1)

@@ -115,6 +115,7 @@ def pair_levels(monkeypatch, levels):
     monkeypatch.setattr(planning, "_cheapest", lambda own, _, fixed: planning._plan(own, own.order(), fixed, levels))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("chain", [[(ONE, "a")], [(SLOPE, "a")], [(ONE, "a:b:f"), (SLOPE, "a:b"), (ONE, "a")]])
 def test_sparse_pairs_match_the_dense_formula(monkeypatch, chain):
     pair_levels(monkeypatch, min(len(chain), 2))
@@ -123,6 +124,8 @@ def test_sparse_pairs_match_the_dense_formula(monkeypatch, chain):
     check_against_dense(case, reml=True)
 
 
+@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_sparse_pairs_serve_datasets_that_lack_rows(monkeypatch):
     case = CASES["crossed slopes"]
     without = case._replace(data=case.data.iloc[1:]).model().fit()

@@ -86,6 +86,7 @@ def test_a_missing_entry_of_observed_is_not_present(missing):
         model.fit_many(responses([]), observed=[["no"] * 60])
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::jaxmix.DataWarning")
 def test_a_generalized_model_follows_the_same_rules():
     Y = np.floor(np.exp(responses([7], (A == 0) & (B == 0), B == 0, G > 0, [1]) / 2))

@@ -42,6 +42,8 @@ def drawn(name, n):
     return model, model.simulate({"coef": dict.fromkeys(model.names, 0.3), "sd": sd, "sigma": 1}, n, seed=1)
 
 
+@pytest.mark.thinned(2)
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CASES)
 def test_a_jax_array_is_fitted_on_the_device_as_numpy_is_on_the_host(name, float64):
     model, Y = drawn(name, 60 if name == "restarts" else 700)
@@ -51,6 +53,7 @@ def test_a_jax_array_is_fitted_on_the_device_as_numpy_is_on_the_host(name, float
     assert_equal_batches(model.fit_many(jnp.asarray(Y)), on_host)
 
 
+@pytest.mark.slow
 def test_own_rows_and_covariates_on_the_device(float64):
     (model, Y), observed = drawn("slopes", 200), RNG.random((200, 72)) < 0.8
     own = {"covariates": {"t": RNG.uniform(0, 2, (200, 72))}, "observed": observed}

@@ -7,6 +7,7 @@ import pytest
 from jaxmix.numerics import compilation
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="Only Linux limits the mapped regions")
 def test_compiled_code_is_dropped_before_the_mapped_regions_run_out(monkeypatch):
     before = compilation.MappedRegions.count()

@@ -69,6 +69,7 @@ def test_settings_that_are_all_a_little_off_are_factors_still(data, truth):
     assert "Passed over as remarks: 'notes'." in fit.notes
 
 
+@pytest.mark.slow
 def test_a_lost_run_costs_little_and_a_batch_equals_its_single_fits(data, truth, monkeypatch):
     monkeypatch.setattr("jaxmix.screening.selection.stage_one.SEARCHES_ON_HOST", 0)
     model, rng = jm.Screening(data[FACTORS]), np.random.default_rng(0)

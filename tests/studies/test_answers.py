@@ -107,6 +107,7 @@ def test_the_smallest_sample_is_that_of_the_noncentral_t():
     assert found["interpolated"] == pytest.approx(exact, abs=2)
 
 
+@pytest.mark.slow
 def test_power_is_that_of_the_noncentral_f_on_a_balanced_split_plot():
     result = jm.study(
         design=jm.layouts.split_plot(blocks=6, whole={"a": [-1, 1]}, sub={"b": [-1, 1]}, repeats=2),

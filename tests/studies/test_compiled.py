@@ -34,6 +34,7 @@ def always_compiled(monkeypatch):
     return lambda: monkeypatch.setattr(stages, "FEWEST_COMPILED", 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("keys", [PLAIN, VARYING], ids=["plain", "varying"])
 def test_a_replicate_is_the_same_in_numpy_and_on_the_device_in_any_chunks(keys, always_compiled):
     on_host = jm.study(**keys, replicates=600, chunk=256).replicates()

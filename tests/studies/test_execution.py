@@ -66,6 +66,7 @@ def wait_for_chunks(folder, count, is_running):
         time.sleep(0.002)
 
 
+@pytest.mark.slow
 @posix_only
 def test_the_same_command_resumes_after_ctrl_c_and_after_a_kill(source, unbroken, tmp_path):
     out, arguments = tmp_path / "out", ["study", str(source), "--out", str(tmp_path / "out"), "--chunk", str(CHUNK)]
@@ -88,6 +89,8 @@ def test_the_same_command_resumes_after_ctrl_c_and_after_a_kill(source, unbroken
     assert_same(jm.load_study(out), unbroken)
 
 
+@pytest.mark.exhaustive
+@pytest.mark.slow
 @posix_only
 def test_a_dask_worker_can_die_midway(source, unbroken, tmp_path):
     distributed = pytest.importorskip("distributed")
@@ -127,6 +130,7 @@ def meeting(tmp_path, monkeypatch):
     return line_study(model={"type": import_module("toy").Meeting, "folder": str(tmp_path)})
 
 
+@pytest.mark.slow
 def test_dask_workers_may_join_later_get_their_own_devices_and_must_have_this_version(
     meeting, local_cluster, monkeypatch
 ):
@@ -203,6 +207,7 @@ print(len(devices))
 """
 
 
+@pytest.mark.slow
 def test_chunks_spread_over_all_devices(source, unbroken, tmp_path):
     environment = {**os.environ, "JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "2", "JAXMIX_THREADS": "2"}
     command = [sys.executable, "-c", ON_VIRTUAL_DEVICES, source, str(CHUNK), tmp_path]

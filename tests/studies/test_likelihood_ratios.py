@@ -35,6 +35,7 @@ def test_a_variance_has_its_simulated_null_under_reml_whatever_the_other_candida
     np.testing.assert_allclose(p_values(result), [test.p for test in tests], atol=1e-4)
 
 
+@pytest.mark.slow
 def test_overdispersion_is_tested_on_its_boundary():
     formula, families = "y ~ 1 + (1 | a)", ["poisson", "negative_binomial"]
     result = study(
@@ -47,6 +48,7 @@ def test_overdispersion_is_tested_on_its_boundary():
     np.testing.assert_allclose(p_values(result), [test.p for test in tests], atol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.optimized
 def test_two_variances_get_one_bootstrap_for_the_scenario_with_its_lost_rows_and_covariates():
     formulas = "y ~ x + (1 | a)", "y ~ x + (1 | a) + (1 | b) + (1 | a:b)"

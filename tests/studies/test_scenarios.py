@@ -81,6 +81,7 @@ def test_a_generator_gives_responses_covariates_and_rows():
     pd.testing.assert_frame_equal(jm.study(arguments, chunk=11).replicates(), result.replicates())
 
 
+@pytest.mark.slow
 def test_a_generator_s_gaps_are_missing_and_an_empty_cell_fails_only_its_terms():
     def gappy(rng, design):
         y, case = rng.normal(size=60) + rng.normal(size=10)[design["g"].cat.codes], rng.integers(4)
@@ -234,6 +235,7 @@ def test_a_weighted_pilot_never_loses_its_weights_silently():
         jm.study(pilot=pilot, design={"layout": "extend", "along": "Subject", "size": 30})
 
 
+@pytest.mark.slow
 def test_a_generalized_pilot_serves_as_the_truth_for_a_marginalized_candidate():
     design, formula = jm.layouts.longitudinal(40, 4, between={"treated": [0, 1]}), "y ~ treated + (1 | subject)"
     y = jm.GLMM(formula, design).simulate({"coef": {"Intercept": -0.5, "treated": 1}, "sd": {"subject": 2}})[0]

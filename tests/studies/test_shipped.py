@@ -18,6 +18,7 @@ def layout_study(run_cli, tmp_path_factory):
     return finished, here / "layout-selection-results"
 
 
+@pytest.mark.slow
 @pytest.mark.optimized
 def test_the_layout_study_prints_and_writes_what_the_paper_has(layout_study):
     finished, out = layout_study
@@ -34,6 +35,8 @@ def test_the_layout_study_prints_and_writes_what_the_paper_has(layout_study):
     np.testing.assert_allclose(both["share_y"], both["share_x"], atol=0.07)
 
 
+@pytest.mark.optimized
+@pytest.mark.slow
 def test_the_layout_study_agrees_with_the_closed_form(layout_study, reference):
     expected = pd.read_csv(reference / "selection" / "expected.csv")
     both = expected.merge(pd.read_csv(layout_study[1] / "selection.csv"), on=LABELS, suffixes=("", "_found"))

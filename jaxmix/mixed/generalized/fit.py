@@ -220,6 +220,8 @@ class GLMMFit(GLMMEstimates):
 
     def _effect(self, grid: Grid, at: Grid, level: float, *args: Any, **options: Any) -> Effect:
         """Under a log link, the data are scaled to the offset of the curves."""
+        from jaxmix.mixed.generalized.means import LATENT_SCALE
+
         effect, offset = super()._effect(grid, at, level, *args, **options), self.design.source.offset
         notes = ["The random effects are zero."] * bool(self.design.groupings and not options.get("average"))
         part, is_link = options.get("part"), options.get("scale") == "link"
@@ -231,7 +233,7 @@ class GLMMFit(GLMMEstimates):
             common = np.mean(offset) if options.get("offset") is None else options["offset"]
             effect = effect._replace(observed=Observed(self.response * np.exp(common - offset)))
             notes.insert(0, "The data are scaled to that offset.")
-        return effect._replace(notes=[*effect.notes, *notes])
+        return effect._replace(notes=[*(own for own in effect.notes if is_link or own != LATENT_SCALE), *notes])
 
     def r2(self) -> pd.Series:
         """The `marginal` and `conditional` R², and `icc_adjusted` and `icc_unadjusted`, on the scale of the link."""

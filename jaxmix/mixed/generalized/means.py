@@ -23,6 +23,8 @@ from jaxmix.numerics.arrays import Floats
 if TYPE_CHECKING:
     from jaxmix.mixed.generalized.estimates import GLMMEstimates
 
+LATENT_SCALE = "The link scale is that of η less the mean cutpoint."
+
 
 def all_variables(design: MixedDesign) -> FixedEffects:
     """The terms of the mean and of the other parts together, from which to lay out a grid. It has no matrix."""
@@ -128,7 +130,7 @@ def _meaning(fit: "GLMMEstimates", part: str) -> list[str]:
         return ["These are the probabilities of an extra zero." if part == "zero" else "These are the values of φ."]
     if family.categories:
         scores = ["These are the means of the categories' numbers."]
-        return scores if part in ("mean", "conditional") else ["The link scale is that of η less the mean cutpoint."]
+        return scores if part in ("mean", "conditional") else [LATENT_SCALE]
     if part == "predictor" and (family.zero or not family.linked):
         return ["These describe η, which is not the link of the overall mean here. Give scale='response' for that."]
     if family.zero:

@@ -91,7 +91,8 @@ def limit_notes(fit: "GLMMEstimates") -> list[str]:
     if "dispersion" in fit.boundaries and (own := family.dispersion):
         limit = f"{own.name} is {'infinite' if own.power < 0 else 'zero'}{' in some rows' * bool(model.dispersion)}"
         same = "" if model.dispersion else f", and family='{own.limit}' gives the same fit"
-        notes.append(f"{limit}, since the counts vary no more than without a dispersion. {_VALID}{same}.")
+        plain = str(own.limit).replace("_", " ").replace("poisson", "Poisson")
+        notes.append(f"{limit}, since the counts vary no more than {plain} counts. {_VALID}{same}.")
     if "shape" in fit.boundaries and family.shape:
         notes.append(family.shape.bound_note)
     return [f"Singular fit: {note}" for note in notes]

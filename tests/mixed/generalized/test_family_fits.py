@@ -38,6 +38,7 @@ def ordinal():
     return jm.GLMM("y ~ x + arm + (1 | g)", ROWS, "ordinal", categories=[1, 2, 3, 4])
 
 
+@pytest.mark.slow
 def test_zero_inflation_reaches_the_maximum_of_the_plain_integral(inflated):
     y = inflated.simulate({**MEAN, "sd": {"g": 1.5}, "zero_coef": {"Intercept": 0.3}}, seed=1)[0]
     fit = inflated.fit(y)
@@ -104,6 +105,7 @@ def test_groups_with_several_modes_are_integrated_in_any_units():
         np.testing.assert_allclose([other.coef["x"] / unit, *other.shape], [fit.coef["x"], df], rtol=1e-3)
 
 
+@pytest.mark.slow
 def test_an_ordinal_fit_is_the_maximum_of_the_plain_integral(ordinal):
     y = ordinal.simulate(RATINGS, seed=5)[0]
     fit, category = ordinal.fit(y), y.astype(int)

@@ -22,6 +22,7 @@ def r_name(name):
     return re.sub(r"\[(?:T\.)?([^\]]*)\]", r"\1", name).replace("Intercept", "(Intercept)")
 
 
+@pytest.mark.thinned(3)
 @pytest.mark.slow
 @pytest.mark.parametrize("index", range(44))
 def test_each_case(reference, index):

@@ -54,6 +54,7 @@ def delta_method(fit, function):
     return np.sqrt(np.einsum("i...,ij,j...->...", slopes, fit.local.vcov, slopes))
 
 
+@pytest.mark.slow
 def test_each_part_is_predicted(amounts):
     eta, zero, sigma, *_ = parts_at(amounts, amounts.local.x)
     eta = eta + np.array([amounts.ranef["g"].loc[3, "Intercept"], 0])

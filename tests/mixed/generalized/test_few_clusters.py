@@ -39,6 +39,7 @@ def fit(batch, responses):
     return jm.glmer(FORMULA, TRIAL.assign(y=responses[np.argmax(batch.parameters["sd[g]"] > 0.6)]))
 
 
+@pytest.mark.slow
 def test_the_default_holds_its_level_where_the_normal_does_not(batch):
     assert np.mean(batch.p[:, 1:] < 0.05, axis=0) == pytest.approx([0.05, 0.05], abs=0.015)
     assert np.mean(batch.tests(df="asymptotic").p[:, 1] < 0.05) > 0.09
@@ -101,6 +102,7 @@ def stated(**others):
     return {"design": TRIAL, "model": {"type": "glmm", "formula": FORMULA}, "params": PARAMS, "seed": 1, **others}
 
 
+@pytest.mark.slow
 def test_the_likelihood_ratio_holds_its_level_in_a_study_and_is_that_of_lrt():
     pair = {"candidates": {"small": WITHOUT_ARM, "large": FORMULA}, "lrt": {"smaller": "small", "larger": "large"}}
     result = jm.study(stated(**pair, replicates=1500))

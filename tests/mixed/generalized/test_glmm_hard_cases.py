@@ -21,6 +21,8 @@ def truth(intercept, **others):
     return {"coef": {"Intercept": intercept, "x": 0.6, "arm[T.b]": 0.5}, "sd": {"g": 0.8}, **others}
 
 
+@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_a_negative_binomial_never_ends_below_the_models_that_it_contains(design):
     data, formula = design.assign(row=np.arange(180)), FORMULA + " + (1 | row)"
     model = jm.GLMM(formula, data, "negative_binomial", nagq=1)
@@ -34,6 +36,7 @@ def test_a_negative_binomial_never_ends_below_the_models_that_it_contains(design
         assert (full.loglik > contained.fit_many(responses).loglik - 1e-6).all()
 
 
+@pytest.mark.slow
 def test_the_negative_binomials_own_derivatives_are_those_of_autodiff(float64):
     family, y = find_family("nb"), np.array([0.0, 1.0, 3.0, 40.0, 900.0])
 
@@ -75,6 +78,7 @@ def test_vast_trials_give_the_likelihood_of_the_groups_own_logits(design):
     assert fit.params["sd"]["g"] == pytest.approx(logits.std(), rel=1e-5)
 
 
+@pytest.mark.slow
 def test_a_constant_response_with_a_maximum_is_fitted(design):
     fit = jm.glmer("y ~ 1 + offset(log(exposure)) + (1 | g)", design.assign(y=1), "poisson")
     assert fit.coef["Intercept"] == pytest.approx(-np.log(design["exposure"].mean()), abs=1e-6)

@@ -68,6 +68,7 @@ def test_r2_is_on_the_latent_scale(logistic, count_fits, counts):
     assert fit.r2()["icc_adjusted"] == pytest.approx(random / (random + own))
 
 
+@pytest.mark.slow
 def test_bootstrap_intervals_allow_an_infinite_theta(design):
     model = jm.GLMM(FORMULA, design, "negative_binomial")
     truth = {"coef": {"Intercept": 1.0, "x": 0.6, "arm[T.b]": 0.5}, "sd": {"g": 0.5}, "theta": np.inf}

@@ -82,6 +82,8 @@ def test_quadrature_over_two_effects(binary):
     assert intervals.loc["cor[Intercept,x|g]", "upper"] == 1
 
 
+@pytest.mark.thinned(2)
+@pytest.mark.slow
 @pytest.mark.parametrize("paired", [False, True])
 def test_laplace_for_nested_and_crossed_terms_of_unequal_size(counts, paired, monkeypatch):
     if paired:

@@ -60,6 +60,7 @@ def test_the_compiled_sampler_draws_what_simulate_does(design, float64):
     np.testing.assert_array_equal(draw(model.sampler(params, ["n"]), stream_key(3), n.T).T, expected)
 
 
+@pytest.mark.slow
 def test_the_device_gives_the_hosts_fits_whatever_their_neighbours(design, float64, monkeypatch):
     model, rng = jm.GLMM("y ~ x + arm + (1 | g)", design), np.random.default_rng(4)
     given = {"covariates": {"x": rng.normal(size=(90, 180))}, "observed": rng.random((90, 180)) < 0.9}
@@ -88,6 +89,7 @@ def test_trials_that_also_divide_the_response_are_the_weights(design):
     np.testing.assert_array_equal(shares, plain.simulate(SLOPE, covariates={"n": n}))
 
 
+@pytest.mark.slow
 def test_a_level_without_trials_is_an_empty_cell(design):
     data, formula = design.assign(visit=np.tile(list("uvw"), 60)), "cbind(y, n - y) ~ visit + (1 | g)"
     model, n = jm.GLMM(formula, data, nagq=1), np.where(data["visit"] == "w", 0, data["n"])[None]

@@ -20,6 +20,7 @@ def read(reference, name):
     return pd.read_csv(reference / "mixed" / "data" / f"{name}.csv")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("index", range(9))
 def test_lme4(reference, index):
     case = json.loads((reference / "mixed" / "glmm.json").read_text())[index]

@@ -94,6 +94,7 @@ def test_row_order_and_units_change_no_test(fit, trial, options):
     pd.testing.assert_frame_equal(other.anova(**options), fit.anova(**options), rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_a_batch_has_the_df_of_its_single_fits_and_flags_a_failure(fit, trial):
     responses = fit.simulate(6)
     responses[2] = np.nan

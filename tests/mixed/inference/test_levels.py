@@ -30,12 +30,14 @@ def holds_level(rejected):
     return np.all(np.abs(np.mean(rejected, axis=0) - 0.05) < 0.01 + 3 * np.sqrt(0.05 * 0.95 / len(rejected)))
 
 
+@pytest.mark.slow
 def test_satterthwaite_holds_its_level_where_the_normal_does_not(model):
     batch = model.fit_many(null_responses(model, 20_000))
     assert batch.converged.all() and holds_level(batch.p < 0.05)
     assert not holds_level(np.abs(batch.coef / batch.se)[:, 1] > 1.96)
 
 
+@pytest.mark.slow
 def test_f_tests_and_prediction_intervals_hold_their_level(model):
     rng, rejected = np.random.default_rng(3), []
     new, rows = {"arm": ["a"], "x": [0.0], "g": [-1]}, np.eye(4)[1:3]

@@ -49,6 +49,7 @@ def test_a_linear_animal_model_is_that_of_its_dense_matrix(herd):
     np.testing.assert_allclose(batch.loglik, [fit.loglik, fewer.loglik], atol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_generalized_animal_model_with_slopes_maximizes_the_dense_laplace_formula(herd):
     data, pedigree, matrix = herd
     fit = jm.glmer("n ~ x + (1 | animal) + (x | pen)", data, "poisson", nagq=1, known={"animal": pedigree})

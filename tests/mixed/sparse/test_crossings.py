@@ -65,6 +65,7 @@ def test_the_likelihood_and_the_coefficients_are_those_of_the_dense_formulas(dat
     np.testing.assert_allclose(fit.vcov, np.linalg.inv(x.T @ weighted[:, :-1]), rtol=1e-8)
 
 
+@pytest.mark.slow
 def test_all_inference_is_that_of_the_dense_block(data, fit, dense):
     assert fit.loglik == pytest.approx(dense.loglik, abs=1e-6)
     # Pupils with teachers whom they never had, and a new pupil.

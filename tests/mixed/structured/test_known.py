@@ -98,6 +98,7 @@ def test_the_unit_of_the_matrix_and_the_order_of_the_rows_change_nothing(data, k
     assert pickle.loads(pickle.dumps(fit)).ranef["line"].equals(fit.ranef["line"])
 
 
+@pytest.mark.slow
 def test_a_batch_equals_its_single_fits_also_with_few_gaps_and_many(data, kinship, k, fit):
     responses = fit.model.simulate(fit.params, 4000)
     v = fit.varcorr["line"].iloc[0, 0] * among(k, data) + np.diag(fit.sigma**2 / data.w)
@@ -193,6 +194,7 @@ def test_cluster_robust_errors_need_unrelated_clusters(data, fit):
     pd.testing.assert_frame_equal(related.table(cluster=data.family), plain.table(cluster="family"), rtol=1e-3)
 
 
+@pytest.mark.slow
 def test_counts_with_families_as_a_matrix_are_those_with_families_as_groups(data):
     counts = data.assign(y=np.random.default_rng(0).poisson(np.exp(data.y / 3)), family=data.line // 2)
     related = jm.glmer(
