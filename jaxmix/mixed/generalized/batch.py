@@ -47,7 +47,7 @@ class GLMMBatch(MixedBatch):
 
         def fit(own: slice) -> tuple[Estimates, Adjustment | None]:
             estimates, state = estimator.fit(source.take(own), chunks.device_size)
-            return estimates, adjuster and adjuster.of_coefficients(state, own.stop - own.start)
+            return estimates, adjuster.of_coefficients(state, own.stop - own.start) if adjuster else None
 
         found, self._adjustment = chunks.map(fit)
         self.approximation = method_names(estimator.ladder, model.joint)[found.method]

@@ -61,7 +61,7 @@ def check(fit, loglik, coef, se, sd):
 
 def test_negative_binomial(reference):
     formula = "TICKS ~ YEAR + height100 + (1 | BROOD) + (1 | LOCATION)"
-    fit = jm.glmer(formula, read(reference, "grouseticks"), "negative_binomial")
+    fit = jm.glmer(formula, read(reference, "grouseticks"), "negative_binomial", nagq=1)
     coef, se = [0.576758, 1.167181, -0.988235, -2.367848], [0.194818, 0.232894, 0.257105, 0.350845]
     check(fit, -888.908426, coef, se, {"BROOD": 0.697963, "LOCATION": 0.593369})
     assert fit.theta == pytest.approx(3.292989, rel=1e-3)
