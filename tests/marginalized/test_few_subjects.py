@@ -46,12 +46,21 @@ def test_the_corrected_sandwich_covers_and_the_plain_one_stays(binary):
     ],
 )
 def test_a_batch_with_lost_rows_has_the_tests_of_its_single_fits(binary, family, dependence):
-    y = binary[1][3] + (family != "binary") * binary[1][4]
-    seen = np.arange(len(y)) < len(y) - 2 * (family != "binary")
+    # The first dataset shows no dependence, and so lies on a boundary.
+    responses = binary[1][[3, 1]] + (family != "binary") * binary[1][4]
+    seen = np.arange(len(PANEL)) % 7 != 3
     with silenced():
-        batch = jm.MREM("y ~ arm + x", PANEL, "id", "visit", family, dependence).fit_many([y], observed=[seen])
-        fit = jm.mrem("y ~ arm + x", PANEL.assign(y=y)[seen], "id", "visit", family, dependence)
-    table = fit.table()
-    np.testing.assert_allclose(table[["se", "p"]].T, [batch.adjusted_se[0], batch.p[0]], rtol=0.01)
-    np.testing.assert_allclose(fit.anova()["p"], batch.anova()["p"], rtol=0.01)
-    assert table["df"].filter(like="arm").between(6, 30).all()
+        batch = jm.MREM("y ~ arm + x", PANEL, "id", "visit", family, dependence).fit_many(
+            responses, observed=[seen] * 2
+        )
+        fits = [jm.mrem("y ~ arm + x", PANEL.assign(y=y)[seen], "id", "visit", family, dependence) for y in responses]
+    for fit, se, p in zip(fits, batch.adjusted_se, batch.p, strict=True):
+        np.testing.assert_allclose(fit.table()[["se", "p"]].T, [se, p], rtol=1e-3)
+    np.testing.assert_allclose(np.concatenate([fit.anova()["p"] for fit in fits]), batch.anova()["p"], rtol=1e-3)
+    assert fits[1].table()["df"].filter(like="arm").between(6, 30).all()
+
+
+def test_an_autoregression_that_ends_at_one_counts_the_subjects_as_a_random_intercept_does(binary):
+    batch = jm.MREM("y ~ arm + x", PANEL, "id", "visit", dependence="ar1").fit_many(binary[1][:16])
+    at_one = batch.parameters["rho"] == 1
+    assert at_one.any() and batch.df[at_one, 1] == pytest.approx(7, abs=0.5)

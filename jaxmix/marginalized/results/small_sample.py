@@ -124,7 +124,7 @@ def _nominal(_: str, predictors: dict[str, Floats], codes: Ints) -> tuple[Floats
 
 
 class _Periods:
-    """Runs of a subject's visits that share their effects. `members` is (periods, steps, 1)."""
+    """Runs of a subject's observed visits that share their effects. `members` is (periods, steps, lanes)."""
 
     def __init__(self, parameters: Parameters, present: Bools) -> None:
         self.panel = panel = parameters.terms.panel
@@ -132,8 +132,15 @@ class _Periods:
         wanted = max(2, min(_MOST_PERIODS, _ENOUGH_EFFECTS // len(panel.lengths)) // structure.axes)
         is_serial = structure.kind not in ("intercept", "independence")
         self.count, self.present = min(wanted, longest) if is_serial else 1, present
-        period = panel.position * self.count // np.maximum(panel.lengths[panel.subject], self.count)
-        self.members = 1.0 * (period == np.arange(self.count)[:, None])[..., None]
+        before = present.cumsum(0) - present
+        self.lengths = np.add.reduceat(present, panel.starts, axis=0, dtype=int)
+        position = before - before[panel.starts][panel.subject]
+        period = position * self.count // np.maximum(self.lengths[panel.subject], self.count)
+        self.members = 1.0 * ((period == np.arange(self.count)[:, None, None]) & present)
+
+    def overall(self, values: Floats) -> Floats:
+        """(steps, lanes) to the mean of the observed visits."""
+        return np.where(self.present, values, 0.0).sum(0) / self.present.sum(0)
 
     def mean(self, values: Floats) -> Floats:
         """(steps, lanes) to (periods, subjects, lanes)."""
@@ -145,10 +152,9 @@ class _Periods:
         times = np.maximum.accumulate(self.mean(np.cumsum(gaps)[:, None]))
         distance, size = times[:, None] - times, np.clip(np.abs(rho), _LEAST_CORRELATION, 1.0)
         sign = np.where(rho < 0, -1.0, 1.0) ** np.diff(times, axis=0, prepend=times[:1]).round().cumsum(0)
-        fresh = np.sqrt(1 - size ** (2 * np.diff(times, axis=0, prepend=-1e300)))
-        return np.tri(self.count)[..., None, None] * sign[:, None] * sign * size ** np.abs(distance) * fresh, np.abs(
-            distance
-        )
+        fresh = np.sqrt(1 - size ** (2 * np.diff(times, axis=0, prepend=times[:1])))
+        fresh[0], distance = 1.0, np.abs(distance)
+        return np.tri(self.count)[..., None, None] * sign[:, None] * sign * size**distance * fresh, distance
 
     def each(self, regression: Floats) -> list[Floats]:
         """For each column of a regression of the dependence, its mean in each pair of periods."""
@@ -169,10 +175,9 @@ def _effects(
     shape = parameters.factor(theta).transpose(1, 2, 0) if "factor" in predictors else identity(structure.axes)
     across, distance, orders = np.ones((1, 1, 1, 1)), np.zeros(()), 0
     if structure.kind == "cholesky":
-        rho, orders = np.clip(predictors["garp"].sum(0).mean(0), -1, 1), min(structure.order, 2)
-        sd = np.sqrt(
-            np.exp(predictors["log_innovation_variance"][0]) / np.maximum(1 - rho**2, 2 / (1 + panel.lengths.mean()))
-        )
+        rho, orders = np.clip(periods.overall(predictors["garp"].sum(0)), -1, 1), min(structure.order, 2)
+        visits = periods.lengths.sum(0) / np.count_nonzero(periods.lengths, axis=0)
+        sd = np.sqrt(np.exp(predictors["log_innovation_variance"][0]) / np.maximum(1 - rho**2, 2 / (1 + visits)))
         across, distance = periods.autoregression(rho, np.ones(len(panel)))
     else:
         sd = np.exp(predictors["log_sd"][0]) if structure.has_effects else np.zeros(root.shape[2:])
@@ -210,19 +215,20 @@ def _transitions(
     parameters: Parameters, columns: Columns, _: Floats, predictors: dict[str, Floats], root: Floats, periods: _Periods
 ) -> tuple[Term, Floats]:
     """The responses themselves are an autoregression, around any effect of the subject."""
-    information, steps = (root[0, 0] ** 2).mean(0), np.ones(len(periods.panel))
-    across, distance = periods.autoregression(np.tanh(predictors["transition"][0].mean(0) * information), steps)
+    information = periods.overall(root[0, 0] ** 2)
+    rho = np.tanh(periods.overall(predictors["transition"][0]) * information)
+    across, distance = periods.autoregression(rho, periods.panel.gap)
     serial = matmul(across, transpose(across)) * distance
     tangents = [own * serial for own in periods.each(columns.by_slot["transition"])]
-    variance = np.exp(2 * predictors["log_sd"][0]).mean(0) if "log_sd" in predictors else 0 * information
+    variance = periods.overall(np.exp(2 * predictors["log_sd"][0])) if "log_sd" in predictors else 0 * information
     own = np.maximum(2 / (1 + np.sqrt(1 + 4 * information * variance)), _LEAST_NOISE)
     tangents += periods.each(columns.by_slot["log_sd"]) if "log_sd" in predictors else []
     whole = np.concatenate(
         [np.sqrt(own * (1 - _NOISE_OF_TRANSITIONS)) * across, np.sqrt(1 - own) + 0 * across[:, :1]], 1
     )
-    term = Term(
-        np.ones_like(root), whole, _stacked(tangents, across), (variance < _NO_VARIANCE) / periods.count + 0 * across
-    )
+    filled = periods.mean(np.ones(1))
+    edge = (variance < _NO_VARIANCE) * filled[:, None] * filled / np.maximum(filled.sum(0), 1.0)
+    term = Term(np.ones_like(root), whole, _stacked(tangents, across), edge)
     return term, own * _NOISE_OF_TRANSITIONS + 0 * root[0, 0]
 
 
