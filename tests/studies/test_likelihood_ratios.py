@@ -35,6 +35,15 @@ def test_a_variance_has_its_simulated_null_under_reml_whatever_the_other_candida
     np.testing.assert_allclose(p_values(result), [test.p for test in tests], atol=1e-4)
 
 
+def test_a_coefficient_that_an_offset_fixes_has_the_t_test_against_that_value():
+    formulas = "y ~ offset(0.5 * x) + (1 | a)", "y ~ x + (1 | a)"
+    design = jm.layouts.crossed({"a": 8, "b": 8}, repeats=5).assign(x=lambda data: data["a"].factorize()[0] % 3)
+    result = study(*formulas, design=design)
+    expected = [jm.lmer(formulas[1], result.dataset(0, n)).contrast("x", value=0.5)["p"].item() for n in range(8)]
+    np.testing.assert_allclose([test.p for test in alone(result, *map(linear, formulas))], expected, atol=1e-4)
+    np.testing.assert_allclose(p_values(result), expected, atol=1e-4)
+
+
 @pytest.mark.slow
 def test_overdispersion_is_tested_on_its_boundary():
     formula, families = "y ~ 1 + (1 | a)", ["poisson", "negative_binomial"]
