@@ -10,7 +10,7 @@ from jaxmix.numerics.arrays import Floats
 from jaxmix.results.batch import BatchFit
 from jaxmix.results.criteria import PENALTIES
 from jaxmix.results.regression_batch import RegressionBatch
-from jaxmix.studies import keys, questions
+from jaxmix.studies import keys, methods, questions
 from jaxmix.studies.nested import Nested
 
 
@@ -47,6 +47,9 @@ class Analysis(NamedTuple):
     @property
     def listed(self) -> tuple[questions.Test, ...]:
         return () if isinstance(self.tests, bool) else self.tests
+
+    def df_of(self, batch: BatchFit) -> str:
+        return methods.df_of(methods.kind_of(batch.model) if isinstance(batch, RegressionBatch) else "other", self.df)
 
     @property
     def test_names(self) -> list[str]:
@@ -87,7 +90,8 @@ def analyse(
     found: dict[Column, Any] = {}
     for name, batch in batches.items():
         found |= {Column(name, quantity, term): v for quantity, term, v in _estimates(batch, analysis)}
-        for term, results, value in questions.answers(analysis.listed, batch, analysis.alpha, analysis.df, truth[name]):
+        answers = questions.answers(analysis.listed, batch, analysis.alpha, analysis.df_of(batch), truth[name])
+        for term, results, value in answers:
             found |= {Column(name, quantity, term): values for quantity, values in results.items()}
             truth[name][term] = value
         for criterion in analysis.criteria:
@@ -107,7 +111,7 @@ def _estimates(batch: BatchFit, analysis: Analysis) -> Iterator[tuple[str, str, 
     for quantity in ["converged", "singular", "loglik", "nobs", "failure"]:
         yield quantity, "", getattr(batch, quantity)
     tested = [name for name in batch.names if analysis.tests is True or name in analysis.listed]
-    options = {"df": analysis.df} if isinstance(batch, RegressionBatch) else {}
+    options = {"df": analysis.df_of(batch)} if isinstance(batch, RegressionBatch) else {}
     tests = batch.tests(1 - analysis.alpha, **options) if tested else None
     for index, name in enumerate(batch.names):
         by_quantity = {"estimate": batch.coef, "se": batch.se}

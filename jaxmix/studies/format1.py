@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from jaxmix.errors import DataError
+from jaxmix.results.model import Model
 from jaxmix.studies.description import OPAQUE, by_name, describe, digest, is_plain
 from jaxmix.studies.sketches import agree
 from jaxmix.studies.specification import COMPUTED, Specification
@@ -37,6 +39,17 @@ def changed_keys(held: Mapping[str, Any], study: Specification, tolerance: float
 def runs_python(held: Mapping[str, Any]) -> bool:
     """Whether the study holds functions or other objects, which can be judged only by their results."""
     return any(name not in _DATA for name, _ in _objects(held["specification"]))
+
+
+def check_approximations(candidates: Mapping[str, Model]) -> None:
+    """Refuse to add to replicates that were fitted by Laplace's approximation, which the default may now leave."""
+    for name, model in candidates.items():
+        if getattr(model, "refines_laplace", False):
+            raise DataError(
+                f"The folder's replicates of '{name}' were fitted by Laplace's approximation, where this jaxmix may "
+                "integrate more exactly, so none can be added. jaxmix.load_study reads it as it is. To go on, choose "
+                "another folder."
+            )
 
 
 def _has_fitted_pilot(stated: Mapping[str, Any]) -> bool:

@@ -71,7 +71,7 @@ class Identity:
         analysis, kinds = self._study.analysis, set()
         for setup in (setup_for(self._run, s) for s in self._study.scenarios if s.number in self._firsts):
             regressions = [m for m in setup.candidates.values() if analysis.tests and isinstance(m, RegressionModel)]
-            kinds |= {"adjusted" if model.adjusts_tests else "other" for model in regressions}
+            kinds |= set(map(methods.kind_of, regressions))
             kinds |= {"lrt" for test in setup.tests.values() if test.is_of_coefficients}
         return dict.fromkeys(sorted(kinds), analysis.df)
 

@@ -7,7 +7,9 @@ marginalized models, "lrt" for the likelihood ratio of coefficients, and "other"
 from collections.abc import Mapping
 from typing import Any
 
-# Those of a folder that states none.
+EARLIER = "earlier"
+"""The `df` of a study that goes on with the tests of a folder that states none."""
+
 _EARLIER = {"adjusted": "asymptotic", "lrt": "asymptotic", "other": "satterthwaite"}
 _NOTE = (
     "These results have the tests of an earlier jaxmix, which reject too often where clusters are few. For those that "
@@ -21,14 +23,20 @@ def have_changed(held: Mapping[str, Any], methods: Mapping[str, str]) -> bool:
     return any(before.get(kind, method) != method for kind, method in methods.items())
 
 
-def refusal(held: Mapping[str, Any], methods: Mapping[str, str], is_finished: bool) -> str | None:
-    """A finished folder of an earlier jaxmix may still be shown, with its own tests."""
-    if "test_methods" in held and not held.get("has_earlier_tests"):
-        return "holds a different study (it differs in df)"
-    if is_finished:
-        return None
-    advice = ' (to go on with those, give df = "asymptotic")' * all(_EARLIER[kind] == "asymptotic" for kind in methods)
-    return f"holds this study with the tests of an earlier jaxmix, which made no allowance for few clusters{advice}"
+def df_of(kind: str, df: str) -> str:
+    """That of one kind of test, in a study whose `df` may be `EARLIER`."""
+    return _EARLIER[kind] if df == EARLIER else df
+
+
+def kind_of(model: Any) -> str:
+    """That of a regression's tests."""
+    return "adjusted" if model.adjusts_tests else "other"
+
+
+def may_keep_earlier(held: Mapping[str, Any], manifest: Mapping[str, Any]) -> bool:
+    """A folder of an earlier jaxmix goes on with its own tests, unless the study asks for others."""
+    is_earlier = "test_methods" not in held or held.get("has_earlier_tests", False)
+    return is_earlier and "df" not in manifest["specification"]
 
 
 def as_earlier(manifest: Mapping[str, Any]) -> dict[str, Any]:

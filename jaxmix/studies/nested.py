@@ -18,6 +18,7 @@ from jaxmix.results.model import Model
 from jaxmix.results.regression_model import RegressionModel
 from jaxmix.results.response import Pairing
 from jaxmix.studies import keys
+from jaxmix.studies.methods import df_of
 
 
 class Nested(NamedTuple):
@@ -68,7 +69,7 @@ class NestedTest:
         if getattr(larger, "npar", np.inf) <= getattr(smaller, "npar", 0):
             raise ModelError(f"{self._refusal} and have more parameters.")
         self._ratios: dict[int, CoefficientRatio | None] = {}
-        self._is_small_sample, self._candidate = pair.boundary is None and df != "asymptotic", larger
+        self._is_small_sample, self._candidate = pair.boundary is None and df_of("lrt", df) != "asymptotic", larger
         self._by_df: dict[int, NullDistribution | None] = {}
         self._by_scenario: dict[int, NullDistribution] = {}
         self._lock = threading.Lock()

@@ -14,7 +14,7 @@ from jaxmix.errors import DataError, JaxmixError
 from jaxmix.io.files import write_table
 from jaxmix.numerics.precision import in_float64
 from jaxmix.progress import Count, kept_bar, waiting
-from jaxmix.studies import execution, keys, recipes, storage
+from jaxmix.studies import execution, format1, keys, methods, recipes, storage
 from jaxmix.studies.analysis import Chunk, Column
 from jaxmix.studies.description import describe
 from jaxmix.studies.identity import Identity
@@ -60,9 +60,15 @@ def study(
             specification = specify({**from_source, **{k: v for k, v in stated.items() if v is not None}}, folder)
             manifest = _manifest(specification, run)
         store = _open_store(out, source, manifest, extend, Identity(specification, run))
+        if manifest.get("has_earlier_tests"):
+            specification = specification.with_df(methods.EARLIER)
+            execution.forget(run)
         tallies = Tallies()
         gaps, stored_columns = _tally_stored(store, manifest, tallies)
         if gaps:
+            if isinstance(store, Folder) and store.is_of_format_1:
+                for scenario in specification.scenarios:
+                    format1.check_approximations(execution.setup_for(run, scenario).candidates)
             with waiting("study", progress):
                 _try_doubtful_terms(specification, manifest["report"], run)
             with workers_for(executor, scheduler) as workers, _bar(manifest, gaps, progress) as bar:

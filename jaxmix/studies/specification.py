@@ -3,9 +3,9 @@
 import os
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import pandas as pd
 
@@ -42,6 +42,10 @@ class Specification:
     analysis: Analysis
     scenarios: list[Scenario]
     labels: list[dict[str, Any]]
+
+    def with_df(self, df: str) -> Self:
+        analysis = self.analysis._replace(df=df)
+        return replace(self, analysis=analysis, scenarios=[replace(one, analysis=analysis) for one in self.scenarios])
 
 
 def specify(stated: Mapping[str, Any], folder: Path) -> Specification:

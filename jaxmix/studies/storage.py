@@ -105,10 +105,9 @@ class Folder:
             return f"holds a different study (it differs in {difference})"
         wanted, most = self.manifest["replicates"], held.get("most_replicates", held["replicates"])
         finished = held.get("finished_replicates", 0)
-        if has_other_tests := methods.have_changed(held, self.manifest.get("test_methods", {})):
-            is_finished = all(chunk is not None for _, chunk in walk(stored, range(len(held["scenarios"])), wanted))
-            if refusal := methods.refusal(held, self.manifest["test_methods"], is_finished):
-                return refusal
+        has_other_tests = methods.have_changed(held, self.manifest.get("test_methods", {}))
+        if has_other_tests and not methods.may_keep_earlier(held, self.manifest):
+            return "holds a different study (it differs in df)"
         if wanted != held["replicates"]:
             spans = walk(stored, range(len(held["scenarios"])), held["replicates"])
             finished = held["replicates"] if all(chunk is not None for _, chunk in spans) else finished
@@ -123,6 +122,11 @@ class Folder:
         self.manifest |= {"finished_replicates": finished, "most_replicates": max(most, wanted)}
         self._held = held
         return None
+
+    @property
+    def is_of_format_1(self) -> bool:
+        """Once it has been checked, and until it gains a replicate."""
+        return self._held.get("version") == 1
 
     def check(self, extend: bool) -> None:
         if conflict := self.conflict(extend):
@@ -141,7 +145,7 @@ class Folder:
                     os.link(temporary, target)  # Unlike a rename, a link never replaces a file. Some disks have none.
                     self._held = read_manifest(self.path)
             self.check(extend=True)
-            if self._held.get("version") == 1:
+            if self.is_of_format_1:
                 self._keep_earlier(target, shutil.copyfile)
             if self._held != self.manifest:
                 with self._unfinished(".json") as temporary:
@@ -220,7 +224,7 @@ class Folder:
     def publish(self, name: str, write: Callable[[Path], object]) -> None:
         """Add a table or figure. A file of that name with other content moves to `earlier/`, so no edit is lost."""
         # A folder that gains no replicate keeps its format, so the version that wrote it can still read it.
-        if self._held.get("version") != 1 or self._held["replicates"] != self.manifest["replicates"]:
+        if not self.is_of_format_1 or self._held["replicates"] != self.manifest["replicates"]:
             self.claim()
         target = self.path / name
         with self._writing(), self._unfinished(target.suffix) as temporary:

@@ -239,6 +239,11 @@ class GLMM(MixedModel):
         """The methods of integration that this argument stands for."""
         return choose_ladder(self.joint_nesting, nagq, self.integration_shape)
 
+    @property
+    def refines_laplace(self) -> bool:
+        """Whether a fit starts from Laplace's approximation, and leaves it where its error matters."""
+        return len(self.ladder) > 1
+
     def with_nagq(self, nagq: int | None) -> Self:
         """This model under another approximation."""
         return self.with_ladder(self.ladder_for(nagq), nagq=nagq)
