@@ -19,7 +19,7 @@ from jaxmix.results.coefficient_ratio import CoefficientRatio
 from jaxmix.results.comparison import batch_likelihood_ratio
 from jaxmix.results.response import Pairing
 
-SIZES = {"equal": [20] * 8, "unequal": [6, 36, 28, 8, 12, 24, 32, 14]}
+SIZES = {"equal": [20] * 8, "unequal": [6, 36, 28, 8, 12, 24, 32, 14], "lopsided": [4, 4, 8, 8, 16, 16, 70, 60]}
 FAMILIES = {"binary": ("binomial", "cbind(y, n - y) ~ ", -0.5), "count": ("poisson", "y ~ offset(log(n)) + ", 0.0)}
 
 
@@ -51,7 +51,7 @@ def rates(batch: Any, name: str) -> list[str]:
 
 def trials(datasets: int) -> Iterator[list[Any]]:
     yield ["Clusters", "Response", "Sizes", "sd", "Between", "Asymptotic", "Within", "`lrt`", "Chi-square", "Failed"]
-    for seed, (clusters, response, sizes) in enumerate(product([8, 16, 40], FAMILIES, SIZES)):
+    for seed, (clusters, response, sizes) in enumerate(product([8, 16, 40], FAMILIES, ["equal", "unequal"])):
         data = trial(clusters, sizes)
         larger, smaller = (glmm(response, f"{terms} + (1 | cluster)", data) for terms in ("arm + period", "period"))
         ratio: Any = CoefficientRatio.between(larger, smaller, Pairing(np.arange(len(data))), 1)
@@ -86,6 +86,9 @@ def _designs() -> Iterator[tuple[str, Any, dict[str, Any], str]]:
     model = glmm("count", slopes, trial(8, "unequal")).with_nagq(1)
     for sd in (0.0, 0.4):
         yield f"8 unequal clusters, a random slope of sd {sd:g}, by Laplace", model, {"cluster": [0.5, sd]}, "period"
+    for response in FAMILIES:
+        model = glmm(response, "arm + period + (1 | cluster)", trial(8, "lopsided"))
+        yield "8 clusters of 4 to 70 members, sd 0", model, {"cluster": 0.0}, "arm"
 
 
 def panel(subjects: int, visits: int, datasets: int) -> tuple[Any, Any]:

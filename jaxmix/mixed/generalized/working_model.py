@@ -16,7 +16,8 @@ from jaxmix.numerics.packing import static, tree_of_arrays
 
 MOST_DENSE_EFFECTS = 600
 
-_MOST_COUPLINGS = 1e7
+# Of the first grouping's effects with each pair of the dense ones. Past it, the first has over 500 effects.
+_MOST_PRODUCTS = 2e8
 # Past this ratio of a group's variance to its error, differences of the cross-products lose their digits.
 _MOST_PRECISION = 1e6
 _NO_VARIANCE = 1e-7
@@ -96,7 +97,7 @@ def _affordable(design: MixedDesign) -> list[int | None]:
         dense = sum(groupings[index].size for index in others)
         if dense > MOST_DENSE_EFFECTS:
             left.remove(others[0])
-        elif first is not None and groupings[first].size * dense > _MOST_COUPLINGS:
+        elif first is not None and groupings[first].size * dense**2 > _MOST_PRODUCTS:
             left.remove(first)
         else:
             return [first, *others]

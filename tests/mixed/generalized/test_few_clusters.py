@@ -9,6 +9,8 @@ import pytest
 from scipy import special, stats
 
 import jaxmix as jm
+from jaxmix.mixed.generalized.working_model import WorkingModel
+from jaxmix.studies import format1
 from jaxmix.studies.result import StudyResult
 
 FORMULA, WITHOUT_ARM = "cbind(y, n - y) ~ arm + x + (1 | g)", "cbind(y, n - y) ~ x + (1 | g)"
@@ -116,21 +118,35 @@ def test_the_likelihood_ratio_holds_its_level_in_a_study_and_is_that_of_lrt():
     assert plain["p[LRT against small]"] == pytest.approx(jm.lrt(*fits, method="chi2").p, rel=1e-3)
 
 
-def test_a_folder_with_the_earlier_tests_opens_but_gains_no_replicate_with_the_new(tmp_path, monkeypatch):
+def test_a_folder_with_the_earlier_tests_goes_on_with_those(tmp_path, monkeypatch):
     monkeypatch.setattr(StudyResult, "figures", lambda self: [])
-    earlier = jm.study(stated(replicates=8, df="asymptotic"), out=tmp_path).replicates()
+    pair = {"candidates": {"small": WITHOUT_ARM, "large": FORMULA}, "lrt": {"smaller": "small", "larger": "large"}}
+    jm.study(stated(**pair, replicates=8, df="asymptotic"), out=tmp_path)
     with pytest.raises(jm.DataError, match="differs in df"):
-        jm.study(stated(replicates=8), out=tmp_path)
+        jm.study(stated(**pair, replicates=8), out=tmp_path)
     manifest = json.loads((tmp_path / "manifest.json").read_text())
     del manifest["test_methods"]
     (tmp_path / "manifest.json").write_text(json.dumps(manifest))
-    for _ in range(2):
-        with pytest.raises(jm.DataError, match='give df = "asymptotic"'):
-            jm.study(stated(replicates=12), out=tmp_path, extend=True)
-        reopened = jm.study(stated(replicates=8), out=tmp_path)
-        pd.testing.assert_frame_equal(reopened.replicates(), earlier)
-        assert "earlier jaxmix" in str(reopened.summary())
-    assert jm.study(stated(replicates=12, df="asymptotic"), out=tmp_path, extend=True).complete
+    for replicates in (8, 12, 16):
+        with pytest.raises(jm.DataError, match="differs in df"):
+            jm.study(stated(**pair, replicates=replicates, df="satterthwaite"), out=tmp_path, extend=True)
+        extended = jm.study(stated(**pair, replicates=replicates), out=tmp_path, extend=True)
+        assert "earlier jaxmix" in str(extended.summary())
+    plain = jm.study(stated(**pair, replicates=16, df="asymptotic"))
+    pd.testing.assert_frame_equal(extended.replicates(), plain.replicates(), rtol=1e-4, atol=1e-4)
+
+
+def test_replicates_by_laplace_gain_none_by_another_method(model):
+    nested = jm.GLMM(f"{FORMULA} + (1 | site)", TRIAL.assign(site=GROUP // 2))
+    format1.check_approximations({"lone": model, "stated": nested.with_nagq(1)})
+    with pytest.raises(jm.DataError, match="'nested' were fitted by Laplace"):
+        format1.check_approximations({"nested": nested})
+
+
+def test_a_large_crossing_keeps_only_the_factor_with_fewer_levels():
+    row = np.arange(4000)
+    crossed = jm.GLMM("y ~ 1 + (1 | a) + (1 | b)", {"a": row // 2, "b": row % 401}, "poisson", nagq=1)
+    assert [crossed.design.groupings[index].name for index in WorkingModel.of(crossed.design, False).kept] == ["b"]
 
 
 def test_the_adjustment_vanishes_with_many_clusters():
