@@ -113,6 +113,13 @@ def test_responses_that_never_change_hold_every_variance_at_the_ceiling():
     np.testing.assert_allclose(fit.predict(), 0.25, atol=0.05)
 
 
+def test_a_nominal_chain_whose_variance_runs_away_stops_short_of_the_costliest_rules():
+    subject, visit = np.divmod(np.arange(36), 3)
+    fit = jm.mrem("y ~ 1", {"id": subject, "t": visit, "y": subject % 3}, "id", "t", "nominal", jm.AR1())
+    assert fit.converged and fit.singular and fit.model.sd(fit.params).max() == pytest.approx(13, rel=0.05)
+    np.testing.assert_allclose(fit.predict(), 1 / 3, atol=0.05)
+
+
 def dense_logliks(model, params, cov):
     """Plain Gauss-Hermite quadrature over all the effects of each subject, from the model's Δ."""
     z, weights = product_rule((12 if model.family == "ordinal" else 18) if len(cov) > 3 else 24, len(cov))

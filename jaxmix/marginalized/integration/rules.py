@@ -22,7 +22,8 @@ from jaxmix.numerics.normal_grids import (
 )
 from jaxmix.numerics.random import generator
 
-# A filter on pairs costs the cube of σ, and a fit whose σ runs away would spend nearly all its time past 13.
+# A filter on pairs, of successive effects or of nominal ones, costs the cube of σ. A fit whose σ runs away would spend
+# nearly all its time past 13.
 _LARGEST_SD, _LARGEST_SD_OF_PAIRS = 27.0, 13.0
 # The nodes that a vector of effects needs grow like σ to the power of its axes.
 _LARGEST_SD_BY_AXES = {3: 10.4, 4: 7.0, 5: 5.5}
@@ -91,7 +92,8 @@ def tolerance(structure: Structure, subjects: int) -> float:
 
 def largest_sd(structure: Structure, rung: Rung) -> float:
     """The standard deviation past which a rule would see the logistic curve as a staircase."""
-    most = _LARGEST_SD_OF_PAIRS if structure.order == 2 else _LARGEST_SD_BY_AXES.get(structure.axes, _LARGEST_SD)
+    filters_pairs = structure.is_serial and structure.dimensions == 2
+    most = _LARGEST_SD_OF_PAIRS if filters_pairs else _LARGEST_SD_BY_AXES.get(structure.axes, _LARGEST_SD)
     return min(most, (2.0 if structure.axes == 1 else 4.0) / rung.spacing)
 
 
