@@ -14,7 +14,7 @@ from jaxmix.inference.likelihood_ratio import (
     chi_square,
     likelihood_ratio,
 )
-from jaxmix.numerics.arrays import Floats
+from jaxmix.numerics.arrays import Floats, Ints
 from jaxmix.numerics.precision import in_float64
 from jaxmix.numerics.random import Seed
 from jaxmix.progress import counted
@@ -165,6 +165,16 @@ def _on_equal_terms(fits: Sequence[Fit]) -> tuple[list[Fit], list[str]]:
     if not fits or not all(isinstance(fit, Fit) for fit in fits):
         raise ModelError("Give the fits as separate arguments, as in compare(fit1, fit2).")
     orders = [np.arange(fits[0].nobs), *(pair_data(fits[0], fit).order for fit in fits[1:])]
+    aligned, notes = comparable_fits(fits, orders)
+    for fit in aligned:
+        if not fit.converged:
+            notes.append(f"'{fit.label}' did not converge, so its log-likelihood may be too low.")
+            warn(notes[-1], ConvergenceWarning)
+    return aligned, notes
+
+
+def comparable_fits(fits: Sequence[Fit], orders: Sequence[Ints]) -> tuple[list[Fit], list[str]]:
+    """The fits, redone where their likelihoods cannot be compared, and notes on that. `orders` pair their rows."""
     models = [fit.model_in_order(order) for fit, order in zip(fits, orders, strict=True)]
     aligned, notes = list(fits), []
     for index, fit in enumerate(fits):
@@ -174,8 +184,4 @@ def _on_equal_terms(fits: Sequence[Fit]) -> tuple[list[Fit], list[str]]:
             aligned[index] = model.fit(fit.response if in_order else fit.response[orders[index]])
         if note and note not in notes:
             notes.append(note)
-    for fit in aligned:
-        if not fit.converged:
-            notes.append(f"'{fit.label}' did not converge, so its log-likelihood may be too low.")
-            warn(notes[-1], ConvergenceWarning)
     return aligned, notes

@@ -18,6 +18,7 @@ from jaxmix.inference.uncertainty import JointTest, Uncertainty
 from jaxmix.inference.wald import check_level
 from jaxmix.numerics.arrays import Floats
 from jaxmix.results.coefficient_ratio import CoefficientRatio
+from jaxmix.results.comparison import comparable_fits
 from jaxmix.results.fit import Fit
 from jaxmix.results.noted import NotedTable, at_level
 from jaxmix.results.reported import Block, Effect, Grid, Observed, Reported
@@ -147,6 +148,8 @@ class RegressionFit(Fit):
             for term, own in factors.items():
                 if not any(own < other for other in factors.values()):
                     fits[term] = fits["(none)"].update(f". ~ . - {term}")
+            aligned, refitted = comparable_fits(list(fits.values()), [np.arange(self.nobs)] * len(fits))
+            fits = dict(zip(fits, aligned, strict=True))
         table = pd.DataFrame(
             {name: [getattr(fit, name) for fit in fits.values()] for name in ("npar", "loglik", "aic")}
         )
@@ -164,6 +167,7 @@ class RegressionFit(Fit):
         failed = [name for name, fit in fits.items() if not fit.converged]
         table.attrs["notes"] = [
             *["The models were refitted by ML."] * was_reml,
+            *refitted,
             *[f"The fit without {listed(failed)} did not converge, so it gives no test."] * bool(failed),
         ]
         return NotedTable.of(table)

@@ -1,11 +1,26 @@
-"""Bringing generalized models to likelihoods that can be compared."""
+"""Bringing generalized models to likelihoods that can be compared.
+
+The errors of two likelihoods cancel best under one method. Where a larger model's extra variance is zero, its
+likelihood must be that of the smaller one, error and all.
+"""
 
 from collections.abc import Sequence
 from typing import Any
 
-from jaxmix.mixed.generalized.integration.ladders import PROPAGATION
+import numpy as np
+
+from jaxmix.mixed.design.matrices import Grouping
+from jaxmix.mixed.generalized.integration.ladders import PROPAGATION, hybrid_over
 from jaxmix.mixed.generalized.integration.report import method_names
 from jaxmix.mixed.generalized.integration.rules import LAPLACE, Kind, Method
+
+_BY_LAPLACE = "Quadrature fits were refitted by Laplace's approximation, the only one that all the models allow."
+_BY_PROPAGATION = "Fits were refitted by expectation propagation, which one of the models needs, to share its error."
+_BY_HYBRID = "Fits were refitted by quadrature over '{}' and Laplace's approximation over the rest, to share its error."
+_BY_QUADRATURE = (
+    "Fits by Laplace's approximation or a fixed rule were refitted by converged quadrature, so that all the "
+    "likelihoods are equally accurate."
+)
 
 
 def on_one_footing(model: Any, peers: Sequence[Any], beside_exact: bool) -> tuple[Any, str | None]:
@@ -16,7 +31,7 @@ def on_one_footing(model: Any, peers: Sequence[Any], beside_exact: bool) -> tupl
     rules = {tuple(method_names(peer.ladder, peer.joint)) for peer in peers}
     if not beside_exact and len(rules) == 1 and len(model.ladder) == 1:
         return model, None
-    method = _common_method(model, peers, beside_exact)
+    method, note = (_best(model), _BY_QUADRATURE) if beside_exact else _common_method(model, peers)
     twin = model.with_ladder((method,), nagq=1 if method == LAPLACE else None)
     if beside_exact and method.kind is not Kind.QUADRATURE:
         return twin, (
@@ -24,38 +39,42 @@ def on_one_footing(model: Any, peers: Sequence[Any], beside_exact: bool) -> tupl
             "is exact. Where groups hold few binary responses, it can be off by a unit or more."
         )
     # A model that had yet to choose its method has no fit to redo.
-    if twin is model or len(model.ladder) > 1:
-        return twin, None
-    if method == LAPLACE:
-        return twin, "Quadrature fits were refitted by Laplace's approximation, the only one that all the models allow."
-    if method == PROPAGATION:
-        return twin, "Fits were refitted by expectation propagation, which one of the models needs, to share its error."
-    if method.kind is Kind.HYBRID:
-        name = model.joint.groupings[method.scheme.levels[0]].name
-        return twin, f"Fits with crossed factors were refitted by quadrature over '{name}', to be equally accurate."
-    return twin, (
-        "Fits by Laplace's approximation or a fixed rule were refitted by converged quadrature, so that all "
-        "the likelihoods are equally accurate."
-    )
+    return twin, None if twin is model or len(model.ladder) > 1 else note
 
 
-def _common_method(model: Any, peers: Sequence[Any], beside_exact: bool) -> Method:
-    """The errors of two likelihoods cancel best under one method, so a model that needs propagation brings all to it.
-
-    Quadrature and the hybrid go together, since without its other factors the hybrid is quadrature.
-    """
+def _common_method(model: Any, peers: Sequence[Any]) -> tuple[Method, str]:
     best = [_best(peer) for peer in peers]
-    if not beside_exact and LAPLACE in best:
+    if LAPLACE in best:
+        return LAPLACE, _BY_LAPLACE
+    if PROPAGATION in best and all(peer.integration_shape.separable for peer in peers):
+        return PROPAGATION, _BY_PROPAGATION
+    crossed = [peer for peer, method in zip(peers, best, strict=True) if method.kind is Kind.HYBRID]
+    # The model with the most factors leads, and of several one whose fit has found where its error lies.
+    for leader in sorted(crossed, key=lambda peer: (-len(peer.joint.groupings), peer.ladder[0].kind != Kind.HYBRID)):
+        theirs = leader.joint.groupings
+        if all(any(_is_same(own, other) for other in theirs) for own in model.joint.groupings):
+            integrated = theirs[_best(leader).scheme.levels[0]]
+            return _integrating(model, integrated), _BY_HYBRID.format(integrated.name)
+    return _best(model), _BY_QUADRATURE
+
+
+def _integrating(model: Any, integrated: Grouping) -> Method:
+    """Quadrature over that grouping if the model has it, and Laplace's approximation over all others."""
+    groupings = model.joint.groupings
+    index = next((index for index, own in enumerate(groupings) if _is_same(own, integrated)), None)
+    if index is None:
         return LAPLACE
-    if not beside_exact and PROPAGATION in best and all(peer.integration_shape.separable for peer in peers):
-        return PROPAGATION
-    # Where a fit found the error in another factor than that with the most levels, the others follow it.
-    ladder = model.ladder_for(None)
-    own = dict(zip(method_names(ladder, model.joint), ladder, strict=True))
-    chosen = [method_names(peer.ladder, peer.joint)[0] for peer in peers if peer.ladder[0].kind is Kind.HYBRID]
-    return next((own[name] for name in chosen if name in own), _best(model))
+    return (len(groupings) > 1 and hybrid_over(model.joint_nesting, index, model.integration_shape)) or _best(model)
+
+
+def _is_same(one: Grouping, other: Grouping) -> bool:
+    """By name, since two fits may have their rows in different orders, or else by how they divide the rows."""
+    if set(one.columns) == set(other.columns):
+        return True
+    return one.count == other.count == len(np.unique(one.codes.astype(np.int64) * other.count + other.codes))
 
 
 def _best(model: Any) -> Method:
-    ladder = model.ladder_for(None)
-    return PROPAGATION if model.ladder == (PROPAGATION,) else ladder[len(ladder) > 1]
+    """The most exact method, or the one of its alternatives that a fit has chosen."""
+    ladder, chosen = model.ladder_for(None), model.ladder[0].scheme
+    return next((own for own in (*ladder[1:], PROPAGATION) if own.scheme == chosen), ladder[len(ladder) > 1])

@@ -80,12 +80,14 @@ def _with_nodes(nesting: Nesting, shape: Shape) -> Method | None:
 
 def _hybrids(nesting: Nesting, shape: Shape) -> list[Method]:
     """One for each grouping that allows it, from the most levels to the fewest."""
-    groupings = nesting.design.groupings
-    return [
-        Method(Scheme(Kind.HYBRID, (index,)), (_IN_HYBRID[groupings[index].width],), _LOOSE, shape.heavy_tails)
-        for index in sorted(nesting.by_size, key=lambda index: -groupings[index].count)
-        if groupings[index].width in _IN_HYBRID
-    ]
+    by_levels = sorted(nesting.by_size, key=lambda index: -nesting.design.groupings[index].count)
+    return [method for index in by_levels if (method := hybrid_over(nesting, index, shape))]
+
+
+def hybrid_over(nesting: Nesting, index: int, shape: Shape) -> Method | None:
+    """Quadrature over one grouping and Laplace over the rest, or None if it has too many effects."""
+    counts = _IN_HYBRID.get(nesting.design.groupings[index].width)
+    return Method(Scheme(Kind.HYBRID, (index,)), (counts,), _LOOSE, shape.heavy_tails) if counts else None
 
 
 def _fixed(nesting: Nesting, method: Method | None, nagq: int) -> Method:
