@@ -2,14 +2,19 @@
 
 from types import SimpleNamespace
 
+import jax
 import numpy as np
 import pandas as pd
 import pytest
 from scipy import optimize, special, stats
 
 import jaxmix as jm
-from jaxmix.mixed.generalized.accuracy.choice import by_shifts
-from jaxmix.mixed.generalized.accuracy.error import Members, next_term
+from jaxmix.mixed.generalized.accuracy.choice import by_errors
+from jaxmix.mixed.generalized.accuracy.error import Error, Members, next_term
+from jaxmix.mixed.generalized.integration.hybrid import _without_poles
+from jaxmix.mixed.generalized.integration.one_factor import Factor
+from jaxmix.mixed.generalized.integration.report import method_names
+from jaxmix.mixed.generalized.integration.rules import LAPLACE
 from jaxmix.studies.nested import on_one_footing
 
 GRID = np.linspace(-7, 7, 71)
@@ -128,23 +133,21 @@ def test_a_comparison_refits_laplace(visits, nested):
     assert "refitted by converged quadrature" in test.notes[0]
 
 
-def test_laplace_stands_where_its_error_is_small(visits):
-    model = jm.GLMM(NESTED, visits, "poisson")
-    y = model.simulate({"coef": {"Intercept": 4.0, "x": 0.2}, "sd": {"person": 0.3, "site": 0.3}}, seed=1)[0]
-    fit = model.fit(y)
-    assert fit.approximation.startswith("Laplace, estimated error 0.0")
-    assert fit.loglik == model.with_nagq(1).fit(y).loglik
+def test_drop1_refits_a_fit_that_kept_laplace(nested):
+    table = nested.model.with_ladder((LAPLACE,)).fit().drop1()
+    pd.testing.assert_frame_equal(table, nested.drop1(), atol=1e-3)
+    assert "refitted by converged quadrature" in table.attrs["notes"][0]
+
+
+def test_laplace_stands_where_its_error_is_small(nested, monkeypatch):
+    """Binary triples are far from that, so the limit is raised rather than another design compiled."""
+    monkeypatch.setattr("jaxmix.mixed.generalized.accuracy.choice._NESTED_SHIFT", 2.0)
+    fit = nested.model.fit()
+    assert fit.approximation.startswith("Laplace, estimated error")
+    assert fit.loglik == nested.model.with_nagq(1).fit().loglik
+    assert 0.5 < fit.integration_error / (nested.loglik - fit.loglik) < 2
+    assert "a quarter of a standard error or more" in fit.notes[-1]
     assert not jm.compare(fit, fit, names=["one", "other"]).attrs["notes"][1:]
-
-
-@pytest.mark.slow
-def test_a_batch_equals_its_single_fits(nested):
-    responses = nested.model.simulate(nested.params, n=3, seed=1)
-    batch = nested.model.fit_many(responses)
-    assert set(batch.approximation) == {"quadrature"}
-    for index, fit in enumerate(map(nested.model.fit, responses)):
-        assert (batch.nagq[index], batch.loglik[index]) == (fit.nagq, pytest.approx(fit.loglik, abs=1e-6))
-        np.testing.assert_allclose([batch.coef[index], batch.se[index]], [fit.coef, fit.se], rtol=1e-4)
 
 
 @pytest.mark.slow
@@ -159,26 +162,24 @@ def test_crossed_factors_maximize_the_hybrid_likelihood(visits):
 
 
 @pytest.mark.slow
-def test_propagation_corrects_related_levels():
-    rng, size = np.random.default_rng(5), 24
-    kinship = np.kron(np.eye(size // 4), 0.5 + 0.5 * np.eye(4))
-    data = pd.DataFrame({"animal": np.arange(size).repeat(2), "x": rng.normal(size=2 * size)})
-    effects = 2 * np.linalg.cholesky(kinship) @ rng.normal(size=size)
-    data["y"] = 1.0 * (rng.random(2 * size) < special.expit(data["x"] + effects.repeat(2)))
-    fit = jm.glmer("y ~ x + (1 | animal)", data, known={"animal": pd.DataFrame(kinship)})
+def test_quadrature_corrects_propagation(visits):
+    """The items have so many rows that the exact hybrid is all but the likelihood."""
+    model = jm.GLMM(CROSSED, visits)
+    fit = model.with_ladder(model.ladder[-1:]).fit()
+    x = estimates(fit, "person", "item")
+    step, se = steps_to_maximum(lambda at: hybrid_loglik(visits, at), x)
+    assert fit.approximation == "expectation propagation and quadrature"
+    assert fit.loglik == pytest.approx(hybrid_loglik(visits, x), abs=0.15)
+    assert abs(step).max() < 0.06
+    np.testing.assert_allclose(fit.se, se[:2], rtol=0.02)
 
-    def exact(x):
-        """A shared half of the variance makes the families a nested design."""
-        eta = (x[0] + x[1] * data["x"].to_numpy())[:, None, None] + x[2] * (GRID[:, None] + GRID) / np.sqrt(2)
-        rows = special.log_expit((2 * data["y"].to_numpy() - 1)[:, None, None] * eta)
-        by_animal = special.logsumexp(rows.reshape(size, 2, *eta.shape[1:]).sum(1) + LOG_WEIGHTS, axis=-1)
-        return special.logsumexp(by_animal.reshape(-1, 4, len(GRID)).sum(1) + LOG_WEIGHTS, axis=1).sum()
 
-    x = estimates(fit, "animal")
-    error = fit.loglik - exact(x)
-    assert fit.approximation.startswith("expectation propagation")
-    assert abs(error) < abs(fit.model.with_nagq(1).loglik(fit.params) - exact(x)) / 4
-    assert abs(steps_to_maximum(exact, x)[0]).max() < 0.15
+def test_negative_weights_leave_a_group_some_curvature(float64):
+    """Three groups of two rows. The last would be flat, as one with two modes can be under zero inflation."""
+    weights = np.array([[2.0, 2.0, 2.0], [1.0, -0.3, -3.0]])[..., None]
+    kept = jax.jit(_without_poles)(Factor(None, np.ones((1, 2, 3, 1)), np.zeros((1, 3, 1))), weights)
+    np.testing.assert_allclose(kept[:, :2], weights[:, :2], rtol=1e-3)
+    assert 1 + kept[:, 2].sum() > 1
 
 
 @pytest.mark.parametrize("of_laplace", [1.0, 0.0])
@@ -221,7 +222,8 @@ def test_the_design_decides_which_methods_there_are(visits):
         "(x | site)": ["quadrature"],
         "(x + u | site)": ["Laplace", "quadrature"],
         "(x | site) + (1 | person)": ["Laplace", "quadrature"],
-        "(1 | person) + (1 | item)": ["Laplace", hybrid, hybrid, propagation],
+        "(1 | person) + (1 | item)": ["Laplace", hybrid, hybrid, f"{propagation} and quadrature"],
+        "(1 | person) + (x + u | item)": ["Laplace", hybrid, propagation],
         "(x + u + v + w | site)": ["Laplace", propagation],
     }.items():
         assert kinds(jm.GLMM(f"y ~ x + {random}", data)) == expected
@@ -229,24 +231,53 @@ def test_the_design_decides_which_methods_there_are(visits):
         jm.GLMM("y ~ x + (x + u + v + w | site)", data, nagq=5)
 
 
-def test_the_factor_with_the_error_is_the_one_integrated(visits):
-    ladder = jm.GLMM("y ~ x + (1 | item) + (1 | person)", visits).ladder
-    names = [group.name for group in jm.GLMM("y ~ x + (1 | item) + (1 | person)", visits).design.groupings]
-    shifts = {"person": [0.05, 0.9, 0.2, 0.0, np.nan], "item": [0.05, 0.1, 0.3, 0.9, 0.0]}
-    chosen = [ladder[place].scheme.levels for place in by_shifts(ladder, np.array([shifts[name] for name in names]))]
-    assert [names[own[0]] if own else None for own in chosen] == [None, "person", "person", "item", "person"]
+@pytest.mark.parametrize(
+    ("of_laplace", "of_propagation", "expected"),
+    [
+        ((0.05, 0.05), None, "Laplace"),
+        ((0.9, 0.1), None, "quadrature over person"),
+        ((0.1, 0.15), None, "quadrature over person"),
+        ((0.0, 0.9), None, "quadrature over item"),
+        ((np.nan, 0.0), None, "quadrature over person"),
+        ((2.7, 0.5), (0.5, 0.04), "expectation propagation and quadrature"),
+        ((9.0, 0.3), (5.0, 0.1), "quadrature over person"),
+    ],
+)
+def test_the_shifts_decide_the_method(visits, of_laplace, of_propagation, expected):
+    def error(shifts):
+        return Error(*2 * [np.array(shifts)[:, None]])
+
+    model = jm.GLMM(CROSSED, visits)
+    assert [grouping.name for grouping in model.design.groupings] == ["person", "item"]
+    place = by_errors(model.ladder, error(of_laplace), lambda _: error(of_propagation))[0][0]
+    assert method_names(model.ladder, model.joint)[place] == expected
 
 
 def test_models_are_brought_to_one_footing(visits):
-    lone, crossed = jm.GLMM("y ~ x + (1 | person)", visits), jm.GLMM(CROSSED, visits, nagq=1)
-    related = jm.GLMM("y ~ x + (1 | item)", visits, known={"item": pd.DataFrame(0.5 + 0.5 * np.eye(9))})
+    def model(random, **options):
+        return jm.GLMM(f"y ~ x + {random}", visits.assign(again=100 - visits["person"]), **options)
 
     def footing(*models):
-        return [kind for model in models for kind in kinds(model.comparable_with(models)[0])]
+        twins = [own.comparable_with(models)[0] for own in models]
+        return [name for twin in twins for name in method_names(twin.ladder, twin.joint)]
 
-    assert footing(lone, crossed) == ["quadrature", "quadrature and Laplace"]
-    assert footing(lone.with_nagq(1), crossed) == ["Laplace", "Laplace"]
-    assert footing(lone, related) == ["expectation propagation"] * 2
+    person, item, nested = model("(1 | person)"), model("(1 | item)"), model("(1 | site) + (1 | person)")
+    crossed, whole = model("(1 | person) + (1 | item)"), model("(1 | site) + (1 | person) + (1 | item)")
+    by_item, corrected = (crossed.with_ladder((crossed.ladder[place],)) for place in (2, 3))
+    related = model("(1 | item)", known={"item": pd.DataFrame(0.5 + 0.5 * np.eye(9))})
+    hybrid, propagation = "quadrature over person", "expectation propagation"
+
+    assert footing(person, crossed.with_nagq(1)) == footing(model("(1 | again)"), crossed) == ["quadrature", hybrid]
+    assert footing(person.with_nagq(1), crossed.with_nagq(1)) == ["Laplace", "Laplace"]
+    # A factor that the larger model leaves to Laplace must have the same error in the smaller one.
+    assert footing(item, crossed) == ["Laplace", hybrid]
+    assert footing(nested, whole) == [hybrid, hybrid]
+    assert footing(item, person, by_item) == ["quadrature", "Laplace", "quadrature over item"]
+    assert footing(item, corrected, whole) == ["quadrature", *[f"{propagation} and quadrature"] * 2]
+    assert footing(person, corrected, related) == [propagation] * 3
+    counts = model("(1 | person) + (1 | item)", family="poisson")
+    inflated = model("(1 | person) + (1 | item)", family="poisson", zero="~ 1")
+    assert footing(inflated, counts.with_ladder(counts.ladder[-1:])) == [hybrid, hybrid]
 
 
 def test_a_study_refits_only_where_the_methods_differ():

@@ -1,13 +1,15 @@
 """Choosing each dataset's method of integration by the error that is measured in its Laplace fit."""
 
+from collections.abc import Callable
 from typing import NamedTuple, Self
 
 import jax
 import numpy as np
 
 from jaxmix.mixed.fitting.optimum import Optimum
-from jaxmix.mixed.generalized.accuracy.error import Fitted, Gauge, measure
-from jaxmix.mixed.generalized.integration.ladders import PROPAGATION, Ladder
+from jaxmix.mixed.generalized.accuracy.error import Error, Fitted, Gauge, measure
+from jaxmix.mixed.generalized.integration.ladders import Ladder
+from jaxmix.mixed.generalized.integration.rules import Kind
 from jaxmix.mixed.generalized.search import Restart
 from jaxmix.numerics.arrays import AnyArray, Bools, Floats, Ints, namespace
 from jaxmix.numerics.control import select
@@ -17,6 +19,8 @@ from jaxmix.numerics.stages import stage
 _NESTED_SHIFT, _SHIFT = 0.05, 0.2
 # The expansion underrates the error of propagation where the effects are large.
 _MARGIN = 1.5
+# The share of that error which remains once quadrature has corrected it.
+_AFTER_CORRECTION = 0.1
 # Another factor is integrated in place of that with the most levels only if its error is so many times larger.
 _CLEARLY_LARGER = 2.0
 # A Laplace fit that is this far off may have run away, and is a worse start than the first guess.
@@ -26,17 +30,19 @@ _ASTRAY = 3.0
 class Choice(NamedTuple):
     """Each dataset's `method` on the ladder, and the `error` that is estimated to remain in its log-likelihood.
 
-    It `fell_back` to Laplace where the method that it needs could not be computed.
+    That error may `shift` an estimate by so many standard errors. A dataset `fell_back` to Laplace where the
+    method that it needs could not be computed.
     """
 
     method: AnyArray
     error: AnyArray
+    shift: AnyArray
     fell_back: AnyArray
 
     @classmethod
     def first(cls, like: AnyArray) -> Self:
         xp = namespace(like)
-        return cls(xp.zeros(len(like), np.int32), xp.zeros(len(like), float), xp.zeros(len(like), bool))
+        return cls(*(xp.zeros(len(like), dtype) for dtype in (np.int32, float, float, bool)))
 
     def fall_back(self, best: Optimum, change: AnyArray, lost: Bools) -> tuple[Optimum, AnyArray, Self]:
         best = best._replace(aux=best.aux._replace(rung=best.aux.rung * ~lost))
@@ -49,18 +55,30 @@ def choose(
 ) -> tuple[Choice, Restart]:
     """Measure the error of the Laplace fits that were just `searched`, and start the better methods from them."""
     wanted = searched & np.isfinite(fitted.best.deviance)
-    error = jax.tree.map(np.asarray, measure(gauge, fitted, wanted, np.float64(1)))
+
+    def error_of(lanes: Bools, of_laplace: bool) -> Error:
+        return jax.tree.map(np.asarray, measure(gauge, fitted, lanes, np.float64(of_laplace)))
+
+    error = error_of(wanted, True)
+    chosen = by_errors(ladder, error, lambda doubtful: error_of(doubtful, False))
+    method, left, shift = (np.where(wanted, new, old) for new, old in zip(chosen, choice, strict=False))
+    if method.any():
+        restart = _start_from(wanted & (error.shifts.sum(0) < _ASTRAY), fitted.best, restart)
+    return Choice(method, left, shift, np.asarray(choice.fell_back) & ~searched), restart
+
+
+def by_errors(ladder: Ladder, error: Error, of_propagation: Callable[[Bools], Error]) -> tuple[Ints, Floats, Floats]:
+    """Each dataset's method, given Laplace's `error`, with what it leaves of that and the shift that this may cause."""
+    method = _by_shifts(ladder, error.shifts)
     by_laplace = np.array([[own.leaves_to_laplace(index) for own in ladder] for index in range(len(error.terms))])
-    method = np.where(wanted, by_shifts(ladder, error.shifts), choice.method)
-    shift, left = (np.where(by_laplace[:, method], abs(own), 0.0).sum(0) for own in (error.shifts, error.terms))
-    if ladder[-1] == PROPAGATION and (doubtful := wanted & ~(shift <= _SHIFT)).any():
-        other = jax.tree.map(np.asarray, measure(gauge, fitted, doubtful, np.float64(0)))
-        is_better = doubtful & ~(_MARGIN * other.shifts.sum(0) > shift) & ((method == 0) | np.isfinite(shift))
-        method[is_better], left[is_better] = len(ladder) - 1, abs(other.terms).sum(0)[is_better]
-    choice = Choice(method, np.where(wanted, left, choice.error), np.asarray(choice.fell_back) & ~searched)
-    return choice, _start_from(
-        wanted & (error.shifts.sum(0) < _ASTRAY), fitted.best, restart
-    ) if method.any() else restart
+    left, shift = (np.where(by_laplace[:, method], abs(own), 0.0).sum(0) for own in error)
+    if ladder[-1].propagates and (doubtful := ~(shift <= _SHIFT)).any():
+        share = _AFTER_CORRECTION if ladder[-1].kind is Kind.CORRECTED else 1.0
+        its_left, its_shift = (share * abs(own).sum(0) for own in of_propagation(doubtful))
+        is_better = doubtful & ~(_MARGIN * its_shift > shift) & ((method == 0) | np.isfinite(shift))
+        method[is_better] = len(ladder) - 1
+        left, shift = np.where(is_better, its_left, left), np.where(is_better, its_shift, shift)
+    return method, left, shift
 
 
 @stage
@@ -68,7 +86,7 @@ def _start_from(wanted: AnyArray, best: Optimum, restart: Restart) -> Restart:
     return select(wanted, Restart.at(best.factor, best.free, restart.wanted), restart)
 
 
-def by_shifts(ladder: Ladder, shifts: Floats) -> Ints:
+def _by_shifts(ladder: Ladder, shifts: Floats) -> Ints:
     """Each dataset's place among Laplace and the quadratures. An error that cannot be measured counts as large."""
     scheme, total = ladder[1].scheme, shifts.sum(0)
     is_needed = ~(total <= (_NESTED_SHIFT if len(scheme.levels) > 1 else _SHIFT))

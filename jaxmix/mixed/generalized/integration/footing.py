@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from jaxmix.mixed.design.matrices import Grouping
-from jaxmix.mixed.generalized.integration.ladders import PROPAGATION, hybrid_over
+from jaxmix.mixed.generalized.integration.ladders import PROPAGATION, hybrid_over, propagation_for
 from jaxmix.mixed.generalized.integration.report import method_names
 from jaxmix.mixed.generalized.integration.rules import LAPLACE, Kind, Method
 
@@ -43,19 +43,29 @@ def on_one_footing(model: Any, peers: Sequence[Any], beside_exact: bool) -> tupl
 
 
 def _common_method(model: Any, peers: Sequence[Any]) -> tuple[Method, str]:
-    best = [_best(peer) for peer in peers]
+    # Rows of negative curvature can keep propagation from settling, so it is then for designs that have nothing else.
+    concave = all(peer.integration_shape.concave for peer in peers)
+    best = [_best(peer, may_propagate=concave) for peer in peers]
     if LAPLACE in best:
         return LAPLACE, _BY_LAPLACE
-    if PROPAGATION in best and all(peer.integration_shape.separable for peer in peers):
-        return PROPAGATION, _BY_PROPAGATION
+    if any(method.propagates for method in best) and all(peer.integration_shape.separable for peer in peers):
+        return _propagating(model, peers), _BY_PROPAGATION
     crossed = [peer for peer, method in zip(peers, best, strict=True) if method.kind is Kind.HYBRID]
     # The model with the most factors leads, and of several one whose fit has found where its error lies.
     for leader in sorted(crossed, key=lambda peer: (-len(peer.joint.groupings), peer.ladder[0].kind != Kind.HYBRID)):
         theirs = leader.joint.groupings
         if all(any(_is_same(own, other) for other in theirs) for own in model.joint.groupings):
-            integrated = theirs[_best(leader).scheme.levels[0]]
+            integrated = theirs[_best(leader, may_propagate=False).scheme.levels[0]]
             return _integrating(model, integrated), _BY_HYBRID.format(integrated.name)
-    return _best(model), _BY_QUADRATURE
+    return _best(model, may_propagate=False), _BY_QUADRATURE
+
+
+def _propagating(model: Any, peers: Sequence[Any]) -> Method:
+    """With the correction only if all can have it. For a lone factor, that makes it quadrature."""
+    if any(propagation_for(peer.joint_nesting, peer.integration_shape) == PROPAGATION for peer in peers):
+        return PROPAGATION
+    is_lone = len(model.joint.groupings) == 1
+    return _best(model) if is_lone else propagation_for(model.joint_nesting, model.integration_shape)
 
 
 def _integrating(model: Any, integrated: Grouping) -> Method:
@@ -64,7 +74,8 @@ def _integrating(model: Any, integrated: Grouping) -> Method:
     index = next((index for index, own in enumerate(groupings) if _is_same(own, integrated)), None)
     if index is None:
         return LAPLACE
-    return (len(groupings) > 1 and hybrid_over(model.joint_nesting, index, model.integration_shape)) or _best(model)
+    hybrid = hybrid_over(model.joint_nesting, index, model.integration_shape)
+    return hybrid if hybrid and len(groupings) > 1 else _best(model, may_propagate=False)
 
 
 def _is_same(one: Grouping, other: Grouping) -> bool:
@@ -74,7 +85,8 @@ def _is_same(one: Grouping, other: Grouping) -> bool:
     return one.count == other.count == len(np.unique(one.codes.astype(np.int64) * other.count + other.codes))
 
 
-def _best(model: Any) -> Method:
+def _best(model: Any, may_propagate: bool = True) -> Method:
     """The most exact method, or the one of its alternatives that a fit has chosen."""
     ladder, chosen = model.ladder_for(None), model.ladder[0].scheme
-    return next((own for own in (*ladder[1:], PROPAGATION) if own.scheme == chosen), ladder[len(ladder) > 1])
+    alternatives = [own for own in ladder[1:] if may_propagate or not own.propagates]
+    return next((own for own in alternatives if own.scheme == chosen), ladder[len(ladder) > 1])

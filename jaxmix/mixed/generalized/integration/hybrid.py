@@ -6,26 +6,25 @@ just what eliminating u under the weights E W leaves (Stein's identity). What el
 so that the diagonal is right. The usual elimination, dense or sparse, then serves F too.
 """
 
-from collections.abc import Callable, Sequence
-from functools import partial
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
 from jaxmix.mixed.elimination.effects import identities
-from jaxmix.mixed.elimination.products import sum_rows, to_rows
-from jaxmix.mixed.generalized.integration.quadrature import posterior_root
+from jaxmix.mixed.elimination.products import to_rows
+from jaxmix.mixed.generalized.integration.one_factor import Factor, integrate
 from jaxmix.mixed.generalized.integration.rules import Product, Rule
 from jaxmix.mixed.generalized.modes import Effects, Groups
 from jaxmix.mixed.generalized.rows import Response
 from jaxmix.numerics.lanes import matmul, transpose
-from jaxmix.numerics.precision import broadcasting
 
 _TINY = 1e-30
 # A rule that is too coarse can overrate the variance of a score, and must not make F convex.
 _MOST_TAKEN = 0.9
+_MOST_CANCELLED = 0.6
 _STEPS_TO_MODE = 20
 
 
@@ -38,28 +37,12 @@ class Centred(NamedTuple):
     value: Array
 
 
-class _Grouping(NamedTuple):
-    """The grouping to integrate over, with its columns of A."""
-
-    codes: Any
-    loadings: Array
-    centres: Array
-
-    def sum_rows(self, values: Array) -> Array:
-        return sum_rows(values, self.codes, self.centres.shape[1])
-
-    def root(self, weights: Array) -> tuple[Array, Array, Array]:
-        """R, each lane's log det R, and each row's R'a."""
-        root, logdet = posterior_root(self.sum_rows(self.loadings[:, None] * (self.loadings * weights)))
-        return root, jnp.sum(logdet, axis=0), matmul(transpose(to_rows(root, self.codes)), self.loadings[:, None])[:, 0]
-
-
 def log_integral(
     rule: Rule, groups: Groups, response: Response, fixed: Array, loadings: Sequence[Array], modes: Effects
 ) -> Array:
     """Each lane's F(v̂) − log det(−F″) / 2."""
     (index, *_), centred = rule.scheme.levels, recentre(rule, groups, response, fixed, loadings, modes, steps=2)
-    own = _Grouping(groups.codes[index], loadings[index], modes[index]).root(centred.weights)[1]
+    own = Factor(groups.codes[index], loadings[index], modes[index]).root(centred.weights)[1]
     return (
         centred.value - own - groups.eliminate(identities(loadings), groups.products(loadings, centred.weights))[1] / 2
     )
@@ -73,7 +56,7 @@ def recentre(
     nodes = rule.product(0, len(loadings[index]))
 
     def step(old: Centred, _: None) -> tuple[Centred, None]:
-        grouping = _Grouping(groups.codes[index], loadings[index], old.effects[index])
+        grouping = Factor(groups.codes[index], loadings[index], old.effects[index])
         predictor = fixed + groups.random_part(loadings, old.effects)
         value, score, weights = _integrate(nodes, grouping, response, predictor, old.weights)
         penalized, collected = groups.penalized(old.effects), groups.collect(loadings, score)
@@ -95,7 +78,7 @@ def given_the_rest(
     index = rule.scheme.levels[0]
 
     def step(_: Array, effects: Effects) -> Effects:
-        grouping = _Grouping(groups.codes[index], loadings[index], effects[index])
+        grouping = Factor(groups.codes[index], loadings[index], effects[index])
         score, weights = response.derivatives(fixed + groups.random_part(loadings, effects))
         root = grouping.root(jnp.maximum(weights, 0.0))[0]
         pull = matmul(transpose(root), (grouping.sum_rows(grouping.loadings * score) - grouping.centres)[:, None])
@@ -106,65 +89,35 @@ def given_the_rest(
 
 
 def _integrate(
-    nodes: Product, grouping: _Grouping, response: Response, predictor: Array, weights: Array
+    nodes: Product, grouping: Factor, response: Response, predictor: Array, weights: Array
 ) -> tuple[Array, Array, Array]:
     """Each lane's log ∫ over the grouping's effects, the rows' mean scores, and the weights that give F″."""
-    root, logdet, slopes = grouping.root(weights)
-    peak = grouping.sum_rows(response.loglik(predictor)) - jnp.sum(grouping.centres**2, axis=0) / 2
-    peak, origin = jax.lax.stop_gradient((peak, response.score(predictor)))
-    constants = nodes, grouping.codes, response._replace(others={}), peak, origin
-    mass, *sums = _sum_nodes(_terms, constants, (predictor, slopes, response.others, grouping.centres, root))
-    mean, square, curvature = (own * to_rows(1 / mass, grouping.codes) for own in sums)
-    value = logdet + jnp.sum(peak + jnp.log(mass), axis=0)
+    value, score, variance, curvature = integrate(nodes, grouping, response, predictor, weights, moments=True)
     if response.is_stacked:
         # A stacked place's weight does not belong to its score alone.
-        return value, origin + mean, curvature
+        return value, score, curvature
 
-    root, _, slopes = grouping.root(curvature)
+    root, _, slopes = grouping.root(curvature, bounded=not response.family.concave)
     spread, moves = jnp.sum(slopes**2, axis=0), matmul(to_rows(root, grouping.codes), slopes[:, None])[:, 0]
     leverage = curvature * spread
     # This is how much of a change in the weights of a group's rows survives on the diagonal when u is eliminated.
     survives = jnp.maximum(1 - leverage - curvature * jnp.sum(moves**2, axis=0), (1 - leverage) ** 2 + _TINY)
-    rest = (square - mean**2 - curvature * leverage) / survives
+    rest = (variance - curvature * leverage) / survives
     # The divisor keeps the group's curvature positive, and is exact for a group of one row.
     rest = rest / to_rows(1 + grouping.sum_rows(jnp.abs(rest) * spread), grouping.codes)
-    weights = curvature - (jnp.minimum(rest, _MOST_TAKEN * curvature) if response.family.concave else rest)
-    return value, origin + mean, weights
+    if response.family.concave:
+        return value, score, curvature - jnp.minimum(rest, _MOST_TAKEN * curvature)
+    return value, score, _without_poles(grouping, curvature - rest)
 
 
-def _terms(index: Array, constants: tuple[Any, ...], arguments: tuple[Any, ...]) -> tuple[Array, ...]:
-    """A node's mass in each group, and that times each row's score, its square, and its curvature."""
-    (nodes, codes, response, peak, origin), (predictor, slopes, others, centres, root) = constants, arguments
-    (node, log_weight), response = nodes.node(index), response._replace(others=others)
-    predictor = predictor + sum(z * slope for z, slope in zip(node, slopes, strict=True))
-    effects = centres + sum(z * root[:, j] for j, z in enumerate(node))
-    loglik = sum_rows(response.loglik(predictor), codes, len(peak))
-    mass = jnp.exp(loglik - jnp.sum(effects**2, axis=0) / 2 - peak + log_weight)
-    (score, curvature), by_row = response.derivatives(predictor), to_rows(mass, codes)
-    return mass, by_row * (score - origin), by_row * (score - origin) ** 2, by_row * curvature
+def _without_poles(grouping: Factor, weights: Array) -> Array:
+    """Shrink a group's negative weights, smoothly, so that they cancel only a share of its curvature.
 
-
-@partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _sum_nodes(terms: Callable[..., Any], constants: tuple[Any, ...], arguments: Any) -> Any:
-    """Σ `terms` over the nodes, which come first among the `constants`. The gradient visits them again."""
-    return _accumulate(lambda index: terms(index, constants, arguments), constants[0].size)
-
-
-@broadcasting
-def _sum_nodes_backward(terms: Callable[..., Any], saved: Any, cotangents: Any) -> tuple[None, Any]:
-    constants, arguments = saved
-    return None, _accumulate(
-        lambda index: jax.vjp(partial(terms, index, constants), arguments)[1](cotangents)[0], constants[0].size
-    )
-
-
-_sum_nodes.defvjp(lambda terms, *given: (_sum_nodes(terms, *given), given), _sum_nodes_backward)
-
-
-def _accumulate(term: Callable[[Array], Any], count: Array) -> Any:
-    term = jax.jit(term)
-    zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(term, count))
-    return jax.lax.fori_loop(jnp.zeros_like(count), count, lambda i, sums: jax.tree.map(jnp.add, sums, term(i)), zeros)
+    In a group with two modes they can cancel it all, and the search would run into the pole of its inverse.
+    """
+    positive, negative = jnp.maximum(weights, 0.0), jnp.maximum(-weights, 0.0)
+    cancelled = grouping.sum_rows(negative * jnp.sum(grouping.root(positive)[2] ** 2, axis=0))
+    return positive - negative * to_rows((1 + (cancelled / _MOST_CANCELLED) ** 4) ** -0.25, grouping.codes)
 
 
 def _solve(groups: Groups, loadings: Sequence[Array], weights: Array, right: Effects) -> Effects:

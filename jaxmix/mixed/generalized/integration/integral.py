@@ -12,7 +12,7 @@ from jaxmix.mixed.generalized.rows import Response
 
 def fix_axes(rule: Rule | None, factors: Sequence[Array]) -> list[Array]:
     """Make each Λ that a rule runs over triangular, so that the result depends on ΛΛ' alone."""
-    levels = () if rule is None else rule.scheme.levels
+    levels = () if rule is None else range(len(factors)) if rule.scheme.kind is Kind.CORRECTED else rule.scheme.levels
     return [quadrature.lower_triangular(own) if index in levels else own for index, own in enumerate(factors)]
 
 
@@ -20,6 +20,8 @@ def log_integral(
     rule: Rule, groups: Groups, response: Response, fixed: Array, loadings: Sequence[Array], modes: Effects
 ) -> Array:
     """Each lane's log ∫ exp(Σ `response.loglik`) φ(u) du, given the joint `modes`."""
+    if rule.scheme.kind is Kind.CORRECTED:
+        return propagation.corrected_log_integral(rule, groups, response, fixed, loadings, modes)
     if rule.scheme.kind is not Kind.QUADRATURE:
         method = hybrid if rule.scheme.kind is Kind.HYBRID else propagation
         return method.log_integral(rule, groups, response, fixed, loadings, modes)

@@ -54,7 +54,7 @@ def choose_ladder(nesting: Nesting, nagq: int | None, shape: Shape) -> Ladder:
     if method is None:
         return (LAPLACE, PROPAGATION)
     if method.kind is Kind.HYBRID:
-        return (LAPLACE, *_hybrids(nesting, shape), *[PROPAGATION] * shape.concave)
+        return (LAPLACE, *_hybrids(nesting, shape), *[propagation_for(nesting, shape)] * shape.concave)
     # For one or two effects of a lone factor, quadrature costs little more than finding out that it is needed.
     is_cheap = len(nesting.design.groupings) == 1 and nesting.design.groupings[0].width <= 2
     return (method,) if is_cheap or shape.heavy_tails else (LAPLACE, method)
@@ -88,6 +88,14 @@ def hybrid_over(nesting: Nesting, index: int, shape: Shape) -> Method | None:
     """Quadrature over one grouping and Laplace over the rest, or None if it has too many effects."""
     counts = _IN_HYBRID.get(nesting.design.groupings[index].width)
     return Method(Scheme(Kind.HYBRID, (index,)), (counts,), _LOOSE, shape.heavy_tails) if counts else None
+
+
+def propagation_for(nesting: Nesting, shape: Shape) -> Method:
+    """It is corrected by quadrature where every grouping allows that."""
+    counts = _IN_HYBRID.get(max(grouping.width for grouping in nesting.design.groupings))
+    if not counts or nesting.design.has_related or not shape.concave:
+        return PROPAGATION
+    return Method(Scheme(Kind.CORRECTED), (*PROPAGATION.counts, counts), _LOOSE)
 
 
 def _fixed(nesting: Nesting, method: Method | None, nagq: int) -> Method:

@@ -7,20 +7,27 @@ true likelihood is put back. With ρ the row's log-likelihood less its site, and
     log L = Σ log E exp ρ(η) + max_u (Σ sites − u'u / 2) − log det H / 2
 
 This is stationary in the sites, so its gradient holds them fixed.
+
+What it misses lies mostly between the rows of one group. With the other effects held at their modes, a factor's
+integral can be had both by quadrature and by propagation, so the difference of the two corrects for that.
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxmix.mixed.elimination.effects import identities
+from jaxmix.mixed.elimination.effects import Order, identities
+from jaxmix.mixed.elimination.products import sum_rows
+from jaxmix.mixed.generalized.integration.one_factor import Factor, integrate
+from jaxmix.mixed.generalized.integration.quadrature import posterior_root
 from jaxmix.mixed.generalized.integration.rules import Product, Rule
 from jaxmix.mixed.generalized.modes import Effects, Groups, sum_lanes
 from jaxmix.mixed.generalized.rows import Response
+from jaxmix.numerics.lanes import matmul, transpose
 
 _MOST_SWEEPS = 200
 _SETTLED = 1e-11
@@ -48,6 +55,34 @@ class _Sweep(NamedTuple):
     change: Array
     damping: Array
     following: _Sites
+
+
+class _Alone(Groups):
+    """One grouping without the others. H has a block for each group, and its products are those blocks."""
+
+    def products(self, loadings: Sequence[Array], weights: Array, border: Array | None = None) -> Any:
+        return sum_rows(loadings[0][:, None] * (loadings[0] * weights), self.codes[0], self.order.counts[0])
+
+    def eliminate(self, factors: Sequence[Array], products: Any) -> Any:
+        return None, -2 * jnp.sum(posterior_root(products)[1], axis=0)
+
+    def solve(self, products: Any, right: Effects) -> Effects:
+        root = posterior_root(products)[0]
+        return [matmul(root, matmul(transpose(root), right[0][:, None]))[:, 0]]
+
+
+def corrected_log_integral(
+    rule: Rule, groups: Groups, response: Response, fixed: Array, loadings: Sequence[Array], modes: Effects
+) -> Array:
+    """Each lane's log L by propagation, plus what quadrature adds to propagation for each factor alone."""
+    total = log_integral(rule, groups, response, fixed, loadings, modes)
+    predictor = fixed + groups.random_part(loadings, modes)
+    weights = response.derivatives(predictor)[1]
+    for codes, own, centres in zip(groups.codes, loadings, modes, strict=True):
+        alone = _Alone(Order((), (0,), (centres.shape[1],)), (codes,), (), (), None)
+        total += integrate(rule.product(1, len(own)), Factor(codes, own, centres), response, predictor, weights)[0]
+        total -= log_integral(rule, alone, response, predictor - alone.random_part([own], [centres]), [own], [centres])
+    return total
 
 
 def log_integral(

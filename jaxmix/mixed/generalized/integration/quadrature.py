@@ -112,7 +112,7 @@ def log_integral(
     return logdet + jnp.sum(peak, axis=0) + jnp.sum(sums, axis=0)
 
 
-def _within_prior(gram: Array) -> Array:
+def within_prior(gram: Array) -> Array:
     """Raise each eigenvalue λ of gram + I by (1 + λ)⁻⁸, which matters only well below one.
 
     Rows of negative curvature can leave a mode all but flat, while the posterior's tails stay within the prior's.
@@ -127,7 +127,7 @@ def _chain_root(chain: _Chain, widths: Sequence[int], gram: Array, level: int = 
     """R for each group of a level, from the products of its effects and those around it, and each lane's log det."""
     groups, width = chain.groups, widths[level]
     own = gram[:width, :width]
-    root, logdet = posterior_root(own if chain.response.family.concave else _within_prior(own))
+    root, logdet = posterior_root(own if chain.response.family.concave else within_prior(own))
     if level + 1 == len(widths):
         return root, jnp.sum(logdet, axis=0)
     coupling, parents = matmul(transpose(root), gram[:width, width:]), groups.parents[level]

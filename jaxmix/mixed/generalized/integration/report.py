@@ -9,11 +9,15 @@ from jaxmix.mixed.design.matrices import MixedDesign
 from jaxmix.mixed.generalized.integration.ladders import Ladder
 from jaxmix.mixed.generalized.integration.rules import Kind, Method
 
+# The measured shift is a bound, and about twice what the estimates are found to be off by.
+_NOTED_SHIFT = 0.5
+
 
 class Integration(NamedTuple):
     """`place` is the method's on its ladder, with the rung. `error` is None where nothing measured it.
 
-    `is_unsettled` says that the finest rule was not fine enough.
+    `is_unsettled` says that the finest rule was not fine enough. `shift` bounds what the method's own error does to an
+    estimate, in standard errors.
     """
 
     method: Method
@@ -21,6 +25,7 @@ class Integration(NamedTuple):
     error: float | None
     is_unsettled: bool
     fell_back: bool
+    shift: float
 
     @classmethod
     def of(cls, ladder: Ladder, estimates: Any, state: Any) -> Self:
@@ -29,7 +34,8 @@ class Integration(NamedTuple):
         method, fell_back = ladder[place[0]], bool(state.choice.fell_back[0])
         is_measured = method.is_exact or (len(ladder) > 1 and not fell_back)
         error = float(estimates.integration_error[0]) if is_measured else None
-        return cls(method, place, error, bool(abs(state.change[0]) / 2 >= method.largest_error), fell_back)
+        is_unsettled = bool(abs(state.change[0]) / 2 >= method.largest_error)
+        return cls(method, place, error, is_unsettled, fell_back, float(state.choice.shift[0]))
 
     @property
     def nagq(self) -> int:
@@ -60,6 +66,11 @@ class Integration(NamedTuple):
             return [
                 "Even the finest quadrature did not settle. The random effects are so large that they predict nearly "
                 "every response, and their variance may be infinite."
+            ]
+        if self.shift > _NOTED_SHIFT:
+            return [
+                "No exact method applies to these random effects, and the estimates may be a quarter of a standard "
+                "error or more from the exact ones. Large variances are then typically underrated."
             ]
         is_stated_laplace = self.method.kind is Kind.LAPLACE and self.error is None
         if is_stated_laplace and model.design.has_related and model.row_kind == "binary":

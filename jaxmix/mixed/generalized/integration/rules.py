@@ -26,6 +26,7 @@ class Kind(StrEnum):
     QUADRATURE = "quadrature"
     HYBRID = "quadrature and Laplace"
     PROPAGATION = "expectation propagation"
+    CORRECTED = "expectation propagation and quadrature"
 
 
 @jax.tree_util.register_static
@@ -108,6 +109,10 @@ class Method:
     @property
     def is_exact(self) -> bool:
         return self.kind is Kind.QUADRATURE and self.is_refined
+
+    @property
+    def propagates(self) -> bool:
+        return self.kind in (Kind.PROPAGATION, Kind.CORRECTED)
 
     def leaves_to_laplace(self, grouping: int) -> bool:
         return self.kind in (Kind.LAPLACE, Kind.HYBRID) and grouping not in self.scheme.levels
