@@ -84,8 +84,12 @@ def test_profile_intervals(reference):
 @pytest.mark.parametrize(
     "name",
     [
-        *(f"{data}_nested" for data in ["guprenat", "rodriguez_goldman", "grouse_infested", "centres"]),
-        *(f"{data}_crossed" for data in ["mating", "sparse_ratings"]),
+        "mating_crossed",
+        pytest.param("sparse_ratings_crossed", marks=pytest.mark.exhaustive),
+        *(
+            pytest.param(f"{data}_nested", marks=pytest.mark.exhaustive)
+            for data in ["guprenat", "rodriguez_goldman", "grouse_infested", "centres"]
+        ),
     ],
 )
 def test_the_exact_likelihood_of_several_factors(reference, name):
