@@ -27,11 +27,11 @@ def interval_table(estimates: Estimands, targets: Targets, ends: Floats, notes: 
 
 
 def coefficient_intervals(estimates: Estimands, targets: Targets, tests: pd.DataFrame) -> pd.DataFrame:
-    """The intervals in the coefficients' `tests`, for targets that are all coefficients."""
+    """The intervals in `tests`, whose rows are named as the `estimates` are, for targets that are all among those."""
     for label, target in targets.items():
-        if target not in estimates.coefficients:
+        if not isinstance(target, str) or target not in tests.index:
             raise ModelError(f"This model has Wald intervals only for coefficients. For '{label}', use the profile.")
-    ends = tests.set_axis(estimates.coefficients).loc[list(targets.values()), ["lower", "upper"]]
+    ends = tests.loc[list(targets.values()), ["lower", "upper"]]
     return interval_table(estimates, targets, ends.to_numpy(), [])
 
 

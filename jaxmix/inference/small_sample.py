@@ -19,7 +19,7 @@ from jaxmix.inference.working_model import Sensitivity, Working
 from jaxmix.numerics.arrays import AnyArray, Floats, namespace
 from jaxmix.numerics.eigen import inverse_root, symmetric_root
 from jaxmix.numerics.grouped import invert
-from jaxmix.numerics.lanes import diagonal, identity, matmul, transpose
+from jaxmix.numerics.lanes import along_diagonal, diagonal, identity, matmul, transpose
 
 # Counts can agree between clusters exactly, which must not give an error of zero.
 _LEAST_SHARE = 0.25
@@ -48,6 +48,20 @@ class Adjustment(NamedTuple):
         """For the linear functions with these weights, (functions, columns) or (functions, columns, lanes)."""
         rows = rows.reshape(*rows.shape[:2], -1)
         return Adjustment(both_sides(rows, self.vcov), both_sides(rows, self.slopes), self.bias)
+
+    def beside(self, other: "Adjustment", plain: Floats) -> "Adjustment":
+        """For these coefficients and then the `other` ones, which have variances of their own. Together they have the
+        `plain` covariance. Each set keeps its adjustment, and the correlations between the sets stay."""
+        first, moves = len(self.vcov), []
+        for own, span in ((self, slice(first)), (other, slice(first, None))):
+            whiten = transpose(inverse_root(plain[span, span], _SINGULAR)[0])
+            moves.append(matmul(_carried((matmul(plain[span, span], transpose(whiten)), whiten), own.vcov), whiten))
+        between = matmul(moves[0], matmul(plain[:first, first:], transpose(moves[1])))
+        vcov = along_diagonal([self.vcov, other.vcov])
+        vcov[:first, first:], vcov[first:, :first] = between, transpose(between)
+        slopes = [along_diagonal([own, 0 * other.vcov]) for own in self.slopes]
+        slopes += [along_diagonal([0 * self.vcov, own]) for own in other.slopes]
+        return Adjustment(vcov, np.stack(slopes), np.concatenate([self.bias, other.bias]))
 
     def widened(self, whole: Floats, rows: Floats) -> "Adjustment":
         """For all the parameters, of covariance `whole`, given the `rows` of weights that make the adjusted ones of

@@ -181,11 +181,8 @@ class MixedFit(RegressionFit):
     @abstractmethod
     def _profile_intervals(self, targets: Targets, level: float) -> pd.DataFrame: ...
 
-    def _wald_intervals(self, parameters: Parameters, level: float) -> pd.DataFrame:
-        from jaxmix.inference.intervals import coefficient_intervals
-
-        targets = self.estimands.choose(self.estimands.coefficients if parameters is None else parameters)
-        return coefficient_intervals(self.estimands, targets, self.table(level=level))
+    @abstractmethod
+    def _wald_intervals(self, parameters: Parameters, level: float) -> pd.DataFrame: ...
 
     def confint(
         self, method: str = "wald", parameters: Parameters = None, *, level: float = 0.95, n: int = 2000, seed: Seed = 0

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from jaxmix.errors import ModelError, check_choice
-from jaxmix.inference.estimands import Estimands, Targets
+from jaxmix.inference.estimands import Estimands, Parameters, Targets
 from jaxmix.inference.small_sample import is_small_sample
 from jaxmix.inference.uncertainty import Uncertainty
 from jaxmix.inference.wald import wald_table
@@ -25,7 +25,7 @@ from jaxmix.mixed.generalized.marginal_modes import marginal_modes
 from jaxmix.mixed.generalized.readout import Estimates, State
 from jaxmix.mixed.generalized.rows import curvatures_by_predictor
 from jaxmix.mixed.generalized.uncertainty import asymptotic, robust, small_sample
-from jaxmix.mixed.generalized.values import Values, has_theta, labels, named_parameters, reported, write_params
+from jaxmix.mixed.generalized.values import Values, flat_names, has_theta, labels, named_parameters, reported, write_params
 from jaxmix.mixed.solvers.equations import Equations
 from jaxmix.numerics.arrays import Floats
 from jaxmix.numerics.precision import in_float64
@@ -112,10 +112,15 @@ class GLMMEstimates(MixedFit):
     def _estimates(self) -> dict[str, pd.Series]:
         return self._labelled(reported(self.family, self.values), "estimate")
 
+    @property
+    def _free(self) -> tuple[Floats, Floats]:
+        """The search's parameters after the covariances, and their covariance, as a single point."""
+        own = slice(self.model.joint.covariance_parameters, None)
+        return self.local.x[None, own], self.local.vcov[None, own, own]
+
     @cached_property
     def _errors(self) -> dict[str, pd.Series]:
-        conversion, own = self.model.estimator.conversion, slice(self.model.joint.covariance_parameters, None)
-        errors = conversion.errors(self.local.x[None, own], self.local.vcov[None, own, own])
+        errors = self.model.estimator.conversion.errors(*self._free)
         return self._labelled({part: values[0] for part, values in errors.items()}, "se")
 
     def _labelled(self, by_part: dict[str, Floats], name: str) -> dict[str, pd.Series]:
@@ -124,11 +129,23 @@ class GLMMEstimates(MixedFit):
             for part, values in by_part.items()
         }
 
-    def part_table(self, part: str, level: float = 0.95) -> pd.DataFrame:
-        """Wald's tests and intervals for "zero", "dispersion", "cutpoints" or "shape"."""
+    def part_table(
+        self, part: str, level: float = 0.95, *, df: str | None = None, cluster: Cluster = None
+    ) -> pd.DataFrame:
+        """Wald's tests and intervals for "zero", "dispersion", "cutpoints" or "shape".
+
+        `uncertainty` explains `df` and `cluster`. Only a part whose level varies between groups allows for few of them.
+        """
         check_choice("part", part, self._estimates)
-        estimates = self._estimates[part]
-        return wald_table(estimates.index, estimates.to_numpy(), self._errors[part].to_numpy(), None, level)
+        estimates, errors = self._estimates[part], self._errors[part].to_numpy()
+        varies = {"zero": zero_groupings(self.design), "cutpoints": self.family.categories}.get(part)
+        if cluster is None and not (is_small_sample(df) and varies):
+            return wald_table(estimates.index, estimates.to_numpy(), errors, None, level)
+        slopes = self.model.estimator.conversion.slopes(*self._free)[part][0].T
+        gradients = np.pad(np.nan_to_num(slopes), [(0, 0), (len(self.local.x) - slopes.shape[1], 0)])
+        tests = self.uncertainty(df, cluster).of_parameters(self.local.x)
+        se = np.where(np.isnan(errors), np.nan, tests.se(gradients))
+        return wald_table(estimates.index, estimates.to_numpy(), se, tests.df(gradients), level)
 
     @property
     def zero_coef(self) -> pd.Series | None:
@@ -272,6 +289,16 @@ class GLMMEstimates(MixedFit):
             self.family, self.design, self.estimands, self.model.outcome.to_y(responses)[~batch.converged]
         )
         return Refits(Estimands(self._names, batch.coef, batch.parameters), batch.converged, list(separated))
+
+    def _wald_intervals(self, parameters: Parameters, level: float) -> pd.DataFrame:
+        from jaxmix.inference.intervals import coefficient_intervals
+
+        tables = [self.table(level=level).set_axis(self.estimands.coefficients)]
+        for part in [] if parameters is None else [part for part in self._estimates if part != "shape"]:
+            names = flat_names(self.family, self.design, {part: self._estimates[part].to_numpy()})
+            tables.append(self.part_table(part, level).set_axis(list(names)))
+        targets = self.estimands.choose(self.estimands.coefficients if parameters is None else parameters)
+        return coefficient_intervals(self.estimands, targets, pd.concat(tables))
 
     @in_float64
     def _profile_intervals(self, targets: Targets, level: float) -> pd.DataFrame:

@@ -260,7 +260,7 @@ class GLMMFit(GLMMEstimates):
         return super()._label_on(scale)
 
     def _blocks(self, level: float, options: Mapping[str, Any]) -> list[Block]:
-        return [*super()._blocks(level, options), *report.part_blocks(self, level)]
+        return [*super()._blocks(level, options), *report.part_blocks(self, level, **options)]
 
     def _reported(self, level: float, options: Mapping[str, Any]) -> Reported:
         """What has a block of its own is no component."""
@@ -288,6 +288,7 @@ class GLMMFit(GLMMEstimates):
         }
         tables = {"Random effects": self._random_table()} if self.design.groupings else {}
         title = "Fixed effects, given the random effects" if self.design.groupings else "Coefficients"
-        tables |= {title + self._method(df, cluster): self.table(df, cluster=cluster), **report.part_tables(self)}
+        tables |= {title + self._method(df, cluster): self.table(df, cluster=cluster)}
+        tables |= report.part_tables(self, df=df, cluster=cluster)
         kind = "mixed model" if self.model.joint.groupings else "model"
         return Summary.of(f"Generalized linear {kind} fitted by ML", facts, tables, self.notes)

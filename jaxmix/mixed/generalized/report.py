@@ -1,5 +1,6 @@
 """What the summary of a generalized model says of its family and of its parts beside the mean."""
 
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -40,24 +41,24 @@ def family_facts(fit: "GLMMEstimates") -> dict[str, Any]:
     return facts
 
 
-def part_blocks(fit: "GLMMEstimates", level: float = 0.95) -> list[Block]:
+def part_blocks(fit: "GLMMEstimates", level: float = 0.95, **options: Any) -> list[Block]:
     """The tables of the parts beside the mean. Zero is no value of interest for a cutpoint, so it has no test."""
-    family, blocks = fit.family, []
+    family, blocks, table_of = fit.family, [], partial(fit.part_table, level=level, **options)
     if family.zero:
         title = f"Logit of the probability of {'a' if family.hurdle else 'an extra'} zero"
-        blocks.append(Block(title, fit.part_table("zero", level), LOGIT.ratio))
+        blocks.append(Block(title, table_of("zero"), LOGIT.ratio))
     if family.dispersion and fit.model.dispersion:
-        blocks.append(Block(f"Log of {family.dispersion.name}", fit.part_table("dispersion", level), "ratio"))
+        blocks.append(Block(f"Log of {family.dispersion.name}", table_of("dispersion"), "ratio"))
     if family.shape:
-        table = fit.part_table(family.shape.key, level).drop(columns=["statistic", "p"])
+        table = table_of(family.shape.key).drop(columns=["statistic", "p"])
         # Wald's interval could leave the range of a shape parameter.
         shape = Block("Shape", table.assign(lower=np.nan, upper=np.nan))
         blocks.append(Block("Cut-points", table) if family.shape.key == "cutpoints" else shape)
     return blocks
 
 
-def part_tables(fit: "GLMMEstimates") -> dict[str, pd.DataFrame]:
-    tables = {block.title: block.table for block in part_blocks(fit)}
+def part_tables(fit: "GLMMEstimates", **options: Any) -> dict[str, pd.DataFrame]:
+    tables = {block.title: block.table for block in part_blocks(fit, **options)}
     if "Shape" in tables:
         tables["Shape"] = tables["Shape"][["estimate", "se"]]
     if not fit.zero_varcorr:

@@ -9,7 +9,7 @@ from jax import Array
 
 from jaxmix.errors import ModelError
 from jaxmix.inference.sandwich import Sandwich
-from jaxmix.inference.small_sample import SmallSample, is_small_sample
+from jaxmix.inference.small_sample import Adjustment, SmallSample, both_sides, is_small_sample
 from jaxmix.inference.uncertainty import Uncertainty
 from jaxmix.mixed.base.clusters import cluster_codes
 from jaxmix.mixed.covariance.blocks import BlockDiagonal
@@ -20,6 +20,7 @@ from jaxmix.mixed.generalized.likelihood import Observations, Structure, devianc
 from jaxmix.mixed.generalized.modes import load
 from jaxmix.mixed.generalized.search import statistics_of
 from jaxmix.mixed.generalized.small_sample import Adjuster, in_order
+from jaxmix.mixed.generalized.working_model import WorkingModel
 from jaxmix.numerics.arrays import Floats
 from jaxmix.numerics.compilation import compiled
 from jaxmix.numerics.lanes import matmul
@@ -36,11 +37,26 @@ def asymptotic(fit: Any) -> Uncertainty:
 def small_sample(fit: Any, predictor: Floats) -> Uncertainty:
     """`predictor` is η̂ in tiles."""
     plain, local = asymptotic(fit), jax.tree.map(lambda leaf: np.asarray(leaf)[..., None], fit.local)
-    if (adjuster := Adjuster.of(fit.model, fit.model.estimator, batch=False)) is None:
+    found, rows = _in_zero_part(fit, local.vcov)
+    if adjuster := Adjuster.of(fit.model, fit.model.estimator, batch=False):
+        own = adjuster.adjust(statistics_of(_observations(fit), np.ones(1)), predictor, local, 1)
+        rows = np.concatenate([np.eye(len(local.x))[adjuster.span], rows])
+        found = own.beside(found, both_sides(rows[..., None], local.vcov)) if found else own
+    if not found:
         return plain
-    found = adjuster.adjust(statistics_of(_observations(fit), np.ones(1)), predictor, local, 1)
-    rows = np.eye(len(local.x))[adjuster.span]
     return SmallSample(plain.coef, plain.vcov, plain.to_coef, found.widened(local.vcov, rows))
+
+
+def _in_zero_part(fit: Any, vcov: Floats) -> tuple[Adjustment | None, Floats]:
+    """What the zero part's own random terms ask of its coefficients, and the rows that pick those from all."""
+    every, part, layout = np.eye(len(vcov)), fit.model.parts.get("zero"), fit.model.estimator.conversion.layout
+    if not (part and part.groupings) or "zero" in fit.boundaries or not (working := WorkingModel.of(part, False)):
+        return None, every[:0]
+    rows, x = layout.split(every)[1][layout.spans["zero"]], np.sqrt(fit.nobs) * part.basis.q[..., None]
+    values = [grouping.values.T[..., None] for grouping in part.groupings]
+    derivatives = [own[1][:, None] for own in fit.row_derivatives("mean", 0.0)]
+    found = working.adjust(both_sides(rows[..., None], vcov), x, values, fit.values.zero_factor[..., None], derivatives)
+    return (found, rows) if all(np.isfinite(own).all() for own in found) else (None, every[:0])
 
 
 def robust(fit: Any, predictor: Floats, cluster: Any, df: str | None) -> Uncertainty:

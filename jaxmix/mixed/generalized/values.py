@@ -205,20 +205,27 @@ class Conversion:
         return self.values(np.zeros((1, *2 * self._places.shape)), free)
 
     @np.errstate(invalid="ignore")
+    def slopes(self, free: Floats, vcov: Floats) -> dict[str, Floats]:
+        """The derivatives of `reported` in the last free parameters, on which it depends: (points, those, entries)."""
+        family, (points, size) = self.layout.family, free.shape
+        moved = np.arange(self.width * (self.centring is None), size)
+        steps = _SMALL_STEP * np.sqrt(np.clip(np.diagonal(vcov, 0, 1, 2)[:, moved], 1e-16, 1.0))
+        shifted = free[:, None] + np.multiply.outer([1, -1], steps[:, :, None] * np.eye(size)[moved])
+        slopes = {}
+        for part, own in reported(family, self.without_factors(shifted.reshape(-1, size))).items():
+            up, down = own.reshape(2, points, len(moved), own.shape[1])
+            slopes[part] = (up - down) / (2 * steps[:, :, None])
+        return slopes
+
+    @np.errstate(invalid="ignore")
     def errors(self, free: Floats, vcov: Floats) -> dict[str, Floats]:
         """The delta method's errors of `reported`, from the free parameters' covariance, (points, n, n).
 
         An estimate at a limit has none.
         """
-        family, (points, size) = self.layout.family, free.shape
-        moved = np.arange(self.width * (self.centring is None), size)
-        vcov = vcov[:, moved][:, :, moved]
-        steps = _SMALL_STEP * np.sqrt(np.clip(np.diagonal(vcov, 0, 1, 2), 1e-16, 1.0))
-        shifted = free[:, None] + np.multiply.outer([1, -1], steps[:, :, None] * np.eye(size)[moved])
         errors = {}
-        for part, own in reported(family, self.without_factors(shifted.reshape(-1, size))).items():
-            up, down = own.reshape(2, points, len(moved), own.shape[1])
-            slopes = (up - down) / (2 * steps[:, :, None])
-            error = np.sqrt(((vcov @ slopes) * slopes).sum(1))
+        for part, slopes in self.slopes(free, vcov).items():
+            last = slice(free.shape[1] - slopes.shape[1], None)
+            error = np.sqrt(((vcov[:, last, last] @ slopes) * slopes).sum(1))
             errors[part] = np.where(error > 0, error, np.nan)
         return errors

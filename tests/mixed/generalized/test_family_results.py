@@ -201,3 +201,19 @@ def test_the_command_line_takes_categories_and_parts(ratings, run_cli, tmp_path)
     printed = run_cli("fit", path, "y ~ x", "--family", "ordinal", "--categories", ",".join(LABELS), "--json")
     assert list(json.loads(printed.stdout)["cutpoints"]) == ["low|mid", "mid|high", "high|top"]
     assert "has no zeros" in run_cli("fit", path, "I(g + 1) ~ x", "--family", "poisson", "--zero", "~ arm").stderr
+
+
+def test_a_hurdles_zero_part_has_the_tests_of_a_binary_model(amounts):
+    binary = jm.glmer("zero ~ arm + (1 | g)", ROWS.assign(zero=amounts.response == 0), nagq=1)
+    for options in ({}, {"df": "asymptotic"}, {"df": "asymptotic", "cluster": "g"}):
+        pd.testing.assert_frame_equal(amounts.part_table("zero", **options), binary.table(**options), rtol=2e-3)
+    interval = amounts.confint(parameters="zero[arm[T.b]]").iloc[0]
+    np.testing.assert_allclose(interval, binary.confint().iloc[1], rtol=2e-3)
+    robust = f"{amounts.part_table('dispersion', cluster='g').loc['x', 'se']:.4f}"
+    assert robust in str(amounts.summary(cluster="g")) and robust not in str(amounts.summary())
+
+
+def test_a_cutpoint_has_the_degrees_of_freedom_of_the_groups(ratings):
+    cutpoints = ratings.part_table("cutpoints")
+    assert cutpoints["df"].between(25, 60).all()
+    assert (cutpoints["se"] / ratings.cutpoints_se).between(1.01, 1.05).all()
