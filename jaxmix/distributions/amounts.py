@@ -125,7 +125,7 @@ STUDENT_T = Family(
     draw=_draw_student,
     check=lambda y, trials: {"infinite": abs(y) == np.inf},
     start=lambda y, trials: y,
-    dispersion=Dispersion("phi", "scale; (y - mean)/phi follows Student's t", 1),
+    dispersion=Dispersion("phi", "scale; (y - mean)/phi follows Student's t", 1, start=lambda mean, sd: sd),
     heavy_tails=True,
     # The free parameter is 1/√df, so that a normal response is an ordinary optimum, at zero.
     shape=Shape(

@@ -20,6 +20,8 @@ from jax import Array
 from jaxmix.distributions.links import Link
 from jaxmix.numerics.arrays import AnyArray, Bools, Floats
 
+FIRST_DISPERSION = 0.3
+
 Split = tuple[dict[str, AnyArray], AnyArray]
 """What `log_density` takes besides η, by name, and the term of the log density that is free of η."""
 
@@ -29,6 +31,7 @@ class Dispersion:
     """φ has this `name` and `meaning`, and α = φ ** `power`.
 
     Where α can be zero, `limit` names the family that is left. `moments`(y, η, w, α, inflation) improves a guess at α.
+    `start`(mean, sd) is the first guess from those of y. An α that has units must take them from there.
     """
 
     name: str
@@ -36,6 +39,7 @@ class Dispersion:
     power: int
     limit: str | None = None
     moments: Callable[..., tuple[Array, Array]] | None = None
+    start: Callable[[Array, Array], Array | float] = lambda mean, sd: FIRST_DISPERSION
 
 
 @dataclass(frozen=True)

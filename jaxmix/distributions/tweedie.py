@@ -13,7 +13,7 @@ from jax import Array
 from jaxmix.distributions.amounts import AMOUNT_LOG, LEAST_AMOUNT
 from jaxmix.distributions.counts import mixed_poisson
 from jaxmix.distributions.links import LOG
-from jaxmix.distributions.record import Dispersion, Family, Shape, Split
+from jaxmix.distributions.record import FIRST_DISPERSION, Dispersion, Family, Shape, Split
 from jaxmix.distributions.shares import LARGEST_EXPONENT
 from jaxmix.numerics.arrays import AnyArray, Floats, namespace
 from jaxmix.numerics.elementary import expm1, log, log1p, reciprocal, stirling_remainder
@@ -87,7 +87,9 @@ TWEEDIE = Family(
     draw=_draw,
     check=lambda y, trials: {"negative": y < 0},
     start=lambda y, trials: LOG.apply(y + y.reshape(-1, y.shape[-1]).mean(0) / 4 + LEAST_AMOUNT),
-    dispersion=Dispersion("phi", "variance = phi × mean^power", 1),
+    dispersion=Dispersion(
+        "phi", "variance = phi × mean^power", 1, start=lambda mean, sd: FIRST_DISPERSION * jnp.sqrt(mean)
+    ),
     shape=Shape(
         "shape",
         ("power",),

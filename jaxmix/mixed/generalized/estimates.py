@@ -25,7 +25,15 @@ from jaxmix.mixed.generalized.marginal_modes import marginal_modes
 from jaxmix.mixed.generalized.readout import Estimates, State
 from jaxmix.mixed.generalized.rows import curvatures_by_predictor
 from jaxmix.mixed.generalized.uncertainty import asymptotic, robust, small_sample
-from jaxmix.mixed.generalized.values import Values, flat_names, has_theta, labels, named_parameters, reported, write_params
+from jaxmix.mixed.generalized.values import (
+    Values,
+    flat_names,
+    has_theta,
+    labels,
+    named_parameters,
+    reported,
+    write_params,
+)
 from jaxmix.mixed.solvers.equations import Equations
 from jaxmix.numerics.arrays import Floats
 from jaxmix.numerics.precision import in_float64

@@ -108,6 +108,8 @@ def _iterate(structure: Structure, data: Observations) -> Guess:
             left = (score - curvature * (predictor - old.predictor)) / jnp.maximum(curvature, mean_curvature[0])
             others, shift, far = improve(structure, data, old.others, predictor, left, inflation)
             if shift is not None:
+                # Under far too large a dispersion the mean has all but no score, and would lean without limit.
+                shift = jnp.clip(shift, -first.unit, first.unit)
                 coef, predictor = coef + shift, predictor + columns.fixed_part(shift) - columns.offset
             unsettled |= far
         if not family.discrete:

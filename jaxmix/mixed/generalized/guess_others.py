@@ -20,7 +20,6 @@ from jaxmix.numerics.arrays import Bools
 from jaxmix.numerics.control import unfused
 from jaxmix.numerics.lanes import diagonal, identity, matmul, sum_products, sweep, transpose
 
-_FIRST_DISPERSION = 0.3
 _LONGEST_STEP, _LONGEST_IN_SHAPE = 2.0, 0.5
 _CLOSE_ENOUGH = 0.3
 _FAR_OFF = 0.7
@@ -63,7 +62,7 @@ def first_others(structure: Structure, data: Observations) -> First:
         return matmul(sweep(products[:, :-1], len(x)).inverse, products[:, -1:])[:, 0]
 
     values, location = [jnp.zeros((0, lanes))], 0.0
-    unit = jnp.sqrt(mean((data.y - mean(data.y)) ** 2)) if family.link is IDENTITY else 1.0
+    sd = jnp.sqrt(mean((data.y - mean(data.y)) ** 2))
     if family.shape:
         shape = family.shape.start(data.y, weight)
         values, location = [shape[int(layout.has_location) :]], shape[0] * layout.has_location
@@ -71,10 +70,10 @@ def first_others(structure: Structure, data: Observations) -> First:
         share = jnp.clip(mean(data.y == 0) * (1.0 if family.hurdle else 0.4), 0.01, 0.95)
         values.append(projected("zero", jnp.log(share / (1 - share))))
     if family.dispersion:
-        alpha = unit if family.link is IDENTITY else _FIRST_DISPERSION
+        alpha = family.dispersion.start(mean(data.y), sd)
         values.append(projected("dispersion", layout.power * jnp.log(alpha)))
     vcov, lean = identity(layout.size) + jnp.zeros(lanes), jnp.zeros((len(columns.x), layout.size, lanes))
-    return First(Others(jnp.concatenate(values), vcov, lean), location, unit)
+    return First(Others(jnp.concatenate(values), vcov, lean), location, sd if family.link is IDENTITY else 1.0)
 
 
 def improve(
@@ -114,12 +113,21 @@ def improve(
     step = matmul(vcov, gradient[width:, None] + matmul(transpose(lean), gradient[:width, None]))[:, 0] / scale
     variances = diagonal(vcov) / scale**2
 
+    # Tweedie's φ has the units of y to a power, so it must follow the step that the shape really takes.
+    shapes = dict(layout.sizes).get("shape", 0) * bool(dispersion)
+    if shapes:
+        follows = transpose(sweep(vcov / (scale[:, None] * scale), shapes).solution)
+        step = step.at[shapes:].add(-matmul(follows, step[:shapes, None])[:, 0])
+
     # The shape means little until the dispersion is about right.
     waits = jnp.max(jnp.abs(step) * of_dispersion, axis=0) > _FAR_OFF
     longest = jnp.where(layout.marking("shape") > 0, np.where(roots, 1.0, _LONGEST_IN_SHAPE) * ~waits, _LONGEST_STEP)
     at_limit = ((structure.layout.signs + roots) * step < 0) & (variances > _NEAR_LIMIT)
     step = jnp.where(at_limit, 0.0, jnp.clip(step, -longest, longest))
-    far, step = jnp.any(jnp.abs(step) > _CLOSE_ENOUGH + jnp.sqrt(variances), axis=0), step * scale
+    far = jnp.any(jnp.abs(step) > _CLOSE_ENOUGH + jnp.sqrt(variances), axis=0)
+    if shapes:
+        step = step.at[shapes:].add(matmul(follows, step[:shapes, None])[:, 0])
+    step = step * scale
     return Others(old.values + step, vcov, lean), matmul(lean, step[:, None])[:, 0], far
 
 

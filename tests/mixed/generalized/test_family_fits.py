@@ -106,6 +106,15 @@ def test_groups_with_several_modes_are_integrated_in_any_units():
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(("phi", "power"), [(1.5, 1.1), (25.0, 1.6)])
+def test_tweedies_fit_is_the_same_in_any_units(phi, power):
+    model = jm.GLMM("y ~ x + (1 | g)", ROWS, "tweedie", nagq=1)
+    y = model.simulate({**MEAN, "phi": phi, "shape": {"power": power}}, seed=4)[0]
+    found = [[*fit.se, *fit.shape, *fit.shape_se] for fit in (model.fit(unit * y) for unit in (1, 1e-9, 1e-6, 1e6))]
+    np.testing.assert_allclose(found[1:], 3 * found[:1], rtol=0.01)
+
+
+@pytest.mark.slow
 def test_an_ordinal_fit_is_the_maximum_of_the_plain_integral(ordinal):
     y = ordinal.simulate(RATINGS, seed=5)[0]
     fit, category = ordinal.fit(y), y.astype(int)
