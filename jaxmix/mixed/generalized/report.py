@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from jaxmix.mixed.generalized.estimates import GLMMEstimates
 
 _VALID = "That is a valid estimate"
+_VAST_LOGIT = 8.0
 
 
 def family_facts(fit: "GLMMEstimates") -> dict[str, Any]:
@@ -85,9 +86,12 @@ def limit_notes(fit: "GLMMEstimates") -> list[str]:
             f"{_VALID}, and the model without zero= gives the same fit."
         )
     elif "zero" in fit.boundaries:
+        logits = model.others(fit.values)["zero"]
+        ends = ["zero"] * bool(logits.min() < -_VAST_LOGIT) + ["one"] * bool(logits.max() > _VAST_LOGIT)
         notes.append(
-            f"the probability of an extra zero runs to zero in some rows. {_VALID}, but the coefficients that take it "
-            "there have no finite value, so test them with jaxmix.lrt and not by their standard errors."
+            f"the probability of an extra zero runs to {' or '.join(ends or ['zero'])} in some rows. {_VALID}, but the "
+            "coefficients that take it there have no finite value, so test them with jaxmix.lrt and not by their "
+            "standard errors."
         )
     if "dispersion" in fit.boundaries and (own := family.dispersion):
         limit = f"{own.name} is {'infinite' if own.power < 0 else 'zero'}{' in some rows' * bool(model.dispersion)}"

@@ -217,3 +217,10 @@ def test_a_cutpoint_has_the_degrees_of_freedom_of_the_groups(ratings):
     cutpoints = ratings.part_table("cutpoints")
     assert cutpoints["df"].between(25, 60).all()
     assert (cutpoints["se"] / ratings.cutpoints_se).between(1.01, 1.05).all()
+
+
+def test_the_note_says_to_which_end_a_zero_probability_runs(amounts):
+    for end, in_arm_b in {"one": 0.0, "zero": amounts.response + 1}.items():
+        fit = amounts.model.fit(np.where(ROWS["arm"] == "b", in_arm_b, amounts.response))
+        assert fit.singular and f"runs to {end} in some rows" in " ".join(fit.notes)
+        assert np.isfinite(fit.table()["p"]).all()
