@@ -37,13 +37,19 @@ def asymptotic(fit: Any) -> Uncertainty:
 def small_sample(fit: Any, predictor: Floats) -> Uncertainty:
     """`predictor` is η̂ in tiles."""
     plain, local = asymptotic(fit), jax.tree.map(lambda leaf: np.asarray(leaf)[..., None], fit.local)
-    found, rows = _in_zero_part(fit, local.vcov)
-    if adjuster := Adjuster.of(fit.model, fit.model.estimator, batch=False):
-        own = adjuster.adjust(statistics_of(_observations(fit), np.ones(1)), predictor, local, 1)
-        rows = np.concatenate([np.eye(len(local.x))[adjuster.span], rows])
-        found = own.beside(found, both_sides(rows[..., None], local.vcov)) if found else own
-    if not found:
+    adjuster, (in_zero, zero_rows) = Adjuster.of(fit.model, fit.model.estimator, False), _in_zero_part(fit, local.vcov)
+    if not adjuster and not in_zero:
         return plain
+    rows = np.eye(len(local.x))[adjuster.span if adjuster else fit.model.estimator.coef_span]
+    if adjuster:
+        found = adjuster.adjust(statistics_of(_observations(fit), np.ones(1)), predictor, local, 1)
+    else:
+        # Without random terms of its own, the mean keeps the plain tests that it has in a batch.
+        vcov = both_sides(rows[..., None], local.vcov)
+        found = Adjustment(vcov, 0 * vcov[None], np.zeros((1, 1)))
+    if in_zero:
+        has_coefficients, rows = len(rows) > 0, np.concatenate([rows, zero_rows])
+        found = found.beside(in_zero, both_sides(rows[..., None], local.vcov)) if has_coefficients else in_zero
     return SmallSample(plain.coef, plain.vcov, plain.to_coef, found.widened(local.vcov, rows))
 
 
