@@ -144,7 +144,7 @@ class RegressionFit(Fit):
         terms = [term for term in parse_terms(self.model.fixed_effects.design.expression.text) if term]
         factors = {":".join(map(str, term)): set(map(str, term)) for term in terms}
         with silenced():
-            fits = {"(none)": self.update(reml=False) if was_reml else self}
+            fits: dict[str, Any] = {"(none)": self.update(reml=False) if was_reml else self}
             for term, own in factors.items():
                 if not any(own < other for other in factors.values()):
                     fits[term] = fits["(none)"].update(f". ~ . - {term}")

@@ -180,4 +180,4 @@ def test_generalized_models_take_a_new_structure_and_a_new_factorization(data, m
     fit = jm.glmer("y ~ x + (0 + f | g) + (1 | h)", counts, "poisson", nagq=1)
     assert fit.converged and not fit.singular
     assert fit.loglik == pytest.approx(nested.loglik, abs=1e-5)
-    pd.testing.assert_frame_equal(fit.table()[["estimate", "se"]], nested.table()[["estimate", "se"]], rtol=1e-3)
+    np.testing.assert_allclose([fit.coef, fit.se], [nested.coef, nested.se], rtol=1e-3)

@@ -47,11 +47,11 @@ def part_blocks(fit: "GLMMEstimates", level: float = 0.95, **options: Any) -> li
     family, blocks, table_of = fit.family, [], partial(fit.part_table, level=level, **options)
     if family.zero:
         title = f"Logit of the probability of {'a' if family.hurdle else 'an extra'} zero"
-        blocks.append(Block(title, table_of("zero"), LOGIT.ratio))
+        blocks.append(Block(title, table_of(part="zero"), LOGIT.ratio))
     if family.dispersion and fit.model.dispersion:
-        blocks.append(Block(f"Log of {family.dispersion.name}", table_of("dispersion"), "ratio"))
+        blocks.append(Block(f"Log of {family.dispersion.name}", table_of(part="dispersion"), "ratio"))
     if family.shape:
-        table = table_of(family.shape.key).drop(columns=["statistic", "p"])
+        table = table_of(part=family.shape.key).drop(columns=["statistic", "p"])
         # Wald's interval could leave the range of a shape parameter.
         shape = Block("Shape", table.assign(lower=np.nan, upper=np.nan))
         blocks.append(Block("Cut-points", table) if family.shape.key == "cutpoints" else shape)

@@ -66,6 +66,7 @@ class _Alone(Groups):
     def eliminate(self, factors: Sequence[Array], products: Any) -> Any:
         return None, -2 * jnp.sum(posterior_root(products)[1], axis=0)
 
+    @jax.jit
     def solve(self, products: Any, right: Effects) -> Effects:
         root = posterior_root(products)[0]
         return [matmul(root, matmul(transpose(root), right[0][:, None]))[:, 0]]
