@@ -16,7 +16,8 @@ gc.set_threshold(200_000)
 def pytest_runtest_setup(item):
     """Most tests compile for far longer than they compute, so only those marked `optimized` get tuned machine code."""
     rough = not (item.get_closest_marker("optimized") or item.config.getoption("optimized"))
-    if jax.config.read("jax_disable_most_optimizations") and not rough:
+    # The two kinds round differently, so a test must not meet both.
+    if jax.config.read("jax_disable_most_optimizations") != rough:
         jax.clear_caches()
     jax.config.update("jax_disable_most_optimizations", rough)
     os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = str(rough)
