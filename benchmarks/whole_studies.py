@@ -104,6 +104,7 @@ def compiled_shares() -> list[float]:
             return result
 
         kernel = jit(function, **options)
+        call.clear_cache, call._clear_cache = kernel.clear_cache, kernel._clear_cache
         return call if "compiler_options" in options else kernel
 
     jax.jit, shares = timed_jit, []
