@@ -6,9 +6,9 @@ from jaxmix.marginalized.design.parameters import Parameters
 from jaxmix.marginalized.fitting.records import Controls, Estimate
 from jaxmix.marginalized.fitting.search import Search
 from jaxmix.marginalized.integration import rules
+from jaxmix.marginalized.integration.rules import Rule
 from jaxmix.marginalized.integration.structure import Wiring
 from jaxmix.marginalized.tabulated import grids
-from jaxmix.marginalized.tabulated.grids import Grid
 from jaxmix.marginalized.tabulated.lattices import posterior_lattice
 from jaxmix.marginalized.tabulated.likelihood import Likelihoods
 from jaxmix.marginalized.tabulated.patterns import Steps, distinct_rows, find_patterns
@@ -99,16 +99,16 @@ class HostIntegrator:
         product = 1.8 if structure.axes == 2 else min(0.7, 1.7 / np.sqrt(longest)) if structure.is_shared else 0.9
         return rules.first_as_fine(self.ladder, product / (np.minimum(sd, 2.0) if structure.axes == 2 else sd))
 
-    def _rules(self, level: int, matrix: Floats, theta: Floats) -> tuple[Grid, Grid]:
+    def _rules(self, level: int, matrix: Floats, theta: Floats) -> tuple[Rule, Rule]:
         structure, rung, lengths = self.structure, self.ladder[level], self.panel.lengths
         if not structure.has_effects:
-            return (Grid(np.zeros((structure.axes, 1)), np.ones(1)),) * 2
+            return (Rule(np.zeros((structure.axes, 1)), np.ones(1)),) * 2
         if not grids.uses_lattice(structure):
             longest = int(lengths.max()) if structure.order > 2 else 1
             return grids.make_grid(structure, rung, longest, False), grids.make_grid(structure, rung, longest, True)
         factors, visits = self.parameters.factor(theta), np.average(lengths, weights=lengths)
         own, companion = (
-            Grid(*map(np.stack, zip(*(posterior_lattice(rung, each, visits, other) for each in factors), strict=True)))
+            Rule(*map(np.stack, zip(*(posterior_lattice(rung, each, visits, other) for each in factors), strict=True)))
             for other in (False, True)
         )
         return own, companion

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from jaxmix.marginalized.fitting.records import LONGEST_STEP, PROBE, TOLERANCE, Controls, Estimate
-from jaxmix.marginalized.tabulated.grids import Grid
+from jaxmix.marginalized.integration.rules import Rule
 from jaxmix.marginalized.tabulated.likelihood import Evaluation, Likelihoods
 from jaxmix.numerics.arrays import Bools, Floats, Ints
 from jaxmix.numerics.optimize import Descent, Status, advance, begin_descent
@@ -23,7 +23,7 @@ class Search:
     def __init__(
         self,
         likelihoods: Likelihoods,
-        rules: tuple[Grid, Grid],
+        rules: tuple[Rule, Rule],
         controls: Controls,
         leader: Ints,
         multiples: Floats,

@@ -37,7 +37,10 @@ _TABLE_ROWS = 256
 
 
 class Rule(NamedTuple):
-    """`nodes`, of shape (axes, size), and `weights` integrate over standard normals. The rest serves one filter."""
+    """`nodes`, of shape (axes, size), and `weights` integrate over standard normals. The rest serves one filter.
+
+    The tabulated filter reads the `products` of each two Hermite functions at the nodes, and the rotation as `waves`.
+    """
 
     nodes: Any
     weights: Any
@@ -48,6 +51,8 @@ class Rule(NamedTuple):
     rotation: Rotation | None = None
     uniforms: Any = None
     noise_variances: Any = None
+    products: Any = None
+    waves: Any = None
 
 
 class Rung(NamedTuple):

@@ -9,7 +9,8 @@ from typing import Any, Protocol
 import numpy as np
 from scipy.linalg.blas import dger
 
-from jaxmix.marginalized.tabulated.grids import Grid, Waves
+from jaxmix.marginalized.integration.rules import Rule
+from jaxmix.marginalized.tabulated.grids import Waves
 from jaxmix.marginalized.tabulated.layout import Layout, Level
 from jaxmix.numerics.arrays import Floats
 
@@ -22,7 +23,7 @@ _PRODUCTS_PER_LOG, _MOST_FACTORS = 6, 32
 _VANISHING = -30.0
 
 
-def shared_filter(layout: Layout, emission: Floats, rule: Grid) -> Filtered:
+def shared_filter(layout: Layout, emission: Floats, rule: Rule) -> Filtered:
     """One random effect for all of a subject's visits."""
     counts, transposed = layout.cell_counts
     weights = rule.weights if rule.weights.ndim == 1 else rule.weights[layout.dataset if len(rule.weights) > 1 else 0]
@@ -107,7 +108,7 @@ def tree_filter(layout: Layout, chain: Chain) -> Filtered:
 class MarkovChain:
     """Independent AR(1) chains, one for each axis of a grid, in whose modes a step only rescales each coefficient."""
 
-    def __init__(self, layout: Layout, emission: Floats, effects: dict[str, Floats], rule: Grid) -> None:
+    def __init__(self, layout: Layout, emission: Floats, effects: dict[str, Floats], rule: Rule) -> None:
         self.layout, self.emission, self.root, self.axes = layout, emission, np.sqrt(rule.weights), len(rule.nodes)
         log_size, used = effects["log_size"], len(rule.rates)
         if self.axes == 1:
@@ -162,7 +163,7 @@ class PairChain:
     """A second-order chain, as in `filters.pair_filter`. A state is a square of Hermite coefficients, by the degree
     in what the earlier effect adds and then in the current one. A response multiplies it by a matrix of its cell."""
 
-    def __init__(self, layout: Layout, emission: Floats, effects: dict[str, Floats], rule: Grid) -> None:
+    def __init__(self, layout: Layout, emission: Floats, effects: dict[str, Floats], rule: Rule) -> None:
         self.layout, self.emission, self.size = layout, emission, rule.waves.degrees
         self.products: Floats = rule.products
         self.waves: Waves = rule.waves

@@ -11,7 +11,7 @@ import numpy as np
 from scipy.special import expit
 
 from jaxmix.marginalized.integration.formulas import FAR, first_guess
-from jaxmix.marginalized.tabulated.grids import Grid
+from jaxmix.marginalized.integration.rules import Rule
 from jaxmix.marginalized.tabulated.layout import Layout
 from jaxmix.marginalized.tabulated.patterns import distinct
 from jaxmix.numerics.arrays import Floats
@@ -66,7 +66,7 @@ class Cumulative:
         self.link, self.shape = layout.row_link[self.cuts // last], (layout.rows, last)
         self._excess: Any = 0.0
 
-    def intervals(self, logits: Floats, sd: Floats, rule: Grid) -> tuple[Floats, Floats, Floats, Callable[..., Slopes]]:
+    def intervals(self, logits: Floats, sd: Floats, rule: Rule) -> tuple[Floats, Floats, Floats, Callable[..., Slopes]]:
         """Δ at both ends of each cell; each cut's P(y ≤ k | b) and its complement, of which `sign` > 0 puts that
         first; the sign; and the pullback from the ends' Δ and the links' sd."""
         logits, nodes, links = logits.ravel()[self.cuts], rule.nodes[0], len(sd)
@@ -93,7 +93,7 @@ class Cumulative:
 
         return np.where(self.is_open, [[-FAR], [FAR]], (sign * delta)[self.ends]), table, sign, pull_back
 
-    def __call__(self, logits: Floats, effects: dict[str, Floats], rule: Grid) -> Emitted:
+    def __call__(self, logits: Floats, effects: dict[str, Floats], rule: Rule) -> Emitted:
         ends, table, sign, from_ends = self.intervals(logits, effects["sd"], rule)
         flipped = len(sign) * (sign < 0)[self.ends]
         below = np.where(self.is_open, [[-2], [-1]], self.ends + flipped)
@@ -134,7 +134,7 @@ class Transition:
     def __init__(self, layout: Layout) -> None:
         self.layout, self.delta, self._excess = layout, np.zeros(layout.rows), np.zeros(layout.rows)
 
-    def __call__(self, logits: Floats, effects: dict[str, Floats], rule: Grid) -> Emitted:
+    def __call__(self, logits: Floats, effects: dict[str, Floats], rule: Rule) -> Emitted:
         layout, nodes, weights, logits = self.layout, rule.nodes[0], rule.weights, logits[:, 0]
         gamma, sd = effects["transition"][layout.row_link], effects["sd"][layout.row_link]
         # Where ones are the common response, solve for the zeros, whose small probability keeps its digits.

@@ -7,7 +7,7 @@ import numpy as np
 from scipy.linalg import block_diag
 
 from jaxmix.marginalized.integration import rules
-from jaxmix.marginalized.integration.rules import Rung
+from jaxmix.marginalized.integration.rules import Rule, Rung
 from jaxmix.marginalized.integration.structure import Structure
 from jaxmix.marginalized.tabulated.lattices import Lattice
 from jaxmix.numerics.arrays import Floats, Ints, pad
@@ -44,20 +44,6 @@ class Waves(NamedTuple):
     imaginary: Floats
 
 
-class Grid(NamedTuple):
-    """As `Rule`. `products` holds those of each two Hermite functions at the nodes."""
-
-    nodes: Any
-    weights: Any
-    modes: Any = None
-    rates: Any = None
-    odd: Any = None
-    products: Any = None
-    waves: Any = None
-    uniforms: Any = None
-    noise_variances: Any = None
-
-
 def uses_lattice(structure: Structure) -> bool:
     return structure.is_shared and structure.axes > 1
 
@@ -85,11 +71,11 @@ def values_per_entry(structure: Structure, rung: Any) -> int:
 
 
 @lru_cache(maxsize=24)
-def make_grid(structure: Structure, rung: Rung, longest: int, companion: bool) -> Grid:
+def make_grid(structure: Structure, rung: Rung, longest: int, companion: bool) -> Rule:
     """A rule for subjects of up to `longest` visits, or its companion, as in `rules.make_rule`."""
     if structure.order > 1:
         line = trapezoid(rung.nodes - companion, rung.spacing)
-        grid = Grid(line.nodes[None], line.weights)
+        grid = Rule(line.nodes[None], line.weights)
         if structure.order > 2:
             uniforms, noise_variances = rules.quasi_random_draws(rung.extra, longest, 1, companion)
             return grid._replace(uniforms=uniforms, noise_variances=noise_variances)
@@ -98,10 +84,10 @@ def make_grid(structure: Structure, rung: Rung, longest: int, companion: bool) -
         return grid._replace(products=products, waves=_waves(hermite.shape[1]))
     rule = rules.make_rule(structure, rung, companion=companion)
     if not structure.is_serial or structure.axes > 1:
-        return Grid(*rule[:5])
+        return rule
     (even, odd), order = rule.modes, np.argsort(rule.rates.ravel())
     modes = np.block([[even, odd], [even, -odd]])[:, order] / 2**0.5
-    return Grid(rule.nodes, rule.weights, modes, rule.rates.ravel()[order], order >= len(even))
+    return Rule(rule.nodes, rule.weights, modes, rule.rates.ravel()[order], order >= len(even))
 
 
 def _waves(degrees: int) -> Waves:

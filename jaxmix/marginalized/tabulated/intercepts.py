@@ -4,10 +4,10 @@ import numpy as np
 
 from jaxmix.marginalized.integration import rules
 from jaxmix.marginalized.integration.formulas import cumulative_logits, first_guess
+from jaxmix.marginalized.integration.rules import Rule
 from jaxmix.marginalized.integration.structure import Structure, Wiring
 from jaxmix.marginalized.tabulated import grids
 from jaxmix.marginalized.tabulated.emissions import solve_logistic
-from jaxmix.marginalized.tabulated.grids import Grid
 from jaxmix.marginalized.tabulated.lattices import posterior_lattice
 from jaxmix.marginalized.tabulated.part import Part
 from jaxmix.marginalized.tabulated.patterns import Patterns, distinct, distinct_rows, ranges
@@ -66,7 +66,7 @@ def _solve_on_lattices(part: Part, logits: Floats, effects: dict[str, Floats]) -
     structure, delta = part.structure, logits
     factor = effects["factor"][effects["sd"].max(axis=1).argmax()]
     for size in grids.ladder(structure._replace(kind="intercept"))[::2]:
-        part.emission(logits, effects, Grid(*posterior_lattice(size, factor, 1.0, False)))
+        part.emission(logits, effects, Rule(*posterior_lattice(size, factor, 1.0, False)))
         change, delta = np.abs(part.emission.delta - delta).max(), part.emission.delta
         if (
             change < (_SETTLED_IN_TWO if structure.axes == 2 else _SETTLED)

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxmix.marginalized.integration.rules import Rule
 from jaxmix.marginalized.integration.structure import Structure, Wiring
-from jaxmix.marginalized.tabulated.grids import Grid
 from jaxmix.marginalized.tabulated.part import Part, Value
 from jaxmix.marginalized.tabulated.patterns import Steps, find_patterns
 from jaxmix.numerics.arrays import Bools, Floats
@@ -62,7 +62,7 @@ class Likelihoods:
             return self._parts
         return needed
 
-    def __call__(self, theta: Floats, rule: Grid, ceiling: float, wanted: Bools, slopes: bool = True) -> Evaluation:
+    def __call__(self, theta: Floats, rule: Rule, ceiling: float, wanted: Bools, slopes: bool = True) -> Evaluation:
         found = Evaluation(np.zeros(self.total), np.zeros_like(theta), np.zeros(len(self._cost)), [])
         for patterns, part in self._parts_for(wanted):
             stop_if_abandoned()

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from jaxmix.marginalized.integration.rules import Rule
 from jaxmix.marginalized.tabulated.emissions import Emitted, Slopes, kept_excess, newton
-from jaxmix.marginalized.tabulated.grids import Grid
 from jaxmix.marginalized.tabulated.layout import Layout, Totals
 from jaxmix.marginalized.tabulated.patterns import ranges
 from jaxmix.numerics.arrays import Floats
@@ -30,7 +30,7 @@ class Multinomial:
         self.level_of_cell, self.missed = place * count + code, np.flatnonzero(layout.cell_code < 0)
         self._excess: Any = 0.0
 
-    def __call__(self, logits: Floats, effects: dict[str, Floats], rule: Grid) -> Emitted:
+    def __call__(self, logits: Floats, effects: dict[str, Floats], rule: Rule) -> Emitted:
         """A rule may have other nodes and weights for each dataset, along a first axis."""
         count, size = self.layout.structure.categories, rule.weights.shape[-1]
         own = self.layout.link_dataset[self.link.index] if rule.nodes.ndim > 2 else ...

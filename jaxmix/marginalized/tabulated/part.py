@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxmix.marginalized.integration.formulas import clip_logits, cumulative_logits
+from jaxmix.marginalized.integration.rules import Rule
 from jaxmix.marginalized.integration.structure import Structure, Wiring
 from jaxmix.marginalized.tabulated import chains
 from jaxmix.marginalized.tabulated.effects import describe_effects
 from jaxmix.marginalized.tabulated.emissions import Cumulative, Slopes, Transition
-from jaxmix.marginalized.tabulated.grids import Grid
 from jaxmix.marginalized.tabulated.layout import Layout, Totals
 from jaxmix.marginalized.tabulated.nominal import Multinomial
 from jaxmix.marginalized.tabulated.patterns import Patterns
@@ -60,14 +60,14 @@ class Part:
         stepped = structure.split(by_link + 1j * _COMPLEX_STEP * self.directions)
         return marginal, describe_effects(structure, stepped, self.gap, layout)
 
-    def __call__(self, theta: Floats, rule: Grid, ceiling: float, with_gradient: bool = True) -> Value:
+    def __call__(self, theta: Floats, rule: Rule, ceiling: float, with_gradient: bool = True) -> Value:
         """`theta` has a row for each dataset of the patterns, as has a rule that differs between them."""
         structure, layout = self.structure, self.layout
         marginal, stepped = self.predictors(theta[self.datasets])
         effects = self.real(stepped)
         marginal, beyond = self._clipped(marginal)
         if rule.weights.ndim > 1:
-            rule = Grid(rule.nodes[self.datasets], rule.weights[self.datasets])
+            rule = Rule(rule.nodes[self.datasets], rule.weights[self.datasets])
         logliks, pull_back = self._integrate(cumulative_logits(marginal), effects, rule)
         logliks -= beyond
         # Each axis has its own penalty, since one on the largest would have a kink where two meet.
@@ -113,7 +113,7 @@ class Part:
         clipped = clip_logits(self.structure, marginal, np.zeros(layout.rows, int))[0]
         return dict(clipped), np.add.reduceat(beyond[layout.cell], layout.starts)
 
-    def _integrate(self, logits: Floats, effects: dict[str, Floats], rule: Grid) -> tuple[Floats, Callable[[], Slopes]]:
+    def _integrate(self, logits: Floats, effects: dict[str, Floats], rule: Rule) -> tuple[Floats, Callable[[], Slopes]]:
         structure, layout = self.structure, self.layout
         if structure.order > 2:
             ends, _, _, from_ends = self.emission.intervals(logits, effects["sd"], rule)

@@ -12,9 +12,9 @@ import numpy as np
 from scipy.special import ndtr, ndtri
 
 from jaxmix.marginalized.integration.formulas import FAR
+from jaxmix.marginalized.integration.rules import Rule
 from jaxmix.marginalized.tabulated.chains import Observed
 from jaxmix.marginalized.tabulated.effects import companion
-from jaxmix.marginalized.tabulated.grids import Grid
 from jaxmix.marginalized.tabulated.layout import Layout, Level, Totals
 from jaxmix.numerics.arrays import Floats
 
@@ -36,7 +36,7 @@ def _times(matrix: Floats, cov: Floats) -> Floats:
 class SampledChain:
     """`ends` holds each cell's interval, in which logistic noise − b must lie."""
 
-    def __init__(self, layout: Layout, ends: Floats, effects: dict[str, Floats], rule: Grid) -> None:
+    def __init__(self, layout: Layout, ends: Floats, effects: dict[str, Floats], rule: Rule) -> None:
         self.layout, self.uniforms, self.step = layout, rule.uniforms, companion(effects["garp"])
         # Mirror an interval that lies above zero, since the lower tail keeps its digits.
         self.sign = np.where(ends[0] + ends[1] > 0, -1.0, 1.0)
