@@ -138,3 +138,16 @@ def image_of_effects(
         for group, span in zip(design.groupings, design.spans, strict=True)
     ]
     return lambda e: sum((times(e[at, at]) for times, at in maps if e[at, at].any()), 0 * own)[order].ravel()
+
+
+def same_fixed(one: MixedDesign, other: MixedDesign) -> bool:
+    """Whether the model matrices span one space with the same volume, so that their REML constants agree."""
+    if one is other:
+        return True
+    if one.basis.q.shape != other.basis.q.shape:
+        return False
+    overlap = one.basis.q.T @ other.basis.q
+    volumes = [np.log(np.diagonal(d.basis.r) * d.residual.mean_variance**0.5).sum() for d in (one, other)]
+    same_space = np.allclose(overlap.T @ overlap, np.eye(len(overlap)), rtol=0, atol=1e-10)
+    same_offset = np.array_equal(one.source.offset, other.source.offset)
+    return same_space and same_offset and abs(volumes[0] - volumes[1]) < 1e-8

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Collection, Mapping, Sequence
 from functools import cached_property
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -19,7 +19,7 @@ from jaxmix.mixed.base.batch import MixedBatch
 from jaxmix.mixed.base.model import MixedModel
 from jaxmix.mixed.base.simulation import Predictor
 from jaxmix.mixed.base.variances import heritabilities
-from jaxmix.mixed.covariance.residual import Independent, Residual
+from jaxmix.mixed.covariance.residual import Independent
 from jaxmix.mixed.design.identification import check_identified
 from jaxmix.mixed.design.matrices import MixedDesign
 from jaxmix.mixed.design.source import read_source
@@ -34,13 +34,13 @@ from jaxmix.mixed.linear.gls.identification import check_estimable
 from jaxmix.mixed.linear.gls.model import GLS
 from jaxmix.mixed.linear.gls.residuals import Residuals
 from jaxmix.mixed.linear.reduction import Prepared, SharedReduction
+from jaxmix.mixed.linear.sampler import NormalSampler
 from jaxmix.mixed.linear.varying import SparseVaryingRoute, VaryingReduction, VaryingRoute
 from jaxmix.mixed.linear.varying_related import TurnedRoute, gaps_to_allow
 from jaxmix.mixed.solvers.blocked import BlockedRoute
 from jaxmix.mixed.solvers.sparse import SparseRoute
 from jaxmix.mixed.solvers.strata import StrataRoute
-from jaxmix.numerics import streams
-from jaxmix.numerics.arrays import AnyArray, Floats, namespace
+from jaxmix.numerics.arrays import Floats
 from jaxmix.numerics.blas import blas_for
 from jaxmix.numerics.precision import in_float64
 from jaxmix.numerics.random import Seed
@@ -251,7 +251,7 @@ class LMM(MixedModel):
             return self.gls.sampler(params, varied)
         coef, factor, sigma = self._read(params)
         predictor = Predictor.of(self.design, self.columns(varied), coef, factor)
-        return _NormalSampler(predictor, np.float64(sigma), self.design.residual)
+        return NormalSampler(predictor, np.float64(sigma), self.design.residual)
 
     def true_values(self, params: Params) -> dict[str, float]:
         if self.gls:
@@ -343,27 +343,15 @@ class LMM(MixedModel):
 
     def comparable_with(self, models: Sequence[Model]) -> tuple[Model, str | None]:
         super().comparable_with(models)
-        if not self.reml or all(isinstance(other, LMM) and other.reml and _same_fixed(self, other) for other in models):
+        if not self.reml or all(
+            isinstance(other, LMM) and other.reml and containment.same_fixed(self.design, other.design)
+            for other in models
+        ):
             return self, None
         return self.by_ml, (
             "REML fits were refitted by ML, because restricted likelihoods compare only REML fits with the same "
             "fixed effects."
         )
-
-
-class _NormalSampler(NamedTuple):
-    predictor: Predictor
-    sigma: AnyArray
-    residual: Residual
-
-    def draw(self, key: AnyArray, first: AnyArray, lanes: int, covariates: Mapping[str, AnyArray]) -> AnyArray:
-        rows, effects = self.predictor.columns.at(covariates), self.predictor.effects
-        normals = streams.normal(key, first, effects + len(rows.offset), lanes)
-        xp, noise = namespace(key), self.sigma * normals[effects:]
-        if self.predictor.columns.weights_name is None:
-            return self.predictor.draw(normals, rows) + self.residual.unwhiten(noise)
-        # A row with a weight of zero is not fitted, and gets no noise.
-        return self.predictor.draw(normals, rows) + noise / xp.sqrt(xp.where(rows.weights == 0, np.inf, rows.weights))
 
 
 def lmer(
@@ -392,17 +380,3 @@ def mmrm(formula: str, data: Data, reml: bool = True, weights: str | ArrayLike |
     if (residual is None) == ("residual" not in options):
         raise FormulaError("mmrm takes one covariance term in its formula, such as '+ us(visit | subject)'.")
     return lmer(rest, data, reml, weights, **{"residual": residual, **options})
-
-
-def _same_fixed(first: LMM, second: LMM) -> bool:
-    """Whether the model matrices span one space with the same volume, so that their REML constants agree."""
-    one, other = first.design, second.design
-    if one is other:
-        return True
-    if one.basis.q.shape != other.basis.q.shape:
-        return False
-    overlap = one.basis.q.T @ other.basis.q
-    volumes = [np.log(np.diagonal(d.basis.r) * d.residual.mean_variance**0.5).sum() for d in (one, other)]
-    same_space = np.allclose(overlap.T @ overlap, np.eye(len(overlap)), rtol=0, atol=1e-10)
-    same_offset = np.array_equal(one.source.offset, other.source.offset)
-    return same_space and same_offset and abs(volumes[0] - volumes[1]) < 1e-8
